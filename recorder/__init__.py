@@ -1,0 +1,1 @@
+"""Runs inside the job (probes, journal) and beside it (supervisor). Private."""

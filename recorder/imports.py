@@ -1,0 +1,49 @@
+"""Runs a function as soon as a module has been imported."""
+
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+def when_imported(name: str, action: Callable[[], None]) -> None:
+    if name in sys.modules:
+        action()
+    else:
+        sys.meta_path.insert(0, _Watch(name, action))
+
+
+class _Watch:
+    """A finder that lets the others find the module, and follows their loader's `exec_module`."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name: str | None = name
+        self._action = action
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name != self._name:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
+            if spec is not None:
+                if hasattr(spec.loader, "exec_module") and hasattr(spec.loader, "__dict__"):
+                    self._follow(spec.loader)
+                return spec
+        return None
+
+    def _follow(self, loader: Any) -> None:
+        execute = loader.exec_module
+
+        def exec_module(module: ModuleType) -> None:
+            execute(module)
+            # Some loaders serve many modules.
+            if module.__name__ == self._name:
+                # Stay on the path: another thread may be iterating over it.
+                self._name = None
+                del loader.exec_module
+                self._action()
+
+        loader.exec_module = exec_module

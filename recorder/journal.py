@@ -1,0 +1,99 @@
+"""A process's journal: a memory-mapped file that it fills and the supervisor drains.
+
+It holds two rings of encoded rows, one of definitions and one of events. A ring's end is moved only
+after the row is in place, so a process killed at any moment leaves whole rows behind.
+"""
+
+import mmap
+import os
+from pathlib import Path
+
+SUFFIX = ".journal"
+
+# The supervisor drains ten times a second; the busiest op window fills this in about three seconds.
+EVENTS_SIZE = 8 << 20
+_DEFINITIONS_SIZE = 4 << 20
+_HEADER_SIZE = 4096
+
+# The header's 64-bit words. Each is written by one side only.
+_DEFINITIONS_END, _DEFINITIONS_START, _EVENTS_END, _EVENTS_START, _DROPPING = range(5)
+
+
+class Ring:
+    """One writer and one reader. Positions only grow, and are taken modulo the size."""
+
+    def __init__(self, space: memoryview, words: memoryview, end: int, start: int) -> None:
+        self._space = space
+        self._size = len(space)
+        self._words = words
+        self._end = end
+        self._start = start
+
+    @property
+    def free(self) -> int:
+        return self._size - (self._words[self._end] - self._words[self._start])
+
+    def append(self, rows: bytes) -> bool:
+        """False, with nothing written, if there is no room."""
+        words, size, length = self._words, self._size, len(rows)
+        end = words[self._end]
+        if end + length - words[self._start] > size:
+            return False
+        offset = end % size
+        room = size - offset
+        if length <= room:
+            self._space[offset : offset + length] = rows
+        else:
+            self._space[offset:] = rows[:room]
+            self._space[: length - room] = rows[room:]
+        words[self._end] = end + length
+        return True
+
+    def drain(self) -> bytes:
+        start, end = self._words[self._start], self._words[self._end]
+        offset = start % self._size
+        rows = bytes(self._space[offset : offset + end - start])
+        rows += self._space[: end - start - len(rows)]
+        self._words[self._start] = end
+        return rows
+
+
+class Journal:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.pid = int(path.name.partition("-")[0])
+        with path.open("r+b") as file:
+            space = memoryview(mmap.mmap(file.fileno(), 0))
+        self._words = words = space[:_HEADER_SIZE].cast("Q")
+        split = _HEADER_SIZE + _DEFINITIONS_SIZE
+        self.definitions = Ring(
+            space[_HEADER_SIZE:split], words, _DEFINITIONS_END, _DEFINITIONS_START
+        )
+        self.events = Ring(space[split:], words, _EVENTS_END, _EVENTS_START)
+
+    @classmethod
+    def create(cls, folder: str) -> "Journal":
+        # The pid alone is not unique: a process may exec another Python.
+        draft = Path(folder, f"{os.getpid()}-{os.urandom(4).hex()}")
+        size = _HEADER_SIZE + _DEFINITIONS_SIZE + EVENTS_SIZE
+        descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            # Reserved now, because a full disk under a sparse map is a SIGBUS later.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(descriptor, 0, size)
+            elif os.write(descriptor, bytes(size)) != size:
+                raise OSError("no room for a journal")
+        finally:
+            os.close(descriptor)
+        journal = cls(draft)
+        journal.path = draft.rename(draft.with_suffix(SUFFIX))
+        return journal
+
+    @property
+    def dropping(self) -> bool:
+        """Whether events have been dropped since the last one in the ring."""
+        return bool(self._words[_DROPPING])
+
+    @dropping.setter
+    def dropping(self, value: bool) -> None:
+        self._words[_DROPPING] = value

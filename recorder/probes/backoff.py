@@ -1,0 +1,24 @@
+"""How often to look closer at something that keeps happening."""
+
+from collections.abc import Hashable
+
+_MOST_KEYS = 4096
+
+
+def is_due(count: int) -> bool:
+    """Dense at first and then sparse: 0 to 4, the powers of two, and every 1,024th."""
+    return count < 4 or count & (count - 1) == 0 or count % 1024 == 0
+
+
+class Backoff:
+    """Counts occurrences by key, so that anything new is looked at closely again."""
+
+    def __init__(self) -> None:
+        self._counts: dict[Hashable, int] = {}
+
+    def is_due(self, key: Hashable) -> bool:
+        if len(self._counts) >= _MOST_KEYS and key not in self._counts:
+            key = None
+        count = self._counts.get(key, 0)
+        self._counts[key] = count + 1
+        return is_due(count)

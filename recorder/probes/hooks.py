@@ -1,0 +1,234 @@
+"""The one way in which probes patch torch.
+
+A handler is a generator. It runs up to its `yield` before the patched function and from there after
+it, and it may return without yielding to ignore the call. Nothing that it raises reaches the job.
+"""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.utils.data import get_worker_info
+
+from ...traces.events import CallEvent, Raise, Return
+from ..imports import when_imported
+from ..recorder import LEDGER, Recorder
+from .dynamo import never_compile
+
+_RETURN = Return()
+_IGNORED = object()
+_MARK = "_tracerec_wrapped"
+
+Handling = Iterator[None]
+Handler = Callable[["Invocation"], Handling]
+Watcher = Callable[[CallEvent], None]
+
+
+class Invocation:
+    """One call of a patched function. `result` or `error` is set when the handler resumes."""
+
+    __slots__ = ("_hook", "args", "call", "error", "handling", "kwargs", "result", "subject")
+
+    def __init__(self, hook: "_Hook", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._hook = hook
+        self.args = args
+        self.kwargs = kwargs
+        self.subject = id(args[0]) if args else 0
+        self.call: CallEvent | None = None
+        self.handling: Handling | None = None
+        self.result: Any = None
+        self.error: BaseException | None = None
+
+    def argument(self, position: int, name: str, default: Any = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+    def begin(self, call: CallEvent) -> None:
+        """Write the call. Its `Return` or `Raise` follows once the handler has finished."""
+        hooks = self._hook.hooks
+        hooks.recorder.notify(hooks.before_call, call)
+        hooks.recorder.ledger.emit(call)
+        hooks.recorder.thread.calls.append(call)
+        self.call = call
+
+    def ignore_nested(self) -> None:
+        """Let this thread's calls of the same function, until this one ends, pass unseen."""
+        self._hook.nesting.ignoring = self
+
+
+class Hooks:
+    """`before_call` hears of a call before it is written, and `after_call` once it is closed."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.before_call: list[tuple[str, Watcher]] = []
+        self.after_call: list[tuple[str, Watcher]] = []
+        never_compile(_Hook.enter, nor_callees=True)
+        never_compile(_Hook.leave, nor_callees=True)
+        never_compile(Recorder.guard, nor_callees=True)
+
+    def probe(self, name: str) -> "Probe":
+        return Probe(self, name)
+
+
+class Probe:
+    """What a probe attaches itself with. All of it stops if the probe is switched off."""
+
+    def __init__(self, hooks: Hooks, name: str) -> None:
+        self._hooks = hooks
+        self.name = name
+
+    def wrap(self, function: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
+        return _wrap(function, _Hook(self._hooks, self.name, handler))
+
+    def patch(self, owner: Any, name: str, handler: Handler, *aliases: Any) -> None:
+        """Replace `owner.name`, and the same function where `aliases` export it too."""
+        original = getattr(owner, name)
+        wrapper = self.wrap(original, handler)
+        for holder in (owner, *aliases):
+            if getattr(holder, name, None) is original:
+                setattr(holder, name, wrapper)
+
+    def patch_family(self, base: type, handlers: dict[str, Handler]) -> Callable[[type], None]:
+        """Patch methods on a class and all its subclasses, present and future.
+
+        A call through `super()` is not handled again. Returns a function that patches a class which
+        got its methods some other way: from a mixin, by assignment, or by duck typing.
+        """
+        hooks = {name: _Hook(self._hooks, self.name, handler) for name, handler in handlers.items()}
+
+        def adopt(cls: type, inherited: bool = True) -> None:
+            for name, hook in hooks.items():
+                if not inherited and name not in vars(cls):
+                    continue
+                method = inspect.getattr_static(cls, name, None)
+                if inspect.isfunction(method) and not hasattr(method, _MARK):
+                    setattr(cls, name, _wrap(method, hook))
+
+        family = [base]
+        for cls in family:
+            adopt(cls, inherited=False)
+            family += type.__subclasses__(cls)
+
+        earlier = vars(base).get("__init_subclass__")
+
+        def init_subclass(cls: type, /, **kwargs: Any) -> None:
+            if earlier is not None:
+                earlier.__get__(None, cls)(**kwargs)
+            else:
+                super(base, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+            self.guard(adopt, cls, False)
+
+        base.__init_subclass__ = classmethod(init_subclass)  # type: ignore
+        return adopt
+
+    def guard(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run recorder code from a callback that is not a handler."""
+        return self._hooks.recorder.guard(self.name, function, *args)
+
+    def when_imported(self, module: str, action: Callable[[], None]) -> None:
+        recorder = self._hooks.recorder
+
+        def run() -> None:
+            enter = recorder.attempt if recorder.thread.in_recorder else recorder.guard
+            enter(self.name, action)
+
+        when_imported(module, run)
+
+    def before_calls(self, watcher: Watcher) -> None:
+        self._hooks.before_call.append((self.name, watcher))
+
+    def after_calls(self, watcher: Watcher) -> None:
+        self._hooks.after_call.append((self.name, watcher))
+
+    def at_fork(self, action: Callable[[], None]) -> None:
+        self._hooks.recorder.at_fork.append((self.name, action))
+
+    def at_exit(self, action: Callable[[], None]) -> None:
+        self._hooks.recorder.at_exit.append((self.name, action))
+
+
+class _Nesting(threading.local):
+    def __init__(self) -> None:
+        self.ignoring: Invocation | None = None
+        self.subjects: set[int] = set()
+
+
+class _Hook:
+    def __init__(self, hooks: Hooks, probe: str, handler: Handler) -> None:
+        self.hooks = hooks
+        self.nesting = _Nesting()
+        self._probe = probe
+        self._handler = handler
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """cloudpickle copies a script's classes with their methods. The copies load as None."""
+        return type(None), ()
+
+    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation | None:
+        # Compilers run the job's code on fake tensors, and loader workers only prepare data.
+        if is_compiling() or get_worker_info() is not None:
+            return None
+        invocation = Invocation(self, args, kwargs)
+        if invocation.subject in self.nesting.subjects:
+            return None
+        self.hooks.recorder.guard(self._probe, self._start, invocation)
+        return invocation if invocation.handling or invocation.call else None
+
+    def leave(self, invocation: Invocation, result: Any, error: BaseException | None) -> Any:
+        self.nesting.subjects.discard(invocation.subject)
+        if self.nesting.ignoring is invocation:
+            self.nesting.ignoring = None
+        invocation.result, invocation.error = result, error
+        try:
+            self.hooks.recorder.guard(LEDGER, self._finish, invocation)
+            return invocation.result
+        finally:
+            # The error's traceback leads back to the invocation, and a cycle would hold tensors.
+            invocation.handling = invocation.error = None
+
+    def _start(self, invocation: Invocation) -> None:
+        handling = self._handler(invocation)
+        if next(handling, _IGNORED) is not _IGNORED:
+            invocation.handling = handling
+            self.nesting.subjects.add(invocation.subject)
+
+    def _finish(self, invocation: Invocation) -> None:
+        recorder = self.hooks.recorder
+        if invocation.handling is not None:
+            recorder.attempt(self._probe, next, invocation.handling, None)
+        call, calls = invocation.call, recorder.thread.calls
+        if call is None or not any(open_call is call for open_call in calls):
+            return
+        # An interrupt that landed in the recorder may have left an inner call open.
+        while calls.pop() is not call:
+            recorder.ledger.emit(_RETURN)
+        error = invocation.error
+        if error is None or isinstance(error, StopIteration):
+            recorder.ledger.emit(_RETURN)
+        else:
+            recorder.ledger.emit(Raise(recorder.failures.record(error)))
+        recorder.notify(self.hooks.after_call, call)
+
+
+def _wrap(original: Callable[..., Any], hook: _Hook | None) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        # Dynamo traces this function, and must find nothing in it but the original.
+        if is_dynamo_compiling() or hook is None or hook.nesting.ignoring is not None:
+            return original(*args, **kwargs)
+        invocation = hook.enter(args, kwargs)
+        if invocation is None:
+            return original(*args, **kwargs)
+        try:
+            result = original(*invocation.args, **invocation.kwargs)
+        except BaseException as error:
+            hook.leave(invocation, None, error)
+            raise
+        return hook.leave(invocation, result, None)
+
+    setattr(wrapper, _MARK, True)
+    never_compile(wrapper, nor_callees=False)
+    return wrapper

@@ -1,0 +1,47 @@
+"""What the probes of one process share."""
+
+from collections.abc import Callable
+
+from ..recorder import LEDGER, Recorder
+from .census import Census, KnownOptimizer
+from .gradients import GradientWatch
+from .hooks import Hooks
+from .lineage import Lineage
+from .ops import OpLog
+from .rates import RateWatch
+from .readings import Readings
+from .sampler_registry import SamplerRegistry
+from .steps import StepCounter
+
+
+class Job:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.ledger = recorder.ledger
+        self.thread = recorder.thread
+        self.here = recorder.stacks.here
+        self.hooks = Hooks(recorder)
+        self.census = Census(recorder)
+        self.readings = Readings(recorder)
+        self.gradients = GradientWatch(recorder, self.census, self.readings)
+        self.rates = RateWatch(recorder.ledger)
+        self.samplers = SamplerRegistry(recorder.ledger)
+        self.lineage = Lineage()
+        self.steps = StepCounter(recorder)
+        self.window: OpLog | None = None
+        # Closes the window, for the given reason. The windows probe sets it.
+        self.step_aside: Callable[[str], None] = lambda reason: None
+        self.optimizer_built: list[tuple[str, Callable[[KnownOptimizer], None]]] = []
+        self.compiles = False  # whether the job has asked for torch.compile
+        self.backward_passes = 0  # open now, on any thread
+
+        ledger = self.hooks.probe(LEDGER)
+        ledger.after_calls(self.steps.after_call)
+        ledger.at_fork(self._restart)
+
+    def _restart(self) -> None:
+        self.backward_passes = 0
+        self.census.restate()
+        self.readings.forget()
+        self.gradients.forget()
+        self.rates.forget()

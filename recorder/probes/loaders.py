@@ -1,0 +1,95 @@
+"""DataLoaders: each pass over one, and each batch."""
+
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ...traces import definitions, events
+from ..failures import type_name
+from . import objects
+from .backoff import is_due
+from .hooks import Handling, Invocation, Probe
+from .job import Job
+from .objects import Registry
+from .sampler_registry import inner_sampler
+
+_MOST_TENSORS = 8
+_DEEPEST_SAMPLER = 8
+
+
+class _Loaders:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._built_at: Registry[int] = Registry()
+        self._loaders: Registry[int] = Registry()
+        self._iterators: Registry[int] = Registry()
+        self._sampled_step = -1
+
+    def on_init(self, invocation: Invocation) -> Handling:
+        yield
+        if invocation.error is None:
+            loader = invocation.args[0]
+            self._built_at.add(loader, self._job.here())
+            for name in ("sampler", "batch_sampler"):
+                self._job.samplers.adopt(objects.attributes(loader).get(name))
+
+    def on_iter(self, invocation: Invocation) -> Handling:
+        loader = invocation.args[0]
+        loader_id = self._id(loader)
+        invocation.begin(events.LoaderPass(self._job.here(), loader_id, _epoch(_sampler(loader))))
+        yield
+        if invocation.error is None and self._iterators.get(invocation.result) is None:
+            self._iterators.add(invocation.result, loader_id)
+
+    def on_next(self, invocation: Invocation) -> Handling:
+        job = self._job
+        invocation.begin(events.Batch(job.here(), self._iterators.get(invocation.args[0]) or 0))
+        yield
+        if isinstance(invocation.error, StopIteration):
+            job.ledger.emit(events.LoaderEnd())
+        elif self._sampled_step != job.steps.step and is_due(job.steps.step):
+            self._sampled_step = job.steps.step
+            tensors = objects.tensors_in(invocation.result, _MOST_TENSORS)
+            job.ledger.emit(events.BatchShapes(tuple(map(objects.shape_of, tensors))))
+            job.readings.values(events.BATCH, enumerate(tensors))
+
+    def _id(self, loader: Any) -> int:
+        if (known := self._loaders.get(loader)) is not None:
+            return known
+        known = self._loaders.add(loader, self._job.ledger.new_id())
+        sampler = _sampler(loader)
+        self._job.ledger.define(
+            definitions.Loader(
+                known,
+                self._built_at.get(loader) or 0,
+                type_name(type(loader)),
+                type_name(type(loader.dataset)),
+                self._job.samplers.id(sampler) if sampler is not None else 0,
+                objects.integer(loader.batch_size),
+                objects.integer(loader.num_workers) or 0,
+                bool(loader.drop_last),
+            )
+        )
+        return known
+
+
+def _sampler(loader: Any) -> Any:
+    if objects.is_a(loader.dataset, IterableDataset):
+        return None
+    return loader.batch_sampler if loader.batch_sampler is not None else loader.sampler
+
+
+def _epoch(sampler: Any) -> int | None:
+    for _ in range(_DEEPEST_SAMPLER):
+        if (epoch := objects.integer(objects.attributes(sampler).get("epoch"))) is not None:
+            return epoch
+        sampler = inner_sampler(sampler)
+    return None
+
+
+def install(job: Job, probe: Probe) -> None:
+    loaders = _Loaders(job)
+    probe.patch(DataLoader, "__init__", loaders.on_init)
+    probe.patch(DataLoader, "__iter__", loaders.on_iter)
+    probe.patch(_BaseDataLoaderIter, "__next__", loaders.on_next)

@@ -1,0 +1,181 @@
+"""Modules: their construction, outermost calls, modes, `zero_grad` and weight loading.
+
+Patches go on `nn.Module` itself. Hooks on instances would be pickled and copied with them, and
+global forward hooks are slow and make torch.compile warn.
+"""
+
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.nn.modules import module as module_hooks
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.dropout import _DropoutNd
+
+from ...traces import events
+from . import census, objects
+from .dynamo import never_compile
+from .hooks import Handling, Invocation, Probe
+from .job import Job
+from .objects import Registry
+
+
+@dataclass
+class _Contents:
+    """What lay under a module at one census."""
+
+    generation: int = -1
+    parameters: int = 0
+    mode_sensitive: list["weakref.ref[nn.Module]"] = field(default_factory=list)
+    announced: int = 0
+    syncs: bool = True
+
+
+class _Modules:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._census = job.census
+        self._contents: Registry[_Contents] = Registry()
+
+    def forget(self) -> None:
+        self._contents = Registry()
+
+    def parameter_registered(self, module: nn.Module, name: str) -> None:
+        self._census.module(module).registered[name] = self._job.here()
+        self._census.outdated = True
+
+    def child_registered(self, module: nn.Module, child: nn.Module | None) -> None:
+        self._census.module(module)
+        if child is not None and not census.is_bare(child):
+            self._census.outdated = True
+
+    def on_setstate(self, invocation: Invocation) -> Handling:
+        yield
+        if not census.is_bare(invocation.args[0]):
+            self._census.module(invocation.args[0], copied=True)
+            self._census.outdated = True
+
+    def on_call(self, invocation: Invocation) -> Handling:
+        job, module = self._job, invocation.args[0]
+        if census.is_bare(module):
+            return
+        if not job.thread.inside(events.Forward):
+            self._begin_forward(invocation)
+        window = job.window
+        if window is None:
+            if invocation.call is not None:
+                invocation.ignore_nested()
+            yield
+            return
+        window.modules.append(self._census.module(module).path)
+        yield
+        window.modules.pop()
+
+    def on_train(self, invocation: Invocation) -> Handling:
+        module = invocation.args[0]
+        invocation.ignore_nested()
+        yield
+        # Before the first event, this is only a model being set up; its forwards show the mode.
+        if invocation.error is None and self._job.ledger.is_open:
+            parameters = 0 if census.is_bare(module) else self._inspect(module).parameters
+            module_id = self._census.module_id(module)
+            training = bool(module.training)
+            self._job.ledger.emit(events.SetMode(self._job.here(), module_id, parameters, training))
+
+    def on_zero_grad(self, invocation: Invocation) -> Handling:
+        job, module = self._job, invocation.args[0]
+        self._announce(module, self._inspect(module))
+        invocation.begin(events.ZeroGrad(job.here(), 0, self._census.module_id(module)))
+        yield
+        job.gradients.look_everywhere(by_call=True)
+
+    def on_load(self, invocation: Invocation) -> Handling:
+        module = invocation.args[0]
+        parameters = self._inspect(module).parameters
+        assign = invocation.argument(3, "assign") is True
+        module_id = self._census.module_id(module)
+        invocation.begin(events.LoadWeights(self._job.here(), module_id, parameters, assign))
+        yield
+
+    def _begin_forward(self, invocation: Invocation) -> None:
+        job, module = self._job, invocation.args[0]
+        contents = self._inspect(module)
+        if not contents.parameters:
+            if objects.attributes(module).get("_is_replica"):  # DataParallel's, on its own thread
+                job.lineage.note_thread()
+            return
+        module_id = self._announce(module, contents)
+        if objects.is_a(module, nn.parallel.DistributedDataParallel):
+            syncs = bool(module.require_backward_grad_sync)
+            if syncs != contents.syncs:
+                contents.syncs = syncs
+                job.ledger.emit(events.GradientSync(module_id, syncs))
+        stack, grad_enabled = job.here(), torch.is_grad_enabled()
+        if grad_enabled and not job.backward_passes:
+            job.lineage.note_forward(stack, job.steps.step)
+        layers = [reference() for reference in contents.mode_sensitive]
+        active = sum([bool(layer.training) for layer in layers if layer is not None])
+        training = bool(getattr(module, "training", False))
+        invocation.begin(events.Forward(stack, module_id, grad_enabled, training, active))
+
+    def _announce(self, module: nn.Module, contents: _Contents) -> int:
+        module_id = self._census.module_id(module)
+        if contents.announced != contents.parameters:
+            contents.announced = contents.parameters
+            self._job.ledger.emit(events.Contains(module_id, contents.parameters))
+        return module_id
+
+    def _inspect(self, module: nn.Module) -> _Contents:
+        contents = self._contents.get(module)
+        if contents is None:
+            contents = self._contents.add(module, _Contents())
+            if self._census.modules.get(module) is None:
+                self._census.module(module)
+                self._census.outdated = True
+        # Inside a forward or backward, sharding engines have stand-ins in the parameters' places.
+        if not self._job.backward_passes and not self._job.thread.inside(events.Forward):
+            self._census.update()
+        if contents.generation != self._census.generation:
+            contents.generation = self._census.generation
+            parameters = self._census.parameters_under(module)
+            contents.parameters = self._job.ledger.parameter_set(parameters)
+            contents.mode_sensitive = [
+                weakref.ref(layer) for _, layer in census.walk(module) if _is_mode_sensitive(layer)
+            ]
+        return contents
+
+
+def _is_mode_sensitive(layer: Any) -> bool:
+    if objects.is_a(layer, _DropoutNd):
+        return objects.attributes(layer).get("p") not in (0, None)
+    if objects.is_a(layer, _NormBase):
+        return bool(layer.track_running_stats)
+    if objects.is_a(layer, nn.RNNBase):
+        return bool(layer.dropout and layer.num_layers > 1)
+    return objects.is_a(layer, nn.MultiheadAttention) and bool(layer.dropout)
+
+
+def install(job: Job, probe: Probe) -> None:
+    modules = _Modules(job)
+
+    def on_parameter(module: nn.Module, name: str, parameter: object) -> None:
+        if not is_dynamo_compiling() and not is_compiling():
+            probe.guard(modules.parameter_registered, module, name)
+
+    def on_child(module: nn.Module, name: str, child: nn.Module | None) -> None:
+        if not is_dynamo_compiling() and not is_compiling():
+            probe.guard(modules.child_registered, module, child)
+
+    never_compile(on_parameter, nor_callees=True)
+    never_compile(on_child, nor_callees=True)
+    module_hooks.register_module_parameter_registration_hook(on_parameter)
+    module_hooks.register_module_module_registration_hook(on_child)
+    probe.patch(nn.Module, "__setstate__", modules.on_setstate)
+    probe.patch(nn.Module, "__call__", modules.on_call)
+    probe.patch(nn.Module, "train", modules.on_train)
+    probe.patch(nn.Module, "zero_grad", modules.on_zero_grad)
+    probe.patch(nn.Module, "load_state_dict", modules.on_load)
+    probe.at_fork(modules.forget)

@@ -1,0 +1,115 @@
+"""Looks at the job's objects without keeping them alive or running their code."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from ...traces.kinds import Settings
+
+_Entry = TypeVar("_Entry")
+
+_LARGEST_INTEGER = 2**63 - 1
+_MOST_SETTINGS = 24
+
+
+class Registry(Generic[_Entry]):
+    """An entry for each living object, by identity: the job's classes may redefine equality."""
+
+    def __init__(self, on_death: Callable[[_Entry], None] | None = None) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], _Entry]] = {}
+        self._on_death = on_death
+
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def get(self, subject: object) -> _Entry | None:
+        found = self._entries.get(id(subject))
+        return found[1] if found is not None else None
+
+    def add(self, subject: object, entry: _Entry) -> _Entry:
+        key, entries, on_death = id(subject), self._entries, self._on_death
+
+        def forget(_: object) -> None:
+            entries.pop(key, None)
+            if on_death is not None:
+                on_death(entry)
+
+        if type(subject).__weakrefoffset__:
+            entries[key] = (weakref.ref(subject, forget), entry)
+        return entry
+
+    def items(self) -> list[tuple[Any, _Entry]]:
+        pairs = [(reference(), entry) for reference, entry in self._entries.copy().values()]
+        return [(subject, entry) for subject, entry in pairs if subject is not None]
+
+
+def is_a(value: object, cls: type | tuple[type, ...]) -> bool:
+    """Unlike isinstance, this never asks a proxy or a lazy object for its `__class__`."""
+    return issubclass(type(value), cls)
+
+
+def attributes(subject: object) -> dict[str, Any]:
+    return getattr(subject, "__dict__", {})
+
+
+def settings(values: Mapping[str, Any]) -> Settings:
+    """The public numbers and flags among some attributes or hyperparameters."""
+    plain = [
+        (name, value)
+        for name, value in values.items()
+        if type(name) is str and not name.startswith("_") and is_plain_number(value)
+    ]
+    return tuple(plain[:_MOST_SETTINGS])
+
+
+def is_plain_number(value: object) -> bool:
+    if type(value) is int:
+        return abs(value) <= _LARGEST_INTEGER
+    return type(value) in (bool, float)
+
+
+def integer(value: Any) -> int | None:
+    return value if type(value) is int and is_plain_number(value) else None
+
+
+def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """A ragged or symbolic dimension is -1."""
+    try:
+        return tuple([size if type(size) is int else -1 for size in tensor.shape])
+    except RuntimeError:  # nested, or not yet initialised
+        return ()
+
+
+def dtype_of(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def has_own_storage(tensor: torch.Tensor) -> bool:
+    """False for sparse layouts, functorch's wrappers and subclasses that wrap other tensors."""
+    return (
+        torch._C._has_storage(tensor)
+        and tensor.layout is torch.strided
+        and not tensor.is_nested
+        and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    )
+
+
+def tensors_in(value: Any, most: int, depth: int = 3) -> list[torch.Tensor]:
+    """The first tensors in nested lists, tuples and dictionaries."""
+    if is_a(value, torch.Tensor):
+        return [value]
+    if is_a(value, dict):
+        items: Any = dict.values(value)
+    elif is_a(value, (list, tuple)):
+        items = (list if is_a(value, list) else tuple).__iter__(value)
+    else:
+        # A UserDict, such as a tokenizer's output, keeps its items in `data`.
+        data = attributes(value).get("data") if is_a(value, Mapping) else None
+        items = [] if data is None else [data]
+    found: list[torch.Tensor] = []
+    for _, item in zip(range(most if depth else 0), items, strict=False):
+        found += tensors_in(item, most, depth - 1)
+    return found[:most]

@@ -1,0 +1,140 @@
+"""Optimizers: construction, `step`, `zero_grad` and state loading, through any wrapper.
+
+torch's global step hooks will not do: they miss a step that raises and every optimizer that skips
+`Optimizer.__init__`, as most wrappers do.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...traces import events
+from . import objects, step_failure
+from .backoff import Backoff
+from .census import KnownOptimizer
+from .hooks import Handling, Invocation, Probe
+from .job import Job
+
+# A rebuilt optimizer's first few weights are read after each step, which shows whether the next
+# one carries on from them.
+_TRACKED_WEIGHTS = 4
+
+
+class _Optimizers:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._census = job.census
+        self._backoff = Backoff()
+        self._held_before: set[tuple[int, int]] = set()
+        self._rebuilt = 0
+        self.adopt: Callable[[type], None] = lambda cls: None
+
+    def on_init(self, invocation: Invocation) -> Handling:
+        yield
+        if invocation.error is not None:
+            return
+        job, optimizer = self._job, invocation.args[0]
+        self.adopt(type(optimizer))
+        stack = job.here()
+        known = self._census.optimizer(optimizer, stack)
+        self._census.update()
+        parameters = list(self._census.held_by(optimizer))
+        job.ledger.emit(events.OptimizerBuilt(stack, known.id))
+        key = (parameters[0][0] if parameters else -1, len(parameters))
+        if key in self._held_before:
+            self._rebuilt = known.id
+            job.readings.values(events.WEIGHTS, parameters[:_TRACKED_WEIGHTS])
+        self._held_before.add(key)
+        job.recorder.notify(job.optimizer_built, known)
+
+    def on_step(self, invocation: Invocation) -> Handling:
+        job, optimizer = self._job, invocation.args[0]
+        known, stack = self._census.optimizer(optimizer), job.here()
+        due = self._backoff.is_due(known.id)
+        if due:
+            self._census.refresh(optimizer)  # a wrapper gets its inner optimizer after `__init__`
+        if not job.backward_passes:
+            self._census.update()
+        parameters = self._look(optimizer, by_call=False)
+        closure = invocation.argument(1, "closure")
+        closure = closure if callable(closure) else None
+        if not _wraps(known):
+            job.rates.look(optimizer, known.id)
+            job.gradients.sample_carried(parameters, stack)
+            if closure is None or due:
+                self._note_frozen(optimizer, known)
+        invocation.begin(events.Step(stack, known.id, closure is not None))
+        yield
+        if invocation.error is not None:
+            job.ledger.emit(step_failure.inspect(invocation.error, closure, parameters))
+            return
+        parameters = self._look(optimizer, by_call=True)
+        if not _wraps(known):
+            self._after_update(optimizer, known, parameters, due)
+
+    def on_zero_grad(self, invocation: Invocation) -> Handling:
+        optimizer = invocation.args[0]
+        invocation.begin(events.ZeroGrad(self._job.here(), self._census.optimizer(optimizer).id, 0))
+        yield
+        self._look(optimizer, by_call=True)
+
+    def on_load(self, invocation: Invocation) -> Handling:
+        known = self._census.optimizer(invocation.args[0])
+        saved = invocation.argument(1, "state_dict")
+        state = saved.get("state") if objects.is_a(saved, dict) else None
+        entries = len(state) if isinstance(state, dict) else 0
+        invocation.begin(events.LoadOptimizerState(self._job.here(), known.id, entries))
+        yield
+
+    def _look(self, optimizer: Any, by_call: bool) -> list[tuple[int, torch.Tensor]]:
+        parameters = list(self._census.held_by(optimizer))
+        self._job.gradients.look(parameters, by_call)
+        self._job.gradients.look_at_attachments(optimizer, parameters)
+        return parameters
+
+    def _note_frozen(self, optimizer: Any, known: KnownOptimizer) -> None:
+        """A step with no gradients is expected if its parameters were frozen a moment ago."""
+        if not self._job.gradients.any_present(known.parameters):
+            self._census.refresh(optimizer)
+
+    def _after_update(
+        self,
+        optimizer: Any,
+        known: KnownOptimizer,
+        parameters: list[tuple[int, torch.Tensor]],
+        due: bool,
+    ) -> None:
+        job = self._job
+        job.gradients.note_used(parameters)
+        job.lineage.note_step(known.id)
+        job.steps.note_update(known)
+        if due:
+            job.ledger.emit(_state(optimizer, known))
+        if known.id == self._rebuilt:
+            job.readings.values(events.WEIGHTS, parameters[:_TRACKED_WEIGHTS])
+
+
+def _wraps(known: KnownOptimizer) -> bool:
+    return known.holds is not None and bool(known.holds.wraps)
+
+
+def _state(optimizer: Any, known: KnownOptimizer) -> events.OptimizerState:
+    state = objects.attributes(optimizer).get("state")
+    entries = list(state.values()) if isinstance(state, dict) else []
+    kept = [tensors for entry in entries if (tensors := objects.tensors_in(entry, 8))]
+    size = sum(tensor.numel() * tensor.element_size() for tensors in kept for tensor in tensors)
+    return events.OptimizerState(known.id, len(kept), size)
+
+
+def install(job: Job, probe: Probe) -> None:
+    optimizers = _Optimizers(job)
+    probe.patch(torch.optim.Optimizer, "__init__", optimizers.on_init)
+    optimizers.adopt = probe.patch_family(
+        torch.optim.Optimizer,
+        {
+            "step": optimizers.on_step,
+            "zero_grad": optimizers.on_zero_grad,
+            "load_state_dict": optimizers.on_load,
+        },
+    )

@@ -1,0 +1,96 @@
+"""Samples of the weights and random generators, on a schedule that all ranks and runs share."""
+
+import random
+import sys
+import zlib
+
+import torch
+
+from ...traces import definitions, events
+from .backoff import Backoff, is_due
+from .hooks import Probe
+from .job import Job
+
+_MOST_PARAMETERS = 4096
+
+_LIBRARIES = (
+    "torch",
+    "numpy",
+    "accelerate",
+    "deepspeed",
+    "lightning",
+    "pytorch_lightning",
+    "opacus",
+    "peft",
+    "torchmetrics",
+    "transformers",
+)
+
+
+class _Samples:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._backoff = Backoff()
+        self._libraries: set[str] = set()
+        self._trained = False
+        self._alarms_before_step = 0
+        self._alarms_after_step = 0
+
+    def before_call(self, call: events.CallEvent) -> None:
+        if type(call) not in (events.Backward, events.Step) or self._job.backward_passes:
+            return
+        self._job.readings.collect()
+        if not self._trained:
+            self._trained = True
+            self._sample()
+        # A non-finite loss or norm is followed by samples on both sides of the step.
+        alarms = self._job.readings.alarms
+        if type(call) is events.Step and alarms > self._alarms_before_step:
+            self._alarms_before_step = alarms
+            if self._backoff.is_due("before"):
+                self._sample_weights()
+
+    def after_step(self) -> None:
+        job = self._job
+        if is_due(job.steps.step):
+            job.census.outdated = True  # some changes, such as freezing a layer, give no notice
+            self._sample()
+        if job.readings.alarms > self._alarms_after_step:
+            self._alarms_after_step = job.readings.alarms
+            if self._backoff.is_due("after"):
+                self._sample_weights()
+
+    def at_exit(self) -> None:
+        self.note_libraries()
+        if self._trained:
+            self._sample_weights()
+            self._job.readings.collect()
+
+    def note_libraries(self) -> None:
+        for name in _LIBRARIES:
+            version = getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
+            if version is not None and name not in self._libraries:
+                self._libraries.add(name)
+                self._job.ledger.define(definitions.Library(name, str(version)))
+
+    def _sample(self) -> None:
+        self.note_libraries()
+        self._sample_weights()
+        if not torch.autograd._profiler_enabled():
+            with torch._C._DisableTorchDispatch():
+                generator = zlib.crc32(bytes(torch.get_rng_state().tolist()))
+            python = zlib.crc32(repr(random.getstate()).encode())
+            self._job.ledger.emit(events.RandomState(generator, python))
+
+    def _sample_weights(self) -> None:
+        parameters = list(dict(self._job.census.everything()).items())
+        spacing = len(parameters) // _MOST_PARAMETERS + 1
+        self._job.readings.values(events.WEIGHTS, parameters[::spacing])
+
+
+def install(job: Job, probe: Probe) -> None:
+    samples = _Samples(job)
+    samples.note_libraries()
+    probe.before_calls(samples.before_call)
+    job.steps.listeners.append((probe.name, samples.after_step))
+    probe.at_exit(samples.at_exit)

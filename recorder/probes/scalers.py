@@ -1,0 +1,46 @@
+"""GradScaler, when it is enabled."""
+
+import torch
+
+from ...traces import events
+from . import objects
+from .hooks import Handler, Handling, Invocation, Probe
+from .job import Job
+from .objects import Registry
+
+_METHODS = ("scale", "unscale_", "step", "update", "get_scale")
+
+
+def install(job: Job, probe: Probe) -> None:
+    scalers: Registry[int] = Registry()
+
+    def handler(method: str) -> Handler:
+        def on_call(invocation: Invocation) -> Handling:
+            scaler = invocation.args[0]
+            if not objects.attributes(scaler).get("_enabled"):
+                return
+            scaler_id = scalers.get(scaler) or scalers.add(scaler, job.ledger.new_id())
+            optimizer = (
+                invocation.argument(1, "optimizer") if method in ("unscale_", "step") else None
+            )
+            if not objects.is_a(optimizer, torch.optim.Optimizer):
+                optimizer = None
+            known = job.census.optimizer(optimizer) if optimizer is not None else None
+            if optimizer is not None:
+                job.gradients.look(job.census.held_by(optimizer), by_call=False)
+            stack = job.here()
+            invocation.begin(events.ScalerCall(stack, scaler_id, method, known.id if known else 0))
+            updates = job.steps.updates
+            yield
+            if invocation.error is not None:
+                return
+            if method == "scale" and objects.is_a(scaler._scale, torch.Tensor):
+                job.readings.scalar(events.LOSS_SCALE, scaler._scale)
+            if optimizer is not None:
+                job.gradients.look(job.census.held_by(optimizer), by_call=True, accumulating=True)
+            if known is not None and method == "step" and job.steps.updates == updates:
+                job.steps.note_update(job.census.innermost(known))  # skipped, on overflow
+
+        return on_call
+
+    probe.patch_family(torch.amp.GradScaler, {method: handler(method) for method in _METHODS})

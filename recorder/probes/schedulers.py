@@ -1,0 +1,69 @@
+"""Learning-rate schedulers."""
+
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from ...traces import definitions, events
+from ..failures import type_name
+from . import objects
+from .hooks import Handling, Invocation, Probe
+from .job import Job
+from .objects import Registry
+
+# What torch's schedulers call the number of steps that they are sized for.
+_HORIZONS = ("T_max", "total_steps", "total_iters")
+
+
+class _Schedulers:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._ids: Registry[int] = Registry()
+        self._under_construction = 0
+
+    def on_init(self, invocation: Invocation) -> Handling:
+        """A constructor steps its scheduler once, which is no step of the job's."""
+        self._under_construction += 1
+        yield
+        self._under_construction -= 1
+        if invocation.error is None:
+            self._id(invocation.args[0], self._job.here())
+
+    def on_step(self, invocation: Invocation) -> Handling:
+        job, scheduler = self._job, invocation.args[0]
+        optimizer = objects.attributes(scheduler).get("optimizer")
+        if not objects.is_a(optimizer, torch.optim.Optimizer):
+            return
+        if self._under_construction or job.thread.inside(events.SchedulerStep):
+            return
+        known = job.census.innermost(job.census.optimizer(optimizer))
+        plateau = objects.is_a(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        explicit = invocation.argument(2 if plateau else 1, "epoch") is not None
+        job.rates.look(optimizer, known.id)
+        invocation.begin(events.SchedulerStep(job.here(), self._id(scheduler), known.id, explicit))
+        yield
+        job.rates.look(optimizer, known.id)
+
+    def _id(self, scheduler: Any, built_at: int = 0) -> int:
+        if (known := self._ids.get(scheduler)) is not None:
+            return known
+        known = self._ids.add(scheduler, self._job.ledger.new_id())
+        fields = objects.attributes(scheduler)
+        name = type_name(type(scheduler))
+        self._job.ledger.define(
+            definitions.Scheduler(known, built_at, name, _horizon(fields), objects.settings(fields))
+        )
+        return known
+
+
+def _horizon(fields: dict[str, Any]) -> int:
+    milestones = fields.get("milestones")
+    lengths = [fields.get(name) for name in _HORIZONS]
+    lengths += list(milestones) if isinstance(milestones, dict) else []
+    return max(objects.integer(length) or 0 for length in lengths)
+
+
+def install(job: Job, probe: Probe) -> None:
+    schedulers = _Schedulers(job)
+    probe.patch_family(LRScheduler, {"__init__": schedulers.on_init, "step": schedulers.on_step})

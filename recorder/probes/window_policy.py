@@ -1,0 +1,86 @@
+"""Decides when an op window opens and closes. It knows nothing of torch."""
+
+from collections import Counter
+
+from ...traces.events import Backward, CallEvent, Forward, Step, ZeroGrad
+
+# Each op costs some 50 microseconds to record. A window ends at this many, or at fewer that no
+# call of ours encloses or follows, since by then the job has moved on to something else.
+MOST_OPS = 20_000
+MOST_STRAY_OPS = 3_000
+MOST_OPS_WHEN_FULL = 500_000
+
+# All of a run's windows share a budget of ops, which refills slowly.
+_BUDGET = 100_000
+_REFILL_PER_STEP = 2
+_OPENING_COST = 500
+
+# The first window covers two trips around the loop, for what one hands to the next.
+_FIRST_TRIPS = 2
+
+# So many optimizers get a window for their first step.
+_MOST_OPTIMIZERS = 16
+
+# From here on, a window opens whenever the step count doubles.
+_FIRST_ROUTINE_STEP = 1024
+
+_MOST_TURNS = 4096
+
+_Turn = tuple[int, int, int]
+
+
+class WindowPolicy:
+    """A turn is a call and the one before it. A new turn is a new path through the job's code."""
+
+    def __init__(self) -> None:
+        self._budget = _BUDGET
+        self._previous: CallEvent | None = None
+        self._turns: set[_Turn] = set()
+        self._optimizers: set[int] = set()
+        self._in_window: Counter[_Turn] = Counter()
+        self._windows = 0
+        self._routine_due = False
+
+    def note_step(self, step: int) -> None:
+        self._budget = min(_BUDGET, self._budget + _REFILL_PER_STEP)
+        self._routine_due |= step >= _FIRST_ROUTINE_STEP and step & (step - 1) == 0
+
+    def opened(self) -> None:
+        self._windows += 1
+        self._budget -= _OPENING_COST
+        self._routine_due = False
+
+    def closed(self, ops: int) -> None:
+        self._budget -= ops
+        self._in_window.clear()
+
+    def wants_window(self, call: CallEvent, is_open: bool) -> bool:
+        """Whether a window should be open from this call on."""
+        if type(call) not in (Forward, Backward, Step, ZeroGrad):
+            return is_open
+        previous, self._previous = self._previous, call
+        turn = (previous.stack if previous else 0, call.stack, self._variant(call))
+        is_new = turn not in self._turns and len(self._turns) < _MOST_TURNS
+        if not is_open:
+            if not (is_new or (self._routine_due and type(call) is Forward)) or self._budget <= 0:
+                return False
+            self._in_window.clear()
+        self._turns.add(turn)
+        self._in_window[turn] += 1
+        extra_trips = self._in_window[turn] - (_FIRST_TRIPS if self._windows == 1 else 1)
+        if type(call) is Forward:
+            # A recurrent cell is called many times for one backward.
+            builds_on = (
+                isinstance(previous, Forward) and previous.grad_enabled and call.grad_enabled
+            )
+            return extra_trips <= 0 or builds_on
+        return extra_trips <= 1
+
+    def _variant(self, call: CallEvent) -> int:
+        if isinstance(call, Forward):
+            return call.grad_enabled + 2 * call.training
+        if isinstance(call, Step):
+            if len(self._optimizers) < _MOST_OPTIMIZERS:
+                self._optimizers.add(call.optimizer)
+            return call.optimizer if call.optimizer in self._optimizers else 0
+        return 0

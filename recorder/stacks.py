@@ -1,0 +1,83 @@
+"""Turns call stacks into ids, defining each stack and site once."""
+
+import os
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType, TracebackType
+
+from ..traces.definitions import Stack
+from . import sources
+from .ledger import Ledger
+
+_OWN_FILES = os.path.dirname(__file__) + os.sep
+
+# A job that generates code at every step would otherwise grow these tables without end.
+_MOST_STACKS = 50_000
+_DEEPEST_STACK = 256
+
+_Position = tuple[FrameType, int, int]  # a frame, its instruction offset and its line
+
+
+class Stacks:
+    def __init__(self, ledger: Ledger, project: str) -> None:
+        self._ledger = ledger
+        self._project = project
+        self._by_instructions: dict[tuple[int, ...], int] = {}
+        self._by_sites: dict[tuple[int, ...], int] = {}
+        self._sites: dict[tuple[int, int], int] = {}
+        # The keys hold addresses of code objects, which must therefore never be reused.
+        self._code: dict[int, CodeType] = {}
+
+    def here(self) -> int:
+        """The stack of the calling thread."""
+        frame: FrameType | None = sys._getframe(2)
+        instructions: list[int] = []
+        while frame is not None:
+            instructions += id(frame.f_code), frame.f_lasti
+            frame = frame.f_back
+        key = tuple(instructions)
+        stack = self._by_instructions.get(key)
+        if stack is None:
+            if len(self._by_instructions) >= _MOST_STACKS:
+                return 0
+            stack = self._by_instructions[key] = self.of_frame(sys._getframe(2))
+        return stack
+
+    def of_frame(self, frame: FrameType) -> int:
+        return self._intern(list(_outwards(frame)))
+
+    def of_traceback(self, traceback: TracebackType | None) -> int:
+        """From where the exception was raised, out to the start of its thread."""
+        callers = _outwards(traceback.tb_frame.f_back if traceback else None)
+        unwound = []
+        while traceback is not None:
+            unwound.append((traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno or 0))
+            traceback = traceback.tb_next
+        return self._intern([*reversed(unwound), *callers])
+
+    def _intern(self, positions: list[_Position]) -> int:
+        self._code.update((id(frame.f_code), frame.f_code) for frame, _, _ in positions)
+        foreign = [p for p in positions if not p[0].f_code.co_filename.startswith(_OWN_FILES)]
+        if len(foreign) > _DEEPEST_STACK:
+            del foreign[_DEEPEST_STACK // 2 : -_DEEPEST_STACK // 2]
+        sites = tuple(self._site(*position) for position in foreign)
+        if sites and sites not in self._by_sites:
+            self._by_sites[sites] = self._ledger.new_id()
+            self._ledger.define(Stack(self._by_sites[sites], sites))
+        return self._by_sites.get(sites, 0)
+
+    def _site(self, frame: FrameType, offset: int, line: int) -> int:
+        key = (id(frame.f_code), offset)
+        if key not in self._sites:
+            site = self._sites[key] = self._ledger.new_id()
+            module = str(frame.f_globals.get("__name__", ""))
+            self._ledger.define(
+                sources.describe(site, frame.f_code, offset, line, module, self._project)
+            )
+        return self._sites[key]
+
+
+def _outwards(frame: FrameType | None) -> Iterator[_Position]:
+    while frame is not None:
+        yield frame, frame.f_lasti, frame.f_lineno or 0
+        frame = frame.f_back

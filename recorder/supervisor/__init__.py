@@ -1,0 +1,1 @@
+"""Runs the job, and moves what its processes record into the trace file."""

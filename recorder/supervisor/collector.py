@@ -1,0 +1,127 @@
+"""Drains the journals into the trace, and watches their processes from outside."""
+
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from ...traces.definitions import Recording
+from ...traces.events import Gap, ProcessEnd, RecordingEnd, Resident
+from ...traces.kinds import Record
+from ...traces.timing import TimedEncoder
+from ...traces.writer import StreamWriter, TraceWriter
+from .. import journal, notices
+from ..ledger import DROPPED
+from ..resident import is_running, resident_bytes
+
+# If everything is killed at once, the file lacks about this much.
+_FLUSH_SECONDS = 1.0
+
+# Resident memory is recorded again when it has moved by this share.
+_RESIDENT_CHANGE = 0.01
+
+
+@dataclass
+class _Source:
+    journal: journal.Journal
+    stream: StreamWriter
+    resident: int = 0
+
+
+class Collector:
+    def __init__(self, file: BinaryIO, journals: str, recording: Recording) -> None:
+        self._journals = journals
+        self._writer = TraceWriter(file)
+        self._own = self._writer.open_stream()
+        self._encoder = TimedEncoder()
+        self._sources: dict[str, _Source] = {}
+        self._awaiting_status: dict[int, int] = {}  # stream to pid
+        self._flushed = time.monotonic()
+        self._own.append(definitions=self._encoder.encode(recording))
+        self._own.flush()
+
+    @property
+    def streams(self) -> int:
+        return self._writer.streams - 1
+
+    @property
+    def running(self) -> int:
+        return len(self._sources)
+
+    def note(self, event: Record) -> None:
+        self._own.append(events=self._encoder.stamp(event))
+
+    def poll(self) -> None:
+        self._find_journals()
+        for name, source in list(self._sources.items()):
+            # Asked before draining: a process found dead has nothing more to write.
+            running = is_running(source.journal.pid)
+            self._drain(source)
+            if running:
+                self._sample_resident(source)
+            else:
+                self._close(name)
+        self._read_statuses()
+        if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
+            self._flush()
+
+    def finish(self, status: int) -> RecordingEnd:
+        """The streams of processes that outlive the command stay open, and so read as cut short."""
+        self.poll()
+        end = RecordingEnd(
+            status,
+            self.streams,
+            started_python=notices.read(self._journals, notices.STARTED_PYTHON) is not None,
+            imported_torch=notices.read(self._journals, notices.IMPORTED_TORCH) is not None,
+        )
+        self.note(end)
+        self._flush()
+        self._own.close()
+        return end
+
+    def _find_journals(self) -> None:
+        try:
+            names = os.listdir(self._journals)
+        except FileNotFoundError:
+            return  # a cleaner of temporary files took the folder; the open journals still work
+        for name in sorted(names):
+            if name.endswith(journal.SUFFIX) and name not in self._sources:
+                opened = journal.Journal(Path(self._journals, name))
+                self._sources[name] = _Source(opened, self._writer.open_stream())
+
+    @staticmethod
+    def _drain(source: _Source) -> None:
+        # Events first, so that every definition they use has been written by then.
+        events = source.journal.events.drain()
+        source.stream.append(source.journal.definitions.drain(), events)
+
+    def _sample_resident(self, source: _Source) -> None:
+        resident = resident_bytes(source.journal.pid)
+        if resident and abs(resident - source.resident) > source.resident * _RESIDENT_CHANGE:
+            source.resident = resident
+            self.note(Resident(source.stream.id, resident))
+
+    def _close(self, name: str) -> None:
+        source = self._sources.pop(name)
+        if source.journal.dropping:
+            source.stream.append(events=self._encoder.encode(Gap(DROPPED)))
+        source.stream.close()
+        source.journal.path.unlink(missing_ok=True)
+        status = notices.read_status(self._journals, source.journal.pid)
+        self.note(ProcessEnd(source.stream.id, status))
+        if status is None:
+            self._awaiting_status[source.stream.id] = source.journal.pid
+
+    def _read_statuses(self) -> None:
+        """A parent may reap its child long after it died. The later event completes the first."""
+        for stream, pid in list(self._awaiting_status.items()):
+            if (status := notices.read_status(self._journals, pid)) is not None:
+                self.note(ProcessEnd(stream, status))
+                del self._awaiting_status[stream]
+
+    def _flush(self) -> None:
+        for source in self._sources.values():
+            source.stream.flush()
+        self._own.flush()
+        self._flushed = time.monotonic()

@@ -1,0 +1,71 @@
+"""Chooses the trace's file name, and claims it without destroying anything."""
+
+import itertools
+import os
+import platform
+from pathlib import Path
+from typing import BinaryIO
+
+from ...traces.errors import TracerecError
+
+# Under these, several supervisors start in the same folder at once.
+_SCHEDULER_VARIABLES = (
+    "SLURM_JOB_ID",
+    "PBS_JOBID",
+    "LSB_JOBID",
+    "OMPI_COMM_WORLD_RANK",
+    "PMI_RANK",
+    "TORCHELASTIC_RUN_ID",
+)
+
+
+def trace_path(requested: str | None) -> Path:
+    if requested is None:
+        scheduled = any(name in os.environ for name in _SCHEDULER_VARIABLES)
+        requested = "trace-{host}-{pid}.zst" if scheduled else "trace.zst"
+    if not requested or requested.endswith(os.sep):
+        raise TracerecError(f"-o needs a file name, such as {requested}trace.zst")
+    return Path(requested.replace("{host}", platform.node()).replace("{pid}", str(os.getpid())))
+
+
+class Output:
+    """A new, open trace file. `moved_to` is where the file that was there went."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.moved_to: Path | None = None
+        try:
+            if path.exists() and not path.is_file():
+                what = "a folder" if path.is_dir() else "not a regular file"
+                raise TracerecError(f"cannot write the trace to {path}: it is {what}; change -o")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if os.path.lexists(path):
+                self.moved_to = path.rename(_free_name(path))
+            self.file: BinaryIO = path.open("xb")
+        except OSError as error:
+            self._restore()
+            blocked = isinstance(error, FileExistsError) and not path.parent.is_dir()
+            reason = f"{path.parent} is not a folder" if blocked else error.strerror
+            raise TracerecError(
+                f"cannot write the trace to {path}: {reason}; choose another place with -o"
+            ) from None
+
+    def abandon(self) -> None:
+        """Leave things as they were found."""
+        try:
+            self.file.close()
+        except OSError:
+            pass  # the disk that refused the first frame refuses it again
+        finally:
+            self.path.unlink(missing_ok=True)
+            self._restore()
+
+    def _restore(self) -> None:
+        if self.moved_to is not None and not os.path.lexists(self.path):
+            self.moved_to.rename(self.path)
+
+
+def _free_name(path: Path) -> Path:
+    # The number goes last, so that reading a folder's *.zst does not mix old runs into the new one.
+    names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+    return next(name for name in names if not os.path.lexists(name))

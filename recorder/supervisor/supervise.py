@@ -1,0 +1,168 @@
+"""Starts the command under the recorder, and stays beside it until it ends."""
+
+import contextlib
+import errno
+import importlib.util
+import os
+import platform
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...traces import timing
+from ...traces.definitions import Recording
+from ...traces.errors import TracerecError
+from ...traces.events import RecordingEnd, Signal
+from .. import notices, privacy, settings
+from .collector import Collector
+from .output import Output
+from .signals import SignalRelay
+
+_POLL_SECONDS = 0.1
+
+# Ranks that their launcher does not wait for, such as Lightning's, get this long to finish.
+_STRAGGLER_SECONDS = 5.0
+
+_RECORDER = Path(__file__).parent.parent
+
+
+@dataclass(frozen=True)
+class Request:
+    command: tuple[str, ...]
+    output: Path
+    version: str
+    run_id: str = ""
+    journal_dir: Path | None = None
+    windows: bool = True
+    full_window: tuple[int, int] | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """`status` is the command's, as a shell gives it. `end` is None if the trace broke off."""
+
+    status: int
+    end: RecordingEnd | None
+
+
+def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
+    """Anything that rules out a recording raises before the command starts."""
+    with _journal_folder(request.journal_dir) as journals, SignalRelay() as signals:
+        output = Output(request.output)
+        try:
+            collector = _start_trace(output, journals, request)
+            job = _start_job(request, journals)
+        except TracerecError:
+            output.abandon()
+            raise
+        if output.moved_to is not None:
+            tell(f"moved the existing {output.path} to {output.moved_to}")
+        end = None
+        try:
+            end = _collect(job, collector, signals, journals)
+        except Exception as error:  # whatever befalls the trace, the job must not notice
+            reason = error.strerror if isinstance(error, OSError) else repr(error)
+            tell(f"cannot go on writing {output.path}: {reason}; the job goes on unrecorded")
+        while job.poll() is None:
+            list(signals.relay(job))
+            signals.sleep(_POLL_SECONDS)
+        with contextlib.suppress(OSError):
+            output.file.close()
+    return Outcome(job.returncode if job.returncode >= 0 else 128 - job.returncode, end)
+
+
+def _collect(
+    job: "subprocess.Popen[bytes]", collector: Collector, signals: SignalRelay, journals: str
+) -> RecordingEnd:
+    def turn() -> None:
+        for number in signals.relay(job):
+            collector.note(Signal(number))
+        collector.poll()
+
+    while job.poll() is None:
+        turn()
+        signals.sleep(_POLL_SECONDS)
+    notices.post_status(journals, job.pid, job.returncode)
+    turn()
+    deadline = time.monotonic() + _STRAGGLER_SECONDS
+    while collector.running and time.monotonic() < deadline:
+        signals.sleep(_POLL_SECONDS)
+        turn()
+    return collector.finish(job.returncode)
+
+
+def _journal_folder(parent: Path | None) -> "tempfile.TemporaryDirectory[str]":
+    try:
+        if parent is not None:
+            parent = parent.absolute()
+            parent.mkdir(parents=True, exist_ok=True)
+        return tempfile.TemporaryDirectory("", "tracerec-", parent, ignore_cleanup_errors=True)
+    except OSError as error:
+        raise TracerecError(
+            f"cannot keep journals in {parent or 'the temporary folder'}: {error.strerror}; "
+            "give --journal-dir a writable folder on a local disk"
+        ) from None
+
+
+def _start_trace(output: Output, journals: str, request: Request) -> Collector:
+    steps = request.full_window
+    ops = f"{steps[0]}:{steps[1]}" if steps else "auto" if request.windows else "off"
+    recording = Recording(
+        command=privacy.redact(request.command),
+        host=platform.node(),
+        started=timing.now(),
+        version=request.version,
+        run_id=request.run_id,
+        options=(("ops", ops),),
+    )
+    try:
+        return Collector(output.file, journals, recording)
+    except OSError as error:
+        raise TracerecError(
+            f"cannot write the trace to {output.path}: {error.strerror}; "
+            "choose another place with -o"
+        ) from None
+
+
+def _start_job(request: Request, journals: str) -> "subprocess.Popen[bytes]":
+    program = request.command[0]
+    try:
+        # The job inherits every descriptor that the supervisor did; ours close on exec.
+        return subprocess.Popen(
+            request.command, env=_environment(request, journals), close_fds=False
+        )
+    except OSError as error:
+        if program.endswith(".py"):
+            advice = f"run it with Python: tracerec run -- python {program}"
+        elif error.errno == errno.ENOENT:
+            advice = "check its spelling, and that its environment is active"
+        else:
+            advice = "check that it is an executable file, with a #! line if it is a script"
+        raise TracerecError(f"cannot start {program}: {error.strerror}; {advice}") from None
+
+
+def _environment(request: Request, journals: str) -> dict[str, str]:
+    msgpack = importlib.util.find_spec("msgpack")
+    told = settings.Settings(
+        journals=journals,
+        project=str(_project_root()),
+        package=str(_RECORDER.parent),
+        libraries=str(Path(msgpack.origin).parent.parent) if msgpack and msgpack.origin else "",
+        windows=request.windows,
+        full_window=request.full_window,
+    )
+    search_path = filter(None, [str(_RECORDER / "boot"), os.environ.get("PYTHONPATH")])
+    return {
+        **os.environ,
+        settings.VARIABLE: told.encode(),
+        "PYTHONPATH": os.pathsep.join(search_path),
+    }
+
+
+def _project_root() -> Path:
+    """The repository around the working folder, or else that folder."""
+    here = Path.cwd()
+    return next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
