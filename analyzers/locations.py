@@ -1,0 +1,45 @@
+"""Picks the user's line out of a stack."""
+
+from collections.abc import Sequence
+
+from ..replayer.catalog import Stack
+from ..traces.definitions import Site
+
+UNKNOWN = Site(0, "<unknown>", 1, "", "", installed=False, source="")
+
+# Frames that only pass a call on.
+_PLUMBING = ("torch", "contextlib", "functools", "typing", "threading", "runpy", "importlib")
+
+
+class Locator:
+    """`user_code` names installed packages that count as the user's own."""
+
+    def __init__(self, user_code: Sequence[str] = ()) -> None:
+        self._user_code = tuple(user_code)
+
+    def is_users(self, site: Site) -> bool:
+        # Run with `python -m`, a module is called `__main__`, and only its path tells.
+        path = site.file.removesuffix(".py").replace("/", ".")
+        names = (site.module, path)
+        return not site.installed or any(_is_in(name, self._user_code) for name in names)
+
+    def line(self, stack: Stack) -> Site:
+        """The innermost frame of the user's, or else the innermost outside torch."""
+        for wanted in (self.is_users, _is_library):
+            if found := next(filter(wanted, stack), None):
+                return found
+        return stack[0] if stack else UNKNOWN
+
+    def library(self, stack: Stack) -> Site | None:
+        """The library frame that did on the user's behalf what their line does not show."""
+        line = self.line(stack)
+        inside = stack[: stack.index(line)] if line in stack else ()
+        return next(filter(_is_library, inside), None)
+
+
+def _is_in(module: str, packages: Sequence[str]) -> bool:
+    return any(module == package or module.startswith(f"{package}.") for package in packages)
+
+
+def _is_library(site: Site) -> bool:
+    return not _is_in(site.module, _PLUMBING) and not site.file.startswith("<")

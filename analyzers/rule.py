@@ -1,0 +1,92 @@
+"""The base of every rule. A rule's docstring is its page, and its first line the summary."""
+
+import inspect
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import ClassVar, NamedTuple
+
+from ..replayer.calls import Failure, Moment
+from ..replayer.catalog import Mask
+from ..replayer.observer import Observer
+from ..replayer.state import State
+from .findings import Severity
+
+# One faulty line is enough to go on, and a job that generates code could have thousands.
+_MOST_DIAGNOSES = 64
+
+
+class Clue(NamedTuple):
+    moment: Moment
+    note: str
+
+
+@dataclass(eq=False)
+class Diagnosis:
+    """A fault in one process, before it is merged with its repeats on other ranks.
+
+    `at` is the call to change, `parameters` are those harmed, and `failure` is the exception that
+    this explains.
+    """
+
+    severity: Severity
+    message: str
+    at: Moment
+    clues: list[Clue]
+    fix: str
+    parameters: Mask = 0
+    failure: Failure | None = None
+    explains_death: bool = False  # by a signal, or another way that raises nothing
+    count: int = 1
+    consequences: list[str] = field(default_factory=list)
+
+
+class Documented:
+    id: ClassVar[str]
+
+    @classmethod
+    def page(cls) -> str:
+        """Markdown."""
+        return inspect.cleandoc(cls.__doc__ or "")
+
+    @classmethod
+    def summary(cls) -> str:
+        return cls.page().partition("\n")[0]
+
+
+class Rule(Documented, Observer):
+    """Watches the replay of one process. Absence is evidence only where a probe was watching.
+
+    So a rule declares what it must see, and where that is hidden it counts as not checked.
+    """
+
+    probes: ClassVar[tuple[str, ...]] = ()
+    # It takes `.grad` for the gradient, which is not so under DeepSpeed, FSDP1 or Megatron.
+    reads_gradients: ClassVar[bool] = True
+    # It relies on seeing every forward, clip or step, which a compiled function may hide.
+    needs_every_call: ClassVar[bool] = False
+    # It argues from what never happened, so a gap anywhere rules it out.
+    needs_whole_run: ClassVar[bool] = False
+    # Rules that report consequences of this one's fault. Their findings fold into its own.
+    causes: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self._diagnoses: dict[Hashable, Diagnosis] = {}
+
+    def nothing_to_check(self) -> str | None:
+        """Once the replay is over: why the process gave this rule nothing to do, if so."""
+        return None if self.state.optimizers.updates else "no optimizer stepped"
+
+    def conclude(self) -> Iterator[Diagnosis]:
+        """Once the replay is over. Override it to weigh what was noted along the way."""
+        yield from self._diagnoses.values()
+
+    def seen_again(self, key: Hashable) -> bool:
+        """Count a repeat of what was reported under this key. False if nothing was."""
+        if (diagnosis := self._diagnoses.get(key)) is not None:
+            diagnosis.count += 1
+        return diagnosis is not None
+
+    def report(self, key: Hashable, diagnosis: Diagnosis) -> None:
+        if not self.seen_again(key) and len(self._diagnoses) < _MOST_DIAGNOSES:
+            self._diagnoses[key] = diagnosis

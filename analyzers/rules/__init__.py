@@ -1,0 +1,24 @@
+"""One rule to a file. Every file here is found and run; nothing else needs to list it."""
+
+import importlib
+import pkgutil
+
+from ..rule import Documented, Rule
+
+
+def _discover() -> list[type[Documented]]:
+    modules = [
+        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
+    ]
+    found = [
+        value
+        for module in modules
+        for value in vars(module).values()
+        if isinstance(value, type) and issubclass(value, Documented)
+        if value.__module__ == module.__name__
+    ]
+    return sorted(found, key=lambda rule: rule.id)
+
+
+ALL = _discover()
+PROCESS_RULES = [rule for rule in ALL if issubclass(rule, Rule)]

@@ -1,0 +1,40 @@
+import difflib
+
+import click
+
+from ...analyzers import rules
+from ...analyzers.rule import Documented
+from ...traces.errors import TracerecError
+from .. import terminal
+from ..reports import rule_pages
+
+
+@click.command()
+@click.argument("rule", required=False)
+def explain(rule: str | None) -> None:
+    """Show a rule's page, or list the rules.
+
+    \b
+      tracerec explain
+      tracerec explain autograd/graph-cut
+    """
+    if rule is None:
+        terminal.write(rule_pages.listing(rules.ALL))
+    elif terminal.wants_color():
+        # Imported here because it takes longer than analyzing a small trace.
+        from rich.console import Console
+        from rich.markdown import Markdown
+
+        Console().print(Markdown(rule_pages.page(_find(rule))))
+    else:
+        terminal.write(rule_pages.page(_find(rule)))
+
+
+def _find(name: str) -> type[Documented]:
+    """By its id, with or without the family."""
+    by_name = {key: rule for rule in rules.ALL for key in (rule.id, rule.id.partition("/")[2])}
+    if name in by_name:
+        return by_name[name]
+    nearest = difflib.get_close_matches(name, by_name, n=1)
+    hint = f"did you mean {by_name[nearest[0]].id}?" if nearest else "`tracerec explain` lists them"
+    raise TracerecError(f"there is no rule {name}; {hint}")

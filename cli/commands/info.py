@@ -1,0 +1,34 @@
+from pathlib import Path
+
+import click
+
+from ...replayer.observer import Observer
+from ...replayer.run import Run
+from ...traces.reader import Trace
+from .. import terminal
+from ..reports import info_report
+
+
+@click.command()
+@click.argument(
+    "traces", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="TRACE..."
+)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="The report's format. Default: text.",
+)
+def info(traces: tuple[Path, ...], form: str) -> None:
+    """Show what was recorded, and how each process ended.
+
+    \b
+      tracerec info trace.zst
+    """
+    run = Run(Trace(traces))
+    for _ in run.replay(lambda state: Observer()):
+        pass
+    terminal.write(info_report.as_json(run) if form == "json" else info_report.as_text(run))
+    if run.losses():
+        terminal.tell("warning: the trace is incomplete")

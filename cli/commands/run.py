@@ -1,0 +1,84 @@
+import importlib.metadata
+import re
+import shlex
+from pathlib import Path
+
+import click
+
+from ...recorder.supervisor.output import trace_path
+from ...recorder.supervisor.supervise import Outcome, Request, supervise
+from ...traces.errors import TracerecError
+from ...traces.summary import why_empty
+from .. import terminal
+
+_STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
+
+
+@click.command(context_settings={"allow_interspersed_args": False})
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    help="Where to write the trace; {host} and {pid} are filled in. Default: trace.zst, or "
+    "trace-{host}-{pid}.zst under a scheduler.",
+)
+@click.option(
+    "--ops",
+    default="auto",
+    metavar="auto|off|A:B",
+    help="Op windows: on each new path (the default), never, or also in full from step A up to B.",
+)
+@click.option("--run-id", default="", metavar="ID", help="Name the run that this trace is part of.")
+@click.option(
+    "--journal-dir",
+    type=click.Path(path_type=Path),
+    metavar="FOLDER",
+    help="A folder on a local disk for the journals. Default: the temporary folder.",
+)
+@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+def run(
+    output: str | None, ops: str, run_id: str, journal_dir: Path | None, command: tuple[str, ...]
+) -> int:
+    """Record COMMAND and every Python process under it.
+
+    Exits with COMMAND's status, or 128+N if signal N ended it.
+
+    \b
+      tracerec run -- python train.py
+      tracerec run -o runs/a.zst -- torchrun --nproc-per-node 8 train.py
+    """
+    if not command:
+        raise TracerecError(
+            "no command to record; give one, as in: tracerec run -- python train.py"
+        )
+    request = Request(
+        command,
+        trace_path(output),
+        importlib.metadata.version("torch-tracerec"),
+        run_id,
+        journal_dir,
+        windows=ops != "off",
+        full_window=None if ops in ("auto", "off") else _steps(ops),
+    )
+    outcome = supervise(request, terminal.tell)
+    terminal.tell(_last_word(request.output, outcome))
+    return outcome.status
+
+
+def _steps(text: str) -> tuple[int, int]:
+    match = _STEPS.fullmatch(text)
+    if match is None or int(match[1]) >= int(match[2]):
+        raise TracerecError(
+            f"--ops {text} is not auto, off or a range of steps; 100:102 means steps 100 and 101"
+        )
+    return int(match[1]), int(match[2])
+
+
+def _last_word(path: Path, outcome: Outcome) -> str:
+    if outcome.end is not None and not outcome.end.streams:
+        return f"nothing was recorded in {path}: {why_empty(outcome.end)}"
+    if not path.exists():
+        return f"{path} was removed while the job ran, so there is no trace; record again"
+    what = "trace" if outcome.end is not None else "an incomplete trace was"
+    name = f"./{path}" if str(path).startswith("-") else str(path)
+    return f"{what} written to {path}; next: tracerec analyze {shlex.quote(name)}"

@@ -1,0 +1,58 @@
+"""The entry point, and the one place where errors become messages and exit codes."""
+
+import importlib
+import os
+import sys
+
+import click
+
+from ..traces.errors import TracerecError
+from . import terminal
+
+COULD_NOT = 2
+
+_COMMANDS = ("run", "analyze", "info", "explain")
+_INTERRUPTED = 130
+
+
+class _LazyGroup(click.Group):
+    """Imports a command when it is used, so that `run` does not pay for the analyzers."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _COMMANDS:
+            return None
+        module = importlib.import_module(f".commands.{cmd_name}", __package__)
+        command: click.Command = getattr(module, cmd_name)
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="torch-tracerec", prog_name="tracerec")
+def tracerec() -> None:
+    """Record a PyTorch training run once, then find the faulty line offline.
+
+    \b
+      tracerec run -- torchrun --nproc-per-node 2 train.py
+      tracerec analyze trace.zst
+    """
+
+
+def main() -> None:
+    try:
+        status = tracerec.main(prog_name="tracerec", standalone_mode=False)
+    except TracerecError as error:
+        terminal.tell(f"error: {error}")
+        status = COULD_NOT
+    except click.ClickException as error:
+        error.show()
+        status = COULD_NOT
+    except click.Abort:
+        status = _INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes stdout once more as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = COULD_NOT
+    sys.exit(status)

@@ -1,0 +1,123 @@
+"""What `tracerec info` prints. Keys may be added to its JSON; none is ever removed."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from datetime import datetime, timezone
+from typing import Any
+
+from ...analyzers import words
+from ...replayer.ending import signal_name
+from ...replayer.run import Process, Recording, Run
+from ...traces.summary import why_empty
+from ..terminal import printable
+
+SCHEMA_VERSION = 1
+
+
+def as_json(run: Run) -> str:
+    document = {
+        "schema_version": SCHEMA_VERSION,
+        "ranks": len(run.ranks),
+        "steps": run.steps,
+        "complete": not run.losses(),
+        "warnings": run.losses() + run.doubts(),
+        "recordings": [_recording(recording) for recording in run.recordings],
+        "processes": [_process(process) for process in _in_order(run.processes)],
+    }
+    return json.dumps(document, indent=2) + "\n"
+
+
+def as_text(run: Run) -> str:
+    rows = [row for recording in run.recordings for row in _recording_rows(recording)]
+    libraries = {pair for process in run.processes for pair in _versions(process).items()}
+    probes = {probe for process in run.processes for probe in process.probes}
+    rows += [
+        ("versions", ", ".join(f"{name} {version}" for name, version in sorted(libraries))),
+        ("probes", ", ".join(sorted(probes))),
+        ("recorded", _extent(run)),
+    ]
+    for process in _in_order(run.processes):
+        rows.append((process.name, _fate(process)))
+        rows += [
+            ("", f"the {name} probe failed: {why}") for name, why in process.probes_off.items()
+        ]
+    rows += [("missing", loss) for loss in run.losses()]
+    rows += [("doubt", doubt) for doubt in run.doubts()]
+    width = max(len(label) for label, _ in rows)
+    return "".join(f"{label:{width}}  {printable(text)}\n" for label, text in rows if text)
+
+
+def _in_order(processes: list[Process]) -> list[Process]:
+    return sorted(processes, key=lambda process: (process.rank is None, process.rank or 0))
+
+
+def _versions(process: Process) -> dict[str, str]:
+    python = {"python": process.definition.python} if process.definition else {}
+    return python | process.libraries
+
+
+def _started(recording: Recording) -> str | None:
+    try:
+        seconds = recording.header.started / 1e6 if recording.header else None
+        moment = datetime.fromtimestamp(seconds, timezone.utc) if seconds else None
+    except (OverflowError, OSError, ValueError):
+        return None
+    return moment.isoformat(timespec="seconds") if moment else None
+
+
+def _recording(recording: Recording) -> dict[str, Any]:
+    header = recording.header
+    return {
+        "command": header.command if header else None,
+        "host": header.host if header else None,
+        "started": _started(recording),
+        "tracerec": header.version if header else None,
+        "run_id": header.run_id or None if header else None,
+        "status": recording.end.status if recording.end else None,
+    }
+
+
+def _process(process: Process) -> dict[str, Any]:
+    definition = process.definition
+    return {
+        "rank": process.rank,
+        "pid": definition.pid if definition else None,
+        "host": definition.host if definition else None,
+        "steps": process.steps,
+        "ending": process.ending.describe(),
+        "status": process.ending.status,
+        "versions": _versions(process),
+        "probes": process.probes,
+        "probes_off": process.probes_off,
+    }
+
+
+def _recording_rows(recording: Recording) -> Iterator[tuple[str, str]]:
+    if header := recording.header:
+        yield "command", shlex.join(header.command)
+        yield "started", f"{_started(recording)} on {header.host}, by tracerec {header.version}"
+        yield "run id", header.run_id
+    if end := recording.end:
+        yield (
+            "ended",
+            f"with status {end.status}" if end.status >= 0 else f"by {signal_name(-end.status)}",
+        )
+
+
+def _extent(run: Run) -> str:
+    if not run.ranks:
+        return f"nothing: {why_empty(run.recordings[0].end)}"
+    return f"{words.plural(run.steps, 'step')} on {words.plural(len(run.ranks), 'rank')}"
+
+
+def _fate(process: Process) -> str:
+    parts = [process.ending.describe()]
+    if process.rank is not None:
+        parts[0] += f" after {words.plural(process.steps, 'step')}"
+        parts.append(words.plural(process.windows, "op window"))
+    if process.ending.peak_resident:
+        parts.append(f"{words.size(process.ending.peak_resident)} resident at most")
+    for device, memory in process.device_memory.items():
+        parts.append(f"{words.size(memory.peak)} allocated at most on cuda:{device}")
+    return ", ".join(parts)

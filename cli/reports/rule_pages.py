@@ -1,0 +1,14 @@
+"""The rules' pages, for `tracerec explain` and for docs/."""
+
+from collections.abc import Sequence
+
+from ...analyzers.rule import Documented
+
+
+def page(rule: type[Documented]) -> str:
+    return f"# {rule.id}\n\n{rule.page()}\n"
+
+
+def listing(rules: Sequence[type[Documented]]) -> str:
+    width = max(len(rule.id) for rule in rules)
+    return "".join(f"{rule.id:{width}}  {rule.summary().replace('`', '')}\n" for rule in rules)

@@ -1,0 +1,114 @@
+"""The report for people, laid out like a compiler's diagnostics."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import click
+from rich.cells import cell_len
+
+from ...analyzers.findings import Evidence, Finding, Report, Severity
+from ...analyzers.words import plural
+from ...traces.definitions import Site
+from ..terminal import printable
+
+_COLORS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.NOTE: "cyan"}
+_GUTTER = "blue"
+_TAB = "    "
+
+
+def render(report: Report, verbose: bool = False, color: bool = False) -> str:
+    page = _Page(color)
+    blocks = ["\n".join(page.finding(finding, report.ranks)) for finding in report.findings]
+    if verbose:
+        blocks.append("\n".join(page.checks(report)))
+    blocks.append(page.summary(report, verbose))
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+class _Page:
+    def __init__(self, color: bool) -> None:
+        self._color = color
+
+    def finding(self, finding: Finding, ranks: int) -> Iterator[str]:
+        color, site = _COLORS[finding.severity], finding.location
+        title = self._paint(f"{finding.severity.label}[{finding.rule}]", fg=color, bold=True)
+        yield f"{title} {self._paint(printable(finding.message), bold=True)}"
+        margin = " " * len(str(site.line))
+        arrow = self._paint(f"{margin}-->", fg=_GUTTER, bold=True)
+        yield f"{arrow} {_place(site)}    {_when(finding, ranks)}"
+        bar = self._paint(f"{margin} |", fg=_GUTTER, bold=True)
+        if site.source:
+            yield bar
+            yield f"{self._paint(f'{site.line} |', fg=_GUTTER, bold=True)} {_shown(site.source)}"
+            if underline := _underline(site):
+                yield f"{bar} {self._paint(underline, fg=color, bold=True)}"
+            yield bar
+        width = max((cell_len(_place(e.site)) for e in finding.evidence), default=0)
+        spans_steps = len({evidence.step for evidence in finding.evidence}) > 1
+        for number, evidence in enumerate(finding.evidence, 1):
+            yield self._evidence(number, evidence, width, spans_steps)
+        yield f"  {self._paint('fix:', fg='green', bold=True)} {printable(finding.fix)}"
+
+    def checks(self, report: Report) -> Iterator[str]:
+        width = max(map(len, [*report.passed, *report.not_checked]), default=0)
+        for rule in report.passed:
+            yield f"{self._paint('passed', fg='green')}       {rule}"
+        for rule, reason in report.not_checked.items():
+            yield f"{self._paint('not checked', dim=True)}  {rule:{width}}  {printable(reason)}"
+
+    def summary(self, report: Report, verbose: bool) -> str:
+        counts = Counter(finding.severity for finding in report.findings)
+        found = ", ".join(plural(counts[level], level.label) for level in sorted(counts))
+        where = f" in {plural(report.ranks, 'rank')}" if report.ranks else ""
+        if not report.findings:
+            part = "" if report.complete else "the intact part: "
+            where = f" in {part}{plural(report.steps, 'step')} on {plural(report.ranks, 'rank')}"
+        verdict = self._paint(f"{found or 'No findings'}{where}.", bold=True)
+        line = f"{verdict} {plural(len(report.passed), 'rule')} passed"
+        if report.not_checked:
+            line += f", {len(report.not_checked)} not checked"
+            line += "" if verbose else " (list them with -v)"
+        return line + ("." if report.complete else ". The trace is incomplete.")
+
+    def _evidence(self, number: int, evidence: Evidence, width: int, with_step: bool) -> str:
+        place = _place(evidence.site)
+        step = self._paint(f"step {evidence.step}: ", dim=True) if with_step else ""
+        padding = " " * (width - cell_len(place))
+        return f"  {number}. {self._paint(place, fg=_GUTTER)}{padding}  {step}{printable(evidence.note)}"
+
+    def _paint(self, text: str, **style: Any) -> str:
+        return click.style(text, **style) if self._color else text
+
+
+def ranks_phrase(ranks: list[int]) -> str:
+    """As in "ranks 0-3, 7"."""
+    runs = [
+        [rank for _, rank in run]
+        for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
+    ]
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
+
+
+def _when(finding: Finding, ranks: int) -> str:
+    when = f"step {finding.step}"
+    if finding.count > 1:
+        when = f"{finding.count:,} times from {when}"
+    return f"{when}, {ranks_phrase(finding.ranks)}" if ranks > 1 else when
+
+
+def _place(site: Site) -> str:
+    return f"{printable(site.file)}:{site.line}"
+
+
+def _shown(source: str) -> str:
+    return printable(source.replace("\t", _TAB))
+
+
+def _underline(site: Site) -> str:
+    if not 0 <= site.column < site.end_column:
+        return ""
+    before, marked = site.source[: site.column], site.source[site.column : site.end_column]
+    return " " * cell_len(_shown(before)) + "^" * cell_len(_shown(marked))

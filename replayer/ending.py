@@ -1,0 +1,78 @@
+"""How a process ended, from what it recorded and what the supervisor saw."""
+
+import signal
+from dataclasses import dataclass, field
+from typing import Any
+
+from .calls import Call, Failure, Moment
+
+# Linux's numbers, which a reader on another system may not share.
+_SIGNALS = (
+    "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP "
+    "TSTP TTIN TTOU URG XCPU XFSZ"
+).split()
+SIGKILL = 9
+INTERRUPTS = (signal.SIGINT, signal.SIGTERM, 1, 3, 10, 12, 24)
+
+
+def signal_name(number: int) -> str:
+    return f"SIG{_SIGNALS[number - 1]}" if 0 < number <= len(_SIGNALS) else f"signal {number}"
+
+
+@dataclass(eq=False)
+class Ending:
+    """`status` is an exit code or minus a signal's number, and None if nobody reported it.
+
+    `last_seen` is the last event with a stack, and `open_calls` never returned.
+    """
+
+    uncaught: Failure | None = None
+    exit_call: Moment | None = None
+    exit_status: int | None = None
+    script_ended: bool = False
+    last_seen: Moment | None = None
+    open_calls: list[Call[Any]] = field(default_factory=list)
+    other_threads: list[tuple[str, Moment]] = field(default_factory=list)
+    # From the supervisor.
+    ended_at: int | None = None
+    status: int | None = None
+    peak_resident: int = 0
+    last_resident: int = 0
+
+    @property
+    def failure(self) -> Failure | None:
+        """The exception that ended it. A test runner leaves one behind and may still succeed."""
+        return self.uncaught if self.status != 0 else None
+
+    @property
+    def signal(self) -> int | None:
+        return -self.status if self.status is not None and self.status < 0 else None
+
+    @property
+    def vanished(self) -> bool:
+        """It stopped short, and nobody says why."""
+        return self.ended_at is not None and self.status is None and not self.said_why
+
+    @property
+    def said_why(self) -> bool:
+        return self.script_ended or self.uncaught is not None or self.exit_call is not None
+
+    @property
+    def failed(self) -> bool:
+        if self.status is not None:
+            return self.status != 0
+        return self.uncaught is not None or self.exit_call is not None or self.vanished
+
+    def describe(self) -> str:
+        if self.failure is not None:
+            return f"raised {self.failure.name}"
+        if self.signal is not None:
+            late = " after its script had ended" if self.script_ended else ""
+            return f"was killed by {signal_name(self.signal)}{late}"
+        if self.vanished:
+            return "died without a word"
+        if self.failed:
+            return f"exited with status {self.status or self.exit_status}"
+        if self.status == 0 or self.script_ended:
+            return "finished"
+        return "has no recorded end"

@@ -1,0 +1,67 @@
+"""What a replay tells those who watch it."""
+
+from typing import Any
+
+from .calls import Call, Moment
+from .data import Drain
+from .gradients import BackwardPass, Contribution
+from .optimizers import Optimizer, PerSampleReuse, Update
+from .parameters import WeightSample
+from .windows import Window
+
+
+class Observer:
+    """Each method is called once the state shows what it reports."""
+
+    def on_call(self, call: Call[Any]) -> None:
+        """A call began."""
+
+    def on_call_end(self, call: Call[Any]) -> None:
+        """A call returned, or raised `call.failure`."""
+
+    def on_backward(self, backward: BackwardPass) -> None:
+        """An outermost backward ended."""
+
+    def on_update(self, update: Update) -> None:
+        """An optimizer stepped, or a scaler skipped its step."""
+
+    def on_per_sample_reuse(self, reuse: PerSampleReuse) -> None:
+        """A step of the innermost wrapper ended."""
+
+    def on_clear(self, cleared: list[Contribution], call: Call[Any] | None) -> None:
+        """Gradients were dropped or zeroed, within this call if within any."""
+
+    def on_build(self, optimizer: Optimizer) -> None:
+        """An optimizer was constructed."""
+
+    def on_weights(self, sample: WeightSample, moment: Moment) -> None:
+        """Some weights were sampled."""
+
+    def on_window(self, window: Window) -> None:
+        """An op window closed, or the events ended inside one."""
+
+    def on_drain(self, drain: Drain) -> None:
+        """A sampler or loader was run to its end with no training in between."""
+
+    def on_loss_of_sight(self, probe: str | None) -> None:
+        """A probe went off, or (None) events are missing. The state is still as before."""
+
+
+class Broadcast(Observer):
+    """Passes each report to the observers that handle it."""
+
+    def __init__(self, observers: list[Observer]) -> None:
+        for name in vars(Observer):
+            if name.startswith("on_"):
+                setattr(self, name, self._fan_out(name, observers))
+
+    @staticmethod
+    def _fan_out(name: str, observers: list[Observer]) -> Any:
+        default = getattr(Observer, name)
+        methods = [getattr(o, name) for o in observers if getattr(type(o), name) is not default]
+
+        def report(*facts: Any) -> None:
+            for method in methods:
+                method(*facts)
+
+        return report

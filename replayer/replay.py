@@ -1,0 +1,247 @@
+"""Folds one process's events into its `State`, in bounded memory, and reports to an observer."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, get_args
+
+from ..traces import definitions, events, ops
+from ..traces.kinds import Record
+from . import readings
+from .calls import Failure, Moment
+from .observer import Observer
+from .state import ModeChange, State
+from .training import Training
+from .windows import Window
+
+_REMEMBERED_FAILURES = 64
+
+
+class Replay:
+    def __init__(self, state: State, observer: Observer) -> None:
+        self._state = state
+        self._catalog = state.catalog
+        self._observer = observer
+        self._training = Training(state, observer)
+        self._failures: dict[int, Failure] = {}
+        self._step_failure: events.StepFailure | None = None
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            **dict.fromkeys(get_args(events.CallEvent), self._begin_call),
+            events.Return: lambda event: self._end_call(None),
+            events.Raise: lambda event: self._end_call(self._failures.get(event.failure)),
+            events.Thread: self._switch_thread,
+            events.Gap: self._gap,
+            events.ProbeOff: self._probe_off,
+            events.Compiled: self._compiled,
+            events.StepEnd: self._step_end,
+            events.Rank: self._rank,
+            events.Census: state.parameters.take_census,
+            events.Trainable: self._trainable,
+            events.Contains: self._contains,
+            events.SetMode: self._set_mode,
+            events.Holds: state.optimizers.take_holds,
+            events.Attachments: state.optimizers.take_attachments,
+            events.OptimizerBuilt: self._optimizer_built,
+            events.Values: self._values,
+            events.HostMemory: self._host_memory,
+            events.DeviceMemory: lambda event: state.device_memory.update({event.device: event}),
+            events.LoaderEnd: self._loader_end,
+            events.SamplerPass: lambda e: state.data.begin_sampling(e, self._seen(e.stack)),
+            events.SamplerProgress: self._sampler_progress,
+            events.Failure: self._failure,
+            events.StepFailure: self._note_step_failure,
+            events.Uncaught: self._uncaught,
+            events.ExitCall: self._exit_call,
+            events.Exit: self._exit,
+            events.ThreadStack: self._thread_stack,
+            ops.WindowOpen: self._open_window,
+            ops.WindowClose: lambda event: self._close_window(event.reason),
+            **dict.fromkeys(
+                (ops.Tensor, ops.Op, ops.OpResult, ops.OpFailure, ops.Free), self._in_window
+            ),
+            **self._training.handlers,
+        }
+
+    def run(self, stream: Iterable[tuple[int, Record]]) -> None:
+        state, handlers = self._state, self._handlers
+        for state.time, event in readings.in_order(stream):  # noqa: B020
+            state.order += 1
+            if (handler := handlers.get(type(event))) is not None:
+                handler(event)
+        self._close_window("the end of the trace")
+        state.ending.open_calls = state.calls.still_open()
+
+    def _moment(self, stack: int) -> Moment:
+        state = self._state
+        return Moment(state.calls.full_stack(self._catalog.stack(stack)), state.step, state.order)
+
+    def _seen(self, stack: int) -> Moment:
+        self._state.ending.last_seen = moment = self._moment(stack)
+        return moment
+
+    # Calls
+
+    def _begin_call(self, event: Any) -> None:
+        state = self._state
+        call = state.calls.begin(event, self._catalog.stack(event.stack), state.step, state.order)
+        state.counts[type(event)] += 1
+        state.ending.last_seen = call
+        if isinstance(event, events.Forward | events.Backward | events.Step):
+            state.data.note_training()
+            state.ending.exit_call = None  # the job caught that SystemExit
+        elif isinstance(event, events.LoaderPass):
+            state.data.begin_pass(call)
+        elif isinstance(event, events.Batch):
+            state.data.take_batch(call)
+        elif isinstance(event, events.LoadWeights):
+            state.parameters.loaded |= self._catalog.mask(event.parameters)
+        self._training.begin(call)
+        self._observer.on_call(call)
+        state.last[type(event)] = call
+
+    def _end_call(self, failure: Failure | None) -> None:
+        call = self._state.calls.end()
+        if call is None:
+            return
+        call.failure = failure
+        if failure is not None and failure.raised_in is None:
+            failure.raised_in = call
+            if self._step_failure is not None:
+                self._state.step_failures = {failure: self._step_failure}
+        self._step_failure = None
+        self._training.end(call)
+        self._observer.on_call_end(call)
+
+    def _switch_thread(self, event: events.Thread) -> None:
+        self._state.calls.thread = event.id
+
+    # What could be seen
+
+    def _gap(self, event: events.Gap) -> None:
+        self._close_window("a gap")
+        self._observer.on_loss_of_sight(None)
+        self._state.calls.forget()
+        self._state.data.note_training()
+        self._training.forget()
+
+    def _probe_off(self, event: events.ProbeOff) -> None:
+        if event.probe == "windows":
+            self._close_window("a failed probe")
+        self._observer.on_loss_of_sight(event.probe)
+        self._state.probes_off[event.probe] = event.reason
+
+    def _compiled(self, event: events.Compiled) -> None:
+        self._state.compiled = True
+        call = self._state.calls.innermost
+        self._state.compiled_loop |= call is None or getattr(call.event, "closure", False)
+
+    # State
+
+    def _step_end(self, event: events.StepEnd) -> None:
+        self._state.step = event.step
+
+    def _rank(self, event: events.Rank) -> None:
+        self._state.rank, self._state.world_size = event
+
+    def _trainable(self, event: events.Trainable) -> None:
+        self._state.parameters.trainable = self._catalog.mask(event.parameters)
+
+    def _contains(self, event: events.Contains) -> None:
+        self._state.contents[event.module] = self._catalog.mask(event.parameters)
+
+    def _set_mode(self, event: events.SetMode) -> None:
+        moment, parameters = self._seen(event.stack), self._catalog.mask(event.parameters)
+        self._state.mode_changes.append(
+            ModeChange(
+                moment.stack, moment.step, moment.order, event.module, parameters, event.training
+            )
+        )
+
+    def _optimizer_built(self, event: events.OptimizerBuilt) -> None:
+        optimizer = self._state.optimizers[event.optimizer]
+        optimizer.built = self._seen(event.stack)
+        self._observer.on_build(optimizer)
+
+    def _values(self, values: events.Values) -> None:
+        state = self._state
+        if values.subject == events.WEIGHTS:
+            self._observer.on_weights(state.parameters.take_sample(values), self._moment(0))
+        elif values.subject == events.USED_GRADIENTS:
+            state.gradients.take_used_sample(values)
+        elif values.subject == events.CARRIED_GRADIENTS:
+            state.gradients.take_carried_sample(values)
+        elif values.subject in (events.BEFORE_WRITE, events.AFTER_WRITE) and state.window:
+            state.window.take_write_sample(values)
+
+    def _host_memory(self, event: events.HostMemory) -> None:
+        self._state.resident = event.resident
+        self._state.data.take_memory(event.resident)
+
+    def _loader_end(self, event: events.LoaderEnd) -> None:
+        call = self._state.calls.innermost
+        if call is not None and isinstance(call.event, events.Batch):  # noqa: SIM102
+            if drain := self._state.data.end_pass(call):
+                self._observer.on_drain(drain)
+
+    def _sampler_progress(self, event: events.SamplerProgress) -> None:
+        if drain := self._state.data.take_progress(event):
+            self._observer.on_drain(drain)
+
+    # Failures and endings
+
+    def _failure(self, event: events.Failure) -> None:
+        moment = self._moment(event.stack)
+        self._failures[event.id] = Failure(
+            *(moment.stack, moment.step, moment.order),
+            type_name=event.type_name,
+            message=event.message,
+            time=self._state.time,
+            cause=self._failures.get(event.cause),
+        )
+        if len(self._failures) > _REMEMBERED_FAILURES:
+            del self._failures[next(iter(self._failures))]
+
+    def _note_step_failure(self, event: events.StepFailure) -> None:
+        self._step_failure = event
+
+    def _uncaught(self, event: events.Uncaught) -> None:
+        self._state.ending.uncaught = self._failures.get(event.failure)
+
+    def _exit_call(self, event: events.ExitCall) -> None:
+        ending = self._state.ending
+        ending.exit_call, ending.exit_status = self._moment(event.stack), event.status
+        ending.uncaught = ending.uncaught or self._failures.get(event.failure)
+
+    def _exit(self, event: events.Exit) -> None:
+        self._state.ending.script_ended = True
+
+    def _thread_stack(self, event: events.ThreadStack) -> None:
+        self._state.ending.other_threads.append((event.name, self._moment(event.stack)))
+
+    # Op windows
+
+    def _open_window(self, event: ops.WindowOpen) -> None:
+        self._close_window("a gap")
+        self._state.window = Window(event)
+        self._state.windows += 1
+
+    def _close_window(self, reason: str) -> None:
+        window, self._state.window = self._state.window, None
+        if window is not None:
+            window.closed_by = reason
+            self._observer.on_window(window)
+
+    def _in_window(self, event: Record) -> None:
+        window, calls = self._state.window, self._state.calls
+        if window is None:
+            return
+        if isinstance(event, ops.Tensor):
+            window.tensors[event.id] = event
+        elif isinstance(event, ops.Op):
+            operator = self._catalog.get(definitions.Operator, event.operator)
+            name = operator.name if operator else "unknown"
+            window.begin_op(event, name, self._seen(event.stack), calls.innermost, calls.thread)
+        elif isinstance(event, ops.OpResult):
+            window.end_op(event, calls.thread)
+        elif isinstance(event, ops.OpFailure):
+            window.fail_op(self._failures.get(event.failure), calls.thread)
+        elif isinstance(event, ops.Free):
+            window.note_freed(event)

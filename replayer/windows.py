@@ -1,0 +1,185 @@
+"""An op window as a dataflow graph."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ..traces import events, ops
+from .calls import Call, Failure, Moment
+from .catalog import Mask, mask_of
+from .gradients import BackwardPass
+
+
+class Use(NamedTuple):
+    """A tensor as an op or a backward read it.
+
+    `sources` made its value: the op that returned it, and the last that wrote to its storage.
+    `attached` means that a gradient would flow from it to some parameter.
+    """
+
+    tensor: ops.Tensor
+    standing: int
+    sources: tuple["Op", ...]
+    attached: bool
+
+
+@dataclass(eq=False, slots=True)
+class Op(Moment):
+    """`name` is bare, as in `add_`. `ancestry` holds the parameters that its result depends on."""
+
+    number: int
+    namespace: str
+    name: str
+    event: ops.Op
+    call: Call[Any] | None
+    inputs: list[Use]
+    ancestry: Mask
+    outputs: list[ops.Tensor] = field(default_factory=list)
+    consumers: list["Op"] = field(default_factory=list)
+    value: float | None = None
+    failure: Failure | None = None
+    digests: dict[str, int] = field(default_factory=dict)  # around a write through `.data`
+
+    @property
+    def parents(self) -> list["Op"]:
+        return [source for use in self.inputs for source in use.sources]
+
+    @property
+    def reads_attached(self) -> bool:
+        return any(use.attached for use in self.inputs)
+
+    @property
+    def parameters(self) -> Mask:
+        """Those that it reads directly."""
+        return mask_of(use.tensor.parameter for use in self.inputs)
+
+    def within(self, kind: type[Any]) -> Call[Any] | None:
+        return self.call.enclosing(kind) if self.call is not None else None
+
+
+class Window:
+    """`readers` holds, for each pass, the ops that then read the gradients it left.
+
+    The window is `opaque` if a backward ran in it whose roots are not known.
+    """
+
+    def __init__(self, opened: ops.WindowOpen) -> None:
+        self.full = opened.full
+        self.closed_by = ""
+        self.opaque = False
+        self.ops: list[Op] = []
+        self.passes: list[BackwardPass] = []
+        self.readers: dict[BackwardPass, list[Op]] = {}
+        self.tensors: dict[int, ops.Tensor] = {}
+        self._producers: dict[int, Op] = {}
+        self._writers: dict[tuple[str, int], list[Op]] = {}
+        self._gradients: dict[tuple[str, int], BackwardPass] = {}
+        self._freed: set[int] = set()
+        self._running: dict[int, list[Op]] = {}  # by thread
+
+    def use(self, tensor_id: int, standing: int) -> Use:
+        tensor = self._tensor(tensor_id)
+        producer = self._producers.get(tensor_id)
+        sources = tuple(filter(None, [producer, *self.writers(tensor)[-1:]]))
+        if standing == ops.HAS_HISTORY:
+            # A custom Function runs its ops without a graph, and then gives their result one.
+            attached = producer is None or any(
+                source.reads_attached or not source.event.grad_enabled for source in sources
+            )
+        else:
+            is_weight = tensor.parameter is not None or tensor.type_name.endswith("Parameter")
+            attached = standing == ops.LEAF and (is_weight or tensor.type_name == "DTensor")
+        return Use(tensor, standing, sources, attached)
+
+    def writers(self, tensor: ops.Tensor) -> list[Op]:
+        return self._writers.get(_memory(tensor), [])
+
+    def begin_op(
+        self, event: ops.Op, name: str, moment: Moment, call: Call[Any] | None, thread: int
+    ) -> None:
+        inputs = [self.use(*pair) for pair in event.inputs]
+        namespace, _, rest = name.partition(".")
+        op = Op(
+            *(moment.stack, moment.step, moment.order),
+            number=len(self.ops),
+            namespace=namespace,
+            name=rest.partition(".")[0] or namespace,
+            event=event,
+            call=call,
+            inputs=inputs,
+            ancestry=0,
+        )
+        op.ancestry = op.parameters
+        for parent in op.parents:
+            op.ancestry |= parent.ancestry
+            parent.consumers.append(op)
+        for use in inputs:
+            if (backward := self._gradients.get(_memory(use.tensor))) is not None:
+                self.readers[backward].append(op)
+        for written in event.writes:
+            self._writers.setdefault(_memory(self._tensor(written)), []).append(op)
+        self.ops.append(op)
+        self._running.setdefault(thread, []).append(op)
+
+    def end_op(self, result: ops.OpResult, thread: int) -> None:
+        if running := self._running.get(thread):
+            op = running.pop()
+            op.value = result.value
+            op.outputs = [self._tensor(output) for output in result.outputs]
+            self._producers.update(dict.fromkeys(result.outputs, op))
+
+    def fail_op(self, failure: Failure | None, thread: int) -> None:
+        if running := self._running.get(thread):
+            running.pop().failure = failure
+
+    def take_write_sample(self, values: events.Values) -> None:
+        for number, digest in zip(values.keys, values.digests, strict=False):
+            if 0 <= number < len(self.ops):
+                self.ops[number].digests[values.subject] = digest
+
+    def name_gradients(self, named: ops.GradientTensors, backward: BackwardPass) -> None:
+        self.readers[backward] = []
+        for parameter, tensor in named.gradients:
+            if mask_of([parameter]) & backward.written:
+                self._gradients[_memory(self._tensor(tensor))] = backward
+
+    def note_freed(self, freed: ops.Free) -> None:
+        self._freed.update(freed.storages)
+
+    def keeps_gradients_of(self, backward: BackwardPass) -> bool:
+        """Whether a gradient that this pass left, and no later one wrote to, was still in memory."""
+        return any(
+            owner is backward and number not in self._freed
+            for (_, number), owner in self._gradients.items()
+        )
+
+    def failed_op(self, failure: Failure) -> Op | None:
+        return next((op for op in reversed(self.ops) if op.failure is failure), None)
+
+    def _tensor(self, tensor_id: int) -> ops.Tensor:
+        return self.tensors.get(tensor_id) or ops.Tensor(tensor_id, None, 0, (), (), 0, "", "")
+
+
+def ancestors(start: Iterable[Op]) -> set[Op]:
+    """These ops and all that they depend on."""
+    return set(_reach(start, upwards=True))
+
+
+def descendants(start: Iterable[Op]) -> set[Op]:
+    """These ops and all that depend on them."""
+    return set(_reach(start, upwards=False))
+
+
+def _reach(start: Iterable[Op], upwards: bool) -> Iterator[Op]:
+    pending = list(start)
+    seen = set(pending)
+    while pending:
+        yield (op := pending.pop())
+        for neighbour in op.parents if upwards else op.consumers:
+            if neighbour not in seen:
+                seen.add(neighbour)
+                pending.append(neighbour)
+
+
+def _memory(tensor: ops.Tensor) -> tuple[str, int]:
+    return ("tensor", tensor.id) if tensor.storage is None else ("storage", tensor.storage)
