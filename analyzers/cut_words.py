@@ -22,9 +22,9 @@ _FIXES = {
     Kind.ITEM: "keep the tensor for the loss, and call item() only on what is logged",
     Kind.NUMPY: "compute the loss with torch operations, on the tensor itself",
     Kind.NEW_TENSOR: "combine the tensors with torch.stack or sum instead of building a new one",
-    Kind.NOT_DIFFERENTIABLE: "compute the loss from the values before this op, or a soft form of it",
+    Kind.NOT_DIFFERENTIABLE: "compute the loss from this op's input, or use a soft form of the op",
     Kind.NO_GRAD: "compute the loss with gradients enabled",
-    Kind.DETACH: "compute the loss from the tensor itself, and detach only targets and logged values",
+    Kind.DETACH: "use the tensor itself in the loss, and detach only targets and logged values",
 }
 
 # c10d's names for what users call by another.

@@ -20,7 +20,7 @@ class Panel(Broadcast):
 
     def _connect(self) -> None:
         Broadcast.__init__(self, list(self._rules))
-        self.on_loss_of_sight = self._lose_sight  # type: ignore[method-assign,assignment]
+        self.on_loss_of_sight = self._lose_sight  # type: ignore[method-assign]
 
     def _lose_sight(self, probe: str | None) -> None:
         """Keep what each rule has found so far. After a gap, it starts again knowing nothing."""

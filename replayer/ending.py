@@ -7,7 +7,7 @@ from typing import Any
 from .calls import Call, Failure, Moment
 
 # Linux's numbers, which a reader on another system may not share.
-_SIGNALS = (
+_SIGNALS = (  # noqa: SIM905
     "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP "
     "TSTP TTIN TTOU URG XCPU XFSZ"
 ).split()

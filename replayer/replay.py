@@ -62,7 +62,7 @@ class Replay:
 
     def run(self, stream: Iterable[tuple[int, Record]]) -> None:
         state, handlers = self._state, self._handlers
-        for state.time, event in readings.in_order(stream):  # noqa: B020
+        for state.time, event in readings.in_order(stream):
             state.order += 1
             if (handler := handlers.get(type(event))) is not None:
                 handler(event)

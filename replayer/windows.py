@@ -147,7 +147,7 @@ class Window:
         self._freed.update(freed.storages)
 
     def keeps_gradients_of(self, backward: BackwardPass) -> bool:
-        """Whether a gradient that this pass left, and no later one wrote to, was still in memory."""
+        """Whether a gradient that this pass left, and no later one added to, outlived it."""
         return any(
             owner is backward and number not in self._freed
             for (_, number), owner in self._gradients.items()

@@ -36,9 +36,9 @@ class Materialized(Rule):
 
     ## Limits
 
-    It goes by the process's resident memory, so it needs `/proc`. It is an error if the process died
-    there, and otherwise a warning from 128 MiB. A loader that is read into memory and survives may
-    be a deliberate cache, and gets a note.
+    It goes by the process's resident memory, so it needs `/proc`. It is an error if the process
+    died there, and otherwise a warning from 128 MiB. A loader that is read into memory and survives
+    may be a deliberate cache, and gets a note.
     """
 
     id = "sampler/materialized"

@@ -3,7 +3,7 @@ from ...replayer.catalog import mask_of
 from ...replayer.gradients import BackwardPass
 from ...replayer.optimizers import Optimizer
 from ...traces import events
-from .. import failures, words
+from .. import failures
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule
 
@@ -70,7 +70,8 @@ class StepBeforeBackward(Rule):
     ) -> Diagnosis:
         state, step, failure = self.state, optimizer.last_step, backward.call.failure
         first = overwritten[0]
-        assert step is not None and first.parameter is not None
+        assert step is not None
+        assert first.parameter is not None
         parameters = mask_of(saved.parameter for saved in overwritten)
         saved_at = Moment(state.catalog.stack(first.stack), step.step, 0)
         clues = [

@@ -76,7 +76,8 @@ class _Page:
         place = _place(evidence.site)
         step = self._paint(f"step {evidence.step}: ", dim=True) if with_step else ""
         padding = " " * (width - cell_len(place))
-        return f"  {number}. {self._paint(place, fg=_GUTTER)}{padding}  {step}{printable(evidence.note)}"
+        note = printable(evidence.note)
+        return f"  {number}. {self._paint(place, fg=_GUTTER)}{padding}  {step}{note}"
 
     def _paint(self, text: str, **style: Any) -> str:
         return click.style(text, **style) if self._color else text

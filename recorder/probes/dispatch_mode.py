@@ -47,7 +47,7 @@ class WindowMode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, observer: Observer) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._observer = observer
         self._library: torch.library.Library | None = None
         self._retired_kernels: deque[Any] = deque(maxlen=256)
@@ -62,7 +62,7 @@ class WindowMode(TorchDispatchMode):
         return True
 
     @staticmethod
-    def may_push() -> bool:
+    def may_enter() -> bool:
         """Above another mode, its exit would pop ours. Leaving inference mode restores old keys."""
         return not (
             torch._C._len_torch_dispatch_stack()
@@ -74,12 +74,12 @@ class WindowMode(TorchDispatchMode):
             or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
         )
 
-    def push(self) -> None:
+    def enter(self) -> None:
         self._guard_composites()
         torch._C._push_on_torch_dispatch_stack(self)
         self.thread = threading.get_ident()
 
-    def pop(self) -> bool:
+    def leave(self) -> bool:
         """False if this is not the thread or the moment, as inside an op."""
         if self.thread is None:
             return True

@@ -136,7 +136,7 @@ class GraphWalk:
     def _describe(self, saved: _Saved) -> events.SavedTensor:
         lineage, sequence = self._job.lineage, saved.node._sequence_nr()
         parameter = self._parameter_in(saved.tensor)
-        stepped = ()
+        stepped: tuple[int, ...] = ()
         if parameter is not None and lineage.ages_hold:
             stepped = tuple(
                 known.id
@@ -175,23 +175,27 @@ def _is_leaf(node: Node) -> bool:
     return type(node).__name__ == "AccumulateGrad"
 
 
+def _saved_names(node: Node) -> list[str]:
+    return _saved_names_of(node.__class__)
+
+
 @functools.lru_cache(1024)
-def _saved_names(node_type: type) -> list[str]:
+def _saved_names_of(node_type: type) -> list[str]:
     return [name for name in dir(node_type) if name.startswith(_SAVED_PREFIX)]
 
 
 def _saved_by(nodes: list[Node]) -> Iterator[_Saved]:
     for node in nodes:
-        for name in _saved_names(type(node)):
+        for name in _saved_names(node):
             try:
                 entries = getattr(node, name)
             except RuntimeError:  # freed
                 continue
             for entry in entries if isinstance(entries, tuple) else (entries,):
                 # Unpacking through a hook would run checkpointed code again.
-                if entry is not None and getattr(entry, "unpack_hook", True) is None:
-                    if objects.is_a(tensor := entry.data, torch.Tensor):
-                        yield _Saved(node, name.removeprefix(_SAVED_PREFIX), tensor)
+                plain = entry is not None and getattr(entry, "unpack_hook", True) is None
+                if plain and objects.is_a(tensor := entry.data, torch.Tensor):
+                    yield _Saved(node, name.removeprefix(_SAVED_PREFIX), tensor)
 
 
 def _is_outdated(saved: _Saved) -> bool:
@@ -205,5 +209,5 @@ def _is_outdated(saved: _Saved) -> bool:
 
 def _is_freed(node: Node) -> bool:
     """Whether it has places for saved tensors, and nothing in any of them."""
-    names = _saved_names(type(node))
+    names = _saved_names(node)
     return bool(names) and next(_saved_by([node]), None) is None

@@ -17,7 +17,7 @@ _FIRST_MARK = 1 << 14
 
 # Shorter lists are handed on as they are.
 _LONG_LIST = 1 << 20
-_BUILTIN_ITERATORS = (type(iter([])), type(iter(())), type(iter(range(0))))
+_BUILTIN_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 
 _Report = Callable[[int, bool], None]
 

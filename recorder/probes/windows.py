@@ -49,7 +49,7 @@ class _Windows:
             self._close_if_abandoned()
             return
         if job.window is None:
-            self._mode.pop()  # in case it could not be when its window closed
+            self._mode.leave()  # in case it could not be when its window closed
         if self._paused_by is not None or job.backward_passes or job.thread.inside(*_LOADING):
             return
         self._choose(call)
@@ -59,7 +59,7 @@ class _Windows:
         self._ops_at_last_call = job.window.count
         if type(call) in _LOADING or (type(call) is events.Backward and not self._full):
             self._paused_by = call
-            self._mode.pop()
+            self._mode.leave()
         elif self._mode.thread is None:
             self._resume()
 
@@ -129,7 +129,7 @@ class _Windows:
             self._resume()
 
     def _open(self, reason: str, full: bool) -> None:
-        if self._mode.thread is None and self._mode.may_push():
+        if self._mode.thread is None and self._mode.may_enter():
             self._job.window = OpLog(self._services)
             self._owner, self._full, self._ops_at_last_call = threading.get_ident(), full, 0
             self._policy.opened()
@@ -139,9 +139,9 @@ class _Windows:
     def _resume(self) -> None:
         if self._job.window is None or self._mode.thread is not None:
             return
-        if self._mode.may_push():
+        if self._mode.may_enter():
             self._job.window.resume()
-            self._mode.push()
+            self._mode.enter()
         else:
             self.close("another mode")
 
@@ -151,7 +151,7 @@ class _Windows:
             self.close("its thread ended")
 
     def _withdraw(self) -> None:
-        if self._mode.pop():
+        if self._mode.leave():
             self._mode.release_composites()
         elif self._mode.thread == threading.get_ident() and sys.getprofile() is None:
             # Inside an op, torch holds the mode and will put it back. Pop it at the next Python
@@ -159,7 +159,7 @@ class _Windows:
             sys.setprofile(self._withdraw_when_able)
 
     def _withdraw_when_able(self, *event: object) -> None:
-        if self._job.window is not None or self._mode.pop():
+        if self._job.window is not None or self._mode.leave():
             sys.setprofile(None)
             if self._job.window is None:
                 self._mode.release_composites()
