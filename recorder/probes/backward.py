@@ -46,7 +46,8 @@ class _BackwardPasses:
             return
         if call.accumulates:
             job.census.update()
-            job.gradients.sample_carried(job.gradients.look_everywhere(False), call.stack)
+            parameters = job.gradients.look_everywhere(call.stack, by_call=False)
+            job.gradients.sample_carried(parameters, call.stack)
         invocation.begin(call)
         walk = GraphWalk(job, outputs, inputs)
         self._look_before(call, roots, walk)
@@ -60,7 +61,7 @@ class _BackwardPasses:
         on_device = call.create_graph and any(not root.is_cpu for root in roots)
         job.lineage.note_backward(call.stack, job.steps.step, not call.retain_graph, on_device)
         if call.accumulates:
-            parameters = job.gradients.look_everywhere(by_call=True, accumulating=True)
+            parameters = job.gradients.look_everywhere(call.stack, by_call=True, accumulating=True)
             if job.window is not None:
                 job.window.name_gradients(parameters)
 

@@ -4,6 +4,7 @@ No parameter is held, even weakly: a weak reference makes `torch.utils.swap_tens
 parameter is known by its address, for as long as an owner that we know still has it there.
 """
 
+import itertools
 import time
 import weakref
 from collections.abc import Iterator
@@ -18,6 +19,7 @@ from ..failures import type_name
 from ..recorder import Recorder
 from . import objects
 from .objects import Registry
+from .parameters import Parameters
 
 # A job that builds modules at every step gets a census only this often: after the first seconds'
 # worth, censuses take at most this share of the time.
@@ -44,6 +46,7 @@ class KnownOptimizer:
     reference: "weakref.ref[Any]"
     id: int
     addresses: list[int] = field(default_factory=list)
+    outline: list[tuple[int, int, int]] = field(default_factory=list)
     parameters: list[int] = field(default_factory=list)
     holds: events.Holds | None = None
 
@@ -134,23 +137,40 @@ class Census:
         )
         return [parameter for parameter in found if parameter is not None]
 
-    def held_by(self, optimizer: Any) -> Iterator[tuple[int, torch.Tensor]]:
-        """An optimizer's parameters with their ids. Notices when they are no longer the same."""
-        known = self.optimizer(optimizer)
-        tensors = [tensor for group in _groups(optimizer) for tensor in group]
-        if known.holds is None or list(map(id, tensors)) != known.addresses:
+    def held_by(self, optimizer: Any) -> Parameters:
+        """Notices at once if a group's length or ends have changed, and at a census if more has."""
+        known, groups = self.optimizer(optimizer), _groups(optimizer)
+        if known.holds is None or _outline(groups) != known.outline:
             self.refresh(optimizer)
             self.outdated = True
-        return zip(known.parameters, tensors, strict=False)
+        return Parameters(known.parameters, groups)
 
-    def everything(self) -> list[tuple[int, torch.Tensor]]:
+    def among(self, tensors: list[torch.Tensor]) -> Parameters:
+        """Those of these tensors that are known parameters."""
+        addresses = list(map(id, tensors))
+        for _, known in self.optimizers.items():
+            if known.addresses == addresses:
+                return Parameters(known.parameters, [tensors])
+        ids = list(map(self.parameter_id, tensors))
+        is_known = [parameter is not None for parameter in ids]
+        return Parameters(
+            [parameter for parameter in ids if parameter is not None],
+            [list(itertools.compress(tensors, is_known))],
+        )
+
+    def everything(self) -> Parameters:
         """Every optimizer's parameters, then the trainable ones that no optimizer holds."""
-        found: list[tuple[int, torch.Tensor]] = []
+        found = Parameters([], [])
+        loose = []
         for optimizer, _ in self.optimizers.items():
-            found += self.held_by(optimizer)
+            held = self.held_by(optimizer)
+            found.ids.extend(held.ids)
+            found.groups.extend(held.groups)
         for parameter, owner, name, address in self._loose:
             if id(tensor := _parameter_of(owner, name)) == address:
-                found.append((parameter, tensor))
+                found.ids.append(parameter)
+                loose.append(tensor)
+        found.groups.append(loose)
         return found
 
     def update(self) -> None:
@@ -170,7 +190,7 @@ class Census:
             if (gone := self._parameters.get(address)) is not None and gone.optimizer is known:
                 gone.optimizer = None
         ids = [[self._enrol(tensor, optimizer=known).id for tensor in group] for group in groups]
-        known.addresses = addresses
+        known.addresses, known.outline = addresses, _outline(groups)
         known.parameters = [parameter for group in ids for parameter in group]
         wraps = tuple(self.optimizer(inner).id for inner in _wrapped(optimizer))
         holds = events.Holds(known.id, tuple(map(self._ledger.parameter_set, ids)), wraps)
@@ -320,6 +340,10 @@ def _parameter_of(owner: KnownModule, name: str) -> Any:
 def _groups(optimizer: Any) -> list[list[torch.Tensor]]:
     groups = getattr(optimizer, "param_groups", None) or ()
     return [group["params"] for group in groups if objects.is_a(group.get("params"), (list, tuple))]
+
+
+def _outline(groups: list[list[torch.Tensor]]) -> list[tuple[int, int, int]]:
+    return [(len(group), id(group[0]), id(group[-1])) for group in groups if group]
 
 
 def _wrapped(optimizer: Any) -> list[torch.optim.Optimizer]:

@@ -18,15 +18,14 @@ def install(job: Job, probe: Probe) -> None:
     def handler(limit_name: str, by_value: bool) -> Handler:
         def on_clip(invocation: Invocation) -> Handling:
             limit = invocation.argument(1, limit_name)
-            tensors = _tensors(invocation)
-            known = [(job.census.parameter_id(tensor), tensor) for tensor in tensors]
-            parameters = [(p, tensor) for p, tensor in known if p is not None]
-            if not job.gradients.any_present(p for p, _ in parameters) or job.backward_passes:
-                job.gradients.look(parameters, by_call=False)  # they may have been filled by hand
+            tensors, stack = _tensors(invocation), job.here()
+            parameters = job.census.among(tensors)
+            if not job.gradients.any_present(parameters.ids) or job.backward_passes:
+                job.gradients.look(parameters, stack, by_call=False)  # perhaps filled by hand
             invocation.begin(
                 events.Clip(
-                    job.here(),
-                    job.ledger.parameter_set(p for p, _ in parameters),
+                    stack,
+                    job.ledger.parameter_set(parameters.ids),
                     len(tensors),
                     float(limit) if objects.is_a(limit, numbers.Real) else float("nan"),
                     by_value,
@@ -37,7 +36,7 @@ def install(job: Job, probe: Probe) -> None:
             ):
                 job.readings.scalar(events.GRADIENT_NORM, norm)
             yield
-            job.gradients.look(parameters, by_call=True, accumulating=True)
+            job.gradients.look(parameters, stack, by_call=True, accumulating=True)
 
         return on_clip
 
@@ -65,6 +64,8 @@ def _tensors(invocation: Invocation) -> list[torch.Tensor]:
             invocation.args = (replacement, *invocation.args[1:])
         else:
             invocation.kwargs = {**invocation.kwargs, "parameters": replacement}
+    if all(issubclass(cls, torch.Tensor) for cls in set(map(type, items))):
+        return items
     return [item for item in items if objects.is_a(item, torch.Tensor)]
 
 

@@ -3,7 +3,7 @@
 Calls alone would mislead: wrappers swallow them, and users write `p.grad = None`.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -13,9 +13,11 @@ from ..recorder import Recorder
 from . import objects
 from .backoff import Backoff
 from .census import Census
+from .gradient_changes import ChangeFinder
+from .parameters import Parameters
 from .readings import Readings
 
-_Parameters = list[tuple[int, torch.Tensor]]
+_Gradients = list[tuple[int, torch.Tensor]]
 
 # How many gradients stand for all of them in a sample.
 _WITNESSES = 8
@@ -33,45 +35,28 @@ class GradientWatch:
         self.forget()
 
     def forget(self) -> None:
-        self._stamps: dict[int, tuple[int, int]] = {}  # each gradient's address and version
+        self._changes = ChangeFinder()
         self._used: set[int] = set()  # not seen to be cleared since a step
         self._witnesses: set[int] = set()
         self._watchful = _WATCHFUL_STEPS
         self._attachments: dict[int, tuple[str, ...]] = {}
 
     def any_present(self, parameters: Iterable[int]) -> bool:
-        return not self._stamps.keys().isdisjoint(parameters)
+        return not self._changes.stamps.keys().isdisjoint(parameters)
 
     def look(
-        self,
-        parameters: Iterable[tuple[int, torch.Tensor]],
-        by_call: bool,
-        accumulating: bool = False,
+        self, parameters: Parameters, place: Hashable, by_call: bool, accumulating: bool = False
     ) -> None:
         """With `accumulating`, a write keeps what was there, as a backward's or a clip's does."""
-        stamps = self._stamps
-        written, removed = [], []
-        for parameter, tensor in parameters:
-            gradient = tensor.grad
-            if gradient is None:
-                if parameter in stamps:
-                    del stamps[parameter]
-                    removed.append(parameter)
-                continue
-            try:
-                stamp = (id(gradient), gradient._version)
-            except RuntimeError:  # made in inference mode
-                stamp = (id(gradient), 0)
-            if stamps.get(parameter) != stamp:
-                stamps[parameter] = stamp
-                written.append(parameter)
+        written, removed = self._changes.find(parameters, (place, by_call))
         if written or removed:
-            self._used.difference_update(removed, () if accumulating else written)
+            if self._used:
+                self._used.difference_update(removed, () if accumulating else written)
             as_set = self._ledger.parameter_set
             self._ledger.emit(events.Gradients(as_set(written), as_set(removed), by_call))
 
-    def look_at_attachments(self, optimizer: Any, parameters: _Parameters) -> None:
-        first = next((tensor for _, tensor in parameters if tensor.requires_grad), None)
+    def look_at_attachments(self, optimizer: Any, parameters: Parameters) -> None:
+        first = next((tensor for tensor in parameters.tensors() if tensor.requires_grad), None)
         fields = objects.attributes(first)
         if not fields and not self._attachments:
             return
@@ -81,24 +66,25 @@ class GradientWatch:
             self._attachments[known.id] = names
             self._ledger.emit(events.Attachments(known.id, names))
 
-    def look_everywhere(self, by_call: bool, accumulating: bool = False) -> _Parameters:
+    def look_everywhere(self, stack: int, by_call: bool, accumulating: bool = False) -> Parameters:
         parameters = self._census.everything()
-        self.look(parameters, by_call, accumulating)
-        for optimizer, known in self._census.optimizers.items():
-            if self._attachments.get(known.id):
-                self.look_at_attachments(optimizer, list(self._census.held_by(optimizer)))
+        self.look(parameters, stack, by_call, accumulating)
+        if self._attachments:
+            for optimizer, known in self._census.optimizers.items():
+                if self._attachments.get(known.id):
+                    self.look_at_attachments(optimizer, self._census.held_by(optimizer))
         return parameters
 
-    def note_used(self, parameters: _Parameters) -> None:
+    def note_used(self, parameters: Parameters) -> None:
         """A step has ended, and left these parameters' gradients as they now are."""
-        self._used.update(self._stamps.keys() & (parameter for parameter, _ in parameters))
+        self._used.update(self._changes.stamps.keys() & parameters.ids)
         if self._watchful:
             self._watchful -= 1
             present = _gradients(parameters, self._used)
             watched = [pair for pair in present if pair[0] in self._witnesses]
             self._readings.values(events.USED_GRADIENTS, watched or _spread(present))
 
-    def sample_carried(self, parameters: _Parameters, stack: int) -> None:
+    def sample_carried(self, parameters: Parameters, stack: int) -> None:
         """Read gradients that seem to have outlived their step: `.data` may have zeroed them."""
         if not self._used:
             return
@@ -110,11 +96,11 @@ class GradientWatch:
             self._readings.values(events.CARRIED_GRADIENTS, witnesses)
 
 
-def _gradients(parameters: _Parameters, among: set[int]) -> _Parameters:
-    found = {p: t.grad for p, t in parameters if p in among and t.grad is not None}
+def _gradients(parameters: Parameters, among: set[int]) -> _Gradients:
+    found = {p: t.grad for p, t in parameters.pairs() if p in among and t.grad is not None}
     return list(found.items())
 
 
-def _spread(gradients: _Parameters) -> _Parameters:
+def _spread(gradients: _Gradients) -> _Gradients:
     """Counted from the end, where the output layer's gradients are seldom zero."""
     return gradients[:: -max(1, len(gradients) // _WITNESSES)][:_WITNESSES]

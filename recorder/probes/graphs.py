@@ -157,7 +157,7 @@ class GraphWalk:
     @functools.cached_property
     def _parameters_by_storage(self) -> dict[int, list[tuple[int, int]]]:
         found: dict[int, list[tuple[int, int]]] = {}
-        for parameter, tensor in self._job.census.everything():
+        for parameter, tensor in self._job.census.everything().pairs():
             if objects.has_own_storage(tensor):
                 place = (int(tensor.storage_offset()), parameter)
                 found.setdefault(tensor.untyped_storage()._cdata, []).append(place)

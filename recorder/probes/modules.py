@@ -88,9 +88,10 @@ class _Modules:
     def on_zero_grad(self, invocation: Invocation) -> Handling:
         job, module = self._job, invocation.args[0]
         self._announce(module, self._inspect(module))
-        invocation.begin(events.ZeroGrad(job.here(), 0, self._census.module_id(module)))
+        stack = job.here()
+        invocation.begin(events.ZeroGrad(stack, 0, self._census.module_id(module)))
         yield
-        job.gradients.look_everywhere(by_call=True)
+        job.gradients.look_everywhere(stack, by_call=True)
 
     def on_load(self, invocation: Invocation) -> Handling:
         module = invocation.args[0]

@@ -15,6 +15,7 @@ from ..recorder import Recorder
 from . import objects
 from .census import Census
 from .lineage import Lineage, next_sequence
+from .parameters import Parameters
 from .readings import Readings
 
 # Writes through `.data` are sampled before and after, this often in a window.
@@ -138,8 +139,8 @@ class OpLog:
             self._ledger.emit(ops.Free(tuple(self._freed[:count])))
             del self._freed[:count]
 
-    def name_gradients(self, parameters: list[tuple[int, torch.Tensor]]) -> None:
-        gradients = {p: self.tensor_id(t.grad) for p, t in parameters if t.grad is not None}
+    def name_gradients(self, parameters: Parameters) -> None:
+        gradients = {p: self.tensor_id(t.grad) for p, t in parameters.pairs() if t.grad is not None}
         if gradients:
             self._ledger.emit(ops.GradientTensors(tuple(gradients.items())))
 

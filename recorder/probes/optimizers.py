@@ -5,6 +5,7 @@ torch's global step hooks will not do: they miss a step that raises and every op
 """
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from .backoff import Backoff
 from .census import KnownOptimizer
 from .hooks import Handling, Invocation, Probe
 from .job import Job
+from .parameters import Parameters
 
 # A rebuilt optimizer's first few weights are read after each step, which shows whether the next
 # one carries on from them.
@@ -39,12 +41,12 @@ class _Optimizers:
         stack = job.here()
         known = self._census.optimizer(optimizer, stack)
         self._census.update()
-        parameters = list(self._census.held_by(optimizer))
+        parameters = self._census.held_by(optimizer)
         job.ledger.emit(events.OptimizerBuilt(stack, known.id))
-        key = (parameters[0][0] if parameters else -1, len(parameters))
+        key = (parameters.ids[0] if parameters.ids else -1, len(parameters.ids))
         if key in self._held_before:
             self._rebuilt = known.id
-            job.readings.values(events.WEIGHTS, parameters[:_TRACKED_WEIGHTS])
+            self._track_weights(parameters)
         self._held_before.add(key)
         job.recorder.notify(job.optimizer_built, known)
 
@@ -56,7 +58,7 @@ class _Optimizers:
             self._census.refresh(optimizer)  # a wrapper gets its inner optimizer after `__init__`
         if not job.backward_passes:
             self._census.update()
-        parameters = self._look(optimizer, by_call=False)
+        parameters = self._look(optimizer, stack, by_call=False)
         closure = invocation.argument(1, "closure")
         closure = closure if callable(closure) else None
         if not _wraps(known):
@@ -67,17 +69,20 @@ class _Optimizers:
         invocation.begin(events.Step(stack, known.id, closure is not None))
         yield
         if invocation.error is not None:
-            job.ledger.emit(step_failure.inspect(invocation.error, closure, parameters))
+            job.ledger.emit(
+                step_failure.inspect(invocation.error, closure, list(parameters.pairs()))
+            )
             return
-        parameters = self._look(optimizer, by_call=True)
+        parameters = self._look(optimizer, stack, by_call=True)
         if not _wraps(known):
             self._after_update(optimizer, known, parameters, due)
 
     def on_zero_grad(self, invocation: Invocation) -> Handling:
         optimizer = invocation.args[0]
-        invocation.begin(events.ZeroGrad(self._job.here(), self._census.optimizer(optimizer).id, 0))
+        stack = self._job.here()
+        invocation.begin(events.ZeroGrad(stack, self._census.optimizer(optimizer).id, 0))
         yield
-        self._look(optimizer, by_call=True)
+        self._look(optimizer, stack, by_call=True)
 
     def on_load(self, invocation: Invocation) -> Handling:
         known = self._census.optimizer(invocation.args[0])
@@ -87,9 +92,9 @@ class _Optimizers:
         invocation.begin(events.LoadOptimizerState(self._job.here(), known.id, entries))
         yield
 
-    def _look(self, optimizer: Any, by_call: bool) -> list[tuple[int, torch.Tensor]]:
-        parameters = list(self._census.held_by(optimizer))
-        self._job.gradients.look(parameters, by_call)
+    def _look(self, optimizer: Any, stack: int, by_call: bool) -> Parameters:
+        parameters = self._census.held_by(optimizer)
+        self._job.gradients.look(parameters, (stack, id(optimizer)), by_call)
         self._job.gradients.look_at_attachments(optimizer, parameters)
         return parameters
 
@@ -102,7 +107,7 @@ class _Optimizers:
         self,
         optimizer: Any,
         known: KnownOptimizer,
-        parameters: list[tuple[int, torch.Tensor]],
+        parameters: Parameters,
         due: bool,
     ) -> None:
         job = self._job
@@ -112,7 +117,10 @@ class _Optimizers:
         if due:
             job.ledger.emit(_state(optimizer, known))
         if known.id == self._rebuilt:
-            job.readings.values(events.WEIGHTS, parameters[:_TRACKED_WEIGHTS])
+            self._track_weights(parameters)
+
+    def _track_weights(self, parameters: Parameters) -> None:
+        self._job.readings.values(events.WEIGHTS, islice(parameters.pairs(), _TRACKED_WEIGHTS))
 
 
 def _wraps(known: KnownOptimizer) -> bool:

@@ -83,7 +83,7 @@ class _Samples:
             self._job.ledger.emit(events.RandomState(generator, python))
 
     def _sample_weights(self) -> None:
-        parameters = list(dict(self._job.census.everything()).items())
+        parameters = list(dict(self._job.census.everything().pairs()).items())
         spacing = len(parameters) // _MOST_PARAMETERS + 1
         self._job.readings.values(events.WEIGHTS, parameters[::spacing])
 

@@ -26,9 +26,10 @@ def install(job: Job, probe: Probe) -> None:
             if not objects.is_a(optimizer, torch.optim.Optimizer):
                 optimizer = None
             known = job.census.optimizer(optimizer) if optimizer is not None else None
-            if optimizer is not None:
-                job.gradients.look(job.census.held_by(optimizer), by_call=False)
             stack = job.here()
+            place = (stack, id(optimizer))
+            if optimizer is not None:
+                job.gradients.look(job.census.held_by(optimizer), place, by_call=False)
             invocation.begin(events.ScalerCall(stack, scaler_id, method, known.id if known else 0))
             updates = job.steps.updates
             yield
@@ -37,7 +38,8 @@ def install(job: Job, probe: Probe) -> None:
             if method == "scale" and objects.is_a(scaler._scale, torch.Tensor):
                 job.readings.scalar(events.LOSS_SCALE, scaler._scale)
             if optimizer is not None:
-                job.gradients.look(job.census.held_by(optimizer), by_call=True, accumulating=True)
+                parameters = job.census.held_by(optimizer)
+                job.gradients.look(parameters, place, by_call=True, accumulating=True)
             if known is not None and method == "step" and job.steps.updates == updates:
                 job.steps.note_update(job.census.innermost(known))  # skipped, on overflow
 
