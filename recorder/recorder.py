@@ -26,7 +26,7 @@ class ThreadState(threading.local):
         self.calls: list[CallEvent] = []
 
     def inside(self, *kinds: type) -> bool:
-        return any(type(call) in kinds for call in self.calls)
+        return bool(self.calls) and any(type(call) in kinds for call in self.calls)
 
 
 class Recorder:
@@ -36,7 +36,7 @@ class Recorder:
         self.stacks = Stacks(self.ledger, settings.project)
         self.failures = Failures(self.ledger, self.stacks)
         self.thread = ThreadState()
-        self.off: dict[str, str] = {}
+        self.off = dict.fromkeys(settings.disabled, "disabled")
         # Entered around all recorder code. The probes use it to hide from torch function overrides.
         self.isolation: Callable[[], Any] = contextlib.nullcontext
         self.at_fork: list[tuple[str, Callable[[], None]]] = []

@@ -17,7 +17,7 @@ class Settings(NamedTuple):
     project: str
     package: str
     libraries: str
-    windows: bool = True
+    disabled: tuple[str, ...] = ()
     full_window: tuple[int, int] | None = None
 
     def encode(self) -> str:
@@ -27,4 +27,6 @@ class Settings(NamedTuple):
     def from_environment(cls) -> "Settings":
         settings = cls(**json.loads(os.environ[VARIABLE]))
         steps = settings.full_window
-        return settings._replace(full_window=(steps[0], steps[1]) if steps else None)
+        return settings._replace(
+            disabled=tuple(settings.disabled), full_window=(steps[0], steps[1]) if steps else None
+        )

@@ -57,7 +57,7 @@ class Stacks:
 
     def _intern(self, positions: list[_Position]) -> int:
         self._code.update((id(frame.f_code), frame.f_code) for frame, _, _ in positions)
-        foreign = [p for p in positions if not p[0].f_code.co_filename.startswith(_OWN_FILES)]
+        foreign = [p for p in positions if not _is_ours(p[0].f_code)]
         if len(foreign) > _DEEPEST_STACK:
             del foreign[_DEEPEST_STACK // 2 : -_DEEPEST_STACK // 2]
         sites = tuple(self._site(*position) for position in foreign)
@@ -75,6 +75,11 @@ class Stacks:
                 sources.describe(site, frame.f_code, offset, line, module, self._project)
             )
         return self._sites[key]
+
+
+def _is_ours(code: CodeType) -> bool:
+    # The module probe stands in for that frame of torch's on some calls and not on others.
+    return code.co_filename.startswith(_OWN_FILES) or code.co_name == "_wrapped_call_impl"
 
 
 def _outwards(frame: FrameType | None) -> Iterator[_Position]:

@@ -4,7 +4,7 @@ import time
 
 from .codec import TICK_MICROSECONDS, Encoder
 from .events import Clock
-from .kinds import Record
+from .kinds import NUMBERS, Record
 
 _TICK_NANOSECONDS = TICK_MICROSECONDS * 1000
 
@@ -36,6 +36,6 @@ class TimedEncoder(Encoder):
         tick = (self._epoch + self._monotonic()) // _TICK_NANOSECONDS
         elapsed, self._previous = tick - self._previous, tick
         if tick < self._next_clock:
-            return self.encode(event, elapsed)
+            return self._pack((NUMBERS[type(event)], elapsed, *event))  # `encode`, less a call
         self._next_clock = tick + _TICKS_BETWEEN_CLOCKS
         return self.encode(Clock(tick * TICK_MICROSECONDS)) + self.encode(event)

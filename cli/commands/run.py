@@ -5,6 +5,7 @@ from pathlib import Path
 
 import click
 
+from ...recorder.probe_names import PROBES
 from ...recorder.supervisor.output import trace_path
 from ...recorder.supervisor.supervise import Outcome, Request, supervise
 from ...traces.errors import TracerecError
@@ -35,9 +36,21 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
     metavar="FOLDER",
     help="A folder on a local disk for the journals. Default: the temporary folder.",
 )
+@click.option(
+    "--disable",
+    multiple=True,
+    type=click.Choice(PROBES),
+    metavar="PROBE",
+    help="Leave out a probe; the rules that need it are then not checked. May be repeated.",
+)
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def run(
-    output: str | None, ops: str, run_id: str, journal_dir: Path | None, command: tuple[str, ...]
+    output: str | None,
+    ops: str,
+    run_id: str,
+    journal_dir: Path | None,
+    disable: tuple[str, ...],
+    command: tuple[str, ...],
 ) -> int:
     """Record COMMAND and every Python process under it.
 
@@ -57,7 +70,7 @@ def run(
         importlib.metadata.version("torch-tracerec"),
         run_id,
         journal_dir,
-        windows=ops != "off",
+        disabled=(*disable, "windows") if ops == "off" else disable,
         full_window=None if ops in ("auto", "off") else _steps(ops),
     )
     outcome = supervise(request, terminal.tell)

@@ -6,25 +6,9 @@ import importlib
 import torch
 
 from ...traces.definitions import ProbeOn
+from ..probe_names import PROBES
 from ..recorder import LEDGER, Recorder
 from .job import Job
-
-# Each is a module here with an `install(job, probe)`. Their names appear in traces.
-PROBES = (
-    "compilation",
-    "modules",
-    "optimizers",
-    "backward",
-    "clipping",
-    "scalers",
-    "schedulers",
-    "loaders",
-    "samplers",
-    "collectives",
-    "memory",
-    "samples",
-    "windows",
-)
 
 
 def install(recorder: Recorder) -> None:
@@ -36,6 +20,5 @@ def install(recorder: Recorder) -> None:
 
 
 def _install_probe(job: Job, name: str) -> None:
-    if name != "windows" or job.recorder.settings.windows:
-        importlib.import_module(f"{__name__}.{name}").install(job, job.hooks.probe(name))
-        job.ledger.define(ProbeOn(name))
+    importlib.import_module(f"{__name__}.{name}").install(job, job.hooks.probe(name))
+    job.ledger.define(ProbeOn(name))

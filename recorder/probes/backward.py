@@ -24,7 +24,7 @@ class _BackwardPasses:
 
     def note_call(self, call: events.CallEvent) -> None:
         # A set, in effect: a recurrent cell is called a different number of times in every batch.
-        if type(call) in (events.Forward, events.Step) and not self._job.backward_passes:
+        if not self._job.backward_passes:
             self._route.add(call.stack)
 
     def on_backward(self, invocation: Invocation) -> Handling:
@@ -46,8 +46,7 @@ class _BackwardPasses:
             return
         if call.accumulates:
             job.census.update()
-            parameters = job.gradients.look_everywhere(call.stack, by_call=False)
-            job.gradients.sample_carried(parameters, call.stack)
+            job.gradients.look_before_backward(call.stack)
         invocation.begin(call)
         walk = GraphWalk(job, outputs, inputs)
         self._look_before(call, roots, walk)
@@ -93,4 +92,4 @@ def _inside_backward() -> bool:
 def install(job: Job, probe: Probe) -> None:
     passes = _BackwardPasses(job)
     probe.patch(torch.autograd, "_engine_run_backward", passes.on_backward)
-    probe.before_calls(passes.note_call)
+    probe.before_calls(passes.note_call, events.Forward, events.Step)

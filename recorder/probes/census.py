@@ -4,7 +4,6 @@ No parameter is held, even weakly: a weak reference makes `torch.utils.swap_tens
 parameter is known by its address, for as long as an owner that we know still has it there.
 """
 
-import itertools
 import time
 import weakref
 from collections.abc import Iterator
@@ -29,6 +28,11 @@ _SHARE_OF_TIME = 0.01
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 _MOST_WRAPPED = 1024
 
+# Until the next census, a list of more than a few tensors is known by its length and every so many.
+_FEW = 64
+_OUTLINE_SPACING = 16
+_MOST_LISTS = 64
+
 
 @dataclass(eq=False)
 class KnownModule:
@@ -49,6 +53,7 @@ class KnownOptimizer:
     outline: list[tuple[int, int, int]] = field(default_factory=list)
     parameters: list[int] = field(default_factory=list)
     holds: events.Holds | None = None
+    changes_gradients: bool = False
 
 
 @dataclass(eq=False)
@@ -74,6 +79,7 @@ class Census:
         self.generation = 0
         self._parameters: dict[int, _KnownParameter] = {}
         self._next_parameter = 0
+        self._lists: dict[tuple[int, ...], list[int]] = {}
         self._loose: list[tuple[int, KnownModule, str, int]] = []
         self._dead_optimizers: list[int] = []
         self._layouts: tuple[int, ...] | None = None
@@ -147,16 +153,17 @@ class Census:
 
     def among(self, tensors: list[torch.Tensor]) -> Parameters:
         """Those of these tensors that are known parameters."""
-        addresses = list(map(id, tensors))
-        for _, known in self.optimizers.items():
-            if known.addresses == addresses:
-                return Parameters(known.parameters, [tensors])
-        ids = list(map(self.parameter_id, tensors))
-        is_known = [parameter is not None for parameter in ids]
-        return Parameters(
-            [parameter for parameter in ids if parameter is not None],
-            [list(itertools.compress(tensors, is_known))],
-        )
+        outline = (self.generation, len(tensors), *map(id, tensors[::_OUTLINE_SPACING]))
+        if len(tensors) > _FEW and outline in self._lists:
+            return Parameters(self._lists[outline], [tensors])
+        found = list(map(self.parameter_id, tensors))
+        ids = [parameter for parameter in found if parameter is not None]
+        if len(ids) == len(tensors):
+            if len(self._lists) >= _MOST_LISTS:
+                self._lists.clear()
+            self._lists[outline] = ids
+        known = [tensor for tensor, p in zip(tensors, found, strict=True) if p is not None]
+        return Parameters(ids, [known])
 
     def everything(self) -> Parameters:
         """Every optimizer's parameters, then the trainable ones that no optimizer holds."""

@@ -17,12 +17,12 @@ _GRADIENT = operator.attrgetter("grad")
 _VERSION = operator.attrgetter("_version")
 
 # Every parameter whose id is a multiple of this is a witness. A prime fits no layer's pattern.
-_WITNESS_SPACING = 37
+_WITNESS_SPACING = 61
 _FEWEST_FOR_A_HABIT = 64  # parameters; fewer are as quick to look at in full
 
 _LOOKS_TO_FORM_A_HABIT = 4
-_FULL_LOOKS_AFTER_A_SURPRISE = 64
-_GLANCES_BETWEEN_AUDITS = 512
+_FULL_LOOKS_AFTER_A_SURPRISE = 32
+_GLANCES_BETWEEN_AUDITS = 1024
 _FULL_LOOKS_IN_AN_AUDIT = 16
 _MOST_HABITS = 1024
 
@@ -89,7 +89,8 @@ class ChangeFinder:
         stamps = _stamps(witnesses)
         if self._compare(witnesses, stamps) != habit.witnessed:
             return False
-        self._apply(habit.unread | stamps, habit.change.removed)
+        self.stamps.update(habit.unread)
+        self._apply(stamps, habit.change.removed)
         self._glances += 1
         if self._glances % _GLANCES_BETWEEN_AUDITS == 0:
             self._full_looks_due = _FULL_LOOKS_IN_AN_AUDIT
@@ -115,8 +116,11 @@ class ChangeFinder:
 
     def _apply(self, stamps: dict[int, int], removed: tuple[int, ...]) -> None:
         self.stamps.update(stamps)
-        for parameter in removed:
-            self.stamps.pop(parameter, None)
+        if len(removed) == len(self.stamps) and not stamps:
+            self.stamps.clear()
+        else:
+            for parameter in removed:
+                self.stamps.pop(parameter, None)
 
 
 def _witnesses(parameters: Iterable[int]) -> list[int]:

@@ -46,14 +46,18 @@ class GradientWatch:
 
     def look(
         self, parameters: Parameters, place: Hashable, by_call: bool, accumulating: bool = False
-    ) -> None:
-        """With `accumulating`, a write keeps what was there, as a backward's or a clip's does."""
+    ) -> bool:
+        """Returns whether anything had changed.
+
+        With `accumulating`, a write keeps what was there, as a backward's or a clip's does.
+        """
         written, removed = self._changes.find(parameters, (place, by_call))
         if written or removed:
             if self._used:
                 self._used.difference_update(removed, () if accumulating else written)
             as_set = self._ledger.parameter_set
             self._ledger.emit(events.Gradients(as_set(written), as_set(removed), by_call))
+        return bool(written or removed)
 
     def look_at_attachments(self, optimizer: Any, parameters: Parameters) -> None:
         first = next((tensor for tensor in parameters.tensors() if tensor.requires_grad), None)
@@ -75,9 +79,14 @@ class GradientWatch:
                     self.look_at_attachments(optimizer, self._census.held_by(optimizer))
         return parameters
 
+    def look_before_backward(self, stack: int) -> None:
+        """With none on record, one that was set by hand may as well count as the backward's."""
+        if self._changes.stamps or self._attachments:
+            self.sample_carried(self.look_everywhere(stack, by_call=False), stack)
+
     def note_used(self, parameters: Parameters) -> None:
         """A step has ended, and left these parameters' gradients as they now are."""
-        self._used.update(self._changes.stamps.keys() & parameters.ids)
+        self._used.update(filter(self._changes.stamps.__contains__, parameters.ids))
         if self._watchful:
             self._watchful -= 1
             present = _gradients(parameters, self._used)

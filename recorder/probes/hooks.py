@@ -8,7 +8,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, get_args
 
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils.data import get_worker_info
@@ -25,6 +25,7 @@ _MARK = "_tracerec_wrapped"
 Handling = Iterator[None]
 Handler = Callable[["Invocation"], Handling]
 Watcher = Callable[[CallEvent], None]
+_Watchers = dict[type, list[tuple[str, Watcher]]]
 
 
 class Invocation:
@@ -48,9 +49,10 @@ class Invocation:
     def begin(self, call: CallEvent) -> None:
         """Write the call. Its `Return` or `Raise` follows once the handler has finished."""
         hooks = self._hook.hooks
-        hooks.recorder.notify(hooks.before_call, call)
-        hooks.recorder.ledger.emit(call)
-        hooks.recorder.thread.calls.append(call)
+        recorder = hooks.recorder
+        recorder.notify(hooks.before_call[type(call)], call)
+        recorder.ledger.emit(call)
+        recorder.thread.calls.append(call)
         self.call = call
 
     def ignore_nested(self) -> None:
@@ -63,8 +65,8 @@ class Hooks:
 
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
-        self.before_call: list[tuple[str, Watcher]] = []
-        self.after_call: list[tuple[str, Watcher]] = []
+        self.before_call: _Watchers = {kind: [] for kind in get_args(CallEvent)}
+        self.after_call: _Watchers = {kind: [] for kind in get_args(CallEvent)}
         never_compile(_Hook.enter, nor_callees=True)
         never_compile(_Hook.leave, nor_callees=True)
         never_compile(Recorder.guard, nor_callees=True)
@@ -137,11 +139,14 @@ class Probe:
 
         when_imported(module, run)
 
-    def before_calls(self, watcher: Watcher) -> None:
-        self._hooks.before_call.append((self.name, watcher))
+    def before_calls(self, watcher: Watcher, *kinds: type) -> None:
+        """Calls of these kinds, or of all."""
+        for kind in kinds or self._hooks.before_call:
+            self._hooks.before_call[kind].append((self.name, watcher))
 
-    def after_calls(self, watcher: Watcher) -> None:
-        self._hooks.after_call.append((self.name, watcher))
+    def after_calls(self, watcher: Watcher, *kinds: type) -> None:
+        for kind in kinds or self._hooks.after_call:
+            self._hooks.after_call[kind].append((self.name, watcher))
 
     def at_fork(self, action: Callable[[], None]) -> None:
         self._hooks.recorder.at_fork.append((self.name, action))
@@ -200,7 +205,7 @@ class _Hook:
         if invocation.handling is not None:
             recorder.attempt(self._probe, next, invocation.handling, None)
         call, calls = invocation.call, recorder.thread.calls
-        if call is None or not any(open_call is call for open_call in calls):
+        if call is None or id(call) not in map(id, calls):
             return
         # An interrupt that landed in the recorder may have left an inner call open.
         while calls.pop() is not call:
@@ -210,7 +215,7 @@ class _Hook:
             recorder.ledger.emit(_RETURN)
         else:
             recorder.ledger.emit(Raise(recorder.failures.record(error)))
-        recorder.notify(self.hooks.after_call, call)
+        recorder.notify(self.hooks.after_call[type(call)], call)
 
 
 def _wrap(original: Callable[..., Any], hook: _Hook | None) -> Callable[..., Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from ...traces.events import ScalerCall, Step
 from ..recorder import LEDGER, Recorder
 from .census import Census, KnownOptimizer
 from .gradients import GradientWatch
@@ -36,7 +37,7 @@ class Job:
         self.backward_passes = 0  # open now, on any thread
 
         ledger = self.hooks.probe(LEDGER)
-        ledger.after_calls(self.steps.after_call)
+        ledger.after_calls(self.steps.after_call, Step, ScalerCall)
         ledger.at_fork(self._restart)
 
     def _restart(self) -> None:

@@ -11,7 +11,10 @@ from .hooks import Probe
 from .job import Job
 
 # Steps shorter than this share their samples, apart from those on the schedule.
-_INTERVAL_SECONDS = 0.05
+_STEP_SECONDS = 0.25
+
+# A loader that is being read into memory can fill it quickly.
+_BATCH_SECONDS = 0.05
 
 
 class _Memory:
@@ -19,15 +22,17 @@ class _Memory:
         self._job = job
         self._clock = time.monotonic
         self._sampled = 0.0
+        self._step_at_batch = 0
         self._devices: set[int] = set()
 
     def after_step(self) -> None:
-        if is_due(self._job.steps.step) or self._clock() - self._sampled >= _INTERVAL_SECONDS:
+        if is_due(self._job.steps.step) or self._clock() - self._sampled >= _STEP_SECONDS:
             self.sample()
 
-    def after_call(self, call: events.CallEvent) -> None:
+    def after_batch(self, call: events.CallEvent) -> None:
         """Evaluation and data loading take no steps, and may still fill memory."""
-        if type(call) is events.Batch and self._clock() - self._sampled >= _INTERVAL_SECONDS:
+        step, self._step_at_batch = self._step_at_batch, self._job.steps.step
+        if step == self._step_at_batch and self._clock() - self._sampled >= _BATCH_SECONDS:
             self.sample()
 
     def sample(self) -> None:
@@ -60,5 +65,5 @@ class _Memory:
 def install(job: Job, probe: Probe) -> None:
     memory = _Memory(job)
     job.steps.listeners.append((probe.name, memory.after_step))
-    probe.after_calls(memory.after_call)
+    probe.after_calls(memory.after_batch, events.Batch)
     probe.at_exit(memory.sample)

@@ -4,7 +4,10 @@ Patches go on `nn.Module` itself. Hooks on instances would be pickled and copied
 global forward hooks are slow and make torch.compile warn.
 """
 
+import functools
+import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +25,10 @@ from .hooks import Handling, Invocation, Probe
 from .job import Job
 from .objects import Registry
 
+# Layers in training mode are counted after each `train` or `eval`, and this often in case the job
+# assigns to `training` itself.
+_FORWARDS_PER_COUNT = 16
+
 
 @dataclass
 class _Contents:
@@ -30,8 +37,15 @@ class _Contents:
     generation: int = -1
     parameters: int = 0
     mode_sensitive: list["weakref.ref[nn.Module]"] = field(default_factory=list)
+    active: int = 0
+    counted_in: tuple[int, bool, int] | None = None
+    forwards: int = 0
     announced: int = 0
     syncs: bool = True
+
+
+class _Nesting(threading.local):
+    unwatched = False  # inside an outermost forward, with no window open
 
 
 class _Modules:
@@ -39,9 +53,12 @@ class _Modules:
         self._job = job
         self._census = job.census
         self._contents: Registry[_Contents] = Registry()
+        self._mode_changes = 0
+        self.nesting = _Nesting()
 
     def forget(self) -> None:
         self._contents = Registry()
+        self.nesting.unwatched = False
 
     def parameter_registered(self, module: nn.Module, name: str) -> None:
         self._census.module(module).registered[name] = self._job.here()
@@ -66,9 +83,9 @@ class _Modules:
             self._begin_forward(invocation)
         window = job.window
         if window is None:
-            if invocation.call is not None:
-                invocation.ignore_nested()
+            self.nesting.unwatched = invocation.call is not None
             yield
+            self.nesting.unwatched = False
             return
         window.modules.append(self._census.module(module).path)
         yield
@@ -78,6 +95,7 @@ class _Modules:
         module = invocation.args[0]
         invocation.ignore_nested()
         yield
+        self._mode_changes += 1
         # Before the first event, this is only a model being set up; its forwards show the mode.
         if invocation.error is None and self._job.ledger.is_open:
             parameters = 0 if census.is_bare(module) else self._inspect(module).parameters
@@ -117,10 +135,18 @@ class _Modules:
         stack, grad_enabled = job.here(), torch.is_grad_enabled()
         if grad_enabled and not job.backward_passes:
             job.lineage.note_forward(stack, job.steps.step)
-        layers = [reference() for reference in contents.mode_sensitive]
-        active = sum([bool(layer.training) for layer in layers if layer is not None])
         training = bool(getattr(module, "training", False))
+        active = self._count_active(contents, training)
         invocation.begin(events.Forward(stack, module_id, grad_enabled, training, active))
+
+    def _count_active(self, contents: _Contents, training: bool) -> int:
+        contents.forwards += 1
+        circumstances = (self._mode_changes, training, contents.generation)
+        if circumstances != contents.counted_in or contents.forwards % _FORWARDS_PER_COUNT == 0:
+            layers = [reference() for reference in contents.mode_sensitive]
+            contents.active = sum(1 for layer in layers if layer is not None and layer.training)
+            contents.counted_in = circumstances
+        return contents.active
 
     def _announce(self, module: nn.Module, contents: _Contents) -> int:
         module_id = self._census.module_id(module)
@@ -159,6 +185,29 @@ def _is_mode_sensitive(layer: Any) -> bool:
     return objects.is_a(layer, nn.MultiheadAttention) and bool(layer.dropout)
 
 
+def _quick_inside(
+    original: Callable[..., Any], watched: Callable[..., Any], nesting: _Nesting
+) -> Callable[..., Any]:
+    """A model calls hundreds of layers, and one more frame for each costs 1% of a fast step.
+
+    So for those, this does the work of torch's own `__call__`, if that is what we know it to be.
+    """
+    is_known = original.__code__.co_names == ("_compiled_call_impl", "_call_impl")
+
+    @functools.wraps(original)
+    def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return original(self, *args, **kwargs)
+        if not nesting.unwatched:
+            return watched(self, *args, **kwargs)
+        if is_known and self._compiled_call_impl is None:
+            return self._call_impl(*args, **kwargs)
+        return original(self, *args, **kwargs)
+
+    never_compile(__call__, nor_callees=False)
+    return __call__
+
+
 def install(job: Job, probe: Probe) -> None:
     modules = _Modules(job)
 
@@ -175,7 +224,9 @@ def install(job: Job, probe: Probe) -> None:
     module_hooks.register_module_parameter_registration_hook(on_parameter)
     module_hooks.register_module_module_registration_hook(on_child)
     probe.patch(nn.Module, "__setstate__", modules.on_setstate)
-    probe.patch(nn.Module, "__call__", modules.on_call)
+    call = nn.Module.__call__
+    quick = _quick_inside(call, probe.wrap(call, modules.on_call), modules.nesting)
+    nn.Module.__call__ = quick  # type: ignore[method-assign]
     probe.patch(nn.Module, "train", modules.on_train)
     probe.patch(nn.Module, "zero_grad", modules.on_zero_grad)
     probe.patch(nn.Module, "load_state_dict", modules.on_load)

@@ -73,7 +73,13 @@ class _Optimizers:
                 step_failure.inspect(invocation.error, closure, list(parameters.pairs()))
             )
             return
-        parameters = self._look(optimizer, stack, by_call=True)
+        # Few optimizers change gradients, and those that do show it in their first steps.
+        if due or closure is not None or _wraps(known) or known.changes_gradients:
+            parameters = self._census.held_by(optimizer)
+            known.changes_gradients |= job.gradients.look(
+                parameters, (stack, known.id), by_call=True
+            )
+            job.gradients.look_at_attachments(optimizer, parameters)
         if not _wraps(known):
             self._after_update(optimizer, known, parameters, due)
 
@@ -94,7 +100,7 @@ class _Optimizers:
 
     def _look(self, optimizer: Any, stack: int, by_call: bool) -> Parameters:
         parameters = self._census.held_by(optimizer)
-        self._job.gradients.look(parameters, (stack, id(optimizer)), by_call)
+        self._job.gradients.look(parameters, (stack, self._census.optimizer(optimizer).id), by_call)
         self._job.gradients.look_at_attachments(optimizer, parameters)
         return parameters
 

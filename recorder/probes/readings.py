@@ -1,5 +1,6 @@
 """Reads a few elements of a tensor, without ever waiting for a device."""
 
+import functools
 import math
 import zlib
 from array import array
@@ -77,14 +78,18 @@ class Readings:
         )
 
     def _scalar(self, subject: str, tensor: torch.Tensor) -> None:
-        def report(ticket: int, elements: list[float]) -> Record:
-            self.alarms += not math.isfinite(elements[0])
-            return Scalar(ticket, subject, float(elements[0]))
+        if not self._may_read() or tensor.numel() != 1:
+            return
+        with torch._C._DisableTorchDispatch():
+            # Every step comes here, and this way calls no op.
+            if _is_plain_number(tensor):
+                self._recorder.ledger.emit(self._scalar_of(subject, 0, [tensor.tolist()]))
+            elif (part := _part(tensor, 1)) is not None:
+                self._read(part, functools.partial(self._scalar_of, subject))
 
-        if self._may_read() and tensor.numel() == 1:
-            with torch._C._DisableTorchDispatch():
-                if (part := _part(tensor, 1)) is not None:
-                    self._read(part, report)
+    def _scalar_of(self, subject: str, ticket: int, elements: list[Any]) -> Record:
+        self.alarms += not math.isfinite(elements[0])
+        return Scalar(ticket, subject, float(elements[0]))
 
     def _values(self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
         if not self._may_read():
@@ -120,6 +125,11 @@ def copy_to_host(flat: torch.Tensor) -> tuple[torch.Tensor, Any]:
         copied = torch.cuda.Event()
         copied.record()
     return host, copied
+
+
+def _is_plain_number(tensor: torch.Tensor) -> bool:
+    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype in _READABLE
+    return is_plain and not tensor.dim() and torch._C._has_storage(tensor)
 
 
 def _part(tensor: torch.Tensor, elements: int) -> torch.Tensor | None:

@@ -37,7 +37,7 @@ class _Samples:
         self._alarms_after_step = 0
 
     def before_call(self, call: events.CallEvent) -> None:
-        if type(call) not in (events.Backward, events.Step) or self._job.backward_passes:
+        if self._job.backward_passes:
             return
         self._job.readings.collect()
         if not self._trained:
@@ -91,6 +91,6 @@ class _Samples:
 def install(job: Job, probe: Probe) -> None:
     samples = _Samples(job)
     samples.note_libraries()
-    probe.before_calls(samples.before_call)
+    probe.before_calls(samples.before_call, events.Backward, events.Step)
     job.steps.listeners.append((probe.name, samples.after_step))
     probe.at_exit(samples.at_exit)

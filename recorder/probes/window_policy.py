@@ -26,6 +26,8 @@ _FIRST_ROUTINE_STEP = 1024
 
 _MOST_TURNS = 4096
 
+_TURNING = (Forward, Backward, Step, ZeroGrad)
+
 _Turn = tuple[int, int, int]
 
 
@@ -54,12 +56,20 @@ class WindowPolicy:
         self._budget -= ops
         self._in_window.clear()
 
+    def passes_over(self, call: CallEvent) -> bool:
+        """While no window is open: True if the call plainly opens none, and is dealt with."""
+        if type(call) in _TURNING:
+            if self._routine_due or self._turn(call) not in self._turns:
+                return False
+            self._previous = call
+        return True
+
     def wants_window(self, call: CallEvent, is_open: bool) -> bool:
         """Whether a window should be open from this call on."""
-        if type(call) not in (Forward, Backward, Step, ZeroGrad):
+        if type(call) not in _TURNING:
             return is_open
+        turn = self._turn(call)
         previous, self._previous = self._previous, call
-        turn = (previous.stack if previous else 0, call.stack, self._variant(call))
         is_new = turn not in self._turns and len(self._turns) < _MOST_TURNS
         if not is_open:
             if not (is_new or (self._routine_due and type(call) is Forward)) or self._budget <= 0:
@@ -75,6 +85,9 @@ class WindowPolicy:
             )
             return extra_trips <= 0 or builds_on
         return extra_trips <= 1
+
+    def _turn(self, call: CallEvent) -> _Turn:
+        return (self._previous.stack if self._previous else 0, call.stack, self._variant(call))
 
     def _variant(self, call: CallEvent) -> int:
         if isinstance(call, Forward):

@@ -45,6 +45,8 @@ class _Windows:
 
     def before_call(self, call: events.CallEvent) -> None:
         job = self._job
+        if job.window is None and self._mode.thread is None and self._is_routine(call):
+            return
         if job.window is not None and self._owner != threading.get_ident():
             self._close_if_abandoned()
             return
@@ -106,6 +108,12 @@ class _Windows:
             yield from ()
 
         return handler
+
+    def _is_routine(self, call: events.CallEvent) -> bool:
+        """The quick way out, which nearly every call takes."""
+        job = self._job
+        nested = job.backward_passes or job.thread.calls
+        return not (nested or job.recorder.settings.full_window) and self._policy.passes_over(call)
 
     def _choose(self, call: events.CallEvent) -> None:
         self._follow_request()

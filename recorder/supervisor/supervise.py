@@ -36,7 +36,7 @@ class Request:
     version: str
     run_id: str = ""
     journal_dir: Path | None = None
-    windows: bool = True
+    disabled: tuple[str, ...] = ()
     full_window: tuple[int, int] | None = None
 
 
@@ -109,7 +109,7 @@ def _journal_folder(parent: Path | None) -> "tempfile.TemporaryDirectory[str]":
 
 def _start_trace(output: Output, journals: str, request: Request) -> Collector:
     steps = request.full_window
-    ops = f"{steps[0]}:{steps[1]}" if steps else "auto" if request.windows else "off"
+    ops = f"{steps[0]}:{steps[1]}" if steps else "off" if "windows" in request.disabled else "auto"
     recording = Recording(
         command=privacy.redact(request.command),
         host=platform.node(),
@@ -151,7 +151,7 @@ def _environment(request: Request, journals: str) -> dict[str, str]:
         project=str(_project_root()),
         package=str(_RECORDER.parent),
         libraries=str(Path(msgpack.origin).parent.parent) if msgpack and msgpack.origin else "",
-        windows=request.windows,
+        disabled=request.disabled,
         full_window=request.full_window,
     )
     search_path = filter(None, [str(_RECORDER / "boot"), os.environ.get("PYTHONPATH")])
