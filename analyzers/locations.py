@@ -37,6 +37,12 @@ class Locator:
         return next(filter(_is_library, inside), None)
 
 
+def is_built_by_library(stack: Stack) -> bool:
+    """Whether an installed package, and not the user, chose to build a layer."""
+    chooser = next((site for site in stack if _is_library(site) and site.module != "copy"), None)
+    return chooser is not None and chooser.installed
+
+
 def _is_in(module: str, packages: Sequence[str]) -> bool:
     return any(module == package or module.startswith(f"{package}.") for package in packages)
 

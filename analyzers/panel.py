@@ -61,8 +61,8 @@ class Panel(Broadcast):
         if ending.failure is not None and diagnosis.failure in ending.failure.chain():
             return False
         assert diagnosis.failure is not None
-        succeeded = ending.script_ended and not ending.failed
-        return self._state.step > diagnosis.failure.step or (succeeded and self._state.step > 0)
+        state = self._state
+        return state.step > diagnosis.failure.step or (state.finished and state.step > 0)
 
     def _missing_probe(self, rule: Rule) -> str | None:
         state = self._state

@@ -72,6 +72,10 @@ class Rule(Documented, Observer):
     def __init__(self, state: State) -> None:
         self.state = state
         self._diagnoses: dict[Hashable, Diagnosis] = {}
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Set up whatever the rule notes along the way."""
 
     def nothing_to_check(self) -> str | None:
         """Once the replay is over: why the process gave this rule nothing to do, if so."""
@@ -81,10 +85,10 @@ class Rule(Documented, Observer):
         """Once the replay is over. Override it to weigh what was noted along the way."""
         yield from self._diagnoses.values()
 
-    def seen_again(self, key: Hashable) -> bool:
-        """Count a repeat of what was reported under this key. False if nothing was."""
+    def seen_again(self, key: Hashable, times: int = 1) -> bool:
+        """Count repeats of what was reported under this key. False if nothing was."""
         if (diagnosis := self._diagnoses.get(key)) is not None:
-            diagnosis.count += 1
+            diagnosis.count += times
         return diagnosis is not None
 
     def report(self, key: Hashable, diagnosis: Diagnosis) -> None:

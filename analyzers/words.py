@@ -3,6 +3,9 @@
 from typing import Any
 
 from ..replayer.calls import Call, Failure, Moment
+from ..replayer.catalog import Mask
+from ..replayer.gradients import Clipping
+from ..replayer.optimizers import Optimizer
 from ..replayer.state import State
 from ..traces import events
 from .rule import Clue
@@ -58,6 +61,22 @@ def caller_of(call: Call[Any], method: str) -> Moment:
 
 def clear_clue(state: State, call: Call[events.ZeroGrad], did: str) -> Clue:
     return Clue(caller_of(call, "zero_grad"), f"{clear(state, call)} {did}")
+
+
+def step(optimizer: Optimizer) -> str:
+    return f"{optimizer.name}.step()"
+
+
+def clip(clipping: Clipping) -> str:
+    return "clip_grad_value_" if clipping.call.event.by_value else "clip_grad_norm_"
+
+
+def made_at(state: State, parameter: int) -> Moment:
+    return Moment(state.parameters.made_at(parameter), 0, 0)
+
+
+def agree(parameters: Mask, one: str, several: str) -> str:
+    return one if parameters.bit_count() == 1 else several
 
 
 def phase(call: Call[Any] | None) -> str:

@@ -28,6 +28,13 @@ def mask_of(parameters: Iterable[int | None]) -> Mask:
     return mask
 
 
+def either(masks: Iterable[Mask]) -> Mask:
+    union = 0
+    for mask in masks:
+        union |= mask
+    return union
+
+
 def members(mask: Mask) -> Iterator[int]:
     return (parameter for parameter, bit in enumerate(reversed(f"{mask:b}")) if bit == "1")
 

@@ -5,8 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..traces import ops
-from .windows import Op, Use, Window
+from ..traces import events, ops
+from .catalog import Mask, members
+from .windows import Op, Use, Window, ancestors
 
 _READ_OUT = "_local_scalar_dense"
 _FROM_PYTHON = ("lift_fresh", "lift_fresh_copy", "scalar_tensor", "full")
@@ -70,6 +71,23 @@ def cuts_behind(use: Use, window: Window) -> list[Cut]:
         entry = max(entries, key=lambda op: op.number)
         cuts = [_exit_before(entry, window) or Cut(Kind.NEW_TENSOR, entry)]
     return sorted(cuts, key=lambda cut: (cut.kind.value, -cut.op.number))
+
+
+def cuts_above(parameters: Mask, window: Window) -> dict[int, Cut]:
+    """For each of these parameters that went into a loss, where it was cut from the graph."""
+    found: dict[int, Cut] = {}
+    roots = (source for p in window.passes for root in p.roots for source in root.sources)
+    for op in sorted(ancestors(roots) if parameters else (), key=lambda op: op.number):
+        if not op.ancestry & parameters or op.within(events.Step) or not op.reads_attached:
+            continue
+        passed_on = (
+            use for consumer in op.consumers for use in consumer.inputs if op in use.sources
+        )
+        is_cut = not op.event.grad_enabled or not any(use.attached for use in passed_on)
+        if op.consumers and is_cut:
+            for parameter in members(op.ancestry & parameters):
+                found.setdefault(parameter, Cut(kind_of(op), op))
+    return found
 
 
 def kind_of(op: Op) -> Kind:

@@ -5,13 +5,16 @@ from typing import TYPE_CHECKING, Any
 
 from ..traces import events
 from .calls import Call
-from .catalog import Mask, mask_of
+from .catalog import Mask, either, mask_of
 
 if TYPE_CHECKING:
     from .windows import Use, Window
 
 # With experts, every backward may write another set. Past this, the oldest are merged.
 _MOST_CONTRIBUTIONS = 256
+
+# People who want only the norm pass infinity, or some number like this.
+_NO_LIMIT = 1e6
 
 
 @dataclass(eq=False)
@@ -37,9 +40,16 @@ class BackwardPass:
 
 @dataclass(eq=False)
 class Clipping:
+    """It is `used` once a step has found a gradient as it left it."""
+
     call: Call[events.Clip]
     parameters: Mask
     norm: float | None = None
+    used: bool = False
+
+    @property
+    def only_measures(self) -> bool:
+        return self.call.event.limit >= _NO_LIMIT
 
 
 @dataclass(eq=False, slots=True)
@@ -72,6 +82,7 @@ class Gradients:
 
     def __init__(self) -> None:
         self.live: list[Contribution] = []
+        self.present: Mask = 0  # `.grad` is not None, though it may have been zeroed
         self.ever_written: Mask = 0
         self.cleared_unseen: Mask = 0  # through `.data`, as a sample showed
         self._left_by_step: dict[int, int] = {}  # digests
@@ -115,6 +126,8 @@ class Gradients:
             if not contribution.parameters & ~later:
                 self.live.remove(contribution)
             later |= contribution.parameters
+            if contribution.clipping is not None and optimizer not in contribution.used:
+                contribution.clipping.used = True
             contribution.used[optimizer] = step
             contribution.survived, contribution.identical = None, False
             contribution.added_to = contribution.edited = False
@@ -178,10 +191,7 @@ class Gradients:
 
 
 def union(contributions: list[Contribution]) -> Mask:
-    mask = 0
-    for contribution in contributions:
-        mask |= contribution.parameters
-    return mask
+    return either(contribution.parameters for contribution in contributions)
 
 
 def _continues(earlier: Contribution, new: Contribution) -> bool:

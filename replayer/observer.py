@@ -7,6 +7,8 @@ from .data import Drain
 from .gradients import BackwardPass, Contribution
 from .optimizers import Optimizer, PerSampleReuse, Update
 from .parameters import WeightSample
+from .schedules import Schedule
+from .state import ModeChange
 from .windows import Window
 
 
@@ -30,6 +32,12 @@ class Observer:
 
     def on_clear(self, cleared: list[Contribution], call: Call[Any] | None) -> None:
         """Gradients were dropped or zeroed, within this call if within any."""
+
+    def on_schedule(self, schedule: Schedule, call: Call[Any]) -> None:
+        """A scheduler's step returned or raised."""
+
+    def on_mode_change(self, change: ModeChange) -> None:
+        """`train` or `eval` was called."""
 
     def on_build(self, optimizer: Optimizer) -> None:
         """An optimizer was constructed."""

@@ -1,12 +1,15 @@
 """Where each optimizer stands, and what one of its updates consisted of."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..traces import definitions, events
 from .calls import Call, Moment
-from .catalog import Catalog, Mask
-from .gradients import Clipping, Contribution, union
+from .catalog import Catalog, Mask, either
+from .gradients import BackwardPass, Clipping, Contribution, union
+
+if TYPE_CHECKING:
+    from .schedules import Schedule
 
 # Where Opacus keeps a parameter's per-sample gradients and their clipped sum.
 PER_SAMPLE_STATE = frozenset({"grad_sample", "summed_grad"})
@@ -19,13 +22,17 @@ class Optimizer:
     id: int
     name: str
     settings: dict[str, Any]
+    is_torchs: bool = False  # of a class in torch.optim, and so known to do no more than it says
     built: Moment | None = None
     groups: list[Mask] = field(default_factory=list)
     parameters: Mask = 0
     wraps: tuple[int, ...] = ()
     alive: bool = True
     rates: tuple[float | None, ...] = ()
+    rate_changes: int = 0
+    schedule: "Schedule | None" = None  # the last that stepped
     state_entries: int = 0
+    state_at_start: int = 0  # entries, as its first step began
     loaded: Call[events.LoadOptimizerState] | None = None
     updates: int = 0
     last_step: Call[Any] | None = None
@@ -65,6 +72,11 @@ class Update:
     def parameters(self) -> Mask:
         return union(self.contributions)
 
+    @property
+    def sources(self) -> list[BackwardPass]:
+        """The passes behind its fresh contributions, oldest first."""
+        return list(dict.fromkeys(c.source for c in self.fresh if c.source is not None))
+
 
 @dataclass(eq=False)
 class PerSampleReuse:
@@ -91,7 +103,8 @@ class Optimizers:
         if id not in self._by_id:
             found = self._catalog.get(definitions.Optimizer, id)
             name = self._catalog.class_name(definitions.Optimizer, id)
-            self._by_id[id] = Optimizer(id, name, dict(found.settings) if found else {})
+            is_torchs = found is not None and found.type_name.startswith("torch.optim.")
+            self._by_id[id] = Optimizer(id, name, dict(found.settings) if found else {}, is_torchs)
         return self._by_id[id]
 
     def all(self) -> list[Optimizer]:
@@ -116,11 +129,11 @@ class Optimizers:
         if optimizer.alive:
             self._living[optimizer.id] = optimizer
             optimizer.groups = [self._catalog.mask(group) for group in holds.groups]
-            optimizer.parameters = _either(optimizer.groups)
+            optimizer.parameters = either(optimizer.groups)
             optimizer.wraps = holds.wraps
         else:
             self._living.pop(optimizer.id, None)
-        self.held = _either([living.parameters for living in self._living.values()])
+        self.held = either([living.parameters for living in self._living.values()])
         self.ever_held |= self.held
 
     def take_attachments(self, attachments: events.Attachments) -> None:
@@ -129,10 +142,3 @@ class Optimizers:
         optimizer.spent &= optimizer.per_sample
         optimizer.is_private |= bool(optimizer.per_sample)
         self.innermost(optimizer.id).is_private |= optimizer.is_private
-
-
-def _either(masks: list[Mask]) -> Mask:
-    union = 0
-    for mask in masks:
-        union |= mask
-    return union

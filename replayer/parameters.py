@@ -26,9 +26,10 @@ _NAMES_LISTED = 3
 
 @dataclass(frozen=True)
 class WeightSample:
-    """`changed` is since each parameter's last sample; `spoiled` were finite then and are not."""
+    """The `compared` were sampled before. Since then, some `changed`, and some were `spoiled`."""
 
     parameters: Mask
+    compared: Mask
     changed: Mask
     spoiled: Mask
 
@@ -39,6 +40,8 @@ class Parameters:
         self.trainable: Mask = 0
         self.in_modules: Mask = 0  # as of the last census
         self.loaded: Mask = 0
+        self.in_eval: Mask = 0
+        self.called: Mask = 0  # under a module that was called
         self.compared: Mask = 0  # sampled twice or more
         self.changed: Mask = 0  # between any two samples
         self.non_finite: Mask = 0
@@ -61,7 +64,7 @@ class Parameters:
         sampled, bad = mask_of(digests), mask_of(values.non_finite)
         known = mask_of(p for p in digests if p in self._digests)
         changed = mask_of(p for p, digest in digests.items() if self._digests.get(p) != digest)
-        sample = WeightSample(sampled, changed & known, bad & known & ~self.non_finite)
+        sample = WeightSample(sampled, known, changed & known, bad & known & ~self.non_finite)
         self._digests.update(digests)
         self.compared |= known
         self.changed |= sample.changed
@@ -78,6 +81,12 @@ class Parameters:
     def made_at(self, parameter: int) -> Stack:
         found = self.definition(parameter)
         return self._catalog.stack(found.stack) if found else ()
+
+    def is_copy(self, parameter: int) -> bool:
+        """Whether its model was deep-copied or unpickled."""
+        layout = self.layout(parameter)
+        module = self._catalog.get(definitions.Module, layout.module) if layout else None
+        return module is not None and module.copied
 
     def layout(self, parameter: int) -> definitions.Layout | None:
         """That of the outermost module that it is in, or last was."""

@@ -22,6 +22,7 @@ class Replay:
         self._observer = observer
         self._training = Training(state, observer)
         self._failures: dict[int, Failure] = {}
+        self._trained_from = -1  # the step of the last `train`
         self._step_failure: events.StepFailure | None = None
         self._handlers: dict[type, Callable[[Any], None]] = {
             **dict.fromkeys(get_args(events.CallEvent), self._begin_call),
@@ -93,6 +94,11 @@ class Replay:
             state.data.take_batch(call)
         elif isinstance(event, events.LoadWeights):
             state.parameters.loaded |= self._catalog.mask(event.parameters)
+        if isinstance(event, events.Forward):
+            contents = state.contents.get(event.module, 0)
+            state.parameters.called |= contents
+            if not event.training:
+                state.parameters.in_eval |= contents
         self._training.begin(call)
         self._observer.on_call(call)
         state.last[type(event)] = call
@@ -148,12 +154,19 @@ class Replay:
         self._state.contents[event.module] = self._catalog.mask(event.parameters)
 
     def _set_mode(self, event: events.SetMode) -> None:
+        state = self._state
         moment, parameters = self._seen(event.stack), self._catalog.mask(event.parameters)
-        self._state.mode_changes.append(
-            ModeChange(
-                moment.stack, moment.step, moment.order, event.module, parameters, event.training
-            )
+        change = ModeChange(
+            moment.stack, moment.step, moment.order, event.module, parameters, event.training
         )
+        if event.training:
+            state.parameters.in_eval &= ~parameters
+            state.returns_to_training += self._trained_from != state.step
+            self._trained_from = state.step
+        else:
+            state.parameters.in_eval |= parameters
+        state.mode_changes.append(change)
+        self._observer.on_mode_change(change)
 
     def _optimizer_built(self, event: events.OptimizerBuilt) -> None:
         optimizer = self._state.optimizers[event.optimizer]

@@ -12,6 +12,7 @@ from .ending import Ending
 from .gradients import BackwardPass, Clipping, Gradients
 from .optimizers import Optimizers
 from .parameters import Parameters
+from .schedules import Schedules
 from .windows import Window
 
 # How many recent clears, clips and mode changes are kept as evidence.
@@ -35,6 +36,7 @@ class State:
         self.counts: Counter[type] = Counter()  # of calls, by their event's type
         self.parameters = Parameters(catalog)
         self.optimizers = Optimizers(catalog)
+        self.schedules = Schedules(catalog)
         self.gradients = Gradients()
         self.data = Data()
         self.ending = Ending()
@@ -51,8 +53,10 @@ class State:
 
         self.contents: dict[int, Mask] = {}  # the parameters under each module that is called
         self.mode_changes: deque[ModeChange] = deque(maxlen=_RECENT)
+        self.returns_to_training = 0  # steps before which `train` was called
         self.clears: deque[Call[events.ZeroGrad]] = deque(maxlen=_RECENT)
         self.clippings: deque[Clipping] = deque(maxlen=_RECENT)
+        self.scaler_calls: deque[Call[events.ScalerCall]] = deque(maxlen=_RECENT)  # that returned
         self.last: dict[type, Call[Any]] = {}  # the latest call of each type
         self.last_backward: BackwardPass | None = None  # the latest that has ended
         self.backward_passes = 0
@@ -66,6 +70,17 @@ class State:
         """Whether the process did more than launch others or set up."""
         calls = self.counts.total() - self.counts[events.LoadWeights]
         return calls > 0 or self.data.sampler_passes > 0
+
+    @property
+    def finished(self) -> bool:
+        """Once the replay is over: whether the program ran to its end, and was not cut short."""
+        return self.ending.script_ended and not self.ending.failed
+
+    @property
+    def epochs(self) -> int:
+        """By the passes over a training loader or, with none, by the calls of `train`."""
+        passes = (loader.passes for loader in self.data.loaders.values() if loader.trains)
+        return max(passes, default=self.returns_to_training)
 
     def module_name(self, module: int) -> str:
         return self.catalog.class_name(definitions.Module, module)

@@ -73,6 +73,11 @@ class Training:
             state.clippings.append(clipping := Clipping(call, state.catalog.mask(event.parameters)))
             for contribution in state.gradients.split(clipping.parameters):
                 contribution.clipping = clipping
+        elif isinstance(event, events.SchedulerStep):
+            optimizer = state.optimizers[event.optimizer]
+            state.schedules.take_step(
+                call, optimizer, state.optimizers.updates, state.counts.total()
+            )
         elif isinstance(event, events.LoadOptimizerState) and event.entries:
             state.optimizers.innermost(event.optimizer).loaded = call
 
@@ -87,6 +92,8 @@ class Training:
             self._end_step(call)
         elif isinstance(event, events.ScalerCall) and call.failure is None:
             self._end_scaler_call(call)
+        elif isinstance(event, events.SchedulerStep):
+            self._observer.on_schedule(self._state.schedules.of(call), call)
         self._stepped.discard(call)
         self._found.pop(call, None)
 
@@ -143,6 +150,7 @@ class Training:
     def _gradients(self, event: events.Gradients) -> None:
         state = self._state
         written, removed = state.catalog.mask(event.written), state.catalog.mask(event.removed)
+        state.gradients.present = state.gradients.present & ~removed | written
         call = state.calls.innermost
         author = type(call.event) if event.by_call and call is not None else None
         if author is events.Step and call is not None:
@@ -189,6 +197,8 @@ class Training:
 
     def _end_scaler_call(self, call: Call[events.ScalerCall]) -> None:
         state, method = self._state, call.event.method
+        if call.enclosing(events.ScalerCall) is call:
+            state.scaler_calls.append(call)
         if method == "scale":
             self._unspent_scales += 1
             self._scaling = True
@@ -230,10 +240,19 @@ class Training:
         self._observer.on_update(update)
 
     def _rates(self, event: events.Rates) -> None:
-        self._state.optimizers[event.optimizer].rates = event.rates
+        optimizer, call = self._state.optimizers[event.optimizer], self._state.calls.innermost
+        if optimizer.rates:
+            optimizer.rate_changes += 1
+            if call is not None and isinstance(call.event, events.SchedulerStep):
+                self._state.schedules.of(call).changes_rate = True
+        optimizer.rates = event.rates
 
     def _optimizer_state(self, event: events.OptimizerState) -> None:
-        self._state.optimizers[event.optimizer].state_entries = event.entries
+        optimizer, call = self._state.optimizers[event.optimizer], self._state.calls.innermost
+        optimizer.state_entries = event.entries
+        step = call.event if call is not None and isinstance(call.event, events.Step) else None
+        if not optimizer.updates and (step is None or step.optimizer != optimizer.id):
+            optimizer.state_at_start = event.entries
 
 
 def _after(order: int, recent: Any, order_of: Callable[[Any], int]) -> list[Any]:

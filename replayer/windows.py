@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from ..traces import events, ops
 from .calls import Call, Failure, Moment
 from .catalog import Mask, mask_of
-from .gradients import BackwardPass
+from .gradients import BackwardPass, Clipping
 
 
 class Use(NamedTuple):
@@ -146,12 +146,21 @@ class Window:
     def note_freed(self, freed: ops.Free) -> None:
         self._freed.update(freed.storages)
 
-    def keeps_gradients_of(self, backward: BackwardPass) -> bool:
-        """Whether a gradient that this pass left, and no later one added to, outlived it."""
-        return any(
+    def reads_gradients_of(self, backward: BackwardPass, clipping: Clipping | None) -> bool:
+        """Whether the job's own code took anything from what this pass left, or kept it."""
+        readers = self.readers.get(backward, [])
+        clips = clipping is not None and not clipping.only_measures
+        if any(not _is_routine(op, clips) for op in readers):
+            return True
+        zeroed = any(op.name.strip("_").endswith("zero") for op in readers)
+        kept = (
             owner is backward and number not in self._freed
             for (_, number), owner in self._gradients.items()
         )
+        return not zeroed and any(kept)
+
+    def is_alive(self, tensor: ops.Tensor) -> bool:
+        return tensor.storage is not None and tensor.storage not in self._freed
 
     def failed_op(self, failure: Failure) -> Op | None:
         return next((op for op in reversed(self.ops) if op.failure is failure), None)
@@ -179,6 +188,13 @@ def _reach(start: Iterable[Op], upwards: bool) -> Iterator[Op]:
             if neighbour not in seen:
                 seen.add(neighbour)
                 pending.append(neighbour)
+
+
+def _is_routine(op: Op, clips: bool) -> bool:
+    """Whether it reads a gradient only to clear, unscale or clip it."""
+    if clips and any(site.module == "torch.nn.utils.clip_grad" for site in op.stack):
+        return True
+    return bool(op.within(events.ZeroGrad) or op.within(events.ScalerCall)) or op.name == "zero_"
 
 
 def _memory(tensor: ops.Tensor) -> tuple[str, int]:

@@ -53,6 +53,7 @@ class KnownOptimizer:
     outline: list[tuple[int, int, int]] = field(default_factory=list)
     parameters: list[int] = field(default_factory=list)
     holds: events.Holds | None = None
+    has_stepped: bool = False
     changes_gradients: bool = False
 
 
@@ -78,7 +79,7 @@ class Census:
         self.outdated = True
         self.generation = 0
         self._parameters: dict[int, _KnownParameter] = {}
-        self._next_parameter = 0
+        self.parameters_met = 0
         self._lists: dict[tuple[int, ...], list[int]] = {}
         self._loose: list[tuple[int, KnownModule, str, int]] = []
         self._dead_optimizers: list[int] = []
@@ -265,8 +266,8 @@ class Census:
     ) -> _KnownParameter:
         known = self._parameters.get(id(tensor))
         if known is None or not known.is_at(id(tensor)):
-            known = self._parameters[id(tensor)] = _KnownParameter(self._next_parameter)
-            self._next_parameter += 1
+            known = self._parameters[id(tensor)] = _KnownParameter(self.parameters_met)
+            self.parameters_met += 1
         known.module = module or known.module
         known.optimizer = optimizer or known.optimizer
         stack = 0

@@ -41,6 +41,15 @@ _MODE_SENSITIVE: dict[str, Callable[..., bool]] = {
 _COMPOSITE_KEYS = ("AutogradCPU", "AutogradCUDA")
 
 
+class _Inference(threading.local):
+    """Leaving inference mode restores the dispatch keys, so a window must not cross its edge.
+
+    `depth` counts the contexts that are open, whose ends the probe will therefore see.
+    """
+
+    depth = 0
+
+
 class WindowMode(TorchDispatchMode):
     """Pushed and popped directly, so that torch's Python code never learns of it."""
 
@@ -51,6 +60,8 @@ class WindowMode(TorchDispatchMode):
         self._observer = observer
         self._library: torch.library.Library | None = None
         self._retired_kernels: deque[Any] = deque(maxlen=256)
+        self.inference = _Inference()
+        self._entered_in_inference = False
         self.thread: int | None = None  # the one that it is pushed on
 
     @classmethod
@@ -61,12 +72,11 @@ class WindowMode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
-    @staticmethod
-    def may_enter() -> bool:
-        """Above another mode, its exit would pop ours. Leaving inference mode restores old keys."""
+    def may_enter(self) -> bool:
+        """Above another mode, its exit would pop ours."""
         return not (
             torch._C._len_torch_dispatch_stack()
-            or torch.is_inference_mode_enabled()
+            or (torch.is_inference_mode_enabled() and not self.inference.depth)
             or torch.autograd._profiler_enabled()
             or torch._C._is_tracing()
             or torch._C._are_functorch_transforms_active()
@@ -78,12 +88,13 @@ class WindowMode(TorchDispatchMode):
         self._guard_composites()
         torch._C._push_on_torch_dispatch_stack(self)
         self.thread = threading.get_ident()
+        self._entered_in_inference = torch.is_inference_mode_enabled()
 
     def leave(self) -> bool:
         """False if this is not the thread or the moment, as inside an op."""
         if self.thread is None:
             return True
-        if not self._is_on_top() or torch.is_inference_mode_enabled():
+        if not self._is_on_top() or torch.is_inference_mode_enabled() != self._entered_in_inference:
             return False
         torch._C._pop_torch_dispatch_stack(None)
         self.thread = None

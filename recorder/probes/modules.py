@@ -96,8 +96,8 @@ class _Modules:
         invocation.ignore_nested()
         yield
         self._mode_changes += 1
-        # Before the first event, this is only a model being set up; its forwards show the mode.
-        if invocation.error is None and self._job.ledger.is_open:
+        # Before the first event, `train` only confirms the mode that every module starts in.
+        if invocation.error is None and (self._job.ledger.is_open or not module.training):
             parameters = 0 if census.is_bare(module) else self._inspect(module).parameters
             module_id = self._census.module_id(module)
             training = bool(module.training)

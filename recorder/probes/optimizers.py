@@ -46,7 +46,6 @@ class _Optimizers:
         key = (parameters.ids[0] if parameters.ids else -1, len(parameters.ids))
         if key in self._held_before:
             self._rebuilt = known.id
-            self._track_weights(parameters)
         self._held_before.add(key)
         job.recorder.notify(job.optimizer_built, known)
 
@@ -62,6 +61,8 @@ class _Optimizers:
         closure = invocation.argument(1, "closure")
         closure = closure if callable(closure) else None
         if not _wraps(known):
+            if not known.has_stepped:
+                self._before_first_step(optimizer, known, parameters)
             job.rates.look(optimizer, known.id)
             job.gradients.sample_carried(parameters, stack)
             if closure is None or due:
@@ -103,6 +104,14 @@ class _Optimizers:
         self._job.gradients.look(parameters, (stack, self._census.optimizer(optimizer).id), by_call)
         self._job.gradients.look_at_attachments(optimizer, parameters)
         return parameters
+
+    def _before_first_step(
+        self, optimizer: Any, known: KnownOptimizer, parameters: Parameters
+    ) -> None:
+        known.has_stepped = True
+        self._job.ledger.emit(_state(optimizer, known))
+        if known.id == self._rebuilt:
+            self._track_weights(parameters)
 
     def _note_frozen(self, optimizer: Any, known: KnownOptimizer) -> None:
         """A step with no gradients is expected if its parameters were frozen a moment ago."""

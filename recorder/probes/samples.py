@@ -12,6 +12,7 @@ from .hooks import Probe
 from .job import Job
 
 _MOST_PARAMETERS = 4096
+_SAMPLES_OF_NEW_PARAMETERS = 3
 
 _LIBRARIES = (
     "torch",
@@ -33,6 +34,8 @@ class _Samples:
         self._backoff = Backoff()
         self._libraries: set[str] = set()
         self._trained = False
+        self._parameters_met = 0
+        self._extra_samples = 0
         self._alarms_before_step = 0
         self._alarms_after_step = 0
 
@@ -42,7 +45,10 @@ class _Samples:
         self._job.readings.collect()
         if not self._trained:
             self._trained = True
+            self._parameters_met = self._job.census.parameters_met
             self._sample()
+        elif not self._job.steps.updates and self._backoff.is_due("no update"):
+            self._sample_weights()  # the job may be updating them by hand
         # A non-finite loss or norm is followed by samples on both sides of the step.
         alarms = self._job.readings.alarms
         if type(call) is events.Step and alarms > self._alarms_before_step:
@@ -55,10 +61,21 @@ class _Samples:
         if is_due(job.steps.step):
             job.census.outdated = True  # some changes, such as freezing a layer, give no notice
             self._sample()
+        elif self._follows_new_parameters():
+            self._sample_weights()
         if job.readings.alarms > self._alarms_after_step:
             self._alarms_after_step = job.readings.alarms
             if self._backoff.is_due("after"):
                 self._sample_weights()
+
+    def _follows_new_parameters(self) -> bool:
+        """Samples after a few steps in a row show whether anything updates them."""
+        met = self._job.census.parameters_met
+        if met != self._parameters_met and self._backoff.is_due("new parameters"):
+            self._extra_samples = _SAMPLES_OF_NEW_PARAMETERS
+        self._parameters_met = met
+        self._extra_samples = max(-1, self._extra_samples - 1)
+        return self._extra_samples >= 0
 
     def at_exit(self) -> None:
         self.note_libraries()

@@ -1,5 +1,6 @@
 """Learning-rate schedulers."""
 
+import functools
 from typing import Any
 
 import torch
@@ -61,6 +62,10 @@ def _horizon(fields: dict[str, Any]) -> int:
     milestones = fields.get("milestones")
     lengths = [fields.get(name) for name in _HORIZONS]
     lengths += list(milestones) if isinstance(milestones, dict) else []
+    # transformers builds its schedules as partial functions.
+    for function in fields.get("lr_lambdas") or ():
+        if type(function) is functools.partial:
+            lengths.append(function.keywords.get("num_training_steps"))
     return max(objects.integer(length) or 0 for length in lengths)
 
 

@@ -109,6 +109,15 @@ class _Windows:
 
         return handler
 
+    def crossing_inference(self, inwards: int) -> Handler:
+        step_aside = self.stepping_aside("inference mode")
+
+        def handler(invocation: Invocation) -> Handling:
+            self._mode.inference.depth = max(0, self._mode.inference.depth + inwards)
+            yield from step_aside(invocation)
+
+        return handler
+
     def _is_routine(self, call: events.CallEvent) -> bool:
         """The quick way out, which nearly every call takes."""
         job = self._job
@@ -217,9 +226,10 @@ def install(job: Job, probe: Probe) -> None:
     probe.after_calls(windows.after_call)
     probe.at_fork(windows.forget)
     probe.at_exit(lambda: windows.close("the end of the program"))
+    probe.patch(torch.inference_mode, "__enter__", windows.crossing_inference(1))
+    probe.patch(torch.inference_mode, "__exit__", windows.crossing_inference(-1))
     for owner, name, reason in (
         (TorchDispatchMode, "__enter__", "another mode"),
-        (torch.inference_mode, "__enter__", "inference mode"),
         (torch.autograd.profiler.profile, "_start_trace", "the profiler"),
         (torch.cuda.CUDAGraph, "capture_begin", "CUDA graph capture"),
     ):

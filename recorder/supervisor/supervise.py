@@ -132,7 +132,7 @@ def _start_job(request: Request, journals: str) -> "subprocess.Popen[bytes]":
     try:
         # The job inherits every descriptor that the supervisor did; ours close on exec.
         return subprocess.Popen(
-            request.command, env=_environment(request, journals), close_fds=False
+            request.command, env=job_environment(request, journals), close_fds=False
         )
     except OSError as error:
         if program.endswith(".py"):
@@ -144,7 +144,7 @@ def _start_job(request: Request, journals: str) -> "subprocess.Popen[bytes]":
         raise TracerecError(f"cannot start {program}: {error.strerror}; {advice}") from None
 
 
-def _environment(request: Request, journals: str) -> dict[str, str]:
+def job_environment(request: Request, journals: str) -> dict[str, str]:
     msgpack = importlib.util.find_spec("msgpack")
     told = settings.Settings(
         journals=journals,

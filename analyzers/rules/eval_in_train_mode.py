@@ -1,0 +1,147 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ...replayer import forwards
+from ...replayer.calls import Call
+from ...replayer.catalog import Mask
+from ...replayer.data import Loader
+from ...replayer.forwards import Fate
+from ...replayer.optimizers import Update
+from ...replayer.windows import Window
+from ...traces import events
+from ..findings import Severity
+from ..rule import Clue, Diagnosis, Rule
+
+_MOST_LINES = 256
+
+
+@dataclass(eq=False)
+class _Line:
+    """The forwards from one line with dropout or batch norm active."""
+
+    first: Call[events.Forward]
+    contents: Mask
+    count: int = 0
+    passes: int = -1  # the backward passes before its latest call
+    loader: Loader | None = None  # of which it took several batches with no backward between
+    is_chosen: bool = False  # `train` was called for it
+    fate: Fate | None = None
+
+
+class EvalInTrainMode(Rule):
+    """A model under training is validated with dropout or batch norm active.
+
+    `torch.no_grad()` does not change the mode. Without `eval()`, dropout makes the score noisy and
+    worse, and batch norm takes the validation data into its running statistics, which are then
+    saved with the model.
+
+    ## Example
+
+    ```python
+    with torch.no_grad():
+        for x, y in validation_loader:
+            correct += (model(x).argmax(1) == y).sum()
+    ```
+
+    Use instead:
+
+    ```python
+    model.eval()
+    with torch.no_grad():
+        for x, y in validation_loader:
+            correct += (model(x).argmax(1) == y).sum()
+    model.train()
+    ```
+
+    ## Limits
+
+    A forward counts as validation if its output feeds no backward, and either it is compared with
+    labels or it runs over a loader that never trains. One that follows a `train()` of its own, as
+    in Monte Carlo dropout or recalibration, is left alone. Scoring the training batch gets a note.
+    """
+
+    id = "optimizer/eval-in-train-mode"
+    probes = ("optimizers", "backward", "modules", "loaders")
+    reads_gradients = False
+    needs_every_call = True
+
+    def prepare(self) -> None:
+        self._lines: dict[int, _Line] = {}
+        self._trained: Mask = 0
+        self._last_update = 0
+        self._training: dict[int, Call[events.Forward]] = {}  # by module
+
+    def on_update(self, update: Update) -> None:
+        self._trained |= update.optimizer.parameters
+        self._last_update = update.call.order
+
+    def on_call(self, call: Call[Any]) -> None:
+        state, event = self.state, call.event
+        if isinstance(event, events.Backward):
+            forward = state.last.get(events.Forward)
+            if forward is not None and forward.event.grad_enabled:
+                self._training[forward.event.module] = forward
+        if not isinstance(event, events.Forward) or not event.active:
+            return
+        if call.enclosing(events.Backward) or call.enclosing(events.Step):
+            return
+        if event.stack not in self._lines and len(self._lines) >= _MOST_LINES:
+            return
+        contents = state.contents.get(event.module, 0)
+        line = self._lines.setdefault(event.stack, _Line(call, contents))
+        line.count += 1
+        loader = state.data.last_loader
+        if line.passes == state.backward_passes and loader is not None and loader.position > 1:
+            batch = state.last.get(events.Batch)
+            line.loader = (
+                loader if batch and batch.order > state.last[events.Forward].order else line.loader
+            )
+        line.passes = state.backward_passes
+        change = next((c for c in reversed(state.mode_changes) if c.training), None)
+        if change is not None and change.order > self._last_update > 0:
+            line.is_chosen = True
+
+    def on_window(self, window: Window) -> None:
+        for call, fate in forwards.fates(window).items():
+            if (line := self._lines.get(call.event.stack)) is not None:
+                line.fate = max(fate, line.fate or fate)
+
+    def conclude(self) -> Iterator[Diagnosis]:
+        for line in self._lines.values():
+            training = self._training.get(line.first.event.module)
+            if line.is_chosen or not line.contents & self._trained:
+                continue
+            if line.first.event.grad_enabled and (
+                training is None or training.event.stack == line.first.event.stack
+            ):
+                continue
+            held_out = line.loader is not None and not line.loader.trains
+            unseen = line.fate is None and not line.first.event.grad_enabled
+            if line.fate is Fate.SCORED or (held_out and (line.fate is Fate.READ or unseen)):
+                yield self._describe(line, training, Severity.WARNING)
+            elif line.fate is Fate.SCORED_ON_TRAINING_INPUT:
+                yield self._describe(line, training, Severity.NOTE)
+
+    def _describe(
+        self, line: _Line, training: Call[events.Forward] | None, severity: Severity
+    ) -> Diagnosis:
+        name = self.state.module_name(line.first.event.module)
+        what = (
+            "its output was scored against labels"
+            if line.loader is None
+            else "it ran over a loader"
+        )
+        clues = [Clue(training, f"{name} trains here, in training mode")] if training else []
+        clues += [
+            Clue(line.first, "it ran again with dropout or batch norm still active"),
+            Clue(line.first, f"{what}, and no backward used it"),
+        ]
+        return Diagnosis(
+            severity,
+            f"{name} is evaluated in training mode, with dropout or batch norm active",
+            line.first,
+            clues,
+            "call model.eval() before evaluating, and model.train() after",
+            count=line.count,
+        )

@@ -1,0 +1,18 @@
+import pytest
+from harness.studio import Studio
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def studio(tmp_path_factory):
+    with Studio(tmp_path_factory.mktemp("journals")) as recording:
+        yield recording
+
+
+@pytest.fixture(scope="session")
+def bare():
+    with Studio() as unrecorded:
+        yield unrecorded

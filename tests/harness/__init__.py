@@ -1,0 +1,1 @@
+"""What the tests record and run programs with."""

@@ -1,0 +1,37 @@
+"""Imports torch once, then runs each program that it is sent in a fork of itself.
+
+A program is a line of JSON: a file, the function in it to call (or null), and a working folder.
+"""
+
+import json
+import multiprocessing
+import os
+import runpy
+import sys
+
+import pytest  # noqa: F401  (test files import it)
+import torch
+import torch._dynamo
+
+
+def run(path, function, folder):
+    os.chdir(folder)
+    for descriptor, name in ((1, "stdout"), (2, "stderr")):
+        os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
+    torch.manual_seed(0)
+    names = runpy.run_path(path, run_name="__main__" if function is None else "program")
+    if function is not None:
+        getattr(names[function], "program", names[function])()
+
+
+def main():
+    torch.set_num_threads(1)
+    for line in sys.stdin:
+        child = multiprocessing.get_context("fork").Process(target=run, args=json.loads(line))
+        child.start()
+        child.join()
+        print(child.exitcode, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""Small models and data for the tests' programs."""
+
+from collections import OrderedDict
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def mlp(inputs=4, outputs=1, dropout=0.0, norm=False):
+    layers = OrderedDict(body=nn.Linear(inputs, 8), act=nn.Tanh())
+    if norm:
+        layers["norm"] = nn.BatchNorm1d(8)
+    if dropout:
+        layers["drop"] = nn.Dropout(dropout)
+    layers["head"] = nn.Linear(8, outputs)
+    return nn.Sequential(layers)
+
+
+def deep(layers=40):
+    """Enough parameters for the recorder to go by witnesses."""
+    return nn.Sequential(*[nn.Linear(4, 4) for _ in range(layers)], nn.Linear(4, 1))
+
+
+def sgd(model, lr=0.05, **options):
+    return torch.optim.SGD(model.parameters(), lr=lr, **options)
+
+
+def adam(model, lr=0.01, **options):
+    return torch.optim.Adam(model.parameters(), lr=lr, **options)
+
+
+def trainable(make_optimizer=sgd, **options):
+    model = mlp(**options)
+    return model, make_optimizer(model)
+
+
+def batch(rows=8):
+    x = torch.randn(rows, 4)
+    return x, x.sum(1, keepdim=True)
+
+
+def batches(count=12):
+    return [batch() for _ in range(count)]
+
+
+def loader(count=6, **options):
+    return DataLoader(TensorDataset(*batch(8 * count)), batch_size=8, **options)
+
+
+mse = nn.functional.mse_loss
+
+
+def clip(model, limit=0.1):
+    return nn.utils.clip_grad_norm_(model.parameters(), limit)
+
+
+def fit(model, optimizer, data=None):
+    """A correct loop, for programs whose point lies elsewhere."""
+    for x, y in batches(6) if data is None else data:
+        optimizer.zero_grad()
+        mse(model(x), y).backward()
+        optimizer.step()

@@ -1,0 +1,199 @@
+import copy
+
+import torch
+from harness.models import adam, batch, batches, fit, loader, mlp, mse, trainable
+from harness.verdicts import finds, notes, passes
+from torch import nn
+
+TRAIN_IN_EVAL = "optimizer/train-in-eval-mode"
+EVAL_IN_TRAIN = "optimizer/eval-in-train-mode"
+
+
+@torch.no_grad()
+def score(model):
+    x, y = batch()
+    return mse(model(x), y).item()
+
+
+@finds(TRAIN_IN_EVAL, "eval()", count=18, step=6)
+def test_train_is_called_only_once():
+    model, optimizer = trainable(dropout=0.5)
+    model.train()
+    for _ in range(4):
+        fit(model, optimizer)
+        model.eval()  # here
+        score(model)
+
+
+@finds(TRAIN_IN_EVAL)
+def test_one_part_is_left_in_eval_mode_after_a_probe():
+    encoder, head = mlp(outputs=4, norm=True), mlp(dropout=0.2)
+    model = nn.Sequential(encoder, head)
+    optimizer = adam(model)
+    for step, (x, y) in enumerate(batches(20)):
+        fit(model, optimizer, [(x, y)])
+        if step == 9:
+            encoder.eval()  # here
+            with torch.inference_mode():
+                encoder(x)
+
+
+@finds(TRAIN_IN_EVAL)
+def test_validation_with_gradients_enabled():
+    model, optimizer = trainable(norm=True)
+    for _ in range(3):
+        fit(model, optimizer)
+        model.eval()  # here
+        for x, y in batches(2):
+            mse(model(x), y).item()
+
+
+@passes(TRAIN_IN_EVAL)
+def test_backbone_kept_in_eval_mode():
+    model = nn.Sequential(mlp(outputs=4, norm=True), mlp(dropout=0.2))
+    optimizer = adam(model)
+    for _ in range(3):
+        model.train()
+        model[0].eval()
+        fit(model, optimizer)
+        model.eval()
+        score(model)
+
+
+@passes(TRAIN_IN_EVAL)
+def test_batch_norm_is_frozen_for_the_last_epochs():
+    model, optimizer = trainable(norm=True)
+    for epoch in range(6):
+        model.train()
+        if epoch >= 3:
+            model.norm.eval()
+        fit(model, optimizer)
+        model.eval()
+        score(model)
+
+
+@passes(TRAIN_IN_EVAL)
+def test_dropout_is_switched_off_for_a_last_phase():
+    model, optimizer = trainable(dropout=0.5)
+    for epoch in range(6):
+        model.train(epoch < 3)
+        fit(model, optimizer)
+        model.eval()
+        score(model)
+
+
+@passes(TRAIN_IN_EVAL)
+def test_mode_makes_no_difference():
+    model, optimizer = trainable()
+    for _ in range(3):
+        fit(model, optimizer)
+        model.eval()
+        score(model)
+
+
+@finds(EVAL_IN_TRAIN, "scored")
+def test_scored_without_eval():
+    model, optimizer = trainable(dropout=0.5)
+    held_out, labels = batch()
+    for _ in range(3):
+        model.train()
+        fit(model, optimizer)
+        with torch.no_grad():
+            output = model(held_out)  # here
+        (output - labels).abs().mean().item()
+
+
+@finds(EVAL_IN_TRAIN, "loader")
+def test_predictions_gathered_over_a_loader():
+    model, optimizer = trainable(norm=True)
+    training, validation = loader(), loader(3)
+    for _ in range(3):
+        fit(model, optimizer, training)
+        with torch.no_grad():
+            torch.cat([model(x) for x, _ in validation]).numpy()  # here
+
+
+@finds(EVAL_IN_TRAIN)
+def test_final_test_under_inference_mode():
+    model, optimizer = trainable(dropout=0.5)
+    x, y = batch()
+    fit(model, optimizer)
+    with torch.inference_mode():
+        ((model(x) > 0) == (y > 0)).float().mean().item()  # here
+
+
+@finds(EVAL_IN_TRAIN)
+def test_full_batch_validation_with_gradients_enabled():
+    model, optimizer = trainable(dropout=0.5)
+    data, (x, y) = batches(1), batch()
+    for _ in range(8):
+        fit(model, optimizer, data)
+        mse(model(x), y).item()  # here
+
+
+@notes(EVAL_IN_TRAIN)
+def test_training_batch_is_scored_again():
+    model, optimizer = trainable(dropout=0.5)
+    for x, y in batches():
+        fit(model, optimizer, [(x, y)])
+        with torch.no_grad():
+            mse(model(x), y).item()  # here
+
+
+@passes(EVAL_IN_TRAIN)
+def test_mean_teacher():
+    student, optimizer = trainable(dropout=0.3)
+    teacher = copy.deepcopy(student).requires_grad_(False)
+    for x, y in loader():
+        with torch.no_grad():
+            target = teacher(x)
+        fit(student, optimizer, [(x, (y + target) / 2)])
+        score(teacher)
+
+
+@passes(EVAL_IN_TRAIN)
+def test_fakes_and_targets_inside_a_step():
+    generator, critic = mlp(outputs=4, norm=True), mlp(dropout=0.3)
+    for_generator, for_critic = adam(generator), adam(critic)
+    for x, y in loader(12):
+        with torch.no_grad():
+            fake = generator(torch.randn(8, 4))
+            target = y + 0.9 * critic(x.roll(1, 0))
+        for_critic.zero_grad()
+        (critic(fake).mean() + mse(critic(x), target)).backward()
+        for_critic.step()
+        for_generator.zero_grad()
+        (-critic(generator(torch.randn(8, 4))).mean()).backward()
+        for_generator.step()
+    with torch.no_grad():
+        generator(torch.randn(8, 4)).mean().item()
+
+
+@passes(EVAL_IN_TRAIN)
+def test_statistics_are_recalibrated():
+    model, optimizer = trainable(norm=True)
+    fit(model, optimizer, loader())
+    torch.optim.swa_utils.update_bn(loader(), model)
+    with torch.no_grad():
+        for x, _ in loader():
+            model(x)
+
+
+@passes(EVAL_IN_TRAIN)
+def test_monte_carlo_dropout():
+    model, optimizer = trainable(dropout=0.5)
+    fit(model, optimizer)
+    model.eval()
+    model.drop.train()
+    for _ in range(5):
+        score(model)
+
+
+@passes(EVAL_IN_TRAIN)
+def test_an_agent_acts_between_updates():
+    model, optimizer = trainable(dropout=0.1)
+    for x, y in batches():
+        for row in x:
+            with torch.no_grad():
+                model(row).argmax().item()
+        fit(model, optimizer, [(x, y)])
