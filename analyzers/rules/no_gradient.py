@@ -197,8 +197,8 @@ class NoGradient(Rule):
 
 
 def _checkpoint_call(cut: Cut) -> Stack:
-    """The stack of the reentrant checkpoint that ran the op, if one did and the forward trained."""
+    """The stack of the reentrant checkpoint that ran the op, if one did."""
     stack = cut.op.stack
     inside = [depth for depth, site in enumerate(stack) if site.module == _CHECKPOINT]
-    is_cause = inside and cut.kind is Kind.NO_GRAD and cut_words.place(cut) is cut.op
+    is_cause = inside and cut.kind is Kind.NO_GRAD
     return stack[inside[0] :] if is_cause else ()

@@ -61,7 +61,9 @@ def _check_finding(program, take, finding, mentions):
     marked = [number for number, line in enumerate(lines, first) if line.endswith("# here\n")]
     assert program.__code__.co_filename.endswith(finding.location.file), render(take.report)
     assert finding.location.line in marked, render(take.report)
-    said = " ".join([finding.message, *(evidence.note for evidence in finding.evidence)])
+    said = " ".join(
+        [finding.message, finding.fix, *(evidence.note for evidence in finding.evidence)]
+    )
     assert [word for word in mentions if word not in said] == [], render(take.report)
 
 

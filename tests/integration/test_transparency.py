@@ -1,0 +1,151 @@
+"""A recorded program prints what a bare one does: weights, random state and all."""
+
+import copy
+import gc
+import pickle
+import random
+import weakref
+
+import pytest
+import torch
+from harness.models import adam, batch, batches, deep, fit, loader, mlp, mse, trainable
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+def show(model):
+    print([tensor.tolist() for tensor in model.state_dict().values()], torch.rand(()).item())
+
+
+def train(model, loss_of, **options):
+    optimizer = adam(model, **options)
+    for x, y in batches(6):
+        optimizer.zero_grad()
+        loss_of(x, y).backward()
+        optimizer.step()
+    show(model)
+
+
+def mode_sensitive_functions():
+    model = mlp(outputs=4)
+
+    def loss_of(x, y):
+        output, square = model(x), x.T @ x
+        spectrum = torch.linalg.svdvals(square).sum() + torch.linalg.eigvalsh(square).sum()
+        broadcast = output.view(2, 4, 4) @ model.head.weight[None, :, :4]
+        return output.prod(1).sum() * spectrum + broadcast.sum() * torch.linalg.matrix_norm(x, 2)
+
+    train(model, loss_of)
+
+
+def attention_recurrence_and_convolution():
+    layers = nn.TransformerEncoderLayer(4, 2, 8), nn.LSTM(4, 4), nn.Conv1d(8, 8, 3)
+    model = nn.ModuleList(layers)
+    train(model, lambda x, y: model[2](model[1](model[0](x))[0]).sum(), foreach=True)
+
+
+def autocast_and_checkpointing():
+    model = nn.ModuleList([mlp(outputs=4, dropout=0.3) for _ in range(2)])
+
+    def loss_of(x, y):
+        with torch.autocast("cpu"):
+            hidden = checkpoint(model[0], x, use_reentrant=False)
+            return checkpoint(model[1], hidden, use_reentrant=True).float().square().mean()
+
+    train(model, loss_of, fused=True)
+
+
+def function_transforms():
+    model = deep()
+    train(model, lambda x, y: torch.func.vmap(torch.func.jacrev(model))(x).sum() + model(x).sum())
+
+
+def inference_mode_between_epochs():
+    model, optimizer = trainable(dropout=0.2, norm=True)
+    for _ in range(3):
+        fit(model.train(), optimizer)
+        with torch.inference_mode():
+            print([model.eval()(x).tolist() for x, _ in batches(3)])
+    show(model)
+
+
+def loader_workers():
+    random.seed(0)
+    model, optimizer = trainable()
+    fit(model, optimizer, loader(shuffle=True, num_workers=2))
+    show(model)
+    print(random.random())
+
+
+def pickles_and_copies():
+    model, optimizer = trainable(adam)
+    data = loader()
+    fit(model, optimizer, data)
+    pickled = pickle.dumps((model, optimizer, data))
+    print(len(pickled) // 100, b"tracerec" in pickled)
+    show(copy.deepcopy(pickle.loads(pickled))[0])
+    torch.utils.swap_tensors(model.head.bias, nn.Parameter(torch.ones(1)))
+    print(torch.jit.script(model)(batch()[0]).tolist())
+    show(model)
+
+
+def lifetimes():
+    gc.disable()
+    model, optimizer = trainable()
+    for x, y in batches(3):
+        output = model(x)
+        mse(output, y).backward()
+        optimizer.step()
+        references = [weakref.ref(output), weakref.ref(model.head.weight.grad)]
+        optimizer.zero_grad()
+        del output
+        print([reference() is None for reference in references])
+    references = [weakref.ref(model), weakref.ref(optimizer)]
+    del model, optimizer
+    print([reference() is None for reference in references])
+
+
+def compilation():
+    from torch._dynamo.utils import counters
+
+    def backend(graph, inputs):
+        print("graph of", len(graph.graph.nodes))
+        return graph
+
+    model, optimizer = trainable(adam, dropout=0.1)
+    fit(torch.compile(model, backend=backend, fullgraph=True), optimizer)
+    torch.compile(fit, backend=backend)(model, optimizer, batches(3))
+    print(sum(counters["graph_break"].values()))
+    show(model)
+
+
+def profiler():
+    model, optimizer = trainable()
+    fit(model, optimizer, batches(1))
+    with torch.profiler.profile() as profile:
+        fit(model, optimizer, batches(2))
+    print(sorted((event.key, event.count) for event in profile.key_averages()))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        mode_sensitive_functions,
+        attention_recurrence_and_convolution,
+        autocast_and_checkpointing,
+        function_transforms,
+        inference_mode_between_epochs,
+        loader_workers,
+        pickles_and_copies,
+        lifetimes,
+        compilation,
+        profiler,
+    ],
+)
+def test_recording_changes_nothing(studio, bare, tmp_path, program):
+    expected, take = bare.call(program, tmp_path / "bare"), studio.call(program, tmp_path)
+    assert (expected.status, take.status) == (0, 0), expected.stderr + take.stderr
+    assert take.stdout == expected.stdout != ""
+    assert "tracerec:" not in take.stderr
+    assert take.report.steps >= 3
+    assert not take.alarms

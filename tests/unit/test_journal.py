@@ -1,0 +1,40 @@
+import stat
+
+from hypothesis import given
+from hypothesis import strategies as st
+from tracerec.recorder.journal import Journal, Ring
+from tracerec.recorder.ledger import Ledger
+from tracerec.traces import codec, events
+
+
+@given(st.lists(st.binary(min_size=1, max_size=20) | st.none()))
+def test_a_ring_gives_back_exactly_what_it_accepted(actions):
+    ring = Ring(memoryview(bytearray(32)), memoryview(bytearray(16)).cast("Q"), 0, 1)
+    waiting = b""
+    for rows in [*actions, None]:
+        if rows is None:
+            assert ring.drain() == waiting
+            waiting = b""
+        else:
+            fits = len(waiting) + len(rows) <= 32
+            assert ring.append(rows) == fits
+            waiting += rows if fits else b""
+
+
+def test_a_full_journal_drops_events_and_records_one_gap(tmp_path):
+    ledger = Ledger(str(tmp_path))
+    for _ in range(100):
+        ledger.emit(events.ProbeOff("probe", "x" * 100_000))
+    journal = Journal(next(tmp_path.glob("*.journal")))
+    assert journal.dropping
+    assert len(journal.events.drain()) < 100 * 100_000
+    ledger.emit(events.StepEnd(1))
+    kinds = [type(record) for _, record in codec.decode(journal.events.drain())]
+    assert [kind for kind in kinds if kind in (events.Gap, events.StepEnd)] == [
+        events.Gap,
+        events.StepEnd,
+    ]
+
+
+def test_a_journal_is_private(tmp_path):
+    assert stat.S_IMODE(Journal.create(str(tmp_path)).path.stat().st_mode) == 0o600
