@@ -67,6 +67,7 @@ class Contribution:
     edited: bool = False
     clipping: Clipping | None = None
     unscaled_by: Call[events.ScalerCall] | None = None
+    unscaled_again_by: Call[events.ScalerCall] | None = None
     # `.data` can clear a gradient unseen. Since the first use, has every sample found it there, and
     # was one taken at every backward and step? None until there has been one of those.
     survived: bool | None = None

@@ -71,6 +71,7 @@ class Training:
             state.clears.append(call)
         elif isinstance(event, events.Clip):
             state.clippings.append(clipping := Clipping(call, state.catalog.mask(event.parameters)))
+            state.gradients.forget_used_sample(clipping.parameters)
             for contribution in state.gradients.split(clipping.parameters):
                 contribution.clipping = clipping
         elif isinstance(event, events.SchedulerStep):
@@ -207,7 +208,10 @@ class Training:
         elif method == "unscale_":
             parameters = state.optimizers[call.event.optimizer].parameters
             for contribution in state.gradients.split(parameters):
-                contribution.unscaled_by = contribution.unscaled_by or call
+                if contribution.unscaled_by is None:
+                    contribution.unscaled_by = call
+                else:
+                    contribution.unscaled_again_by = call
         elif method == "step" and call.event.optimizer and call not in self._stepped:
             optimizer = state.optimizers.innermost(call.event.optimizer)
             self._update(optimizer, call, self._use(optimizer, call), skipped=True)

@@ -16,6 +16,7 @@ from ..rule import Clue, Diagnosis, Rule
 # A job that skips bad batches drops some gradients too. A fault drops them before most updates.
 _FEWEST = 3
 _SHARE_OF_UPDATES = 0.8
+_SHARE_STARVED = 0.5
 
 # Too many passes for a warm-up, and too many updates in a row for a streak of bad batches.
 _MANY = 8
@@ -41,6 +42,7 @@ class _Line:
     since_update: int = 0
     updates: int = 0
     harmed: int = 0  # updates that followed a drop
+    starved: int = 0  # of those, the ones that found nothing at all
     streak: tuple[int, int] = (0, 0)  # so many updates in a row, each after so many drops
     sustained: bool = False
     witness: Update | None = None  # the first that was harmed
@@ -128,6 +130,7 @@ class DiscardedGradient(Rule):
             line.streak = (line.streak[0] + 1 if drops == line.streak[1] else 1, drops)
             if drops:
                 line.harmed += 1
+                line.starved += not update.contributions
                 line.witness = line.witness or update
                 line.sustained |= line.streak[0] >= _MANY
                 line.plain &= all(_comes_from(c, stack) for c in update.contributions)
@@ -205,7 +208,12 @@ class DiscardedGradient(Rule):
         enough = line.harmed >= _FEWEST or (self.state.finished and line.dropped >= _MANY)
         # With one update, only a loop that left its step outside can be told from a warm-up.
         enough &= line.harmed > 1 or (line.plain and line.optimizer.updates == 1)
-        if line.sustained or (enough and line.harmed >= _SHARE_OF_UPDATES * line.updates):
+        starves = line.starved >= max(_MANY, _SHARE_STARVED * line.updates)
+        if (
+            line.sustained
+            or starves
+            or (enough and line.harmed >= _SHARE_OF_UPDATES * line.updates)
+        ):
             is_sure = line.plain or line.optimizer.is_torchs
             return self._describe(line, Severity.WARNING if is_sure else Severity.NOTE)
         if line.plain and line.harmed >= _FEWEST and line.at_boundaries:

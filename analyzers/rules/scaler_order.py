@@ -101,6 +101,13 @@ class ScalerOrder(Rule):
                 message = "unscale_ ran before the last backward, whose gradients stay scaled"
                 fix = "call unscale_ once, after the last backward and before the step"
                 return _error(message, early, clues, fix, contribution)
+        if source.scaled and (again := contribution.unscaled_again_by) and contribution.unscaled_by:
+            between = [c for c in self.state.scaler_calls if c.event.method == "update"][-1:]
+            clues = [wrote, Clue(contribution.unscaled_by, "unscale_ divided them")]
+            clues += [Clue(call, "update() made the scaler forget that") for call in between]
+            clues.append(Clue(again, "they were divided again"))
+            message = "gradients were unscaled twice, which shrinks them away"
+            return _error(message, between[0] if between else again, clues, _ORDER, contribution)
         if source.scaled is False and (update.through_scaler or contribution.unscaled_by):
             clues = [
                 Clue(source.call, "backward ran on a loss that was not scaled"),

@@ -1,5 +1,6 @@
 from ...replayer.gradients import Contribution, union
 from ...replayer.optimizers import PerSampleReuse, Update
+from ...traces import events
 from .. import failures, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule
@@ -50,7 +51,13 @@ class StaleGradient(Rule):
         key = (update.call.event.stack, "gradients")
         if all(c.edited for c in reused) and not any(c.survived for c in reused):
             return
-        proven = [c for c in reused if c.survived and (c.added_to or c.identical)]
+        # With no backward of any kind since the last step, there was nothing to refill them from.
+        last = self.state.last.get(events.Backward)
+        is_dry = (
+            last is not None and update.previous is not None and last.order < update.previous.order
+        )
+        unrenewed = [c for c in reused if is_dry and c.source is not None and not update.fresh]
+        proven = [c for c in reused if c.survived and (c.added_to or c.identical or c in unrenewed)]
         if not self.seen_again(key) and proven:
             self.report(key, self._describe(update, proven))
 

@@ -130,8 +130,8 @@ class StepWithoutGradient(Rule):
         if not state.finished or first is not record.streak_start or first.backward_passes:
             return None
         unused = [c.source for c in state.gradients.on(optimizer.parameters) if not c.used]
-        last = unused[-1] if unused else None
-        if last is None or last.served or first.call.event.stack not in record.fed_lines:
+        last = next((source for source in reversed(unused) if source and not source.served), None)
+        if last is None or first.call.event.stack not in record.fed_lines:
             return None
         clues = [
             Clue(first.call, f"{step} ran before any backward, and found no gradient"),

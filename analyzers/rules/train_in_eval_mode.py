@@ -117,14 +117,19 @@ class TrainInEvalMode(Rule):
             model.lapses += model.lapse is not None and model.lapse.is_whole
             if model.lapse is None:
                 model.active = forward
+            elif model.lapses >= _FEWEST_LAPSES and self._is_unmeant(model, model.lapse, calls):
+                self._report(model.lapse, updates=1)
         elif model.lapse.is_reported:
             self.seen_again(model.lapse.change.stack)
         elif self._is_unmeant(model, model.lapse, calls):
-            model.lapse.is_reported = True
-            if not self.seen_again(model.lapse.change.stack, times=2):
-                self.report(model.lapse.change.stack, self._describe(model.lapse))
+            self._report(model.lapse, updates=2)
         elif not model.lapse.is_whole:
             model.active, model.lapse = forward, None  # some layers were frozen on purpose
+
+    def _report(self, lapse: _Lapse, updates: int) -> None:
+        lapse.is_reported = True
+        if not self.seen_again(lapse.change.stack, updates):
+            self.report(lapse.change.stack, self._describe(lapse, updates))
 
     def _begin_lapse(self, trained: _Forward, forward: _Forward, update: Update) -> _Lapse | None:
         contents = self.state.contents.get(forward.event.module, 0)
@@ -151,7 +156,7 @@ class TrainInEvalMode(Rule):
             return False
         return all(call.event.stack != after.event.stack for call in calls)
 
-    def _describe(self, lapse: _Lapse) -> Diagnosis:
+    def _describe(self, lapse: _Lapse, updates: int) -> Diagnosis:
         name = self.state.module_name(lapse.first.event.module)
         layers = words.plural(lapse.trained.event.active, "layer")
         at = _eval_call(lapse.change)
@@ -171,7 +176,7 @@ class TrainInEvalMode(Rule):
             at,
             clues,
             "call model.train() after validation, or before each training step",
-            count=2,
+            count=updates,
         )
 
 
