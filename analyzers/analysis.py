@@ -12,7 +12,7 @@ from . import rules
 from .findings import Evidence, Finding, Report, Severity
 from .locations import UNKNOWN, Locator
 from .panel import Panel
-from .rule import Clue, Diagnosis
+from .rule import Clue, Diagnosis, RunRule
 from .rules.crashed import Crashed
 
 # Of the ranks that failed because another did, so many are shown.
@@ -32,6 +32,15 @@ class _Checks:
                 self.applied.add(rule)
             else:
                 self.idle.setdefault(rule, reason)
+
+    def add_run_rule(self, rule: RunRule) -> None:
+        ranks = [process for process in rule.run.processes if process.rank is not None]
+        if reason := rule.nothing_to_check():
+            self.idle[rule.id] = reason
+        elif all(process.saw(*rule.probes) for process in ranks):
+            self.applied.add(rule.id)
+        else:
+            self.blind[rule.id] = "on some rank a probe was off, or part of the trace is missing"
 
     def why_not(self, rule: str) -> str | None:
         if rule in self.blind or rule in self.applied:
@@ -55,6 +64,16 @@ def analyze(trace: Trace, user_code: Sequence[str] = ()) -> Report:
             finding = merger.add(rule.id, diagnosis, process)
             if _explains_ending(diagnosis, process):
                 explained[process] = finding
+
+    run.refuse_strangers()
+    for rule_type in rules.RUN_RULES:
+        run_rule = rule_type(run, explained)
+        checks.add_run_rule(run_rule)
+        for process, diagnosis in list(run_rule.judge()):
+            involved = [process, *diagnosis.involves]
+            if not merger.has_alarm(run_rule.follows, involved):
+                finding = merger.add(run_rule.id, diagnosis, process)
+                explained |= dict.fromkeys(involved if diagnosis.explains_death else (), finding)
 
     for crash in Crashed(run, set(explained)).crashes():
         finding = explained.get(crash.process) or merger.add(
@@ -90,6 +109,13 @@ def _explains_ending(diagnosis: Diagnosis, process: Process) -> bool:
     )
 
 
+def _rank_of(process: Process) -> int:
+    """A loader's worker goes by the rank that it serves."""
+    inherited = process.variable("RANK") or ""
+    is_number = inherited.isdecimal() and len(inherited) < 10
+    return process.rank if process.rank is not None else int(inherited) if is_number else 0
+
+
 class _Merger:
     """One finding for each rule and line, however many ranks and call paths lead there."""
 
@@ -100,7 +126,7 @@ class _Merger:
         self._failing: set[tuple[str, str, int]] = set()
 
     def add(self, rule: str, diagnosis: Diagnosis, process: Process) -> Finding:
-        rank = process.rank or 0
+        rank = _rank_of(process)
         stacks = (moment.stack for moment in (diagnosis.at, *(c.moment for c in diagnosis.clues)))
         location = next((self._locator.line(stack) for stack in stacks if stack), UNKNOWN)
         key = (rule, location.file, location.line)
@@ -130,16 +156,25 @@ class _Merger:
             finding.evidence = new.evidence
         if fails:
             self._failing.add(key)
-        finding.ranks = sorted({*finding.ranks, rank})
+        finding.ranks = sorted({*finding.ranks, rank, *map(_rank_of, diagnosis.involves)})
         finding.step, finding.count = min(finding.step, new.step), max(finding.count, count)
         return finding
+
+    def has_alarm(self, rules: Sequence[str], processes: list[Process]) -> bool:
+        ranks = set(map(_rank_of, processes))
+        return any(
+            finding.rule in rules
+            and finding.severity is not Severity.NOTE
+            and ranks & {*finding.ranks}
+            for finding in self._findings.values()
+        )
 
     def add_consequences(self, finding: Finding, consequences: list[tuple[Process, Clue]]) -> None:
         shown = [pair for pair in consequences if pair[1].moment.stack][:_CONSEQUENCES_SHOWN]
         for number, (process, clue) in enumerate(shown, 1):
             if number == len(shown) and (others := len(consequences) - len(shown)):
                 clue = clue._replace(note=f"{clue.note}; {others} more failed after it")
-            finding.evidence.append(self._evidence(clue, process.rank or 0))
+            finding.evidence.append(self._evidence(clue, _rank_of(process)))
 
     def findings(self) -> list[Finding]:
         """Root causes first."""
@@ -152,6 +187,7 @@ class _Merger:
 
     def _evidence(self, clue: Clue, rank: int) -> Evidence:
         stack, note = clue.moment.stack, clue.note
+        rank = rank if clue.process is None else _rank_of(clue.process)
         if library := self._locator.library(stack):
             note += f" (in {library.file}:{library.line})"
         return Evidence(self._locator.line(stack), rank, clue.moment.step, note)

@@ -3,6 +3,7 @@
 from ..replayer.calls import Moment
 from ..replayer.cuts import Cut, Kind
 from ..traces import events
+from . import words
 
 _WHAT = {
     Kind.COLLECTIVE: "{op} copied the value without its graph",
@@ -27,19 +28,11 @@ _FIXES = {
     Kind.DETACH: "use the tensor itself in the loss, and detach only targets and logged values",
 }
 
-# c10d's names for what users call by another.
-_PUBLIC_NAMES = {"allgather": "all_gather", "allreduce": "all_reduce", "alltoall": "all_to_all"}
-
-
-def collective(operation: str) -> str:
-    name = operation.strip("_").removesuffix("_base")
-    return _PUBLIC_NAMES.get(name, name)
-
 
 def what(cut: Cut) -> str:
     if place(cut) is not cut.op:
         return "the forward ran with gradients disabled"
-    name = collective(cut.op.name) if cut.kind is Kind.COLLECTIVE else cut.op.name
+    name = words.collective(cut.op.name) if cut.kind is Kind.COLLECTIVE else cut.op.name
     return _WHAT[cut.kind].format(op=name)
 
 

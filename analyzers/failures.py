@@ -18,6 +18,10 @@ def _matches(pattern: re.Pattern[str], failure: Failure) -> bool:
     return bool(pattern.search(f"{failure.type_name}: {failure.message}"))
 
 
+def is_distributed(failure: Failure) -> bool:
+    return _matches(_DISTRIBUTED, failure)
+
+
 def lost_peer(failure: Failure) -> bool:
     return _matches(_DISTRIBUTED, failure) and _matches(_LOST_PEER, failure)
 

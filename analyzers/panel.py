@@ -105,6 +105,8 @@ def _without_consequences(
 def _accounts_for(cause: Diagnosis, effect: Diagnosis) -> bool:
     if effect.failure is not None:
         return effect.failure is cause.failure
+    if effect.explains_death:
+        return cause.explains_death
     as_sure = cause.severity is not Severity.NOTE or effect.severity is Severity.NOTE
     unknown = not cause.parameters or not effect.parameters
     return as_sure and (unknown or bool(cause.parameters & effect.parameters))

@@ -1,13 +1,14 @@
 """The base of every rule. A rule's docstring is its page, and its first line the summary."""
 
 import inspect
-from collections.abc import Hashable, Iterator
+from collections.abc import Container, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
 from ..replayer.calls import Failure, Moment
 from ..replayer.catalog import Mask
 from ..replayer.observer import Observer
+from ..replayer.run import Process, Run
 from ..replayer.state import State
 from .findings import Severity
 
@@ -18,6 +19,7 @@ _MOST_DIAGNOSES = 64
 class Clue(NamedTuple):
     moment: Moment
     note: str
+    process: Process | None = None  # if it is another than the diagnosis is of
 
 
 @dataclass(eq=False)
@@ -38,6 +40,7 @@ class Diagnosis:
     explains_death: bool = False  # by a signal, or another way that raises nothing
     count: int = 1
     consequences: list[str] = field(default_factory=list)
+    involves: list[Process] = field(default_factory=list)  # other processes with the same fault
 
 
 class Documented:
@@ -51,6 +54,28 @@ class Documented:
     @classmethod
     def summary(cls) -> str:
         return cls.page().partition("\n")[0]
+
+
+class RunRule(Documented):
+    """Compares what is left of the processes, once each has been replayed.
+
+    `explained` holds those whose failure an earlier finding accounts for.
+    """
+
+    probes: ClassVar[tuple[str, ...]] = ()
+    # Rules whose error or warning, on any of the same ranks, accounts for this one's.
+    follows: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, run: Run, explained: Container[Process]) -> None:
+        self.run = run
+        self.explained = explained
+
+    def nothing_to_check(self) -> str | None:
+        has_peers = any(len(ranks) > 1 for ranks in self.run.attempts())
+        return None if has_peers else "only one rank was recorded"
+
+    def judge(self) -> Iterator[tuple[Process, Diagnosis]]:
+        raise NotImplementedError
 
 
 class Rule(Documented, Observer):

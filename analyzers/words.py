@@ -1,5 +1,7 @@
 """Phrases that several rules need."""
 
+import itertools
+from collections.abc import Iterable
 from typing import Any
 
 from ..replayer.calls import Call, Failure, Moment
@@ -12,6 +14,9 @@ from .rule import Clue
 
 _LONGEST_QUOTE = 160
 _BINARY_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")
+
+# c10d's names for what users call by another.
+_PUBLIC_NAMES = {"allgather": "all_gather", "allreduce": "all_reduce", "alltoall": "all_to_all"}
 
 
 def plural(count: int, noun: str, nouns: str = "") -> str:
@@ -61,6 +66,22 @@ def caller_of(call: Call[Any], method: str) -> Moment:
 
 def clear_clue(state: State, call: Call[events.ZeroGrad], did: str) -> Clue:
     return Clue(caller_of(call, "zero_grad"), f"{clear(state, call)} {did}")
+
+
+def ranks(numbers: Iterable[int | None]) -> str:
+    """As in "ranks 0-3, 7"."""
+    known = sorted({number for number in numbers if number is not None})
+    runs = [
+        [rank for _, rank in run]
+        for _, run in itertools.groupby(enumerate(known), lambda pair: pair[1] - pair[0])
+    ]
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"rank {listed}" if len(known) == 1 else f"ranks {listed}"
+
+
+def collective(operation: str) -> str:
+    name = operation.strip("_").removesuffix("_base")
+    return _PUBLIC_NAMES.get(name, name)
 
 
 def step(optimizer: Optimizer) -> str:

@@ -10,10 +10,9 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
-from ..traces.events import Exit, ExitCall, ThreadStack, Uncaught
+from ..traces.events import Exit, ExitCall, Uncaught
+from . import stalls
 from .recorder import LEDGER, Recorder
-
-_MOST_THREADS = 32
 
 
 class Endings:
@@ -67,7 +66,7 @@ class Endings:
         if not self._failed:
             self._failed = True
             self.recorder.ledger.emit(Uncaught(self.recorder.failures.record(error)))
-            self._record_threads()
+            stalls.record_other_threads(self.recorder, threading.get_ident())
 
     def _record_exit_call(self, status: object, error: BaseException | None) -> None:
         recorder = self.recorder
@@ -80,11 +79,3 @@ class Endings:
         if self.recorder.ledger.is_open:
             self.recorder.notify(self.recorder.at_exit)
             self.recorder.ledger.emit(Exit())
-
-    def _record_threads(self) -> None:
-        names = {thread.ident: thread.name for thread in threading.enumerate()}
-        frames = sys._current_frames()
-        del frames[threading.get_ident()]
-        for ident, frame in list(frames.items())[:_MOST_THREADS]:
-            stack = self.recorder.stacks.of_frame(frame)
-            self.recorder.ledger.emit(ThreadStack(names.get(ident, ""), stack))

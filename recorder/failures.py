@@ -1,5 +1,8 @@
 """Records an exception once, however many calls it passes through."""
 
+import re
+from collections.abc import Callable
+
 from ..traces.events import Failure
 from .ledger import Ledger
 from .stacks import Stacks
@@ -7,6 +10,7 @@ from .stacks import Stacks
 _LONGEST_MESSAGE = 4000
 _LONGEST_CHAIN = 8
 _REMEMBERED = 32
+_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")
 
 
 class Failures:
@@ -16,6 +20,7 @@ class Failures:
         self._recent: dict[tuple[int, int, type, str], int] = {}
         # After a CUDA error, every use of the device raises again.
         self.device_failed = False
+        self.on_out_of_memory: Callable[[], object] = lambda: None
 
     def forget(self) -> None:
         self._recent.clear()
@@ -35,6 +40,8 @@ class Failures:
         if len(self._recent) >= _REMEMBERED:
             del self._recent[next(iter(self._recent))]
         self._recent[key] = failure.id
+        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(message):
+            self.on_out_of_memory()
         return failure.id
 
 

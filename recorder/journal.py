@@ -11,12 +11,14 @@ from pathlib import Path
 SUFFIX = ".journal"
 
 # The supervisor drains ten times a second; the busiest op window fills this in about three seconds.
-EVENTS_SIZE = 8 << 20
-_DEFINITIONS_SIZE = 4 << 20
+_RINGS_SIZE = 12 << 20  # a third of it for definitions
 _HEADER_SIZE = 4096
 
+# A loader's worker records little, and a host may have hundreds.
+_SMALL_DIVISOR = 32
+
 # The header's 64-bit words. Each is written by one side only.
-_DEFINITIONS_END, _DEFINITIONS_START, _EVENTS_END, _EVENTS_START, _DROPPING = range(5)
+_DEFINITIONS_END, _DEFINITIONS_START, _EVENTS_END, _EVENTS_START, _DROPPING, _ANSWERED = range(6)
 
 
 class Ring:
@@ -30,8 +32,8 @@ class Ring:
         self._start = start
 
     @property
-    def free(self) -> int:
-        return self._size - (self._words[self._end] - self._words[self._start])
+    def is_mostly_free(self) -> bool:
+        return 2 * (self._words[self._end] - self._words[self._start]) <= self._size
 
     def append(self, rows: bytes) -> bool:
         """False, with nothing written, if there is no room."""
@@ -65,17 +67,17 @@ class Journal:
         with path.open("r+b") as file:
             space = memoryview(mmap.mmap(file.fileno(), 0))
         self._words = words = space[:_HEADER_SIZE].cast("Q")
-        split = _HEADER_SIZE + _DEFINITIONS_SIZE
+        split = _HEADER_SIZE + (len(space) - _HEADER_SIZE) // 3
         self.definitions = Ring(
             space[_HEADER_SIZE:split], words, _DEFINITIONS_END, _DEFINITIONS_START
         )
         self.events = Ring(space[split:], words, _EVENTS_END, _EVENTS_START)
 
     @classmethod
-    def create(cls, folder: str) -> "Journal":
+    def create(cls, folder: str, small: bool = False) -> "Journal":
         # The pid alone is not unique: a process may exec another Python.
         draft = Path(folder, f"{os.getpid()}-{os.urandom(4).hex()}")
-        size = _HEADER_SIZE + _DEFINITIONS_SIZE + EVENTS_SIZE
+        size = _HEADER_SIZE + _RINGS_SIZE // (_SMALL_DIVISOR if small else 1)
         descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:
             # Reserved now, because a full disk under a sparse map is a SIGBUS later.
@@ -97,3 +99,15 @@ class Journal:
     @dropping.setter
     def dropping(self, value: bool) -> None:
         self._words[_DROPPING] = value
+
+    @property
+    def end(self) -> int:
+        return self._words[_EVENTS_END]
+
+    @property
+    def answered(self) -> int:
+        """Where the events ended after the last answer to the supervisor, which is no progress."""
+        return self._words[_ANSWERED]
+
+    def note_answer(self) -> None:
+        self._words[_ANSWERED] = self.end

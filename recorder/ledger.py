@@ -5,14 +5,14 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ..traces import timing
 from ..traces.definitions import ParameterSet, Process
 from ..traces.events import Gap, Thread
 from ..traces.kinds import Record
 from . import notices, privacy
-from .journal import EVENTS_SIZE, Journal
+from .journal import Journal
 
 DROPPED = "events were dropped because the journal was full"
 
@@ -34,6 +34,8 @@ class Ledger:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self.newest_id = 0
+        self.on_open: Callable[[Journal], None] = lambda journal: None
+        self._is_worker = False
         self._definitions: list[bytes] = []
         self._sets: dict[tuple[int, ...], int] = {}
         self.start_process()
@@ -48,6 +50,11 @@ class Ledger:
         self._identity = _ThreadIdentity()
         self._thread_ids = itertools.count(1)
         self._writer: Thread | None = None
+
+    def start_worker(self) -> None:
+        """Before a loader's worker writes anything. It has no use for its parent's definitions."""
+        self._is_worker = True
+        self._definitions, self._sets = [], {}
 
     @property
     def is_open(self) -> bool:
@@ -87,7 +94,7 @@ class Ledger:
 
     def _open(self) -> Journal:
         notices.announce_journal(self._folder, os.getpid())
-        journal = self._journal = Journal.create(self._folder)
+        journal = self._journal = Journal.create(self._folder, self._is_worker)
         process = Process(
             pid=os.getpid(),
             parent=os.getppid(),
@@ -98,6 +105,7 @@ class Ledger:
             environment=privacy.allowed_environment(),
         )
         journal.definitions.append(self._encoder.encode(process))
+        self.on_open(journal)
         return journal
 
     def _write_definitions(self, journal: Journal) -> None:
@@ -109,7 +117,7 @@ class Ledger:
 
     def _resume(self, journal: Journal) -> bool:
         """Wait for plenty of room, so that a slow reader causes one gap and not thousands."""
-        if journal.events.free < EVENTS_SIZE // 2:
+        if not journal.events.is_mostly_free:
             return False
         self._encoder.restart()
         journal.events.append(self._encoder.stamp(Gap(DROPPED)))

@@ -10,8 +10,13 @@ PROBES = (
     "schedulers",
     "loaders",
     "samplers",
+    "indices",
+    "workers",
+    "checkpoints",
     "collectives",
     "memory",
+    "lifetimes",
     "samples",
     "windows",
+    "stalls",
 )

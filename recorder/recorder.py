@@ -1,6 +1,7 @@
 """The recorder of one process, and the guard that stands between its code and the job."""
 
 import contextlib
+import functools
 import os
 import signal
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..traces.events import CallEvent, ProbeOff
+from . import stalls
 from .failures import Failures
 from .ledger import Ledger
 from .settings import Settings
@@ -41,6 +43,8 @@ class Recorder:
         self.isolation: Callable[[], Any] = contextlib.nullcontext
         self.at_fork: list[tuple[str, Callable[[], None]]] = []
         self.at_exit: list[tuple[str, Callable[[], None]]] = []
+        self.at_stall: list[tuple[str, Callable[[], None]]] = []
+        self.ledger.on_open = functools.partial(self.attempt, stalls.PROBE, stalls.listen, self)
         self._lock = threading.RLock()
         self._warned = False
         os.register_at_fork(after_in_child=self._after_fork)

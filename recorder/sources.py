@@ -1,5 +1,6 @@
 """Describes a place in the code: whose file it is, and what the line says."""
 
+import dis
 import functools
 import itertools
 import os
@@ -18,11 +19,38 @@ _SCRIPTS = PurePath(sys.executable or "").parent
 
 def describe(id: int, code: CodeType, offset: int, line: int, module: str, project: str) -> Site:
     file, installed = _classify(code.co_filename, module, project)
-    lines = _lines(code.co_filename)
-    source = lines[line - 1].rstrip()[:_LONGEST_SOURCE] if 0 < line <= len(lines) else ""
+    source = _source(code.co_filename, line)
     function = getattr(code, "co_qualname", code.co_name)
     columns = _columns(code, offset, line, source)
-    return Site(id, file, line, function, module, installed, source, *columns)
+    loops = () if installed else tuple(head for head, body in _loops(code) if offset in body)
+    return Site(id, file, line, function, module, installed, source, *columns, loops)
+
+
+def describe_line(id: int, filename: str, line: int, project: str) -> Site:
+    """Where only the file and the line are known."""
+    file, installed = _classify(filename, "", project)
+    module = file.removesuffix(".py").replace("/", ".") if installed else ""
+    return Site(id, file, line, "", module, installed, _source(filename, line))
+
+
+def _source(filename: str, line: int) -> str:
+    lines = _lines(filename)
+    return lines[line - 1].rstrip()[:_LONGEST_SOURCE] if 0 < line <= len(lines) else ""
+
+
+@functools.lru_cache(256)
+def _loops(code: CodeType) -> list[tuple[int, range]]:
+    """Each loop's first line and its offsets, from the jumps that go backwards."""
+    ends: dict[int, int] = {}
+    for instruction in dis.get_instructions(code):
+        is_jump = instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs
+        if is_jump and instruction.argval <= instruction.offset:
+            ends[instruction.argval] = instruction.offset
+    spans = [(range(start, end), line) for start, end, line in code.co_lines() if line]
+    return [
+        (next((line for span, line in spans if start in span), 0), range(start, end + 1))
+        for start, end in sorted(ends.items())
+    ]
 
 
 @functools.lru_cache(1024)

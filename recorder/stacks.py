@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, TracebackType
 
 from ..traces.definitions import Stack
@@ -22,6 +22,9 @@ class Stacks:
     def __init__(self, ledger: Ledger, project: str) -> None:
         self._ledger = ledger
         self._project = project
+        self.forget()
+
+    def forget(self) -> None:
         self._by_instructions: dict[tuple[int, ...], int] = {}
         self._by_sites: dict[tuple[int, ...], int] = {}
         self._sites: dict[tuple[int, int], int] = {}
@@ -55,12 +58,23 @@ class Stacks:
             traceback = traceback.tb_next
         return self._intern([*reversed(unwound), *callers])
 
+    def of_lines(self, lines: Iterable[tuple[str, int]]) -> int:
+        """From files and line numbers, innermost first."""
+        sites = []
+        for filename, line in lines:
+            if not filename.startswith(_OWN_FILES):
+                sites.append(self._ledger.new_id())
+                self._ledger.define(sources.describe_line(sites[-1], filename, line, self._project))
+        return self._define(tuple(sites))
+
     def _intern(self, positions: list[_Position]) -> int:
         self._code.update((id(frame.f_code), frame.f_code) for frame, _, _ in positions)
         foreign = [p for p in positions if not _is_ours(p[0].f_code)]
         if len(foreign) > _DEEPEST_STACK:
             del foreign[_DEEPEST_STACK // 2 : -_DEEPEST_STACK // 2]
-        sites = tuple(self._site(*position) for position in foreign)
+        return self._define(tuple(self._site(*position) for position in foreign))
+
+    def _define(self, sites: tuple[int, ...]) -> int:
         if sites and sites not in self._by_sites:
             self._by_sites[sites] = self._ledger.new_id()
             self._ledger.define(Stack(self._by_sites[sites], sites))

@@ -45,6 +45,7 @@ class Call(Moment, Generic[_Event]):
     event: _Event
     parent: "Call[Any] | None"
     failure: Failure | None = None
+    handling: Failure | None = None  # the exception in whose handler a collective was called
 
     def enclosing(self, kind: type[Any]) -> "Call[Any] | None":
         """The outermost call of this kind among itself and its callers."""

@@ -4,6 +4,7 @@ import signal
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..traces import events
 from .calls import Call, Failure, Moment
 
 # Linux's numbers, which a reader on another system may not share.
@@ -33,7 +34,11 @@ class Ending:
     last_seen: Moment | None = None
     open_calls: list[Call[Any]] = field(default_factory=list)
     other_threads: list[tuple[str, Moment]] = field(default_factory=list)
+    stall: Moment | None = None  # where it stood in a stall, if it made no call after that
     # From the supervisor.
+    memory_limit: events.MemoryLimit | None = None
+    kernel_killed: bool = False  # something in its cgroup, for memory, as it ended
+    last_rise: int = 0  # of its resident memory, in its last seconds
     ended_at: int | None = None
     status: int | None = None
     peak_resident: int = 0

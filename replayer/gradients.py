@@ -35,6 +35,7 @@ class BackwardPass:
     saved: list[events.SavedTensor] = field(default_factory=list)
     carried: events.CarriedNode | None = None
     written: Mask = 0
+    reduced: bool = False  # a collective ran inside it, or after it and before the next
     served: dict[int, Call[Any]] = field(default_factory=dict)
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..traces import events
 from .calls import Call, Moment
 from .data import Drain
 from .gradients import BackwardPass, Contribution
@@ -50,6 +51,21 @@ class Observer:
 
     def on_drain(self, drain: Drain) -> None:
         """A sampler or loader was run to its end with no training in between."""
+
+    def on_graphs_alive(self, count: events.GraphsAlive, at: Moment) -> None:
+        """The graphs of earlier calls from a line were counted."""
+
+    def on_input(self, shapes: events.InputShapes) -> None:
+        """The forward that has just begun was given tensors of these shapes."""
+
+    def on_memory(self) -> None:
+        """Memory was sampled."""
+
+    def on_unused(self, unused: events.Unused, at: Moment) -> None:
+        """A checkpoint that was loaded there has outlived its use."""
+
+    def on_values(self, values: events.Values) -> None:
+        """Any sample of digests, as it was recorded."""
 
     def on_loss_of_sight(self, probe: str | None) -> None:
         """A probe went off, or (None) events are missing. The state is still as before."""

@@ -72,6 +72,12 @@ class Update:
     def parameters(self) -> Mask:
         return union(self.contributions)
 
+    def unreduced(self, replicated: Mask) -> BackwardPass | None:
+        """The last pass into these gradients, if nothing reduced them over the ranks."""
+        last = next((c for c in reversed(self.fresh) if c.parameters & replicated), None)
+        source = last.source if last is not None and not self.skipped else None
+        return source if source is not None and not source.reduced else None
+
     @property
     def sources(self) -> list[BackwardPass]:
         """The passes behind its fresh contributions, oldest first."""

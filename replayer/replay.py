@@ -8,6 +8,7 @@ from ..traces.kinds import Record
 from . import readings
 from .calls import Failure, Moment
 from .observer import Observer
+from .resources import Resources
 from .state import ModeChange, State
 from .training import Training
 from .windows import Window
@@ -21,6 +22,7 @@ class Replay:
         self._catalog = state.catalog
         self._observer = observer
         self._training = Training(state, observer)
+        self._resources = Resources(state, observer, self._moment)
         self._failures: dict[int, Failure] = {}
         self._trained_from = -1  # the step of the last `train`
         self._step_failure: events.StepFailure | None = None
@@ -42,16 +44,13 @@ class Replay:
             events.Attachments: state.optimizers.take_attachments,
             events.OptimizerBuilt: self._optimizer_built,
             events.Values: self._values,
-            events.HostMemory: self._host_memory,
-            events.DeviceMemory: lambda event: state.device_memory.update({event.device: event}),
-            events.LoaderEnd: self._loader_end,
             events.SamplerPass: lambda e: state.data.begin_sampling(e, self._seen(e.stack)),
-            events.SamplerProgress: self._sampler_progress,
             events.Failure: self._failure,
             events.StepFailure: self._note_step_failure,
             events.Uncaught: self._uncaught,
             events.ExitCall: self._exit_call,
             events.Exit: self._exit,
+            events.Stall: self._stall,
             events.ThreadStack: self._thread_stack,
             ops.WindowOpen: self._open_window,
             ops.WindowClose: lambda event: self._close_window(event.reason),
@@ -59,6 +58,7 @@ class Replay:
                 (ops.Tensor, ops.Op, ops.OpResult, ops.OpFailure, ops.Free), self._in_window
             ),
             **self._training.handlers,
+            **self._resources.handlers,
         }
 
     def run(self, stream: Iterable[tuple[int, Record]]) -> None:
@@ -68,6 +68,7 @@ class Replay:
             if (handler := handlers.get(type(event))) is not None:
                 handler(event)
         self._close_window("the end of the trace")
+        state.data.close()
         state.ending.open_calls = state.calls.still_open()
 
     def _moment(self, stack: int) -> Moment:
@@ -84,14 +85,9 @@ class Replay:
         state = self._state
         call = state.calls.begin(event, self._catalog.stack(event.stack), state.step, state.order)
         state.counts[type(event)] += 1
-        state.ending.last_seen = call
+        state.ending.last_seen, state.ending.stall = call, None
         if isinstance(event, events.Forward | events.Backward | events.Step):
-            state.data.note_training()
             state.ending.exit_call = None  # the job caught that SystemExit
-        elif isinstance(event, events.LoaderPass):
-            state.data.begin_pass(call)
-        elif isinstance(event, events.Batch):
-            state.data.take_batch(call)
         elif isinstance(event, events.LoadWeights):
             state.parameters.loaded |= self._catalog.mask(event.parameters)
         if isinstance(event, events.Forward):
@@ -99,6 +95,9 @@ class Replay:
             state.parameters.called |= contents
             if not event.training:
                 state.parameters.in_eval |= contents
+        if isinstance(event, events.Collective):
+            call.handling = self._failures.get(event.handling)
+        self._resources.begin(call)
         self._training.begin(call)
         self._observer.on_call(call)
         state.last[type(event)] = call
@@ -124,6 +123,7 @@ class Replay:
     def _gap(self, event: events.Gap) -> None:
         self._close_window("a gap")
         self._observer.on_loss_of_sight(None)
+        self._state.gaps += 1
         self._state.calls.forget()
         self._state.data.note_training()
         self._training.forget()
@@ -175,7 +175,12 @@ class Replay:
 
     def _values(self, values: events.Values) -> None:
         state = self._state
-        if values.subject == events.WEIGHTS:
+        self._observer.on_values(values)
+        if values.subject == events.BATCH:
+            state.data.take_batch_sample(values)
+        elif values.subject == events.WEIGHTS:
+            if state.replicas.parameters and events.is_scheduled(state.step):
+                state.replicas.take_weights(state.step, values)
             self._observer.on_weights(state.parameters.take_sample(values), self._moment(0))
         elif values.subject == events.USED_GRADIENTS:
             state.gradients.take_used_sample(values)
@@ -183,20 +188,6 @@ class Replay:
             state.gradients.take_carried_sample(values)
         elif values.subject in (events.BEFORE_WRITE, events.AFTER_WRITE) and state.window:
             state.window.take_write_sample(values)
-
-    def _host_memory(self, event: events.HostMemory) -> None:
-        self._state.resident = event.resident
-        self._state.data.take_memory(event.resident)
-
-    def _loader_end(self, event: events.LoaderEnd) -> None:
-        call = self._state.calls.innermost
-        if call is not None and isinstance(call.event, events.Batch):  # noqa: SIM102
-            if drain := self._state.data.end_pass(call):
-                self._observer.on_drain(drain)
-
-    def _sampler_progress(self, event: events.SamplerProgress) -> None:
-        if drain := self._state.data.take_progress(event):
-            self._observer.on_drain(drain)
 
     # Failures and endings
 
@@ -226,6 +217,12 @@ class Replay:
     def _exit(self, event: events.Exit) -> None:
         self._state.ending.script_ended = True
 
+    def _stall(self, event: events.Stall) -> None:
+        # Not `_moment`: the thread that reports it works for no backward.
+        state = self._state
+        state.ending.stall = Moment(self._catalog.stack(event.stack), state.step, state.order)
+        state.ending.other_threads.clear()
+
     def _thread_stack(self, event: events.ThreadStack) -> None:
         self._state.ending.other_threads.append((event.name, self._moment(event.stack)))
 
@@ -240,6 +237,7 @@ class Replay:
         window, self._state.window = self._state.window, None
         if window is not None:
             window.closed_by = reason
+            self._resources.take_window(window)
             self._observer.on_window(window)
 
     def _in_window(self, event: Record) -> None:

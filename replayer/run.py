@@ -1,21 +1,35 @@
 """A whole run: its recordings, and its processes, each of which is replayed alone."""
 
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 from ..traces import definitions, events
+from ..traces.errors import TracerecError
 from ..traces.frames import SUPERVISOR_STREAM
 from ..traces.reader import Stream, Trace
+from .calls import Moment
 from .catalog import Catalog
+from .collectives import Collectives
+from .data import Data
 from .ending import Ending
+from .memory import Memory
 from .observer import Observer
 from .replay import Replay
+from .replicas import Replicas
 from .state import State
 
 # A shell reports a command that died of signal N as this plus N.
 _SHELL_SIGNAL_BASE = 128
 _MOST_SIGNALS = 64
 _RANKS_LISTED = 8
+_Observer = TypeVar("_Observer", bound=Observer)
+_LOADS = (events.LoadWeights, events.LoadOptimizerState)
+_JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+
+# A rise in memory counts towards a death if it came within so many microseconds of it.
+_LAST_MOMENTS = 3_000_000
 
 
 @dataclass(eq=False)
@@ -25,6 +39,7 @@ class Recording:
     header: definitions.Recording | None = None
     end: events.RecordingEnd | None = None
     signals: list[int] = field(default_factory=list)
+    silence: events.Silence | None = None  # the last
     endings: dict[int, Ending] = field(default_factory=dict)
     streams: list[Stream] = field(default_factory=list)
 
@@ -43,12 +58,28 @@ class Process:
     probes: list[str]
     probes_off: dict[str, str]
     windows: int
-    device_memory: dict[int, events.DeviceMemory]
+    stream: Stream
+    data: Data
+    memory: Memory
+    collectives: Collectives
+    replicas: Replicas
+    loads: dict[type, tuple[int, Moment]]  # of weights and of optimizer state: how many, the last
+    has_gaps: bool
+
+    def variable(self, name: str) -> str | None:
+        return dict(self.definition.environment).get(name) if self.definition else None
+
+    def saw(self, *probes: str) -> bool:
+        """Whether these probes were on from start to end."""
+        return not self.has_gaps and set(self.probes).issuperset(probes)
 
     @property
     def name(self) -> str:
         if self.rank is not None:
             return f"rank {self.rank}"
+        if self.data.worker is not None:
+            owner = f" of rank {rank}" if (rank := self.variable("RANK")) else ""
+            return f"worker {self.data.worker.id}{owner}"
         return f"process {self.definition.pid}" if self.definition else "a process"
 
 
@@ -75,9 +106,43 @@ class Run:
                 state.ending = recording.endings.get(stream.number) or state.ending
                 Replay(state, watch(state)).run(stream.events())
                 _take_status_from_shell(state.ending, recording)
-                self.processes.append(process := _summarize(state, recording))
+                self.processes.append(process := _summarize(state, recording, stream))
                 self._losses += [f"{process.name}: {loss}" for loss in stream.losses]
                 yield process, state
+
+    @staticmethod
+    def revisit(process: Process, watch: Callable[[State], _Observer]) -> _Observer:
+        """Replay one process again, for the evidence that its summary has no room for."""
+        state = State(Catalog(process.stream.definitions()))
+        Replay(state, observer := watch(state)).run(process.stream.events())
+        return observer
+
+    def attempts(self) -> list[dict[int, Process]]:
+        """The ranks that ran together. A restart, or a second job in one script, is another."""
+        found: dict[tuple[object, ...], dict[int, Process]] = defaultdict(dict)
+        met: Counter[tuple[object, ...]] = Counter()
+        apart = bool(self.doubts())
+        for process in sorted(
+            self.processes, key=lambda p: p.definition.started if p.definition else 0
+        ):
+            if process.rank is not None and process.collectives.generation:
+                restart = process.variable("TORCHELASTIC_RESTART_COUNT")
+                key = (process.recording if apart else None, restart, process.world_size)
+                met[(*key, process.rank)] += 1
+                found[(*key, met[(*key, process.rank)])][process.rank] = process
+        return [dict(sorted(ranks.items())) for ranks in found.values()]
+
+    def refuse_strangers(self) -> None:
+        """Raises if the recordings are plainly of different runs."""
+        run_ids = {r.header.run_id for r in self.recordings if r.header and r.header.run_id}
+        jobs = {p.variable(name) for p in self.processes for name in _JOB_VARIABLES} - {None}
+        is_several = len(self.recordings) > 1
+        for kind, names in (("run ids", run_ids), ("scheduler jobs", () if run_ids else jobs)):
+            if is_several and len(names) > 1:
+                raise TracerecError(
+                    f"these traces are of different runs, with the {kind} "
+                    f"{', '.join(sorted(map(str, names)))}; analyze each run's files apart"
+                )
 
     @property
     def ranks(self) -> list[int]:
@@ -112,33 +177,50 @@ class Run:
 
     def doubts(self) -> list[str]:
         """Reasons to think that the recordings are not of one run."""
-        run_ids = {r.header.run_id for r in self.recordings if r.header and r.header.run_id}
-        if len(run_ids) > 1:
-            return [f"these traces have different run ids ({', '.join(sorted(run_ids))})"]
-        owners: dict[int, Recording] = {}
+        owners: dict[tuple[int, str | None], Recording] = {}
         for process in self.processes:
-            if process.rank is not None:  # noqa: SIM102
-                if owners.setdefault(process.rank, process.recording) is not process.recording:
-                    return [
-                        f"several recordings hold rank {process.rank}: they may be separate runs"
-                    ]
+            if process.rank is not None:
+                key = (process.rank, process.variable("TORCHELASTIC_RESTART_COUNT"))
+                if owners.setdefault(key, process.recording) is not process.recording:
+                    return [f"several recordings hold rank {key[0]}: they may be separate runs"]
         return []
 
 
 def _read_supervisor(stream: Stream, recording: Recording) -> None:
     recording.header = Catalog(stream.definitions()).recording
+    limit, kills, is_new_kill = None, 0, False
+    recent: dict[int, deque[tuple[int, int]]] = defaultdict(deque)
     for time, event in stream.events():
         if isinstance(event, events.Resident):
             ending = recording.endings.setdefault(event.stream, Ending())
             ending.last_resident = event.resident
+            recent[event.stream].append((time, event.resident))
+            _forget_before(time - _LAST_MOMENTS, recent[event.stream])
             ending.peak_resident = max(ending.peak_resident, event.resident)
         elif isinstance(event, events.ProcessEnd):
             ending = recording.endings.setdefault(event.stream, Ending())
             ending.status, ending.ended_at = event.status, ending.ended_at or time
+            ending.memory_limit, ending.kernel_killed = limit, ending.kernel_killed or is_new_kill
+            is_new_kill = False
+            if sizes := recent.pop(event.stream, None):
+                _forget_before(time - _LAST_MOMENTS, sizes)
+                ending.last_rise = sizes[-1][1] - sizes[0][1]
+        elif isinstance(event, events.MemoryLimit):
+            limit = event
+        elif isinstance(event, events.OutOfMemoryKills):
+            kills, is_new_kill = event.kills, event.kills > kills
+        elif isinstance(event, events.Silence):
+            recording.silence = event
         elif isinstance(event, events.Signal) and event.number not in recording.signals:
             recording.signals.append(event.number)
         elif isinstance(event, events.RecordingEnd):
             recording.end = event
+
+
+def _forget_before(time: int, sizes: deque[tuple[int, int]]) -> None:
+    """The last size from before then stays, since it still held."""
+    while len(sizes) > 1 and sizes[1][0] <= time:
+        sizes.popleft()
 
 
 def _take_status_from_shell(ending: Ending, recording: Recording) -> None:
@@ -152,7 +234,7 @@ def _take_status_from_shell(ending: Ending, recording: Recording) -> None:
         ending.status = status
 
 
-def _summarize(state: State, recording: Recording) -> Process:
+def _summarize(state: State, recording: Recording, stream: Stream) -> Process:
     return Process(
         recording,
         state.catalog.process,
@@ -164,5 +246,11 @@ def _summarize(state: State, recording: Recording) -> Process:
         probes=[probe for probe in state.catalog.probes if probe not in state.probes_off],
         probes_off=state.probes_off,
         windows=state.windows,
-        device_memory=state.device_memory,
+        stream=stream,
+        data=state.data,
+        memory=state.memory,
+        collectives=state.collectives,
+        replicas=state.replicas,
+        loads={k: (state.counts[k], state.last[k]) for k in _LOADS if k in state.last},
+        has_gaps=state.gaps > 0,
     )

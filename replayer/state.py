@@ -7,11 +7,14 @@ from typing import Any
 from ..traces import definitions, events
 from .calls import Call, CallStacks, Failure, Moment
 from .catalog import Catalog, Mask
+from .collectives import Collectives
 from .data import Data
 from .ending import Ending
 from .gradients import BackwardPass, Clipping, Gradients
+from .memory import Memory
 from .optimizers import Optimizers
 from .parameters import Parameters
+from .replicas import Replicas
 from .schedules import Schedules
 from .windows import Window
 
@@ -38,7 +41,10 @@ class State:
         self.optimizers = Optimizers(catalog)
         self.schedules = Schedules(catalog)
         self.gradients = Gradients()
-        self.data = Data()
+        self.data = Data(catalog)
+        self.memory = Memory()
+        self.collectives = Collectives()
+        self.replicas = Replicas()
         self.ending = Ending()
         self.window: Window | None = None
         self.windows = 0
@@ -62,14 +68,18 @@ class State:
         self.backward_passes = 0
         self.loss_scale: float | None = None
         self.step_failures: dict[Failure, events.StepFailure] = {}
-        self.resident = 0
-        self.device_memory: dict[int, events.DeviceMemory] = {}
+        self.gaps = 0
 
     @property
     def trains(self) -> bool:
         """Whether the process did more than launch others or set up."""
         calls = self.counts.total() - self.counts[events.LoadWeights]
         return calls > 0 or self.data.sampler_passes > 0
+
+    @property
+    def trip(self) -> int:
+        """The step or, in a loader's worker, the batch."""
+        return self.data.fetches if self.data.worker else self.step
 
     @property
     def finished(self) -> bool:

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..traces import events, ops
 from .calls import Call
+from .collectives import elements
 from .gradients import BackwardPass, Clipping, Contribution, Gradients, union
 from .observer import Observer
 from .optimizers import Optimizer, PerSampleReuse, Update
@@ -67,6 +68,8 @@ class Training:
         elif isinstance(event, events.Step):
             if not event.closure:
                 self._use_gradients(call)
+        elif isinstance(event, events.Collective):
+            self._note_reduction(call)
         elif isinstance(event, events.ZeroGrad):
             state.clears.append(call)
         elif isinstance(event, events.Clip):
@@ -87,6 +90,7 @@ class Training:
         if (backward := self._passes.pop(call, None)) is not None:
             if backward.window is not None and not backward.roots:
                 backward.window.opaque = True
+            self._state.replicas.take_backward(backward)
             self._observer.on_backward(backward)
             self._state.last_backward = backward
         elif isinstance(event, events.Step):
@@ -112,8 +116,16 @@ class Training:
             self._forwards.clear()
             state.backward_passes += 1
             state.gradients.begin_backward()
-            if state.data.last_loader is not None:
-                state.data.last_loader.trains = True
+            state.data.note_backward()
+
+    def _note_reduction(self, call: Call[events.Collective]) -> None:
+        """A scalar that is reduced after backward is a loss or a count, and no gradient."""
+        if "reduce" not in call.event.operation:
+            return
+        if (backward := self._open_pass()) is not None:
+            backward.reduced = True
+        elif self._state.last_backward is not None and elements(call.event) > 1:
+            self._state.last_backward.reduced |= not self._state.last_backward.served
 
     def _open_pass(self) -> BackwardPass | None:
         call = self._state.calls.innermost
@@ -237,6 +249,11 @@ class Training:
         state.optimizers.updates += 1
         optimizer.last_step = update.call
         optimizer.last_updated = 0 if skipped else union(found)
+        state.data.note_update(optimizer.id)
+        if optimizer.parameters & state.replicas.parameters:
+            state.replicas.unsynced += bool(update.unreduced(state.replicas.parameters))
+            if state.replicas.wrappers:
+                state.replicas.rates.add(optimizer.rates)
         caller = call.parent
         while caller is not None:
             self._stepped.add(caller)

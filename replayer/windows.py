@@ -159,6 +159,12 @@ class Window:
         )
         return not zeroed and any(kept)
 
+    def reductions_of(self, backward: BackwardPass) -> list[Op]:
+        """The all-reduces of what this pass left, before any step used it."""
+        readers = [op for op in self.readers.get(backward, []) if not op.within(events.Step)]
+        reached = (op for op in descendants(readers) if op.step == backward.call.step)
+        return [op for op in reached if op.namespace == "c10d" and op.name.startswith("allreduce")]
+
     def is_alive(self, tensor: ops.Tensor) -> bool:
         return tensor.storage is not None and tensor.storage not in self._freed
 

@@ -51,7 +51,10 @@ class ProbeOn(NamedTuple):
 
 @kind(68)
 class Site(NamedTuple):
-    """A place in the source. Columns count characters of `source`; both are 0 if unknown."""
+    """A place in the source. Columns count characters of `source`; both are 0 if unknown.
+
+    In the user's code, `loops` holds the first line of each loop that it is in.
+    """
 
     id: int
     file: str
@@ -62,6 +65,7 @@ class Site(NamedTuple):
     source: str
     column: int = 0
     end_column: int = 0
+    loops: tuple[int, ...] = ()
 
 
 @kind(69)

@@ -3,7 +3,7 @@
 import importlib
 import pkgutil
 
-from ..rule import Documented, Rule
+from ..rule import Documented, Rule, RunRule
 
 
 def _discover() -> list[type[Documented]]:
@@ -22,3 +22,8 @@ def _discover() -> list[type[Documented]]:
 
 ALL = _discover()
 PROCESS_RULES = [rule for rule in ALL if issubclass(rule, Rule)]
+# Those that may be the consequence of another come after it, and the generic ones last.
+RUN_RULES = sorted(
+    (rule for rule in ALL if issubclass(rule, RunRule)),
+    key=lambda rule: (rule.id.startswith("run/"), bool(rule.follows)),
+)

@@ -110,6 +110,8 @@ class Crashed(Documented):
 def _counts(process: Process) -> bool:
     """A helper that fails while the command succeeds was allowed to."""
     end = process.recording.end
+    if process.data.worker is not None and process.ending.signal in INTERRUPTS:
+        return False  # as its loader ends it
     return process.ending.failed and (process.rank is not None or end is None or end.status != 0)
 
 

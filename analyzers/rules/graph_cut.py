@@ -145,7 +145,7 @@ class GraphCut(Rule):
                 )
             gathers = collective is not None and "gather" in collective.event.operation
             if collective is not None and gathers and collective.order > forward.order:
-                name = cut_words.collective(collective.event.operation)
+                name = words.collective(collective.event.operation)
                 cause = f"{name} ran after the forward, and its copies have no graph"
                 return collective, cause, cut_words.fix(Kind.COLLECTIVE, collective)
         if backward.roots and backward.roots[0].sources:

@@ -44,6 +44,7 @@ class Materialized(Rule):
     id = "sampler/materialized"
     probes = ("samplers", "loaders", "memory")
     reads_gradients = False
+    causes = ("memory/growth", "memory/out-of-memory")
 
     def nothing_to_check(self) -> str | None:
         data = self.state.data

@@ -7,11 +7,12 @@ import click
 
 from ...recorder.probe_names import PROBES
 from ...recorder.supervisor.output import trace_path
-from ...recorder.supervisor.supervise import Outcome, Request, supervise
+from ...recorder.supervisor.supervise import STALL_SECONDS, Outcome, Request, supervise
 from ...traces.errors import TracerecError
 from ...traces.summary import why_empty
 from .. import terminal
 
+_SECONDS = click.FloatRange(min=0, min_open=True)
 _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
 
 
@@ -28,6 +29,19 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
     default="auto",
     metavar="auto|off|A:B",
     help="Op windows: on each new path (the default), never, or also in full from step A up to B.",
+)
+@click.option(
+    "--stall-after",
+    type=_SECONDS,
+    default=STALL_SECONDS,
+    metavar="SECONDS",
+    help=f"Record every stack when nothing has moved for this long. Default: {STALL_SECONDS:g}.",
+)
+@click.option(
+    "--timeout",
+    type=_SECONDS,
+    metavar="SECONDS",
+    help="When nothing has moved for this long, record every stack, end the job and exit 124.",
 )
 @click.option("--run-id", default="", metavar="ID", help="Name the run that this trace is part of.")
 @click.option(
@@ -47,6 +61,8 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
 def run(
     output: str | None,
     ops: str,
+    stall_after: float,
+    timeout: float | None,
     run_id: str,
     journal_dir: Path | None,
     disable: tuple[str, ...],
@@ -72,9 +88,14 @@ def run(
         journal_dir,
         disabled=(*disable, "windows") if ops == "off" else disable,
         full_window=None if ops in ("auto", "off") else _steps(ops),
+        stall_after=stall_after,
+        timeout=timeout,
     )
     outcome = supervise(request, terminal.tell)
-    terminal.tell(_last_word(request.output, outcome))
+    stopped = (
+        f"nothing moved for {timeout:g} s, so the job was ended; " if outcome.timed_out else ""
+    )
+    terminal.tell(stopped + _last_word(request.output, outcome))
     return outcome.status
 
 

@@ -37,7 +37,9 @@ def as_text(run: Run) -> str:
         ("probes", ", ".join(sorted(probes))),
         ("recorded", _extent(run)),
     ]
-    for process in _in_order(run.processes):
+    if workers := sum(process.data.worker is not None for process in run.processes):
+        rows.append(("workers", f"{workers} of loaders"))
+    for process in _in_order([p for p in run.processes if not p.data.worker or p.ending.failed]):
         rows.append((process.name, _fate(process)))
         rows += [
             ("", f"the {name} probe failed: {why}") for name, why in process.probes_off.items()
@@ -118,6 +120,6 @@ def _fate(process: Process) -> str:
         parts.append(words.plural(process.windows, "op window"))
     if process.ending.peak_resident:
         parts.append(f"{words.size(process.ending.peak_resident)} resident at most")
-    for device, memory in process.device_memory.items():
+    for device, memory in process.memory.devices.items():
         parts.append(f"{words.size(memory.peak)} allocated at most on cuda:{device}")
     return ", ".join(parts)

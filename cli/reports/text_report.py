@@ -1,6 +1,5 @@
 """The report for people, laid out like a compiler's diagnostics."""
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
+from ...analyzers import words
 from ...analyzers.findings import Evidence, Finding, Report, Severity
 from ...analyzers.words import plural
 from ...traces.definitions import Site
@@ -83,21 +83,11 @@ class _Page:
         return click.style(text, **style) if self._color else text
 
 
-def ranks_phrase(ranks: list[int]) -> str:
-    """As in "ranks 0-3, 7"."""
-    runs = [
-        [rank for _, rank in run]
-        for _, run in itertools.groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
-    ]
-    listed = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
-    return f"rank {listed}" if len(ranks) == 1 else f"ranks {listed}"
-
-
 def _when(finding: Finding, ranks: int) -> str:
     when = f"step {finding.step}"
     if finding.count > 1:
         when = f"{finding.count:,} times from {when}"
-    return f"{when}, {ranks_phrase(finding.ranks)}" if ranks > 1 else when
+    return f"{when}, {words.ranks(finding.ranks)}" if ranks > 1 else when
 
 
 def _place(site: Site) -> str:

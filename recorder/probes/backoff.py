@@ -2,13 +2,14 @@
 
 from collections.abc import Hashable
 
-_EARLY = frozenset({0, 1, 2, 3, 4, 8, 16, 64, 256})
+from ...traces.events import DENSE_STEPS
+
 _MOST_KEYS = 4096
 
 
 def is_due(count: int) -> bool:
-    """Dense at first and then sparse: 0 to 4, 8, 16, 64, 256, and every 1,024th."""
-    return count in _EARLY or count % 1024 == 0
+    """Dense at first and then sparse: 0 to 4, 8, 16, 128, and every 1,024th."""
+    return count in DENSE_STEPS or count % 1024 == 0
 
 
 class Backoff:

@@ -68,6 +68,7 @@ class _BackwardPasses:
         self, call: events.Backward, roots: list[torch.Tensor], walk: GraphWalk
     ) -> None:
         job = self._job
+        job.recorder.notify(job.backward_begins, call, roots)
         if job.window is not None:
             job.ledger.emit(Roots(tuple(map(job.window.use, roots))))
         alarms = job.readings.alarms

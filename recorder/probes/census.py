@@ -168,10 +168,12 @@ class Census:
 
     def everything(self) -> Parameters:
         """Every optimizer's parameters, then the trainable ones that no optimizer holds."""
+        all_held = [self.held_by(optimizer) for optimizer, _ in self.optimizers.items()]
+        if len(all_held) == 1 and not self._loose:
+            return all_held[0]
         found = Parameters([], [])
         loose = []
-        for optimizer, _ in self.optimizers.items():
-            held = self.held_by(optimizer)
+        for held in all_held:
             found.ids.extend(held.ids)
             found.groups.extend(held.groups)
         for parameter, owner, name, address in self._loose:

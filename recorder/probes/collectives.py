@@ -4,6 +4,7 @@ A kernel on each `c10d::` op sees them all, those of DDP's reducer and of compil
 Patching Python's functions would miss both.
 """
 
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -43,6 +44,22 @@ class _Collectives:
         if dist.is_initialized():
             self._job.ledger.emit(events.Rank(dist.get_rank(), dist.get_world_size()))
 
+    def on_replicate(self, invocation: Invocation) -> Handling:
+        yield
+        if invocation.error is None:
+            job, wrapper = self._job, invocation.args[0]
+            job.census.update()
+            parameters = job.census.among(list(wrapper._module_parameters)).ids
+            job.ledger.emit(
+                events.Replicated(
+                    job.here(),
+                    job.census.module_id(wrapper),
+                    job.ledger.parameter_set(parameters),
+                    self._group(wrapper.process_group),
+                    bool(wrapper.find_unused_parameters or wrapper.static_graph),
+                )
+            )
+
     def handler(self, name: str, arguments: list[str]) -> Callable[[Invocation], Handling]:
         operation = name.strip("_")
         inputs = next((a for a in arguments if a.startswith("input")), arguments[0])
@@ -53,12 +70,13 @@ class _Collectives:
             invocation.begin(
                 events.Collective(
                     self._job.here(),
-                    self._group(given["process_group"]),
+                    self._group(dist.ProcessGroup.unbox(given["process_group"])),
                     operation,
                     tuple(map(objects.shape_of, tensors)),
                     objects.dtype_of(tensors[0]) if tensors else "",
                     next((given.get(a, 0) for a in _PEER_ARGUMENTS if a in arguments), None),
                     bool(given.get("async_op", True)),
+                    self._handling(),
                 )
             )
             yield
@@ -72,8 +90,13 @@ class _Collectives:
     def forget(self) -> None:
         self._gloo = False
 
-    def _group(self, boxed: Any) -> int:
-        group = dist.ProcessGroup.unbox(boxed)
+    def _handling(self) -> int:
+        """A rank that cleans up after an error often calls a barrier that its peers never reach."""
+        error = sys.exc_info()[1]
+        is_failure = isinstance(error, Exception) and not isinstance(error, StopIteration)
+        return self._job.recorder.failures.record(error) if error and is_failure else 0
+
+    def _group(self, group: Any) -> int:
         try:
             name = group.group_name
         except RuntimeError:  # built by hand, outside `new_group`
@@ -104,6 +127,7 @@ def install(job: Job, probe: Probe) -> None:
         return
     collectives = _Collectives(job)
     probe.patch(dist.distributed_c10d, "init_process_group", collectives.on_init, dist)
+    probe.patch(torch.nn.parallel.DistributedDataParallel, "__init__", collectives.on_replicate)
     for qualified in torch._C._dispatch_get_all_op_names():
         if qualified.startswith(_NAMESPACE) and "." not in qualified:
             name = qualified.removeprefix(_NAMESPACE)

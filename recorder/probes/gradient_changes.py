@@ -6,10 +6,11 @@ Any surprise, and a regular audit, bring back full looks, which correct what a h
 """
 
 import operator
-from collections.abc import Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass, field
 from itertools import compress, repeat
-from typing import NamedTuple
+
+import torch
 
 from .parameters import Parameters
 
@@ -30,39 +31,54 @@ _MOST_HABITS = 1024
 _UNREAD = -1
 
 
-class Change(NamedTuple):
+@dataclass
+class Change:
     written: tuple[int, ...]
     removed: tuple[int, ...]
+    # The ids of both sets in the trace, kept here by whoever first looks them up.
+    sets: tuple[int, int] | None = field(default=None, compare=False)
 
 
-@dataclass
 class _Habit:
-    ids: list[int]
-    change: Change
-    looks: int = 1
+    """What happens at one place. Afterwards, `count` gradients exist."""
 
-    def __post_init__(self) -> None:
-        self.witnesses = _witnesses(self.ids)
-        self.positions = [n for n, p in enumerate(self.ids) if p % _WITNESS_SPACING == 0]
-        self.witnessed = Change(*(tuple(_witnesses(part)) for part in self.change))
-        self.unread = dict.fromkeys(self.change.written, _UNREAD)
-        parts = zip((self.ids, *self.change), (self.witnesses, *self.witnessed), strict=True)
+    def __init__(self, ids: list[int], change: Change, count: int) -> None:
+        self.ids, self.change, self.count = list(ids), change, count
+        self.looks = 1
+        self.witnesses = _witnesses(ids)
+        self.positions = [n for n, p in enumerate(ids) if p % _WITNESS_SPACING == 0]
+        written, removed = _witnesses(change.written), _witnesses(change.removed)
+        self.writes = [p in written for p in self.witnesses]
+        self.removes = [p in removed for p in self.witnesses]
+        parts = ((ids, self.witnesses), (change.written, written), (change.removed, removed))
         self.is_visible = all(seen or not part for part, seen in parts)
 
 
 class ChangeFinder:
-    """`stamps` has an entry for each gradient that exists: its address plus its version."""
+    """A gradient's stamp is its address plus its version. `count` gradients exist."""
 
     def __init__(self) -> None:
-        self.stamps: dict[int, int] = {}
+        self.count = 0
+        self._stamps: dict[int, int] = {}
         self._habits: dict[Hashable, _Habit] = {}
+        self._owed: dict[
+            _Habit, None
+        ] = {}  # followed since all the stamps were right, oldest first
         self._full_looks_due = 0
         self._glances = 0
+
+    def existing(self, parameters: Iterable[int]) -> Iterator[int]:
+        self._catch_up()
+        return filter(self._stamps.__contains__, parameters)
+
+    def any_exists(self, parameters: list[int]) -> bool:
+        witnessed = (p in self._stamps for p in parameters if p % _WITNESS_SPACING == 0)
+        return any(witnessed) or next(self.existing(parameters), None) is not None
 
     def find(self, parameters: Parameters, place: Hashable) -> Change:
         if len(parameters.ids) < _FEWEST_FOR_A_HABIT:
             return self._look(parameters)[0]
-        key = (place, len(self.stamps))
+        key = (place, self.count)
         habit = self._habits.get(key)
         if habit is not None and habit.ids != parameters.ids:
             habit = None
@@ -75,52 +91,74 @@ class ChangeFinder:
         else:
             self._full_looks_due = _FULL_LOOKS_AFTER_A_SURPRISE
         change, is_exact = self._look(parameters)
-        if habit is not None and habit.change == change:
+        if habit is not None and (habit.change, habit.count) == (change, self.count):
             habit.looks += is_exact
         elif is_exact:
             if len(self._habits) >= _MOST_HABITS:
                 self._habits.clear()
-            self._habits[key] = _Habit(list(parameters.ids), change)
+            self._habits[key] = _Habit(parameters.ids, change, self.count)
         return change
 
     def _glance(self, parameters: Parameters, habit: _Habit) -> bool:
         """If the witnesses did as usual, take it that all did."""
-        witnesses = Parameters(habit.witnesses, [parameters.at(habit.positions)])
-        stamps = _stamps(witnesses)
-        if self._compare(witnesses, stamps) != habit.witnessed:
-            return False
-        self.stamps.update(habit.unread)
-        self._apply(stamps, habit.change.removed)
+        known, found = self._stamps, []
+        tensors = parameters.at(habit.positions)
+        for parameter, tensor, writes, removes in zip(
+            habit.witnesses, tensors, habit.writes, habit.removes, strict=False
+        ):
+            gradient = tensor.grad
+            stamp = None if gradient is None else id(gradient) + _version(gradient)
+            if (stamp != known.get(parameter)) != (writes or removes):
+                return False
+            if writes or removes:
+                if removes != (stamp is None):
+                    return False
+                found.append((parameter, stamp))
+        for parameter, stamp in found:
+            if stamp is None:
+                del known[parameter]
+            else:
+                known[parameter] = stamp
+        self._owed.pop(habit, None)
+        self._owed[habit], self.count = None, habit.count
         self._glances += 1
         if self._glances % _GLANCES_BETWEEN_AUDITS == 0:
             self._full_looks_due = _FULL_LOOKS_IN_AN_AUDIT
         return True
 
+    def _catch_up(self) -> None:
+        """Apply to the other gradients what the witnesses were seen to do."""
+        for habit in self._owed:
+            written, removed = habit.change.written, habit.change.removed
+            self._stamps.update((p, _UNREAD) for p in written if p % _WITNESS_SPACING)
+            for parameter in removed:
+                if parameter % _WITNESS_SPACING:
+                    self._stamps.pop(parameter, None)
+        self._owed.clear()
+
     def _look(self, parameters: Parameters) -> tuple[Change, bool]:
         """Also whether that is exact. Unread gradients count as written if a witness was."""
-        stamps = _stamps(parameters)
-        change = self._compare(parameters, stamps)
-        is_exact = _UNREAD not in map(self.stamps.get, change.written)
-        if not is_exact and not _witnesses(change.written):
-            written = tuple(p for p in change.written if self.stamps.get(p) != _UNREAD)
-            change = change._replace(written=written)
-        self._apply(stamps, change.removed)
-        return change, is_exact
-
-    def _compare(self, parameters: Parameters, stamps: dict[int, int]) -> Change:
-        known, removed = self.stamps, []
+        if self._owed:
+            self._catch_up()
+        known, stamps, removed = self._stamps, _stamps(parameters), []
         if len(stamps) < len(parameters.ids):
             removed = sorted((known.keys() & parameters.ids).difference(stamps))
-        differs = map(operator.ne, stamps.values(), map(known.get, stamps))
-        return Change(tuple(compress(stamps, differs)), tuple(removed))
+        written = tuple(compress(stamps, map(operator.ne, stamps.values(), map(known.get, stamps))))
+        is_exact = _UNREAD not in map(known.get, written)
+        if not is_exact and not _witnesses(written):
+            written = tuple(p for p in written if known.get(p) != _UNREAD)
+        known.update(stamps)
+        for parameter in removed:
+            del known[parameter]
+        self.count = len(known)
+        return Change(written, tuple(removed)), is_exact
 
-    def _apply(self, stamps: dict[int, int], removed: tuple[int, ...]) -> None:
-        self.stamps.update(stamps)
-        if len(removed) == len(self.stamps) and not stamps:
-            self.stamps.clear()
-        else:
-            for parameter in removed:
-                self.stamps.pop(parameter, None)
+
+def _version(gradient: torch.Tensor) -> int:
+    try:
+        return gradient._version
+    except RuntimeError:  # one that was made in inference mode has none
+        return 0
 
 
 def _witnesses(parameters: Iterable[int]) -> list[int]:
@@ -134,7 +172,7 @@ def _stamps(parameters: Parameters) -> dict[int, int]:
     gradients = list(compress(gradients, exists))
     try:
         versions = list(map(_VERSION, gradients))
-    except RuntimeError:  # one that was made in inference mode has none
-        versions = [0 if gradient.is_inference() else gradient._version for gradient in gradients]
+    except RuntimeError:
+        versions = list(map(_version, gradients))
     stamps = map(operator.add, map(id, gradients), versions)
     return dict(zip(compress(parameters.ids, exists), stamps, strict=False))

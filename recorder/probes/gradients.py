@@ -3,7 +3,7 @@
 Calls alone would mislead: wrappers swallow them, and users write `p.grad = None`.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -36,13 +36,14 @@ class GradientWatch:
 
     def forget(self) -> None:
         self._changes = ChangeFinder()
-        self._used: set[int] = set()  # not seen to be cleared since a step
+        self._used: frozenset[int] = frozenset()  # not seen to be cleared since a step
+        self._all_used: tuple[list[int], frozenset[int]] = ([], frozenset())
         self._witnesses: set[int] = set()
         self._watchful = _WATCHFUL_STEPS
         self._attachments: dict[int, tuple[str, ...]] = {}
 
-    def any_present(self, parameters: Iterable[int]) -> bool:
-        return not self._changes.stamps.keys().isdisjoint(parameters)
+    def any_present(self, parameters: list[int]) -> bool:
+        return self._changes.any_exists(parameters)
 
     def look(
         self, parameters: Parameters, place: Hashable, by_call: bool, accumulating: bool = False
@@ -51,13 +52,20 @@ class GradientWatch:
 
         With `accumulating`, a write keeps what was there, as a backward's or a clip's does.
         """
-        written, removed = self._changes.find(parameters, (place, by_call))
-        if written or removed:
-            if self._used:
-                self._used.difference_update(removed, () if accumulating else written)
+        change = self._changes.find(parameters, (place, by_call))
+        if not change.written and not change.removed:
+            return False
+        if not self._changes.count:
+            self._used = frozenset()
+        elif self._used:
+            self._used = self._used.difference(
+                change.removed, () if accumulating else change.written
+            )
+        if change.sets is None:
             as_set = self._ledger.parameter_set
-            self._ledger.emit(events.Gradients(as_set(written), as_set(removed), by_call))
-        return bool(written or removed)
+            change.sets = as_set(change.written), as_set(change.removed)
+        self._ledger.emit(events.Gradients(*change.sets, by_call))
+        return True
 
     def look_at_attachments(self, optimizer: Any, parameters: Parameters) -> None:
         first = next((tensor for tensor in parameters.tensors() if tensor.requires_grad), None)
@@ -81,12 +89,17 @@ class GradientWatch:
 
     def look_before_backward(self, stack: int) -> None:
         """With none on record, one that was set by hand may as well count as the backward's."""
-        if self._changes.stamps or self._attachments:
+        if self._changes.count or self._attachments:
             self.sample_carried(self.look_everywhere(stack, by_call=False), stack)
 
     def note_used(self, parameters: Parameters) -> None:
         """A step has ended, and left these parameters' gradients as they now are."""
-        self._used.update(filter(self._changes.stamps.__contains__, parameters.ids))
+        # A loop that steps on every gradient that exists does so every time.
+        ids, used = self._all_used
+        if ids is not parameters.ids or len(used) != self._changes.count or len(used) != len(ids):
+            used = frozenset(self._changes.existing(parameters.ids))
+            self._all_used = (parameters.ids, used)
+        self._used = self._used | used if self._used else used
         if self._watchful:
             self._watchful -= 1
             present = _gradients(parameters, self._used)
@@ -105,7 +118,7 @@ class GradientWatch:
             self._readings.values(events.CARRIED_GRADIENTS, witnesses)
 
 
-def _gradients(parameters: Parameters, among: set[int]) -> _Gradients:
+def _gradients(parameters: Parameters, among: frozenset[int]) -> _Gradients:
     found = {p: t.grad for p, t in parameters.pairs() if p in among and t.grad is not None}
     return list(found.items())
 

@@ -126,6 +126,10 @@ class Probe:
         base.__init_subclass__ = classmethod(init_subclass)  # type: ignore
         return adopt
 
+    @property
+    def is_on(self) -> bool:
+        return self._hooks.recorder.off.keys().isdisjoint((self.name, LEDGER))
+
     def guard(self, function: Callable[..., Any], *args: Any) -> Any:
         """Run recorder code from a callback that is not a handler."""
         return self._hooks.recorder.guard(self.name, function, *args)

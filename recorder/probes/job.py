@@ -1,13 +1,16 @@
 """What the probes of one process share."""
 
 from collections.abc import Callable
+from typing import Any
 
-from ...traces.events import ScalerCall, Step
+from ...traces.events import Backward, Forward, ScalerCall, Step
 from ..recorder import LEDGER, Recorder
+from .allocations import Allocations
 from .census import Census, KnownOptimizer
 from .gradients import GradientWatch
 from .hooks import Hooks
 from .lineage import Lineage
+from .objects import Registry
 from .ops import OpLog
 from .rates import RateWatch
 from .readings import Readings
@@ -27,11 +30,23 @@ class Job:
         self.gradients = GradientWatch(recorder, self.census, self.readings)
         self.rates = RateWatch(recorder.ledger)
         self.samplers = SamplerRegistry(recorder.ledger)
+        self.iterators: Registry[int] = Registry()  # to their loaders
+        self.loader_ids: Registry[int] = Registry()
+        self.allocations = Allocations()
         self.lineage = Lineage()
         self.steps = StepCounter(recorder)
         self.window: OpLog | None = None
         # Closes the window, for the given reason. The windows probe sets it.
         self.step_aside: Callable[[str], None] = lambda reason: None
+        # Opens or closes a window that covers data loading too.
+        self.watch_allocations: Callable[[bool], None] = lambda wanted: None
+        self.forwarded: list[tuple[str, Callable[[Forward, Any], None]]] = []  # with its result
+        self.forwarding: list[tuple[str, Callable[[Forward, Any], None]]] = []  # with its arguments
+        self.backward_begins: list[
+            tuple[str, Callable[[Backward, Any], None]]
+        ] = []  # with its roots
+        self.climbing: list[tuple[str, Callable[[], None]]] = []
+        self.fetched: list[tuple[str, Callable[[int], None]]] = []  # by this loader worker
         self.optimizer_built: list[tuple[str, Callable[[KnownOptimizer], None]]] = []
         self.compiles = False  # whether the job has asked for torch.compile
         self.backward_passes = 0  # open now, on any thread

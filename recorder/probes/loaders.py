@@ -1,5 +1,6 @@
 """DataLoaders: each pass over one, and each batch."""
 
+from collections import Counter
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
@@ -17,13 +18,18 @@ from .sampler_registry import inner_sampler
 _MOST_TENSORS = 8
 _DEEPEST_SAMPLER = 8
 
+# Enough of a loader's batches for two from each of eight workers.
+_FIRST_BATCHES = 16
+_MOST_LOADERS = 256
+
 
 class _Loaders:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._built_at: Registry[int] = Registry()
-        self._loaders: Registry[int] = Registry()
-        self._iterators: Registry[int] = Registry()
+        self._loaders = job.loader_ids
+        self._iterators = job.iterators
+        self._batches: Counter[int] = Counter()
         self._sampled_step = -1
 
     def on_init(self, invocation: Invocation) -> Handling:
@@ -44,15 +50,23 @@ class _Loaders:
 
     def on_next(self, invocation: Invocation) -> Handling:
         job = self._job
-        invocation.begin(events.Batch(job.here(), self._iterators.get(invocation.args[0]) or 0))
+        loader = self._iterators.get(invocation.args[0]) or 0
+        invocation.begin(events.Batch(job.here(), loader))
         yield
         if isinstance(invocation.error, StopIteration):
             job.ledger.emit(events.LoaderEnd())
-        elif self._sampled_step != job.steps.step and is_due(job.steps.step):
+        elif invocation.error is None and self._is_due(loader):
             self._sampled_step = job.steps.step
             tensors = objects.tensors_in(invocation.result, _MOST_TENSORS)
             job.ledger.emit(events.BatchShapes(tuple(map(objects.shape_of, tensors))))
             job.readings.values(events.BATCH, enumerate(tensors))
+
+    def _is_due(self, loader: int) -> bool:
+        if loader in self._batches or len(self._batches) < _MOST_LOADERS:
+            self._batches[loader] += 1
+        step = self._job.steps.step
+        is_early = 0 < self._batches[loader] <= _FIRST_BATCHES
+        return is_early or (self._sampled_step != step and is_due(step))
 
     def _id(self, loader: Any) -> int:
         if (known := self._loaders.get(loader)) is not None:

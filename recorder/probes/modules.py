@@ -81,15 +81,16 @@ class _Modules:
             return
         if not job.thread.inside(events.Forward):
             self._begin_forward(invocation)
-        window = job.window
-        if window is None:
-            self.nesting.unwatched = invocation.call is not None
-            yield
-            self.nesting.unwatched = False
-            return
-        window.modules.append(self._census.module(module).path)
+        window, call = job.window, invocation.call
+        if window is not None:
+            window.modules.append(self._census.module(module).path)
+        self.nesting.unwatched = window is None and call is not None
         yield
-        window.modules.pop()
+        self.nesting.unwatched = False
+        if window is not None:
+            window.modules.pop()
+        if call is not None:
+            job.recorder.notify(job.forwarded, call, invocation.result)
 
     def on_train(self, invocation: Invocation) -> Handling:
         module = invocation.args[0]
@@ -138,6 +139,9 @@ class _Modules:
         training = bool(getattr(module, "training", False))
         active = self._count_active(contents, training)
         invocation.begin(events.Forward(stack, module_id, grad_enabled, training, active))
+        job.recorder.notify(
+            job.forwarding, invocation.call, (invocation.args[1:], invocation.kwargs)
+        )
 
     def _count_active(self, contents: _Contents, training: bool) -> int:
         contents.forwards += 1

@@ -13,6 +13,7 @@ import torch
 from ...traces import definitions, events, ops
 from ..recorder import Recorder
 from . import objects
+from .allocations import Allocations
 from .census import Census
 from .lineage import Lineage, next_sequence
 from .parameters import Parameters
@@ -61,6 +62,7 @@ class Services(NamedTuple):
     lineage: Lineage
     readings: Readings
     operators: Operators
+    allocations: Allocations
 
 
 class RunningOp(NamedTuple):
@@ -123,7 +125,11 @@ class OpLog:
     def end(self, op: RunningOp, result: Any) -> None:
         self._claim_nodes(op.number, op.stack)
         in_place = bool(op.operator.written)
+        storages = self._storage_count
         outputs = tuple([self.tensor_id(tensor, new=not in_place) for tensor in _tensors(result)])
+        if self._services.allocations.watching and self._storage_count > storages:
+            made = [t for t in _tensors(result) if (self.storage_id(t) or 0) >= storages]
+            self._services.allocations.note(op.stack, made)
         if op.operator.detaches or (op.operator.is_view and op.inputs[0][0] in self._detached):
             self._detached.update(outputs)
         value = result if op.reads_graph and type(result) is float else None
@@ -188,6 +194,7 @@ class OpLog:
             return known[0]
         storage_id, storages, freed = self._storage_count, self._storages, self._freed
         self._storage_count += 1
+        self._services.allocations.note_use(address)
 
         def note_free(_: object) -> None:
             storages.pop(address, None)

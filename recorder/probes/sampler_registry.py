@@ -59,6 +59,8 @@ class SamplerRegistry:
 
 def inner_sampler(sampler: Any) -> Any:
     fields = objects.attributes(sampler)
+    if type(sampler).__name__ == "DistributedSamplerWrapper":  # Lightning's
+        return objects.attributes(fields.get("dataset")).get("_sampler")
     return next((fields[name] for name in ("batch_sampler", "sampler") if name in fields), None)
 
 

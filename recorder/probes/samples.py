@@ -11,6 +11,9 @@ from .backoff import Backoff, is_due
 from .hooks import Probe
 from .job import Job
 
+# Between full samples, a few weights show when replicas part or values are spoiled.
+_GLIMPSED = 3
+
 _MOST_PARAMETERS = 4096
 _SAMPLES_OF_NEW_PARAMETERS = 3
 
@@ -61,8 +64,11 @@ class _Samples:
         if is_due(job.steps.step):
             job.census.outdated = True  # some changes, such as freezing a layer, give no notice
             self._sample()
-        elif self._follows_new_parameters():
-            self._sample_weights()
+        else:
+            if events.is_scheduled(job.steps.step):
+                self._glimpse_weights()
+            if self._follows_new_parameters():
+                self._sample_weights()
         if job.readings.alarms > self._alarms_after_step:
             self._alarms_after_step = job.readings.alarms
             if self._backoff.is_due("after"):
@@ -98,6 +104,13 @@ class _Samples:
                 generator = zlib.crc32(bytes(torch.get_rng_state().tolist()))
             python = zlib.crc32(repr(random.getstate()).encode())
             self._job.ledger.emit(events.RandomState(generator, python))
+
+    def _glimpse_weights(self) -> None:
+        parameters = self._job.census.everything()
+        count = len(parameters.ids)
+        positions = list(range(0, count, count // _GLIMPSED + 1))
+        ids = [parameters.ids[position] for position in positions]
+        self._job.readings.values(events.WEIGHTS, zip(ids, parameters.at(positions), strict=False))
 
     def _sample_weights(self) -> None:
         parameters = list(dict(self._job.census.everything().pairs()).items())

@@ -37,6 +37,7 @@ class _Windows:
             job.lineage,
             job.readings,
             Operators(job.recorder),
+            job.allocations,
         )
         self._owner = 0  # the thread that opened the window
         self._full = False
@@ -59,7 +60,11 @@ class _Windows:
             return
         job.window.write_frees()
         self._ops_at_last_call = job.window.count
-        if type(call) in _LOADING or (type(call) is events.Backward and not self._full):
+        # Loading may be what allocates. Starting a pass forks workers, so that is never covered.
+        is_covered = type(call) is events.Batch and job.allocations.watching
+        if (type(call) in _LOADING and not is_covered) or (
+            type(call) is events.Backward and not self._full
+        ):
             self._paused_by = call
             self._mode.leave()
         elif self._mode.thread is None:
@@ -76,7 +81,8 @@ class _Windows:
 
     def after_step(self) -> None:
         self._policy.note_step(self._job.steps.step)
-        if self._owner == threading.get_ident() and not self._job.backward_passes:
+        is_owner = self._job.recorder.settings.full_window and self._owner == threading.get_ident()
+        if is_owner and not self._job.backward_passes:
             self._follow_request()
 
     def optimizer_built(self, known: KnownOptimizer) -> None:
@@ -85,6 +91,16 @@ class _Windows:
         first = not job.steps.updates and not job.lineage.forwards and job.window is None
         if first and not job.census.has_modules:
             self._open("the first optimizer", full=False)
+            self._resume()
+
+    def watch_allocations(self, wanted: bool) -> None:
+        job = self._job
+        if job.window is not None and (self._full or self._owner != threading.get_ident()):
+            return
+        if not wanted:
+            self.close("enough was seen")
+        elif job.window is None and not job.compiles and not job.backward_passes:
+            self._open("memory climbs", full=False)
             self._resume()
 
     def close(self, reason: str) -> None:
@@ -127,7 +143,7 @@ class _Windows:
     def _choose(self, call: events.CallEvent) -> None:
         self._follow_request()
         is_open = self._job.window is not None
-        if is_open and self._full:
+        if is_open and (self._full or self._job.allocations.watching):
             return
         wanted = self._policy.wants_window(call, is_open)
         if is_open and not wanted:
@@ -219,6 +235,9 @@ class _Windows:
 
 def install(job: Job, probe: Probe) -> None:
     windows = _Windows(job, probe)
+    job.watch_allocations = lambda on: job.recorder.notify(
+        [(probe.name, windows.watch_allocations)], on
+    )
     job.step_aside = windows.close
     job.steps.listeners.append((probe.name, windows.after_step))
     job.optimizer_built.append((probe.name, windows.optimizer_built))

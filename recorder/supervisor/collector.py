@@ -7,16 +7,20 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ...traces.definitions import Recording
-from ...traces.events import Gap, ProcessEnd, RecordingEnd, Resident
+from ...traces.events import Gap, OutOfMemoryKills, ProcessEnd, RecordingEnd, Resident
 from ...traces.kinds import Record
 from ...traces.timing import TimedEncoder
 from ...traces.writer import StreamWriter, TraceWriter
-from .. import journal, notices
+from .. import journal, notices, stalls
 from ..ledger import DROPPED
 from ..resident import is_running, resident_bytes
+from .limits import Cgroup
 
 # If everything is killed at once, the file lacks about this much.
 _FLUSH_SECONDS = 1.0
+
+# What a process writes this soon after it was asked for its stacks may be half an answer.
+_ANSWER_SECONDS = 1.0
 
 # Resident memory is recorded again when it has moved by this share.
 _RESIDENT_CHANGE = 0.01
@@ -27,6 +31,8 @@ class _Source:
     journal: journal.Journal
     stream: StreamWriter
     resident: int = 0
+    end: int = 0  # of its events, when last drained
+    asked_at: float | None = None  # for its stacks
 
 
 class Collector:
@@ -37,8 +43,11 @@ class Collector:
         self._encoder = TimedEncoder()
         self._sources: dict[str, _Source] = {}
         self._awaiting_status: dict[int, int] = {}  # stream to pid
-        self._flushed = time.monotonic()
+        self._flushed = self.moved = time.monotonic()
+        self._cgroup = Cgroup()
+        self._earlier_kills = self._cgroup.kills()
         self._own.append(definitions=self._encoder.encode(recording))
+        self.note(self._cgroup.limit())
         self._own.flush()
 
     @property
@@ -48,6 +57,15 @@ class Collector:
     @property
     def running(self) -> int:
         return len(self._sources)
+
+    def pids(self) -> list[int]:
+        pids = (source.journal.pid for source in self._sources.values())
+        return [pid for pid in pids if is_running(pid)]
+
+    def ask_for_stacks(self) -> None:
+        for source in self._sources.values():
+            if stalls.ask(source.journal):
+                source.asked_at = time.monotonic()
 
     def note(self, event: Record) -> None:
         self._own.append(events=self._encoder.stamp(event))
@@ -90,8 +108,12 @@ class Collector:
                 opened = journal.Journal(Path(self._journals, name))
                 self._sources[name] = _Source(opened, self._writer.open_stream())
 
-    @staticmethod
-    def _drain(source: _Source) -> None:
+    def _drain(self, source: _Source) -> None:
+        end, now = source.journal.end, time.monotonic()
+        is_answering = source.asked_at is not None and now - source.asked_at < _ANSWER_SECONDS
+        if end != source.end and not is_answering:
+            source.end = end
+            self.moved = self.moved if end == source.journal.answered else now
         # Events first, so that every definition they use has been written by then.
         events = source.journal.events.drain()
         source.stream.append(source.journal.definitions.drain(), events)
@@ -108,6 +130,9 @@ class Collector:
             source.stream.append(events=self._encoder.encode(Gap(DROPPED)))
         source.stream.close()
         source.journal.path.unlink(missing_ok=True)
+        Path(stalls.bell(source.journal)).unlink(missing_ok=True)
+        if (kills := self._cgroup.kills() - self._earlier_kills) > 0:
+            self.note(OutOfMemoryKills(kills))
         status = notices.read_status(self._journals, source.journal.pid)
         self.note(ProcessEnd(source.stream.id, status))
         if status is None:

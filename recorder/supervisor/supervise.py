@@ -20,6 +20,13 @@ from .. import notices, privacy, settings
 from .collector import Collector
 from .output import Output
 from .signals import SignalRelay
+from .watchdog import Watchdog
+
+# Well inside NCCL's ten minutes, after which it tears the job down.
+STALL_SECONDS = 120.0
+
+# As with timeout(1).
+_TIMED_OUT = 124
 
 _POLL_SECONDS = 0.1
 
@@ -38,6 +45,8 @@ class Request:
     journal_dir: Path | None = None
     disabled: tuple[str, ...] = ()
     full_window: tuple[int, int] | None = None
+    stall_after: float = STALL_SECONDS
+    timeout: float | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,7 @@ class Outcome:
 
     status: int
     end: RecordingEnd | None
+    timed_out: bool
 
 
 def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
@@ -60,9 +70,9 @@ def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
             raise
         if output.moved_to is not None:
             tell(f"moved the existing {output.path} to {output.moved_to}")
-        end = None
+        end, watchdog = None, Watchdog(job, collector, request.stall_after, request.timeout)
         try:
-            end = _collect(job, collector, signals, journals)
+            end = _collect(job, collector, signals, watchdog, journals)
         except Exception as error:  # whatever befalls the trace, the job must not notice
             reason = error.strerror if isinstance(error, OSError) else repr(error)
             tell(f"cannot go on writing {output.path}: {reason}; the job goes on unrecorded")
@@ -71,11 +81,16 @@ def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
             signals.sleep(_POLL_SECONDS)
         with contextlib.suppress(OSError):
             output.file.close()
-    return Outcome(job.returncode if job.returncode >= 0 else 128 - job.returncode, end)
+    status = job.returncode if job.returncode >= 0 else 128 - job.returncode
+    return Outcome(_TIMED_OUT if watchdog.timed_out else status, end, watchdog.timed_out)
 
 
 def _collect(
-    job: "subprocess.Popen[bytes]", collector: Collector, signals: SignalRelay, journals: str
+    job: "subprocess.Popen[bytes]",
+    collector: Collector,
+    signals: SignalRelay,
+    watchdog: Watchdog,
+    journals: str,
 ) -> RecordingEnd:
     def turn() -> None:
         for number in signals.relay(job):
@@ -84,7 +99,9 @@ def _collect(
 
     while job.poll() is None:
         turn()
+        watchdog.check()
         signals.sleep(_POLL_SECONDS)
+    watchdog.finish()
     notices.post_status(journals, job.pid, job.returncode)
     turn()
     deadline = time.monotonic() + _STRAGGLER_SECONDS

@@ -1,5 +1,6 @@
 """Records small programs in a fraction of a second each, by forking a process that has torch."""
 
+import inspect
 import json
 import os
 import select
@@ -75,7 +76,7 @@ class Studio:
         self._server.communicate()
 
     def call(self, function, folder):
-        return self.run(function.__code__.co_filename, function.__name__, folder)
+        return self.run(inspect.getsourcefile(inspect.unwrap(function)), function.__name__, folder)
 
     def run(self, path, function, folder):
         folder.mkdir(parents=True, exist_ok=True)

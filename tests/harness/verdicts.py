@@ -59,7 +59,9 @@ def does_not_check(rule, reason):
 def _check_finding(program, take, finding, mentions):
     lines, first = inspect.getsourcelines(program)
     marked = [number for number, line in enumerate(lines, first) if line.endswith("# here\n")]
-    assert program.__code__.co_filename.endswith(finding.location.file), render(take.report)
+    assert inspect.getsourcefile(inspect.unwrap(program)).endswith(finding.location.file), render(
+        take.report
+    )
     assert finding.location.line in marked, render(take.report)
     said = " ".join(
         [finding.message, finding.fix, *(evidence.note for evidence in finding.evidence)]

@@ -1,9 +1,7 @@
 """Each way of starting a job is recorded, with no change to its code."""
 
-import socket
-
 import pytest
-from harness.commands import TORCHRUN, as_json, places, tracerec, write
+from harness.commands import TORCHRUN, as_json, free_port, places, tracerec, write
 
 FAULTY = """
     import os
@@ -31,11 +29,6 @@ FAULTY = """
     if __name__ == "__main__":
         torch.multiprocessing.spawn(train, nprocs=2) if "spawn" in sys.argv else train()
 """
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def assert_diagnosed(folder, line, ranks):

@@ -2,6 +2,7 @@ import json
 
 import pytest
 from harness.streams import line, trace_bytes
+from tracerec.analyzers import words
 from tracerec.analyzers.analysis import analyze
 from tracerec.cli.reports import json_report, text_report
 from tracerec.recorder.probe_names import PROBES
@@ -77,4 +78,4 @@ def test_what_was_not_watched_is_not_passed(report_of, event, reason):
 
 
 def test_ranks_are_folded_into_ranges():
-    assert text_report.ranks_phrase([0, 1, 2, 3, 7]) == "ranks 0-3, 7"
+    assert words.ranks([0, 1, 2, 3, 7]) == "ranks 0-3, 7"

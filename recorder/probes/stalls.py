@@ -1,0 +1,30 @@
+"""In a stall, how far each process group's backend has got.
+
+NCCL returns as soon as a collective is enqueued, so where a rank blocks does not show that.
+"""
+
+import pickle
+
+import torch
+import torch.distributed as dist
+
+from ...traces.events import GroupProgress
+from .hooks import Probe
+from .job import Job
+
+_DUMPS = ("_dump_fr_trace", "_dump_nccl_trace")
+
+
+def install(job: Job, probe: Probe) -> None:
+    def record_progress() -> None:
+        if not dist.is_available() or not dist.is_initialized():
+            return
+        for name in _DUMPS:
+            if dump := getattr(torch._C._distributed_c10d, name, None):
+                # The flight recorder's counters alone, without its entries or their stacks.
+                for group, counts in pickle.loads(dump(False, False, False))["pg_status"].items():
+                    enqueued = int(counts["last_enqueued_collective"])
+                    completed = int(counts["last_completed_collective"])
+                    job.ledger.emit(GroupProgress(str(group), enqueued, completed))
+
+    job.recorder.at_stall.append((probe.name, record_progress))

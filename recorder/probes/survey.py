@@ -1,0 +1,119 @@
+"""The closer look that follows when memory keeps climbing: who allocates it, and who keeps it.
+
+A window notes the tensors that two trips allocate, and tracemalloc covers NumPy and Python. What is
+still alive a few trips later is recorded.
+"""
+
+import tracemalloc
+from collections import Counter, deque
+from itertools import pairwise
+
+from ...traces import events
+from . import holders
+from .job import Job
+
+# Memory climbs if it rose in most of so many samples, and by this much in all.
+_SAMPLES = 7
+_FEWEST_RISES = 4
+_LEAST_GROWTH = 8 << 20
+
+_WATCHED_TRIPS = 2
+_WAITED_TRIPS = 4
+
+# Each survey stalls the job for a moment, so another needs twice the growth, and few are made.
+_MOST_SURVEYS = 3
+
+_FRAMES = 12
+_MOST_SITES = 4
+_SMALLEST_SITE = 1 << 10  # bytes a trip
+
+
+class Survey:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._recent: dict[str, deque[int]] = {}
+        self._surveys = 0
+        self._thresholds: dict[str, int] = {}
+        self._trips: int | None = None  # since the survey began
+        self._traces = False
+        self._earlier: Counter[tracemalloc.Traceback] = Counter()
+
+    @property
+    def is_running(self) -> bool:
+        return self._trips is not None
+
+    def note_sample(self, device: str, used: int) -> None:
+        recent = self._recent.setdefault(device, deque(maxlen=_SAMPLES))
+        recent.append(used)
+        if self.is_running or len(recent) < _SAMPLES or self._surveys >= _MOST_SURVEYS:
+            return
+        sizes = list(recent)
+        rises = [after - before for before, after in pairwise(sizes) if after > before]
+        # Slow growth may add up over many samples.
+        threshold = self._thresholds.setdefault(device, sizes[0] + _LEAST_GROWTH)
+        if len(rises) >= _FEWEST_RISES and used >= threshold and used > sizes[0]:
+            self._thresholds[device] = used + (_LEAST_GROWTH << 2 * (self._surveys + 1))
+            self._begin(device)
+
+    def note_trip(self) -> None:
+        if self._trips is None:
+            return
+        self._trips += 1
+        if self._trips == _WATCHED_TRIPS:
+            self._job.allocations.watching = False
+            self._job.watch_allocations(False)
+            self._earlier = self._traced()
+        elif self._trips == _WATCHED_TRIPS + _WAITED_TRIPS:
+            grown = self._traced() - self._earlier
+            self.stop()
+            self._report(grown)
+
+    def stop(self) -> None:
+        self._trips, self._job.allocations.watching = None, False
+        self._recent.clear()
+        self._earlier = Counter()
+        if self._traces:
+            self._traces = False
+            tracemalloc.stop()
+
+    def _begin(self, device: str) -> None:
+        job = self._job
+        self._surveys += 1
+        self._trips, job.allocations.watching = 0, True
+        job.allocations.take_survivors()
+        job.watch_allocations(True)
+        job.recorder.notify(job.climbing)
+        if device == "cpu" and not tracemalloc.is_tracing():  # if it is, it is the job's own
+            self._traces = True
+            tracemalloc.start(_FRAMES)
+
+    def _traced(self) -> Counter[tracemalloc.Traceback]:
+        if not self._traces or not tracemalloc.is_tracing():
+            return Counter()
+        sites = tracemalloc.take_snapshot().statistics("traceback")
+        return Counter({site.traceback: site.size for site in sites})
+
+    def _report(self, grown: Counter[tracemalloc.Traceback]) -> None:
+        job = self._job
+        survivors = job.allocations.take_survivors()
+        found = [
+            (
+                sum(a.size for a in alive) // _WATCHED_TRIPS,
+                stack,
+                device,
+                {a.address for a in alive},
+            )
+            for (stack, device), alive in survivors.items()
+        ]
+        for traceback, size in grown.most_common(_MOST_SITES):
+            if size // _WAITED_TRIPS >= _SMALLEST_SITE:
+                lines = [(frame.filename, frame.lineno) for frame in reversed(traceback)]
+                found.append(
+                    (size // _WAITED_TRIPS, job.recorder.stacks.of_lines(lines), "cpu", set())
+                )
+        found.sort(key=lambda site: -site[0])
+        for number, (size, stack, device, addresses) in enumerate(found[:_MOST_SITES]):
+            holder = holders.Holder()
+            if number == 0:
+                holder = holders.of_storages(addresses) if addresses else holders.of_plain_memory()
+            job.ledger.emit(events.Survivors(stack, device, size, *holder))

@@ -1,0 +1,60 @@
+"""Notices when nothing moves: asks for stacks, and on a timeout ends the job."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import time
+
+from ...traces.events import Silence
+from .collector import Collector
+
+# How long the processes get to write their stacks, and then to obey SIGTERM.
+_ANSWER_SECONDS = 2.0
+_GRACE_SECONDS = 10.0
+
+
+class Watchdog:
+    def __init__(
+        self,
+        job: "subprocess.Popen[bytes]",
+        collector: Collector,
+        stall_after: float,
+        timeout: float | None,
+    ) -> None:
+        self._job = job
+        self._collector = collector
+        self._stall_after = stall_after
+        self._timeout = timeout
+        self._reported = 0.0  # the last movement before the silence that is on record
+        self._signals: list[tuple[float, int]] = []
+        self.timed_out = False
+
+    def check(self) -> None:
+        collector, now = self._collector, time.monotonic()
+        silent = now - collector.moved
+        if self.timed_out:
+            while self._signals and now >= self._signals[0][0]:
+                self._send(self._signals.pop(0)[1])
+        elif self._timeout is not None and silent >= self._timeout:
+            self.timed_out = True
+            collector.note(Silence(silent, ends_job=True))
+            collector.ask_for_stacks()
+            start = now + _ANSWER_SECONDS
+            self._signals = [(start, signal.SIGTERM), (start + _GRACE_SECONDS, signal.SIGKILL)]
+        elif silent >= self._stall_after and self._reported != collector.moved:
+            self._reported = collector.moved
+            collector.note(Silence(silent, ends_job=False))
+            collector.ask_for_stacks()
+
+    def finish(self) -> None:
+        """A shell that was stopped leaves its children behind."""
+        if self.timed_out:
+            self._send(signal.SIGKILL)
+
+    def _send(self, number: int) -> None:
+        self._job.send_signal(number)
+        for pid in self._collector.pids():
+            if pid != self._job.pid:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, number)
