@@ -11,6 +11,7 @@ _WHAT = {
     Kind.NUMPY: "the value left torch as a NumPy array",
     Kind.NEW_TENSOR: "a new tensor was made from plain values",
     Kind.NOT_DIFFERENTIABLE: "{op} has no gradient",
+    Kind.FIRST_ORDER: "autograd.grad ran without create_graph=True",
     Kind.NO_GRAD: "{op} ran with gradients disabled",
     Kind.DETACH: "the value was detached from its graph",
 }
@@ -24,13 +25,14 @@ _FIXES = {
     Kind.NUMPY: "compute the loss with torch operations, on the tensor itself",
     Kind.NEW_TENSOR: "combine the tensors with torch.stack or sum instead of building a new one",
     Kind.NOT_DIFFERENTIABLE: "compute the loss from this op's input, or use a soft form of the op",
+    Kind.FIRST_ORDER: "pass create_graph=True, so that the penalty can be differentiated",
     Kind.NO_GRAD: "compute the loss with gradients enabled",
     Kind.DETACH: "use the tensor itself in the loss, and detach only targets and logged values",
 }
 
 
 def what(cut: Cut) -> str:
-    if place(cut) is not cut.op:
+    if place(cut) not in (cut.op, cut.call):
         return "the forward ran with gradients disabled"
     name = words.collective(cut.op.name) if cut.kind is Kind.COLLECTIVE else cut.op.name
     return _WHAT[cut.kind].format(op=name)
@@ -47,4 +49,4 @@ def place(cut: Cut) -> Moment:
     forward = cut.op.within(events.Forward)
     if cut.kind is Kind.NO_GRAD and forward is not None and not forward.event.grad_enabled:
         return forward
-    return cut.op
+    return cut.call or cut.op

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+import traceback
 
 import click
 
@@ -54,5 +55,10 @@ def main() -> None:
     except BrokenPipeError:
         # Python flushes stdout once more as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = COULD_NOT
+    except Exception as error:  # a traceback would exit 1, which CI takes for a finding
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{os.path.basename(place.filename)}:{place.lineno}"
+        terminal.tell(f"error: tracerec itself failed ({error!r} at {where}); please report this")
         status = COULD_NOT
     sys.exit(status)

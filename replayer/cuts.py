@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..traces import events, ops
+from .calls import Moment
 from .catalog import Mask, members
-from .windows import Op, Use, Window, ancestors
+from .windows import Op, Use, Window
 
 _READ_OUT = "_local_scalar_dense"
 _FROM_PYTHON = ("lift_fresh", "lift_fresh_copy", "scalar_tensor", "full")
@@ -27,6 +28,7 @@ class Kind(enum.Enum):
     NUMPY = enum.auto()
     NEW_TENSOR = enum.auto()
     NOT_DIFFERENTIABLE = enum.auto()
+    FIRST_ORDER = enum.auto()  # `autograd.grad` without `create_graph`
     NO_GRAD = enum.auto()
     DETACH = enum.auto()
 
@@ -37,6 +39,7 @@ class Cut(NamedTuple):
     kind: Kind
     op: Op
     rebuilt: Op | None = None
+    call: Moment | None = None  # that made the cut, if no op did
 
     @property
     def is_explicit(self) -> bool:
@@ -67,17 +70,22 @@ def cuts_behind(use: Use, window: Window) -> list[Cut]:
             entries.append(op)
         pending += [parent for parent in op.parents if parent not in seen]
         seen.update(op.parents)
+    if not cuts and (first_order := _first_order(seen, window)):
+        return [first_order]
     if entries and not cuts:
         entry = max(entries, key=lambda op: op.number)
-        cuts = [_exit_before(entry, window) or Cut(Kind.NEW_TENSOR, entry)]
+        cuts = [
+            _copied_losses(entry, window)
+            or _exit_before(entry, window)
+            or Cut(Kind.NEW_TENSOR, entry)
+        ]
     return sorted(cuts, key=lambda cut: (cut.kind.value, -cut.op.number))
 
 
-def cuts_above(parameters: Mask, window: Window) -> dict[int, Cut]:
-    """For each of these parameters that went into a loss, where it was cut from the graph."""
+def cuts_above(parameters: Mask, feeding: set[Op]) -> dict[int, Cut]:
+    """For each of these parameters that went into these ops, where it was cut from the graph."""
     found: dict[int, Cut] = {}
-    roots = (source for p in window.passes for root in p.roots for source in root.sources)
-    for op in sorted(ancestors(roots) if parameters else (), key=lambda op: op.number):
+    for op in sorted(feeding if parameters else (), key=lambda op: op.number):
         if not op.ancestry & parameters or op.within(events.Step) or not op.reads_attached:
             continue
         passed_on = (
@@ -123,7 +131,10 @@ def _operands(op: Op, term: Term) -> Iterator[Term]:
     name, uses = op.name.rstrip("_"), op.inputs
     numbers = [float(a) for a in op.event.arguments if type(a) in (int, float)]
     gathered = any(parent.name in _GATHERING for parent in op.parents)
-    if not all(_is_scalar(use.tensor) for use in uses) and not gathered:
+    # The mean of a sum is the sum of the means. Elsewhere, a constant may be a target or a weight.
+    is_linear = name in ("mean", "sum", "add") or (name in ("mul", "div") and len(uses) == 1)
+    is_scalar = gathered or all(_is_scalar(use.tensor) for use in uses)
+    if not is_scalar and (not is_linear or op.within(events.Forward)):
         return
     if name in ("add", "sub", "rsub"):
         signs = {"add": (1, 1), "sub": (1, -1), "rsub": (-1, 1)}[name]
@@ -157,6 +168,31 @@ def _leaves_as_array(op: Op) -> bool:
         if not op.consumers and op.name == "detach":
             return True
     return False
+
+
+def _first_order(behind: set[Op], window: Window) -> Cut | None:
+    """Whether the value is made from what an `autograd.grad` that built no graph returned."""
+    for backward in window.passes:
+        event = backward.call.event
+        if not event.accumulates and not event.create_graph and backward.roots:
+            found, sources = window.reader_after(backward), backward.roots[0].sources
+            if found is not None and found[0] in behind and sources:
+                return Cut(Kind.FIRST_ORDER, sources[0], call=backward.call)
+    return None
+
+
+def _copied_losses(entry: Op, window: Window) -> Cut | None:
+    """`torch.tensor([a, b])` reads its items unseen, and leaves them with no reader at all."""
+    since = max((p.call.order for p in window.passes if p.call.order < entry.order), default=0)
+    dangling = [
+        op
+        for op in window.ops[: entry.number]
+        if op.order > since and op.reads_attached and op.event.grad_enabled and not op.consumers
+        if op.outputs and _is_scalar(op.outputs[0]) and op.name != "detach"
+    ]
+    count = math.prod(entry.outputs[0].shape) if entry.outputs else 0
+    is_whole = entry.name.startswith("lift_fresh") and 0 < count == len(dangling)
+    return Cut(Kind.NEW_TENSOR, dangling[-1], call=entry) if is_whole else None
 
 
 def _exit_before(entry: Op, window: Window) -> Cut | None:

@@ -5,7 +5,7 @@ import math
 
 from ..traces import events
 from .calls import Call
-from .windows import Op, Use, Window, ancestors, descendants
+from .windows import Op, Use, Window, descendants
 
 _COMPARISONS = frozenset({"eq", "ne"})
 _DISTANCES = frozenset({"pow", "abs", "mul", "linalg_vector_norm", "square"})
@@ -31,17 +31,18 @@ def fates(window: Window) -> dict[Call[events.Forward], Fate]:
     for op in window.ops:
         if (call := op.within(events.Forward)) is not None and not op.within(events.Backward):
             inside.setdefault(call, []).append(op)
-    roots = (source for p in window.passes for root in p.roots for source in root.sources)
-    feeding = ancestors(roots)
+    feeding = window.feeding()
     trains = {call for call, own in inside.items() if _outputs(own) & feeding}
     inputs = {storage for call in trains for storage in _inputs(inside[call])}
     last_pass = max((backward.call.order for backward in window.passes), default=0)
     latest = {call.event.stack: call for call in inside}
     found = dict.fromkeys(trains, Fate.TRAINS)
+    per_step = _follow_the_batch(inside)
     for call, own in inside.items():
         is_cut_off = window.closed_by == "the op limit" and call.order > last_pass
         if call not in trains:
-            fate = _fate(own, is_training_input=bool(_inputs(own)) and _inputs(own) <= inputs)
+            is_same = bool(_inputs(own)) and _inputs(own) <= inputs
+            fate = _fate(own, is_training_input=is_same or call.event in per_step)
             is_kept = call is not latest[call.event.stack] and any(
                 map(window.is_alive, own[-1].outputs)
             )
@@ -49,6 +50,29 @@ def fates(window: Window) -> dict[Call[events.Forward], Fate]:
             if not is_cut_off or (fate is not Fate.UNUSED and not call.event.grad_enabled):
                 found[call] = fate
     return found
+
+
+def _follow_the_batch(inside: dict[Call[events.Forward], list[Op]]) -> set[events.Forward]:
+    """The forwards that got a new input in the very next step. Held-out data stays the same."""
+    found, previous = set(), dict[events.Forward, Call[events.Forward]]()
+    for call, own in inside.items():
+        earlier, previous[call.event] = previous.get(call.event), call
+        if earlier is not None and call.step == earlier.step + 1:
+            is_alone = sum(c.event == call.event and c.step == earlier.step for c in inside) == 1
+            if is_alone and _origins(own) != _origins(inside[earlier]):
+                found.add(call.event)
+    return found
+
+
+def _origins(own: list[Op]) -> set[object]:
+    """Its input or, if that was picked by a mask or indices, what it was picked from and by."""
+    first = next(
+        (use for op in own for use in op.inputs if not _is_derived(use) and use.tensor.shape), None
+    )
+    picks = [op for op in first.sources if op.name == "index"] if first else []
+    return {(u.tensor.storage, u.tensor.offset) for op in picks for u in op.inputs} or {
+        *_inputs(own)
+    }
 
 
 def _outputs(own: list[Op]) -> set[Op]:

@@ -97,7 +97,7 @@ class Gradients:
         self.ever_written |= parameters
         new = Contribution(parameters, source)
         for earlier in self.on(parameters):
-            earlier.added_to = bool(earlier.used)
+            earlier.added_to |= bool(earlier.used) and source is not None
             if _continues(earlier, new):
                 self.live.remove(earlier)
                 new.count += earlier.count
@@ -110,6 +110,9 @@ class Gradients:
     def write_by_hand(self, parameters: Mask) -> None:
         for contribution in self.split(parameters):
             contribution.edited = True
+            # What a step has used, the job may zero or replace; what it set itself, too.
+            if contribution.used and (not contribution.added_to or contribution.source is None):
+                self.live.remove(contribution)
         self.accumulate(parameters, None)
 
     def clear(self, parameters: Mask) -> list[Contribution]:

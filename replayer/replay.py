@@ -11,7 +11,7 @@ from .observer import Observer
 from .resources import Resources
 from .state import ModeChange, State
 from .training import Training
-from .windows import Window
+from .windows import Op, Window
 
 _REMEMBERED_FAILURES = 64
 
@@ -240,6 +240,17 @@ class Replay:
             self._resources.take_window(window)
             self._observer.on_window(window)
 
+    def _note_dropout(self, op: Op) -> None:
+        forward = op.within(events.Forward)
+        is_dropout = any("dropout" in site.function for site in op.stack[:1])
+        if (
+            is_dropout
+            and forward is not None
+            and forward.event.training
+            and not forward.event.active
+        ):
+            self._state.call_dropout.add(forward.event.module)
+
     def _in_window(self, event: Record) -> None:
         window, calls = self._state.window, self._state.calls
         if window is None:
@@ -250,6 +261,8 @@ class Replay:
             operator = self._catalog.get(definitions.Operator, event.operator)
             name = operator.name if operator else "unknown"
             window.begin_op(event, name, self._seen(event.stack), calls.innermost, calls.thread)
+            if "dropout" in name or name.startswith("aten.bernoulli_."):
+                self._note_dropout(window.ops[-1])
         elif isinstance(event, ops.OpResult):
             window.end_op(event, calls.thread)
         elif isinstance(event, ops.OpFailure):

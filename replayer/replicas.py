@@ -69,8 +69,7 @@ class Replicas:
         """Gradients that the job all-reduces itself, one by one or in one piece, are replicas'."""
         for backward in window.passes:
             sizes = [math.prod(parameters.shape(p)) for p in members(backward.written)]
-            calls = [op.call for op in window.reductions_of(backward) if op.call is not None]
-            reductions = [c.event for c in calls if isinstance(c.event, events.Collective)]
+            reductions = window.reductions_of(backward)
             reduced = sum(size for size in map(elements, reductions) if size > 1 or 1 in sizes)
             if reductions and backward.served and reduced >= sum(sizes):
                 ranks = ranks_of.get(reductions[0].group, ())

@@ -55,6 +55,8 @@ class Resources:
         elif isinstance(event, events.InitProcessGroup):
             state.collectives.generation += 1
         elif isinstance(event, events.Collective):
+            if state.window is not None:
+                state.window.note_collective(event)
             state.collectives.take(call, state.catalog)
             state.replicas.take_collective(call, self._ranks(event.group), state.parameters)
 

@@ -1,7 +1,6 @@
 """Where each learning-rate scheduler stands."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..traces import definitions, events
 from .calls import Call
@@ -29,7 +28,7 @@ class Schedule:
     name: str
     built_at: Stack
     horizon: int
-    settings: dict[str, Any]
+    settings: dict[str, float]
     optimizer: Optimizer
     first: Turn
     last: Turn
@@ -78,7 +77,7 @@ class Schedules:
             self._catalog.class_name(definitions.Scheduler, scheduler),
             self._catalog.stack(found.stack) if found else (),
             found.horizon if found else 0,
-            dict(found.settings) if found else {},
+            {k: v for k, v in found.settings if isinstance(v, int | float)} if found else {},
             optimizer,
             first=turn,
             last=turn,

@@ -58,6 +58,7 @@ class State:
         self.compiled_loop = False
 
         self.contents: dict[int, Mask] = {}  # the parameters under each module that is called
+        self.call_dropout: set[int] = set()  # modules with no such layer, whose forward does
         self.mode_changes: deque[ModeChange] = deque(maxlen=_RECENT)
         self.returns_to_training = 0  # steps before which `train` was called
         self.clears: deque[Call[events.ZeroGrad]] = deque(maxlen=_RECENT)
@@ -91,6 +92,10 @@ class State:
         """By the passes over a training loader or, with none, by the calls of `train`."""
         passes = (loader.passes for loader in self.data.loaders.values() if loader.trains)
         return max(passes, default=self.returns_to_training)
+
+    def active_layers(self, forward: events.Forward) -> int:
+        """Those that act otherwise in eval mode. Dropout that is only a function counts as one."""
+        return forward.active + (forward.training and forward.module in self.call_dropout)
 
     def module_name(self, module: int) -> str:
         return self.catalog.class_name(definitions.Module, module)

@@ -1,5 +1,6 @@
 """An op window as a dataflow graph."""
 
+import enum
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -8,6 +9,12 @@ from ..traces import events, ops
 from .calls import Call, Failure, Moment
 from .catalog import Mask, mask_of
 from .gradients import BackwardPass, Clipping
+
+
+class GradientUse(enum.IntEnum):
+    NONE = 0
+    MEASURED = 1  # only numbers came of it
+    USED = 2
 
 
 class Use(NamedTuple):
@@ -38,6 +45,7 @@ class Op(Moment):
     consumers: list["Op"] = field(default_factory=list)
     value: float | None = None
     failure: Failure | None = None
+    collective: events.Collective | None = None  # that it issued
     digests: dict[str, int] = field(default_factory=dict)  # around a write through `.data`
 
     @property
@@ -91,6 +99,10 @@ class Window:
             attached = standing == ops.LEAF and (is_weight or tensor.type_name == "DTensor")
         return Use(tensor, standing, sources, attached)
 
+    def feeding(self) -> set[Op]:
+        """The ops that went into any of its backward passes."""
+        return {op for backward in self.passes for op in behind(backward)}
+
     def writers(self, tensor: ops.Tensor) -> list[Op]:
         return self._writers.get(_memory(tensor), [])
 
@@ -121,6 +133,10 @@ class Window:
         self.ops.append(op)
         self._running.setdefault(thread, []).append(op)
 
+    def note_collective(self, collective: events.Collective) -> None:
+        if self.ops and self.ops[-1].namespace == "c10d":
+            self.ops[-1].collective = collective
+
     def end_op(self, result: ops.OpResult, thread: int) -> None:
         if running := self._running.get(thread):
             op = running.pop()
@@ -146,24 +162,55 @@ class Window:
     def note_freed(self, freed: ops.Free) -> None:
         self._freed.update(freed.storages)
 
-    def reads_gradients_of(self, backward: BackwardPass, clipping: Clipping | None) -> bool:
-        """Whether the job's own code took anything from what this pass left, or kept it."""
+    def use_of_gradients(self, backward: BackwardPass, clipping: Clipping | None) -> GradientUse:
+        """What the job's own code took from what this pass left."""
         readers = self.readers.get(backward, [])
         clips = clipping is not None and not clipping.only_measures
-        if any(not _is_routine(op, clips) for op in readers):
-            return True
+        own = [op for op in readers if not _is_routine(op, clips)]
         zeroed = any(op.name.strip("_").endswith("zero") for op in readers)
         kept = (
             owner is backward and number not in self._freed
             for (_, number), owner in self._gradients.items()
         )
-        return not zeroed and any(kept)
+        if (not zeroed and any(kept)) or self._reads_inner_gradients(backward):
+            return GradientUse.USED
+        if not own:
+            return GradientUse.NONE
+        after = [op for op in descendants(own) if not _is_routine(op, clips=True)]
+        is_kept = (t.shape and self.is_alive(t) for op in after for t in op.outputs)
+        is_used = any(op.event.writes or op.namespace == "c10d" for op in after) or any(is_kept)
+        return GradientUse.USED if is_used else GradientUse.MEASURED
 
-    def reductions_of(self, backward: BackwardPass) -> list[Op]:
+    def reader_after(self, backward: BackwardPass) -> tuple[Op, ops.Tensor] | None:
+        """The first op after a pass to read a tensor that the pass must have made."""
+        earlier = (op for op in self.ops if op.order < backward.call.order)
+        newest = max((t.id for op in earlier for t in op.outputs), default=-1)
+        for op in (op for op in self.ops if op.order > backward.call.order):
+            if op.call is not None and op.call is not backward.call.parent:
+                if op.within(events.Forward):
+                    break
+                continue
+            for use in op.inputs:
+                is_new = use.tensor.id > newest and not use.sources and use.tensor.parameter is None
+                if is_new and _memory(use.tensor) not in self._gradients:
+                    return op, use.tensor
+        return None
+
+    def _reads_inner_gradients(self, backward: BackwardPass) -> bool:
+        """Those of activations, which a hook or `retain_grad` hands over."""
+        shapes = {
+            tensor.shape for op in behind(backward) if op.reads_attached for tensor in op.outputs
+        }
+        found = self.reader_after(backward)
+        return found is not None and found[1].shape in shapes
+
+    def reductions_of(self, backward: BackwardPass) -> list[events.Collective]:
         """The all-reduces of what this pass left, before any step used it."""
         readers = [op for op in self.readers.get(backward, []) if not op.within(events.Step)]
         reached = (op for op in descendants(readers) if op.step == backward.call.step)
-        return [op for op in reached if op.namespace == "c10d" and op.name.startswith("allreduce")]
+        return [
+            op.collective for op in reached if op.collective and op.name.startswith("allreduce")
+        ]
 
     def is_alive(self, tensor: ops.Tensor) -> bool:
         return tensor.storage is not None and tensor.storage not in self._freed
@@ -173,6 +220,11 @@ class Window:
 
     def _tensor(self, tensor_id: int) -> ops.Tensor:
         return self.tensors.get(tensor_id) or ops.Tensor(tensor_id, None, 0, (), (), 0, "", "")
+
+
+def behind(backward: BackwardPass) -> set[Op]:
+    """The ops that went into it."""
+    return ancestors(source for root in backward.roots for source in root.sources)
 
 
 def ancestors(start: Iterable[Op]) -> set[Op]:

@@ -1,9 +1,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
+from ...replayer.calls import Call
 from ...replayer.gradients import Clipping
 from ...replayer.optimizers import Update
-from .. import words
+from ...traces import events
+from .. import failures, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule
 
@@ -12,6 +15,8 @@ _FEWEST_IN_A_ROW = 3
 
 # Enough for a line that has never worked, and that may run only once an epoch.
 _FEWEST_IF_ALWAYS = 2
+
+_FIX = "clip after the last backward and before the step"
 
 
 @dataclass(eq=False)
@@ -62,6 +67,17 @@ class ClipMisplaced(Rule):
     def nothing_to_check(self) -> str | None:
         return super().nothing_to_check() if self.state.clippings else "nothing was clipped"
 
+    def on_call_end(self, call: Call[Any]) -> None:
+        """`clip_grad_value_` raises if it finds no gradient at all."""
+        state, failure = self.state, call.failure
+        if isinstance(call.event, events.Clip) and failure and not failures.is_external(failure):
+            clipping = state.clippings[-1]
+            if not clipping.parameters & state.gradients.present:
+                message = f"{words.clip(clipping)} ran before backward, and found no gradients"
+                clues = [Clue(call, f"it raised {words.quote(failure)}")]
+                diagnosis = Diagnosis(Severity.ERROR, message, call, clues, _FIX, failure=failure)
+                self.report(call.event.stack, diagnosis)
+
     def on_update(self, update: Update) -> None:
         fresh, held = update.fresh, update.optimizer.parameters
         if update.skipped or not fresh or all(c.source is None for c in fresh):
@@ -110,7 +126,7 @@ class ClipMisplaced(Rule):
             words.step(update.optimizer),
             update.sources[-1],
         )
-        fix = "clip after the last backward and before the step"
+        fix = _FIX
         clues = []
         if not clipping.call.event.tensors:
             why = "was given no tensors"

@@ -7,7 +7,7 @@ from ...replayer.calls import Call, Moment
 from ...replayer.catalog import either
 from ...replayer.gradients import BackwardPass, Contribution
 from ...replayer.optimizers import Optimizer, Update
-from ...replayer.windows import Window
+from ...replayer.windows import GradientUse, Window
 from ...traces import events
 from .. import words
 from ..findings import Severity
@@ -99,7 +99,7 @@ class DiscardedGradient(Rule):
         self._pending: dict[BackwardPass, _Drop] = {}
         self._lines: dict[int, _Line] = {}
         self._in_window: list[_Drop] = []
-        self._was_read: dict[int, bool] = {}  # by backward stack, where a window showed it
+        self._uses: dict[int, GradientUse] = {}  # by backward stack, where a window showed it
         self._unstepped: dict[Optimizer, list[_Drop]] = {}
 
     def nothing_to_check(self) -> str | None:
@@ -139,8 +139,8 @@ class DiscardedGradient(Rule):
         for drop in self._in_window:
             if drop.source.window is window and drop.source in window.readers:
                 stack = drop.source.call.event.stack
-                was_read = window.reads_gradients_of(drop.source, drop.contribution.clipping)
-                self._was_read[stack] = self._was_read.get(stack, False) or was_read
+                use = window.use_of_gradients(drop.source, drop.contribution.clipping)
+                self._uses[stack] = max(use, self._uses.get(stack, use))
         self._in_window.clear()
 
     def conclude(self) -> Iterator[Diagnosis]:
@@ -195,15 +195,21 @@ class DiscardedGradient(Rule):
                 drops.append(drop)
 
     def _judge(self, stack: int, line: _Line) -> Diagnosis | None:
-        was_read = self._was_read.get(stack)
-        if was_read or line.dropped < _FEWEST:
+        use = self._uses.get(stack)
+        # A norm that is logged on every micro-batch does not make the dropped ones statistics.
+        trains = line.plain and line.harmed > line.starved
+        if (
+            use is GradientUse.USED
+            or (use is GradientUse.MEASURED and not trains)
+            or line.dropped < _FEWEST
+        ):
             return None
         if line.witness is None:
             never = self._never_trained(line.optimizer)
             return (
                 self._describe_no_step(line.optimizer, line.first, line.dropped) if never else None
             )
-        if not line.plain and was_read is None:
+        if not line.plain and use is None:
             return None
         enough = line.harmed >= _FEWEST or (self.state.finished and line.dropped >= _MANY)
         # With one update, only a loop that left its step outside can be told from a warm-up.
@@ -234,10 +240,10 @@ class DiscardedGradient(Rule):
         """Its backward also serves another optimizer, or nothing ever clears its gradients."""
         drops = self._unstepped.get(optimizer, [])
         if len(drops) >= _MANY and not any(
-            self._was_read.get(d.source.call.event.stack) for d in drops
+            self._uses.get(d.source.call.event.stack) for d in drops
         ):
             yield self._describe_no_step(optimizer, drops[0], len(drops))
-        elif not self.state.optimizers.updates:
+        else:
             for contribution in self.state.gradients.on(optimizer.parameters)[-1:]:
                 source = contribution.source
                 if source and contribution.count >= _MANY and self._is_wasted(contribution, source):

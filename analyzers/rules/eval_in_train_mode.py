@@ -1,10 +1,10 @@
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...replayer import forwards
 from ...replayer.calls import Call
-from ...replayer.catalog import Mask
+from ...replayer.catalog import Mask, Stack
 from ...replayer.data import Loader
 from ...replayer.forwards import Fate
 from ...replayer.optimizers import Update
@@ -25,7 +25,7 @@ class _Line:
     count: int = 0
     passes: int = -1  # the backward passes before its latest call
     loader: Loader | None = None  # of which it took several batches with no backward between
-    is_chosen: bool = False  # `train` was called for it
+    choices: set[Stack] = field(default_factory=set)  # the `train` calls just before it
     fate: Fate | None = None
 
 
@@ -67,13 +67,17 @@ class EvalInTrainMode(Rule):
     needs_every_call = True
 
     def prepare(self) -> None:
-        self._lines: dict[int, _Line] = {}
+        self._lines: dict[tuple[int, bool], _Line] = {}
         self._trained: Mask = 0
         self._last_update = 0
+        self._for_training: set[Stack] = set()  # the `train` calls that an update has followed
         self._training: dict[int, Call[events.Forward]] = {}  # by module
 
     def on_update(self, update: Update) -> None:
         self._trained |= update.optimizer.parameters
+        changes = self.state.mode_changes
+        if changes and changes[-1].training and changes[-1].order > self._last_update:
+            self._for_training.add(changes[-1].stack)
         self._last_update = update.call.order
 
     def on_call(self, call: Call[Any]) -> None:
@@ -82,14 +86,16 @@ class EvalInTrainMode(Rule):
             forward = state.last.get(events.Forward)
             if forward is not None and forward.event.grad_enabled:
                 self._training[forward.event.module] = forward
-        if not isinstance(event, events.Forward) or not event.active:
+        if not isinstance(event, events.Forward) or not state.active_layers(event):
             return
         if call.enclosing(events.Backward) or call.enclosing(events.Step):
             return
-        if event.stack not in self._lines and len(self._lines) >= _MOST_LINES:
+        if (key := (event.stack, event.grad_enabled)) not in self._lines and len(
+            self._lines
+        ) >= _MOST_LINES:
             return
         contents = state.contents.get(event.module, 0)
-        line = self._lines.setdefault(event.stack, _Line(call, contents))
+        line = self._lines.setdefault(key, _Line(call, contents))
         line.count += 1
         loader = state.data.last_loader
         if line.passes == state.backward_passes and loader is not None and loader.position > 1:
@@ -100,17 +106,17 @@ class EvalInTrainMode(Rule):
         line.passes = state.backward_passes
         change = next((c for c in reversed(state.mode_changes) if c.training), None)
         if change is not None and change.order > self._last_update > 0:
-            line.is_chosen = True
+            line.choices.add(change.stack)
 
     def on_window(self, window: Window) -> None:
         for call, fate in forwards.fates(window).items():
-            if (line := self._lines.get(call.event.stack)) is not None:
+            if (line := self._lines.get((call.event.stack, call.event.grad_enabled))) is not None:
                 line.fate = max(fate, line.fate or fate)
 
     def conclude(self) -> Iterator[Diagnosis]:
         for line in self._lines.values():
             training = self._training.get(line.first.event.module)
-            if line.is_chosen or not line.contents & self._trained:
+            if line.choices - self._for_training or not line.contents & self._trained:
                 continue
             if line.first.event.grad_enabled and (
                 training is None or training.event.stack == line.first.event.stack

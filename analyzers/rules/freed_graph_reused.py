@@ -1,6 +1,7 @@
 from ...replayer.calls import Moment
 from ...replayer.gradients import BackwardPass
-from ...traces import events
+from ...replayer.windows import behind
+from ...traces import events, ops
 from .. import failures, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule
@@ -66,10 +67,24 @@ class FreedGraphReused(Rule):
         clues += [Clue(forward, "a new forward ran") for forward in backward.forwards[-1:]]
         clues.append(Clue(backward.call, f"backward reached it again and raised {failure.name}"))
         is_next_trip = earlier is not None and earlier.call.event.stack == backward.call.event.stack
-        if origin is not None and (is_next_trip or backward.forwards):
-            message = "a tensor made here is used again after a backward has freed its graph"
+        if is_next_trip or backward.forwards:
+            which = "made here" if origin else "made before training began"
+            origin = origin or _first_reader(backward) or backward.call
+            message = f"a tensor {which} is used again after a backward has freed its graph"
             fix = "detach() it before it is carried on, or compute it anew for each backward"
             return Diagnosis(Severity.ERROR, message, origin, clues, fix, failure=failure)
         message = "two backward passes share a graph, and the first has freed it"
         fix = "add the losses and call backward once, or give the first retain_graph=True"
         return Diagnosis(Severity.ERROR, message, backward.call, clues, fix, failure=failure)
+
+
+def _first_reader(backward: BackwardPass) -> Moment | None:
+    """The op that brings in a tensor whose history began before the window."""
+    feeding = behind(backward)
+    readers = (
+        op
+        for op in feeding
+        for use in op.inputs
+        if use.standing == ops.HAS_HISTORY and not use.sources
+    )
+    return max(readers, key=lambda op: op.number, default=None)

@@ -6,8 +6,8 @@ from ...replayer.calls import Moment
 from ...replayer.catalog import Mask
 from ...replayer.cuts import Cut, Kind, Term
 from ...replayer.gradients import BackwardPass
-from ...replayer.optimizers import Update
-from ...replayer.windows import Op, Use, Window, ancestors
+from ...replayer.optimizers import Optimizer, Update
+from ...replayer.windows import Op, Use, Window, ancestors, behind
 from ...traces import events
 from .. import cut_words, failures, words
 from ..findings import Severity
@@ -58,8 +58,29 @@ class GraphCut(Rule):
     causes = (
         "autograd/no-gradient",
         "optimizer/clip-misplaced",
+        "optimizer/discarded-gradient",
         "optimizer/step-without-gradient",
     )
+
+    def prepare(self) -> None:
+        # Passes that reached only the parameters of other optimizers than the one that followed.
+        self._misdirected: dict[Optimizer, BackwardPass] = {}
+
+    def conclude(self) -> Iterator[Diagnosis]:
+        yield from super().conclude()
+        for optimizer, backward in self._misdirected.items():
+            feeding = behind(backward)
+            found = cuts.cuts_above(optimizer.parameters, feeding).values()
+            if found and not optimizer.parameters & self.state.gradients.ever_written:
+                cut = max(found, key=lambda cut: cut.op.number)
+                names = self.state.parameters.names(optimizer.parameters)
+                clues = [*_cut_clues([cut]), Clue(backward.call, f"backward did not reach {names}")]
+                at, harmed = cut_words.place(cut), optimizer.parameters | backward.written
+                message = f"the loss has no path to what it should train: {cut_words.what(cut)}"
+                fix = cut_words.fix(cut.kind, at)
+                yield Diagnosis(
+                    Severity.ERROR, message, at, clues, fix, harmed, count=optimizer.updates
+                )
 
     def nothing_to_check(self) -> str | None:
         return None if self.state.counts[events.Backward] else "no backward ran"
@@ -72,7 +93,11 @@ class GraphCut(Rule):
     def on_update(self, update: Update) -> None:
         """A loss that is a new leaf raises nothing, and the step then finds no gradient."""
         backward = self.state.last_backward
-        if backward is None or not update.backward_passes or update.fresh or backward.written:
+        if backward is None or not update.backward_passes or update.fresh:
+            return
+        if backward.written:
+            if backward.window is not None and not backward.served:
+                self._misdirected.setdefault(update.optimizer, backward)
             return
         key = (backward.call.event.stack, "silent")
         if self.seen_again(key) or not backward.call.event.accumulates or backward.call.failure:
@@ -211,18 +236,23 @@ def _dead_terms(
     found = []
     for term in terms[1:]:
         if isinstance(term.value, float):
-            behind = _read_out_of(term.value, window)
+            found_cuts = _read_out_of(term.value, window)
         else:
-            behind = [] if term.value.attached else cuts.cuts_behind(term.value, window)
-        for cut in behind:
+            found_cuts = [] if term.value.attached else cuts.cuts_behind(term.value, window)
+        for cut in found_cuts:
             # Straight-through and surrogate losses add a detached copy of what they train on.
             copies_live = any(use.tensor.id in live_ids for use in cut.op.inputs)
-            if copies_live or not live_sources.isdisjoint(ancestors([cut.op])):
+            is_copy = copies_live or not live_sources.isdisjoint(ancestors([cut.op]))
+            if is_copy and cut.kind is not Kind.FIRST_ORDER:
                 return
-        if behind and term.weight and behind[0].kind is not Kind.NEW_TENSOR:
-            found.append((term, behind[0]))
+        if (
+            found_cuts
+            and term.weight
+            and (found_cuts[0].kind is not Kind.NEW_TENSOR or found_cuts[0].call)
+        ):
+            found.append((term, found_cuts[0]))
     for term, cut in found:
-        if not _feeds_live_part(cut.op, terms):
+        if cut.call or not _feeds_live_part(cut.op, terms):
             yield term, cut
 
 

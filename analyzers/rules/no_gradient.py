@@ -6,14 +6,18 @@ from ...replayer import cuts
 from ...replayer.calls import Moment
 from ...replayer.catalog import Mask, Stack, either, mask_of, members
 from ...replayer.cuts import Cut, Kind
+from ...replayer.gradients import BackwardPass
 from ...replayer.optimizers import Optimizer, Update
-from ...replayer.windows import Window
+from ...replayer.windows import Op, Window, descendants
 from .. import cut_words, words
 from ..findings import Severity
 from ..locations import is_built_by_library
 from ..rule import Clue, Diagnosis, Rule
 
 _FEWEST_UPDATES = 3
+
+# From where a parameter is registered out to the constructor that asked for its layer.
+_OWN_FRAMES = 4
 
 _CHECKPOINT = "torch.utils.checkpoint"
 
@@ -62,7 +66,12 @@ class NoGradient(Rule):
         self._records: dict[Optimizer, _Record] = {}
         self._cuts: dict[int, Cut] = {}  # by parameter
         self._read: Mask = 0
+        self._targets: set[Op] = set()  # cuts with nothing that trains before or after them
+        self._is_second_order = False
         self._in_eval: Mask = 0
+
+    def on_backward(self, backward: BackwardPass) -> None:
+        self._is_second_order |= backward.call.event.create_graph
 
     def on_update(self, update: Update) -> None:
         if update.skipped or not update.sources or update.optimizer.is_private:
@@ -78,9 +87,14 @@ class NoGradient(Rule):
     def on_window(self, window: Window) -> None:
         state = self.state
         starved = state.optimizers.held & state.parameters.trainable & ~state.gradients.ever_written
-        for parameter, cut in cuts.cuts_above(starved & ~self._read, window).items():
+        for parameter, cut in cuts.cuts_above(starved & ~self._read, window.feeding()).items():
             self._read |= 1 << parameter
             self._cuts[parameter] = cut
+            held = state.optimizers.held & ~starved
+            if cut.op.ancestry & held == 0 and not any(
+                op.parameters & held for op in descendants([cut.op])
+            ):
+                self._targets.add(cut.op)
 
     def conclude(self) -> Iterator[Diagnosis]:
         parameters = self.state.parameters
@@ -125,14 +139,18 @@ class NoGradient(Rule):
             return "a library built them"
         if cut is not None:
             is_fixed = bit & (parameters.loaded | self._in_eval) or parameters.is_copy(parameter)
-            is_meant = cut.kind is Kind.NO_GRAD or (cut.is_explicit and is_fixed)
+            is_target = cut.is_explicit and (is_fixed or cut.op in self._targets)
+            is_sampled = any(s.module.startswith("torch.distributions") for s in cut.op.stack)
+            is_meant = (cut.kind is Kind.NO_GRAD or is_target) and not is_sampled
             return "they are used as fixed weights" if is_meant else None
         if bit & parameters.in_modules and not self._relatives(parameter, ""):
             return "nothing in their model trains"
         if record.varies or self._has_trained_sibling(parameter):
             return "the forward chooses among several parts"
-        if self._has_trained_clone(parameter):
+        if self._has_trained_clone(parameter) or self._trains_elsewhere(parameter):
             return "copies of them train"
+        if self._is_second_order and len(parameters.shape(parameter)) == 1:
+            return "a loss on derivatives does not depend on the last bias"
         return "they were loaded" if bit & parameters.loaded else None
 
     def _relatives(self, parameter: int, prefix: str) -> list[int]:
@@ -156,6 +174,16 @@ class NoGradient(Rule):
                 ):
                     return True
         return False
+
+    def _trains_elsewhere(self, parameter: int) -> bool:
+        """In another instance of its model, as in an earlier phase."""
+        parameters = self.state.parameters
+        path, made = parameters.path(parameter), parameters.made_at(parameter)[:_OWN_FRAMES]
+        others = members(self.state.gradients.ever_written)
+        return any(
+            (parameters.path(p), parameters.made_at(p)[:_OWN_FRAMES]) == (path, made)
+            for p in others
+        )
 
     def _has_trained_clone(self, parameter: int) -> bool:
         """`nn.TransformerEncoder` trains deep copies of the layer that it is given."""
@@ -182,6 +210,8 @@ class NoGradient(Rule):
         elif _checkpoint_call(cut):
             why = "reentrant checkpointing builds no graph when its inputs need no gradient"
             fix = "pass use_reentrant=False to checkpoint"
+        elif any(site.module.startswith("torch.distributions") for site in cut.op.stack):
+            why, fix = "sample() has no gradient", "use rsample(), or train on log_prob()"
         else:
             why, fix = cut_words.what(cut), cut_words.fix(cut.kind, cut.op)
         clues += [Clue(at, why)] if cut is not None else []

@@ -6,7 +6,7 @@ from ...replayer.catalog import Mask
 from ...replayer.gradients import BackwardPass
 from ...replayer.optimizers import Optimizer, Update
 from ...replayer.parameters import WeightSample
-from ...replayer.windows import Op, Window, ancestors
+from ...replayer.windows import Op, Window, behind
 from .. import words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule
@@ -72,8 +72,8 @@ class NonFinite(Rule):
 
     def on_window(self, window: Window) -> None:
         for backward in window.passes:
-            behind = ancestors(source for root in backward.roots for source in root.sources)
-            steep = {op.event.stack: op for op in behind if _is_steep(op)}
+            feeding = behind(backward)
+            steep = {op.event.stack: op for op in feeding if _is_steep(op)}
             found = sorted(steep.values(), key=lambda op: op.number)[:_STEEP_SHOWN]
             self._steep[backward.call.event.stack] = found
 

@@ -15,9 +15,13 @@ from ..rule import Clue, Diagnosis, Rule
 # millionth is below a thousandth for half the run.
 _RUN_OUT = ((1e-9, 0.3), (1e-3, 2 / 3), (0.0101, 0.9))
 _FEWEST_UPDATES = 8
+_STEEP = 0.01
 
 # How far steps and updates must be apart to show another cadence, and not a rounding.
 _APART = 1.5
+
+# Where epochs cannot be counted: stepped this many times its length, it was sized for those.
+_TOO_OFTEN = {"CosineAnnealingLR": 4, "MultiStepLR": 10}
 
 _FEWEST_DOUBLE_STEPS = 2
 
@@ -119,6 +123,11 @@ class SchedulerCadence(Rule):
 
     def _judge_length(self, schedule: Schedule, rates: _Rates) -> Diagnosis | None:
         horizon, steps, updates = schedule.horizon, schedule.steps, schedule.optimizer.updates
+        period, epochs = schedule.settings.get("step_size", 0), self.state.epochs
+        # A staircase with several stairs in every epoch, which would have had a few in all.
+        is_staircase = schedule.name == "StepLR" and 1 < period < epochs
+        if is_staircase and steps >= 2 * period * epochs and rates.lowest < _STEEP * rates.peak:
+            return self._describe(schedule, "is sized in epochs but stepped per batch", _EPOCH_FIX)
         if horizon < 2 or schedule.last.call.event.explicit:
             return None
         if self.state.finished and abs(horizon - updates) <= 1:
@@ -130,20 +139,23 @@ class SchedulerCadence(Rule):
                 return self._describe(
                     schedule, "is sized in updates but lags far behind", _UPDATE_FIX
                 )
-        epochs = self.state.epochs
         # A cosine whose length is an epoch, or half of one, is used as a cycle.
         is_cycle = horizon != epochs and updates in (epochs * horizon, 2 * epochs * horizon)
         fits = horizon == epochs or (horizon < epochs and "MultiStep" in schedule.name)
-        decays = rates.lowest < rates.peak
+        warms_up = schedule.settings.get("start_factor", 1) < schedule.settings.get("end_factor", 0)
+        decays = rates.lowest < rates.peak and not warms_up and schedule.name != "ConstantLR"
+        if epochs <= 1 and schedule.name in _TOO_OFTEN and _APART * steps >= updates:
+            fits, epochs = steps >= _TOO_OFTEN[schedule.name] * horizon, horizon
         if fits and decays and not is_cycle and steps >= _APART * _APART * epochs:
             return self._describe(schedule, "is sized in epochs but stepped per batch", _EPOCH_FIX)
         return None
 
     def _judge_rate(self, schedule: Schedule, rates: _Rates) -> Diagnosis | None:
         updates = schedule.optimizer.updates
-        if _APART * schedule.steps < updates or (
-            "Plateau" in schedule.name and _APART * self.state.epochs > schedule.steps
-        ):
+        epochs = self.state.epochs
+        is_per_batch = epochs > 1 and schedule.steps >= _APART * epochs
+        # A rate that waits for a plateau collapses by design, once the model has converged.
+        if _APART * schedule.steps < updates or ("Plateau" in schedule.name and not is_per_batch):
             return None
         for (share, part), since in zip(_RUN_OUT, rates.below, strict=True):
             if since is not None and (spent := updates - since[0] + 1) >= part * updates:

@@ -101,13 +101,13 @@ class SchedulerOrder(Rule):
         first, last, optimizer = schedule.first, schedule.last, schedule.optimizer
         if self._early_turns.get(schedule) != 1 or first.call.event.explicit:
             return False
-        if not schedule.changes_rate or first.all_updates or first.steps != last.steps:
+        if not schedule.changes_rate or first.steps != last.steps:
             return False
         if schedule.turns > optimizer.updates + 1 or "Plateau" in schedule.name:
             return False  # it keeps time in micro-batches, or was shown a first score
         if self.state.finished:
             return last.updates < optimizer.updates
-        return optimizer.loaded is None
+        return optimizer.loaded is None and not first.all_updates
 
     def _was_meant_for(self, driven: Optimizer, idling: _Idling) -> bool:
         live = idling.live
@@ -141,8 +141,10 @@ class SchedulerOrder(Rule):
             Clue(idling.call, f"{schedule.name}.step() changed the rate of that one"),
             Clue(live.last_step, f"another {live.name} trained, and its rate never changed"),
         ]
+        # After a change to another kind of optimizer, the old one's schedule may just be left over.
+        is_left_over = driven.updates and driven.name != live.name
         return Diagnosis(
-            Severity.WARNING,
+            Severity.NOTE if is_left_over else Severity.WARNING,
             f"the {schedule.name} drives an optimizer that does not step, so the rate is fixed",
             idling.call,
             clues,

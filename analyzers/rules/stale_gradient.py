@@ -57,7 +57,11 @@ class StaleGradient(Rule):
             last is not None and update.previous is not None and last.order < update.previous.order
         )
         unrenewed = [c for c in reused if is_dry and c.source is not None and not update.fresh]
-        proven = [c for c in reused if c.survived and (c.added_to or c.identical or c in unrenewed)]
+        proven = [
+            c
+            for c in reused
+            if c.source and c.survived and (c.added_to or c.identical or c in unrenewed)
+        ]
         if not self.seen_again(key) and proven:
             self.report(key, self._describe(update, proven))
 

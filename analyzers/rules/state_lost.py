@@ -1,8 +1,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...replayer.calls import Moment
-from ...replayer.catalog import Mask
+from ...replayer.catalog import Mask, members
 from ...replayer.optimizers import Optimizer, Update
 from ...replayer.parameters import WeightSample
 from ...traces import events
@@ -12,7 +13,7 @@ from ..rule import Clue, Diagnosis, Rule
 
 # One rebuild marks a change of phase. With other settings each time, a few more may.
 _FEWEST_REBUILDS = 2
-_FEWEST_WITH_NEW_SETTINGS = 4
+_FEWEST_WITH_NEW_SETTINGS = 3
 
 _MOST_MODELS = 64
 
@@ -25,7 +26,14 @@ class _Chain:
     rebuilt: Update
     count: int = 0
     confirmed: int = 0
+    spans_epochs: bool = True  # each optimizer lived through several
     settings: list[object] = field(default_factory=list)
+
+
+class _Setup(NamedTuple):
+    trainable: Mask
+    paths: tuple[str, ...]
+    passes: int  # over loaders that train
 
 
 class StateLost(Rule):
@@ -54,7 +62,8 @@ class StateLost(Rule):
     ## Limits
 
     A rebuild counts only if the weights carry on from where the last optimizer left them, so folds,
-    clients and restarts are left alone. L-BFGS is too, since resetting its history is routine.
+    clients and restarts are left alone. L-BFGS is too, since resetting its history is routine. One
+    optimizer for each stretch of several epochs may mark a round or a task, and gets a note.
     """
 
     id = "optimizer/state-lost"
@@ -63,6 +72,7 @@ class StateLost(Rule):
 
     def prepare(self) -> None:
         self._last_over: dict[Mask, Optimizer] = {}  # the last to step on these parameters
+        self._setups: dict[Mask, _Setup] = {}  # as that one began
         self._chains: dict[tuple[str, int], _Chain] = {}
         self._tracked: Mask = 0  # sampled as a step ended
         self._pending: Mask = 0  # sampled by the step that is ending
@@ -82,10 +92,12 @@ class StateLost(Rule):
         if optimizer.updates == 1:
             self._judge_load(update)
             self._judge_rebuild(update)
+            self._setups[optimizer.parameters] = self._setup(optimizer)
             self._last_over.pop(optimizer.parameters, None)
             self._last_over[optimizer.parameters] = optimizer
             if len(self._last_over) > _MOST_MODELS:
-                del self._last_over[next(iter(self._last_over))]
+                oldest = next(iter(self._last_over))
+                del self._last_over[oldest], self._setups[oldest]
         self._tracked = self._tracked & ~optimizer.parameters | self._pending
         self._jumped &= ~optimizer.parameters
         self._pending = 0
@@ -111,13 +123,25 @@ class StateLost(Rule):
                 return
         if self._jumped & new.parameters or new.built.order < old.last_step.order:
             return
+        before, now = self._setups[new.parameters], self._setup(new)
+        if (before.trainable, before.paths) != (now.trainable, now.paths):
+            return  # a new phase: layers were unfrozen or pruned
         site = next((s for s in new.built.stack if not s.module.startswith("torch.")), None)
         key = (site.file, site.line) if site is not None else ("", 0)
         chain = self._chains.setdefault(key, _Chain(old, update))
         chain.count += 1
+        chain.spans_epochs &= now.passes - before.passes > 1
         chain.confirmed += bool(self._tracked & new.parameters)
         if len(chain.settings) < _FEWEST_WITH_NEW_SETTINGS:
             chain.settings.append(new.settings)
+
+    def _setup(self, optimizer: Optimizer) -> _Setup:
+        parameters, loaders = self.state.parameters, self.state.data.loaders.values()
+        return _Setup(
+            optimizer.parameters & parameters.trainable,
+            tuple(map(parameters.path, members(optimizer.parameters))),
+            sum(loader.passes for loader in loaders if loader.trains),
+        )
 
     def _judge_load(self, update: Update) -> None:
         optimizer = update.optimizer
@@ -157,7 +181,7 @@ class StateLost(Rule):
             Clue(chain.rebuilt.call, "training went on from the same weights, with no state"),
         ]
         return Diagnosis(
-            Severity.WARNING,
+            Severity.NOTE if chain.spans_epochs else Severity.WARNING,
             f"the {new.name} is rebuilt again and again, and loses its state each time",
             new.built,
             clues,

@@ -2,6 +2,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...replayer.calls import Call, Moment
+from ...replayer.catalog import Stack
 from ...replayer.optimizers import Update
 from ...replayer.state import ModeChange
 from ...traces import events
@@ -33,7 +34,9 @@ class _Lapse:
 @dataclass(eq=False)
 class _Model:
     active: _Forward | None = None  # the last that trained with all the layers that ever did
-    lines: set[int] = field(default_factory=set)  # of the forwards made while it was active
+    lines: set[tuple[int, bool]] = field(
+        default_factory=set
+    )  # of the forwards made while it was active
     lapse: _Lapse | None = None
     lapses: int = 0
 
@@ -68,7 +71,7 @@ class TrainInEvalMode(Rule):
 
     A model that never trained in training mode is taken to be meant that way, and so is one switch
     to `eval()` that no validation follows. Only torch's dropout, normalisation, attention and
-    recurrent layers count, not a forward that reads `self.training` itself.
+    recurrent layers count, and its dropout functions.
     """
 
     id = "optimizer/train-in-eval-mode"
@@ -77,20 +80,23 @@ class TrainInEvalMode(Rule):
 
     def prepare(self) -> None:
         self._models: dict[int, _Model] = {}
+        self._both_ways: set[Stack] = set()  # lines that have also switched training on
         self._awaited: list[ModeChange] = []
         self._followers: dict[ModeChange, _Forward] = {}
 
     def on_mode_change(self, change: ModeChange) -> None:
-        if not change.training:
+        if change.training and len(self._both_ways) < _MOST_LINES:
+            self._both_ways.add(change.stack)
+        elif not change.training:
             self._awaited = [*self._awaited[-_MOST_LINES:], change]
 
     def on_call(self, call: Call[Any]) -> None:
         if not isinstance(event := call.event, events.Forward):
             return
-        if event.active and (model := self._models.get(event.module)) is not None:
-            is_full = model.active is not None and event.active >= model.active.event.active
+        if self._active(call) and (model := self._models.get(event.module)) is not None:
+            is_full = model.active is not None and self._active(call) >= self._active(model.active)
             if is_full and len(model.lines) < _MOST_LINES:
-                model.lines.add(event.stack)
+                model.lines.add(_line(call))
         contents = self.state.contents.get(event.module, 0)
         for change in [c for c in self._awaited if c.parameters & contents or not c.parameters]:
             self._awaited.remove(change)
@@ -108,10 +114,10 @@ class TrainInEvalMode(Rule):
             self._follow(self._models.setdefault(module, _Model()), calls, update)
 
     def _follow(self, model: _Model, calls: list[_Forward], update: Update) -> None:
-        forward = max(calls, key=lambda call: (call.event.active, call.order))
-        if model.active is None or forward.event.active >= model.active.event.active:
+        forward = max(calls, key=lambda call: (self._active(call), call.order))
+        if model.active is None or self._active(forward) >= self._active(model.active):
             model.active, model.lapse = forward, None
-            model.lines.add(forward.event.stack)
+            model.lines.add(_line(forward))
         elif model.lapse is None:
             model.lapse = self._begin_lapse(model.active, forward, update)
             model.lapses += model.lapse is not None and model.lapse.is_whole
@@ -125,6 +131,9 @@ class TrainInEvalMode(Rule):
             self._report(model.lapse, updates=2)
         elif not model.lapse.is_whole:
             model.active, model.lapse = forward, None  # some layers were frozen on purpose
+
+    def _active(self, forward: _Forward) -> int:
+        return self.state.active_layers(forward.event)
 
     def _report(self, lapse: _Lapse, updates: int) -> None:
         lapse.is_reported = True
@@ -142,29 +151,31 @@ class TrainInEvalMode(Rule):
         change = next(changes, None)
         if change is None or change.training or not change.parameters:
             return None
+        if change.stack in self._both_ways:
+            return None  # the job picks the mode for each batch
         is_whole = change.parameters == contents
         return _Lapse(change, self._followers.get(change), trained, forward, update, is_whole)
 
     @staticmethod
     def _is_unmeant(model: _Model, lapse: _Lapse, calls: list[_Forward]) -> bool:
-        if lapse.first.event.stack not in model.lines:
+        if _line(lapse.first) not in model.lines:
             return False  # another loop, for another phase
         if lapse.is_whole and model.lapses >= _FEWEST_LAPSES:
             return True
         after = lapse.after
-        if after is None or after.event.stack in model.lines:
+        if after is None or _line(after) in model.lines:
             return False
-        return all(call.event.stack != after.event.stack for call in calls)
+        return all(_line(call) != _line(after) for call in calls)
 
     def _describe(self, lapse: _Lapse, updates: int) -> Diagnosis:
         name = self.state.module_name(lapse.first.event.module)
-        layers = words.plural(lapse.trained.event.active, "layer")
+        layers = words.plural(self._active(lapse.trained), "layer")
         at = _eval_call(lapse.change)
         clues = [
             Clue(lapse.trained, f"{name} trained with dropout or batch norm active in {layers}"),
             Clue(at, f"{self.state.module_name(lapse.change.module)}.eval() switched that off"),
         ]
-        if lapse.after is not None and lapse.after.event.stack != lapse.first.event.stack:
+        if lapse.after is not None and _line(lapse.after) != _line(lapse.first):
             clues.append(Clue(lapse.after, "the model was evaluated"))
         clues += [
             Clue(lapse.first, "training went on, and train() had not been called"),
@@ -178,6 +189,11 @@ class TrainInEvalMode(Rule):
             "call model.train() after validation, or before each training step",
             count=updates,
         )
+
+
+def _line(forward: _Forward) -> tuple[int, bool]:
+    """One line may serve both training and validation."""
+    return forward.event.stack, forward.event.grad_enabled
 
 
 def _eval_call(change: ModeChange) -> Moment:

@@ -4,7 +4,7 @@ from ...replayer.calls import Moment
 from ...replayer.catalog import Mask, mask_of, members
 from ...replayer.gradients import BackwardPass
 from ...replayer.optimizers import Update
-from ...replayer.windows import Op, Window, ancestors, descendants
+from ...replayer.windows import Op, Window, descendants
 from ...traces import ops
 from .. import words
 from ..findings import Severity
@@ -75,8 +75,7 @@ class UnoptimizedParameters(Rule):
 
     def on_window(self, window: Window) -> None:
         held = self.state.optimizers.ever_held
-        roots = [source for p in window.passes for root in p.roots for source in root.sources]
-        feeding = ancestors(roots)
+        feeding = window.feeding()
         self._find_bare(window, feeding)
         unheld = ~held & self.state.gradients.ever_written
         for group in self._by_model(unheld & ~self._observed):
@@ -131,7 +130,9 @@ class UnoptimizedParameters(Rule):
             return "they were loaded"
         if not group & ~self._in_eval:
             return "they are in eval mode"
-        if parameters.is_copy(first):
+        if not self.state.optimizers.ever_held & parameters.called:
+            return "what is optimized is their input"
+        if parameters.is_copy(first) and not group & self._observed:
             return "their model is a copy"
         if is_built_by_library(parameters.made_at(first)):
             return "a library built them"

@@ -18,7 +18,7 @@ _MOST_HOPS = 6
 # A shorter container is taken for one record, and not for the pile of them.
 _FEWEST_ITEMS = 4
 
-_CONTAINERS = (list, dict, deque, set)
+_CONTAINERS = frozenset({list, dict, deque, set})
 
 
 class Holder(NamedTuple):
@@ -55,14 +55,13 @@ def of_plain_memory() -> Holder:
     """The container that holds most in arrays, bytes or tensors, going by its newest item."""
     deadline = time.monotonic() + _SECONDS
     # A dictionary of numbers and arrays is not tracked, and shows only as a referent.
-    everything = gc.get_objects()
-    everything += gc.get_referents(*everything)
-    containers = itertools.compress(
-        everything, map(_CONTAINERS.__contains__, map(type, everything))
-    )
-    large = (container for container in containers if len(container) >= _FEWEST_ITEMS)
-    found = [max(large, key=_weight, default=None)]
-    del everything, containers, large
+    tracked = gc.get_objects()
+    referents = itertools.chain.from_iterable(map(gc.get_referents, tracked))
+    large = (r for r in referents if type(r) in _CONTAINERS and len(r) >= _FEWEST_ITEMS)
+    in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, large)
+    piles = [r for r in tracked if type(r) in _CONTAINERS and len(r) >= _FEWEST_ITEMS]
+    found = [max(itertools.chain(piles, in_time), key=_weight, default=None)]
+    del tracked, referents, large, in_time, piles
     return _climb(found, deadline) if found[0] and _weight(found[0]) else Holder()
 
 
@@ -110,7 +109,7 @@ def _climb(chain: list[Any], deadline: float) -> Holder:
 
 
 def _is_pile(value: Any) -> bool:
-    if not objects.is_a(value, _CONTAINERS) or len(value) < _FEWEST_ITEMS:
+    if not objects.is_a(value, tuple(_CONTAINERS)) or len(value) < _FEWEST_ITEMS:
         return False
     # A namespace has names for keys.
     return not objects.is_a(value, dict) or not all(
@@ -135,7 +134,9 @@ def _name_in(parent: Any, child: Any) -> str:
         return ""
     if "__name__" in fields:
         return f"the global variable `{name}`"
-    owner = "" if type(parent) is dict else f" of {type(parent).__name__}"
+    owners = gc.get_referrers(parent) if type(parent) is dict else [parent]
+    classes = (type(o).__name__ for o in owners if getattr(type(o), "__dictoffset__", 0))
+    owner = next((f" of {cls}" for cls in classes), "")
     return f"the attribute `{name}`{owner}"
 
 

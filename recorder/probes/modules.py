@@ -29,6 +29,9 @@ from .objects import Registry
 # assigns to `training` itself.
 _FORWARDS_PER_COUNT = 16
 
+# Trainer calls `train` in every step, so that cannot always bring a census. They thin out.
+_STEPS_BETWEEN_CENSUSES = 4
+
 
 @dataclass
 class _Contents:
@@ -54,6 +57,7 @@ class _Modules:
         self._census = job.census
         self._contents: Registry[_Contents] = Registry()
         self._mode_changes = 0
+        self._next_census = _STEPS_BETWEEN_CENSUSES
         self.nesting = _Nesting()
 
     def forget(self) -> None:
@@ -97,6 +101,10 @@ class _Modules:
         invocation.ignore_nested()
         yield
         self._mode_changes += 1
+        # Layers are frozen and unfrozen between epochs, and give no notice.
+        if self._job.steps.step >= self._next_census:
+            self._census.outdated = True
+            self._next_census = self._job.steps.step * 5 // 4 + _STEPS_BETWEEN_CENSUSES
         # Before the first event, `train` only confirms the mode that every module starts in.
         if invocation.error is None and (self._job.ledger.is_open or not module.training):
             parameters = 0 if census.is_bare(module) else self._inspect(module).parameters

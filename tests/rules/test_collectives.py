@@ -16,8 +16,10 @@ UNEVEN = "distributed/uneven-steps"
 def test_barrier_on_one_rank(rank):
     model = replicate(mlp())
     optimizer = sgd(model)
-    for step, pair in enumerate(batches()):
-        fit(model, optimizer, [pair])
+    for step, (x, y) in enumerate(batches()):
+        optimizer.zero_grad()
+        mse(model(x), y).backward()
+        optimizer.step()
         if rank == 0 and step == 5:
             dist.barrier()  # here
 

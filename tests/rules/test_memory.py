@@ -3,6 +3,7 @@ import gc
 import os
 import signal
 import time
+import types
 from collections import deque
 
 import numpy as np
@@ -113,11 +114,11 @@ def test_a_hook_keeps_what_it_sees():
     fit(model, optimizer, batches(40))
 
 
-@finds(GROWTH, "dict of")
+@finds(GROWTH, "a dict of", "`arrays`")
 def test_cache_of_arrays():
-    (model, optimizer), cache = trainable(), {}
+    (model, optimizer), cache = trainable(), types.SimpleNamespace(arrays={})
     for step, pair in enumerate(batches(40)):
-        cache[step] = np.ones(2 * MIB, np.float32)  # here
+        cache.arrays[step] = np.ones(2 * MIB, np.float32)  # here
         fit(model, optimizer, [pair])
 
 
@@ -264,8 +265,8 @@ def test_host_allocation_fails():
 def test_killed_just_after_memory_shot_up():
     model, optimizer = trainable()
     fit(model, optimizer)
-    model(batch()[0])  # here
-    kept = torch.ones(300 * MIB)
+    model(batch()[0])
+    kept = torch.ones(500 * MIB)  # here
     time.sleep(1.5)
     os.kill(os.getpid(), signal.SIGKILL)
     return kept

@@ -1,7 +1,7 @@
 import copy
 
 import torch
-from harness.models import adam, batches, fit, loader, mlp, mse, trainable
+from harness.models import adam, batches, fit, loader, mlp, mse, sgd, trainable
 from harness.verdicts import finds, passes
 from torch.optim import lr_scheduler as schedules
 
@@ -35,7 +35,7 @@ def test_optimizer_was_rebuilt_under_it():
     scheduler = schedules.ExponentialLR(optimizer, 0.5)
     for epoch in range(6):
         if epoch == 2:
-            optimizer = adam(model)
+            optimizer = sgd(model, momentum=0.9)
         fit(model, optimizer)
         scheduler.step()  # here
 
