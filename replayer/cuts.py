@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..traces import events, ops
 from .calls import Moment
 from .catalog import Mask, members
-from .windows import Op, Use, Window
+from .windows import Op, Use, Window, behind
 
 _READ_OUT = "_local_scalar_dense"
 _FROM_PYTHON = ("lift_fresh", "lift_fresh_copy", "scalar_tensor", "full")
@@ -170,14 +170,18 @@ def _leaves_as_array(op: Op) -> bool:
     return False
 
 
-def _first_order(behind: set[Op], window: Window) -> Cut | None:
+def _first_order(feeding: set[Op], window: Window) -> Cut | None:
     """Whether the value is made from what an `autograd.grad` that built no graph returned."""
     for backward in window.passes:
         event = backward.call.event
         if not event.accumulates and not event.create_graph and backward.roots:
-            found, sources = window.reader_after(backward), backward.roots[0].sources
-            if found is not None and found[0] in behind and sources:
-                return Cut(Kind.FIRST_ORDER, sources[0], call=backward.call)
+            leaves = (
+                use for op in behind(backward) for use in op.inputs if use.standing == ops.LEAF
+            )
+            shapes = {use.tensor.shape for use in leaves}
+            read = (op for op, tensor in window.readers_after(backward) if tensor.shape in shapes)
+            if backward.roots[0].sources and not feeding.isdisjoint(read):
+                return Cut(Kind.FIRST_ORDER, backward.roots[0].sources[0], call=backward.call)
     return None
 
 

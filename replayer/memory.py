@@ -109,6 +109,13 @@ class Memory:
         self.uses[event.device] = event
         self.largest = []
 
+    def take_release(self, event: events.Released) -> None:
+        for sites in self.surveys.values():
+            sites[:] = [
+                Site(at, found._replace(bounded=found.bounded or found.stack == event.stack))
+                for at, found in sites
+            ]
+
     @property
     def fullest(self) -> events.DeviceMemory | None:
         return max(self.devices.values(), key=lambda device: device.allocated, default=None)

@@ -35,6 +35,7 @@ class Resources:
             events.MemoryUse: memory.take_use,
             events.LargeTensor: lambda event: memory.largest.append(event),
             events.Survivors: self._survivors,
+            events.Released: memory.take_release,
             events.GraphsAlive: lambda event: observer.on_graphs_alive(event, moment(event.stack)),
             events.Unused: lambda event: observer.on_unused(event, moment(event.stack)),
             events.Replicated: self._replicated,

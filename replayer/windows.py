@@ -1,6 +1,7 @@
 """An op window as a dataflow graph."""
 
 import enum
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -61,6 +62,18 @@ class Op(Moment):
         """Those that it reads directly."""
         return mask_of(use.tensor.parameter for use in self.inputs)
 
+    @property
+    def updates_weights(self) -> bool:
+        """Dataflow ends there: a weight is a new start in every step."""
+        writes = self.event.writes
+        if not writes:
+            return False
+        in_step = self.call is not None and isinstance(self.call.event, events.Step)
+        written = (use.tensor for use in self.inputs if use.tensor.id in writes)
+        return (in_step and not self.event.grad_enabled) or any(
+            t.parameter is not None for t in written
+        )
+
     def within(self, kind: type[Any]) -> Call[Any] | None:
         return self.call.enclosing(kind) if self.call is not None else None
 
@@ -88,7 +101,8 @@ class Window:
     def use(self, tensor_id: int, standing: int) -> Use:
         tensor = self._tensor(tensor_id)
         producer = self._producers.get(tensor_id)
-        sources = tuple(filter(None, [producer, *self.writers(tensor)[-1:]]))
+        makers = (producer, *self.writers(tensor)[-1:])
+        sources = tuple(op for op in makers if op is not None and not op.updates_weights)
         if standing == ops.HAS_HISTORY:
             # A custom Function runs its ops without a graph, and then gives their result one.
             attached = producer is None or any(
@@ -181,28 +195,27 @@ class Window:
         is_used = any(op.event.writes or op.namespace == "c10d" for op in after) or any(is_kept)
         return GradientUse.USED if is_used else GradientUse.MEASURED
 
-    def reader_after(self, backward: BackwardPass) -> tuple[Op, ops.Tensor] | None:
-        """The first op after a pass to read a tensor that the pass must have made."""
+    def readers_after(self, backward: BackwardPass) -> Iterator[tuple[Op, ops.Tensor]]:
+        """The job's own ops that read a tensor from nowhere, which this pass may have made."""
         earlier = (op for op in self.ops if op.order < backward.call.order)
         newest = max((t.id for op in earlier for t in op.outputs), default=-1)
-        for op in (op for op in self.ops if op.order > backward.call.order):
-            if op.call is not None and op.call is not backward.call.parent:
-                if op.within(events.Forward):
-                    break
-                continue
-            for use in op.inputs:
-                is_new = use.tensor.id > newest and not use.sources and use.tensor.parameter is None
-                if is_new and _memory(use.tensor) not in self._gradients:
-                    return op, use.tensor
-        return None
+        for op in self.ops:
+            if op.order > backward.call.order and op.call is backward.call.parent:
+                for use in op.inputs:
+                    is_new = use.tensor.id > newest and not use.sources and not use.standing
+                    if is_new and _memory(use.tensor) not in self._gradients:
+                        yield op, use.tensor
 
     def _reads_inner_gradients(self, backward: BackwardPass) -> bool:
         """Those of activations, which a hook or `retain_grad` hands over."""
         shapes = {
             tensor.shape for op in behind(backward) if op.reads_attached for tensor in op.outputs
         }
-        found = self.reader_after(backward)
-        return found is not None and found[1].shape in shapes
+        forwards = (
+            op for op in self.ops if op.order > backward.call.order and op.within(events.Forward)
+        )
+        end = next((op.order for op in forwards), math.inf)
+        return any(op.order < end and t.shape in shapes for op, t in self.readers_after(backward))
 
     def reductions_of(self, backward: BackwardPass) -> list[events.Collective]:
         """The all-reduces of what this pass left, before any step used it."""

@@ -244,11 +244,13 @@ class DiscardedGradient(Rule):
         ):
             yield self._describe_no_step(optimizer, drops[0], len(drops))
         else:
-            for contribution in self.state.gradients.on(optimizer.parameters)[-1:]:
+            piled_up = self.state.gradients.on(optimizer.parameters)
+            count = sum(contribution.count for contribution in piled_up)
+            for contribution in piled_up[-1:]:
                 source = contribution.source
-                if source and contribution.count >= _MANY and self._is_wasted(contribution, source):
+                if source and count >= _MANY and self._is_wasted(contribution, source):
                     drop = _Drop(contribution, source, source.call, None)
-                    yield self._describe_no_step(optimizer, drop, contribution.count)
+                    yield self._describe_no_step(optimizer, drop, count)
 
     def _dropping(self, drop: _Drop, what: str) -> list[Clue]:
         names = self.state.parameters.names(drop.contribution.parameters)

@@ -4,10 +4,11 @@ from typing import Any
 
 from ...replayer import forwards
 from ...replayer.calls import Call
-from ...replayer.catalog import Mask, Stack
+from ...replayer.catalog import Mask
 from ...replayer.data import Loader
 from ...replayer.forwards import Fate
 from ...replayer.optimizers import Update
+from ...replayer.state import ModeChange
 from ...replayer.windows import Window
 from ...traces import events
 from ..findings import Severity
@@ -25,7 +26,7 @@ class _Line:
     count: int = 0
     passes: int = -1  # the backward passes before its latest call
     loader: Loader | None = None  # of which it took several batches with no backward between
-    choices: set[Stack] = field(default_factory=set)  # the `train` calls just before it
+    choices: set[tuple[str, int]] = field(default_factory=set)  # the `train` calls just before it
     fate: Fate | None = None
 
 
@@ -70,14 +71,19 @@ class EvalInTrainMode(Rule):
         self._lines: dict[tuple[int, bool], _Line] = {}
         self._trained: Mask = 0
         self._last_update = 0
-        self._for_training: set[Stack] = set()  # the `train` calls that an update has followed
+        self._last_evaluation = 0
+        self._for_training: set[tuple[str, int]] = (
+            set()
+        )  # the `train` calls that an update has followed
         self._training: dict[int, Call[events.Forward]] = {}  # by module
 
     def on_update(self, update: Update) -> None:
         self._trained |= update.optimizer.parameters
-        changes = self.state.mode_changes
-        if changes and changes[-1].training and changes[-1].order > self._last_update:
-            self._for_training.add(changes[-1].stack)
+        for change in reversed(self.state.mode_changes):
+            # Those since the last evaluation, which may have had a `train` of its own.
+            if not change.training or change.order < max(self._last_update, self._last_evaluation):
+                break
+            self._for_training.add(_place(change))
         self._last_update = update.call.order
 
     def on_call(self, call: Call[Any]) -> None:
@@ -106,7 +112,8 @@ class EvalInTrainMode(Rule):
         line.passes = state.backward_passes
         change = next((c for c in reversed(state.mode_changes) if c.training), None)
         if change is not None and change.order > self._last_update > 0:
-            line.choices.add(change.stack)
+            line.choices.add(_place(change))
+            self._last_evaluation = self._last_evaluation if event.grad_enabled else call.order
 
     def on_window(self, window: Window) -> None:
         for call, fate in forwards.fates(window).items():
@@ -117,6 +124,8 @@ class EvalInTrainMode(Rule):
         for line in self._lines.values():
             training = self._training.get(line.first.event.module)
             if line.choices - self._for_training or not line.contents & self._trained:
+                continue
+            if not self.state.backward_passes:
                 continue
             if line.first.event.grad_enabled and (
                 training is None or training.event.stack == line.first.event.stack
@@ -151,3 +160,9 @@ class EvalInTrainMode(Rule):
             "call model.eval() before evaluating, and model.train() after",
             count=line.count,
         )
+
+
+def _place(change: ModeChange) -> tuple[str, int]:
+    """The line that called `train`, whichever way led to it."""
+    callers = (site for site in change.stack if not site.function.endswith(".train"))
+    return next(((site.file, site.line) for site in callers), ("", 0))

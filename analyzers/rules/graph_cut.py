@@ -15,6 +15,9 @@ from ..rule import Clue, Diagnosis, Rule
 
 _OTHER_CUTS_SHOWN = 2
 
+# The sum of an empty mask is a common way to write a term of 0.
+_THRESHOLDS = ("gt", "ge", "lt", "le")
+
 # A Python number in a loss is taken for a read-out value times a weight if that weight has so few
 # digits, to this precision. By chance, that happens about once in ten million.
 _WEIGHT_DIGITS = 2
@@ -186,7 +189,7 @@ class GraphCut(Rule):
         clues.append(Clue(backward.call, "backward trained on the other terms only"))
         is_baseline = cut.is_explicit and term.weight < 0
         return Diagnosis(
-            Severity.NOTE if is_baseline else Severity.WARNING,
+            Severity.NOTE if is_baseline or cut.op.name in _THRESHOLDS else Severity.WARNING,
             f"a term of the loss has no path to any parameter: {cut_words.what(cut)}",
             at,
             clues,

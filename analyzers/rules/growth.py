@@ -12,6 +12,7 @@ from ..rule import Diagnosis, Rule
 _SHARE_EXPLAINED = 0.25
 
 _SITES_SHOWN = 2
+_SHARE_SHOWN = 0.05
 
 
 class Growth(Rule):
@@ -40,8 +41,9 @@ class Growth(Rule):
     ## Limits
 
     A buffer that is still filling when the run ends looks the same, so this is a warning unless the
-    run died of it. A container with a maximum length gets a note, and so does host memory that no
-    live allocation accounts for. Under torch.compile, tensors cannot be traced to their line.
+    run died of it. One that has a maximum length or has begun to drop items gets a note, and so
+    does host memory that no live allocation accounts for. Under torch.compile, tensors cannot be
+    traced to their line.
     """
 
     id = "memory/growth"
@@ -60,7 +62,8 @@ class Growth(Rule):
     def _describe(self, device: str, climb: Climb, sites: list[Site]) -> Diagnosis:
         state = self.state
         is_explained = sum(site.survivors.size for site in sites) >= _SHARE_EXPLAINED * climb.rate
-        sites = [s for s in sites if s.at.stack][:_SITES_SHOWN] if is_explained else []
+        sites = [s for s in sites if s.at.stack and s.survivors.size >= _SHARE_SHOWN * climb.rate]
+        sites = sites[:_SITES_SHOWN] if is_explained else []
         fallback = state.last.get(events.Forward) or state.ending.last_seen or Moment((), 0, 0)
         at = Moment((sites[0].at if sites else fallback).stack, climb.start, 0)
         clues = [memory_words.site_clue(state, site) for site in sites]

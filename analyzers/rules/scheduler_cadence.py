@@ -21,7 +21,7 @@ _STEEP = 0.01
 _APART = 1.5
 
 # Where epochs cannot be counted: stepped this many times its length, it was sized for those.
-_TOO_OFTEN = {"CosineAnnealingLR": 4, "MultiStepLR": 10}
+_TOO_OFTEN = {"CosineAnnealingLR": 4, "MultiStepLR": 6}
 
 _FEWEST_DOUBLE_STEPS = 2
 

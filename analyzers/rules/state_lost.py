@@ -63,7 +63,8 @@ class StateLost(Rule):
 
     A rebuild counts only if the weights carry on from where the last optimizer left them, so folds,
     clients and restarts are left alone. L-BFGS is too, since resetting its history is routine. One
-    optimizer for each stretch of several epochs may mark a round or a task, and gets a note.
+    optimizer for each stretch of several epochs may mark a round or a task, and gets a note. One
+    for each single epoch cannot be told from the fault.
     """
 
     id = "optimizer/state-lost"

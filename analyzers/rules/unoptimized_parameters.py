@@ -132,7 +132,8 @@ class UnoptimizedParameters(Rule):
             return "they are in eval mode"
         if not self.state.optimizers.ever_held & parameters.called:
             return "what is optimized is their input"
-        if parameters.is_copy(first) and not group & self._observed:
+        is_cloned = any(site.module == "copy" for site in parameters.made_at(first))
+        if parameters.is_copy(first) and not (is_cloned and group & self._observed):
             return "their model is a copy"
         if is_built_by_library(parameters.made_at(first)):
             return "a library built them"

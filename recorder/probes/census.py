@@ -78,8 +78,9 @@ class Census:
         self.optimizers: Registry[KnownOptimizer] = Registry(self._optimizer_died)
         self.outdated = True
         self.generation = 0
+        self.novelties = 0  # counts changes in which parameters are trainable
         self._parameters: dict[int, _KnownParameter] = {}
-        self.parameters_met = 0
+        self._next_parameter = 0
         self._lists: dict[tuple[int, ...], list[int]] = {}
         self._loose: list[tuple[int, KnownModule, str, int]] = []
         self._dead_optimizers: list[int] = []
@@ -268,8 +269,8 @@ class Census:
     ) -> _KnownParameter:
         known = self._parameters.get(id(tensor))
         if known is None or not known.is_at(id(tensor)):
-            known = self._parameters[id(tensor)] = _KnownParameter(self.parameters_met)
-            self.parameters_met += 1
+            known = self._parameters[id(tensor)] = _KnownParameter(self._next_parameter)
+            self._next_parameter += 1
         known.module = module or known.module
         known.optimizer = optimizer or known.optimizer
         stack = 0
@@ -295,6 +296,7 @@ class Census:
         trainable = self._ledger.parameter_set(self._trainable)
         if trainable != self._trainable_set:
             self._trainable_set = trainable
+            self.novelties += 1
             self._ledger.emit(events.Trainable(trainable))
 
     # These two run whenever an object is collected, on any thread, so they only take a note.

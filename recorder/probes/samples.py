@@ -37,7 +37,7 @@ class _Samples:
         self._backoff = Backoff()
         self._libraries: set[str] = set()
         self._trained = False
-        self._parameters_met = 0
+        self._novelties = 0
         self._extra_samples = 0
         self._alarms_before_step = 0
         self._alarms_after_step = 0
@@ -48,7 +48,7 @@ class _Samples:
         self._job.readings.collect()
         if not self._trained:
             self._trained = True
-            self._parameters_met = self._job.census.parameters_met
+            self._novelties = self._job.census.novelties
             self._sample()
         elif not self._job.steps.updates and self._backoff.is_due("no update"):
             self._sample_weights()  # the job may be updating them by hand
@@ -76,10 +76,10 @@ class _Samples:
 
     def _follows_new_parameters(self) -> bool:
         """Samples after a few steps in a row show whether anything updates them."""
-        met = self._job.census.parameters_met
-        if met != self._parameters_met and self._backoff.is_due("new parameters"):
+        met = self._job.census.novelties
+        if met != self._novelties and self._backoff.is_due("new parameters"):
             self._extra_samples = _SAMPLES_OF_NEW_PARAMETERS
-        self._parameters_met = met
+        self._novelties = met
         self._extra_samples = max(-1, self._extra_samples - 1)
         return self._extra_samples >= 0
 

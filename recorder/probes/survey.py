@@ -10,6 +10,7 @@ from itertools import pairwise
 
 from ...traces import events
 from . import holders
+from .allocations import Allocation
 from .job import Job
 
 # Memory climbs if it rose in most of so many samples, and by this much in all.
@@ -35,6 +36,7 @@ class Survey:
         self._surveys = 0
         self._thresholds: dict[str, int] = {}
         self._trips: int | None = None  # since the survey began
+        self._followed: dict[int, Allocation] = {}  # by stack: one of its survivors
         self._traces = False
         self._earlier: Counter[tracemalloc.Traceback] = Counter()
 
@@ -56,6 +58,8 @@ class Survey:
             self._begin(device)
 
     def note_trip(self) -> None:
+        if self._followed:
+            self._note_releases()
         if self._trips is None:
             return
         self._trips += 1
@@ -75,6 +79,12 @@ class Survey:
         if self._traces:
             self._traces = False
             tracemalloc.stop()
+
+    def _note_releases(self) -> None:
+        """A buffer that has filled drops its oldest items, which a leak never does."""
+        for stack in [stack for stack, one in self._followed.items() if one.storage() is None]:
+            del self._followed[stack]
+            self._job.ledger.emit(events.Released(stack))
 
     def _begin(self, device: str) -> None:
         job = self._job
@@ -106,7 +116,7 @@ class Survey:
             for (stack, device), alive in survivors.items()
         ]
         for traceback, size in grown.most_common(_MOST_SITES):
-            if size // _WAITED_TRIPS >= _SMALLEST_SITE:
+            if size // _WAITED_TRIPS >= _SMALLEST_SITE and not _is_ours(traceback):
                 lines = [(frame.filename, frame.lineno) for frame in reversed(traceback)]
                 found.append(
                     (size // _WAITED_TRIPS, job.recorder.stacks.of_lines(lines), "cpu", set())
@@ -116,4 +126,10 @@ class Survey:
             holder = holders.Holder()
             if number == 0:
                 holder = holders.of_storages(addresses) if addresses else holders.of_plain_memory()
+            if addresses:
+                self._followed[stack] = survivors[stack, device][0]
             job.ledger.emit(events.Survivors(stack, device, size, *holder))
+
+
+def _is_ours(traceback: tracemalloc.Traceback) -> bool:
+    return any(frame.filename == __file__ for frame in traceback)

@@ -212,3 +212,28 @@ def test_hand_written_update():
         mse(model(x), y).backward()
         for parameter in model.parameters():
             parameter.data.add_(parameter.grad, alpha=-0.05)
+
+
+@finds(RULE)
+def test_logging_a_norm_is_no_use_of_a_micro_batch():
+    model, optimizer = trainable()
+    for i, (x, y) in enumerate(batches(16), 1):
+        optimizer.zero_grad()  # here
+        mse(model(x), y).backward()
+        model.head.weight.grad.norm().item()
+        if i % 4 == 0:
+            optimizer.step()
+
+
+@passes(RULE)
+def test_backward_for_the_gradient_of_an_activation():
+    model, optimizer = trainable()
+    for x, y in batches():
+        features = model.body(x)
+        features.retain_grad()
+        model.head(features).sum().backward(retain_graph=True)
+        mask = features.grad.abs() < 0.3
+        optimizer.zero_grad()
+        mse(model.head(features * mask), y).backward()
+        optimizer.step()
+        optimizer.zero_grad()

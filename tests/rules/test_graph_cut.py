@@ -122,3 +122,48 @@ def test_pipeline_boundary():
         mse(second(received), y).backward()
         sent.backward(received.grad)
         optimizer.step()
+
+
+@finds(RULE, "detached")
+def test_penalty_on_detached_weights_comes_first():
+    model, optimizer = trainable()
+    for x, y in batches():
+        penalty = sum(p.detach().square().sum() for p in model.parameters())  # here
+        optimizer.zero_grad()
+        (mse(model(x), y) + 0.1 * penalty).backward()
+        optimizer.step()
+
+
+@finds(RULE, "create_graph")
+def test_gradient_penalty_without_a_graph():
+    critic, optimizer = trainable()
+    for x, _ in batches():
+        probe = (x + 0.1).requires_grad_()
+        (slope,) = torch.autograd.grad(critic(probe).sum(), probe)  # here
+        optimizer.zero_grad()
+        (critic(x).mean() + (slope.norm(dim=1) - 1).square().mean()).backward()
+        optimizer.step()
+
+
+@finds(RULE, "new tensor")
+def test_term_is_a_tensor_of_losses():
+    model, optimizer = trainable()
+    for x, y in batches():
+        optimizer.zero_grad()
+        extra = torch.tensor([model(x).abs().mean(), model(-x).abs().mean()]).sum()  # here
+        (mse(model(x), y) + extra).backward()
+        optimizer.step()
+
+
+@finds(RULE, "did not reach body.weight")
+def test_generator_trains_on_a_detached_fake():
+    generator, critic = mlp(outputs=4), mlp()
+    for_generator, for_critic = adam(generator), adam(critic)
+    for real, _ in batches():
+        fake = generator(real).detach()  # here
+        for_critic.zero_grad()
+        (critic(fake).mean() - critic(real).mean()).backward()
+        for_critic.step()
+        for_generator.zero_grad()
+        (-critic(fake).mean()).backward()
+        for_generator.step()

@@ -197,3 +197,48 @@ def test_an_agent_acts_between_updates():
             with torch.no_grad():
                 model(row).argmax().item()
         fit(model, optimizer, [(x, y)])
+
+
+class Functional(nn.Linear):
+    def forward(self, x):
+        return super().forward(nn.functional.dropout(x, 0.5, self.training))
+
+
+@finds(TRAIN_IN_EVAL)
+def test_functional_dropout_is_left_off():
+    model = Functional(4, 1)
+    optimizer = adam(model)
+    for _ in range(3):
+        fit(model, optimizer)
+        model.eval()  # here
+        score(model)
+
+
+@finds(EVAL_IN_TRAIN)
+def test_one_function_serves_both_phases():
+    model = Functional(4, 1)
+    optimizer = adam(model)
+
+    def run(data, trains):
+        model.train()
+        for x, y in data:
+            with torch.set_grad_enabled(trains):
+                loss = mse(model(x), y)  # here
+            if trains:
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+
+    training, validation = loader(), loader(3)
+    for _ in range(3):
+        run(training, True)
+        run(validation, False)
+
+
+@passes(EVAL_IN_TRAIN)
+def test_hard_examples_are_mined_in_each_step():
+    model, optimizer = trainable(dropout=0.2)
+    for x, y in batches():
+        with torch.no_grad():
+            hardest = (model(x) - y).abs().flatten().topk(4).indices.tolist()
+        fit(model, optimizer, [(x[hardest], y[hardest])])

@@ -200,3 +200,21 @@ def test_sized_in_micro_batches():
             optimizer.step()
             optimizer.zero_grad()
         scheduler.step()
+
+
+@finds(CADENCE, "sized in epochs")
+def test_cosine_stepped_per_batch_with_no_loader():
+    model, optimizer = trainable()
+    scheduler = schedules.CosineAnnealingLR(optimizer, 5)
+    for pair in batches(40):
+        fit(model, optimizer, [pair])
+        scheduler.step()  # here
+
+
+@passes(CADENCE)
+def test_plateau_on_a_model_that_has_converged():
+    model, optimizer = trainable()
+    scheduler = schedules.ReduceLROnPlateau(optimizer, patience=0)
+    for pair in batches(40):
+        fit(model, optimizer, [pair])
+        scheduler.step(1.0)

@@ -172,3 +172,15 @@ def test_optimizer_that_clears_in_its_own_step():
     for x, y in batches(30):
         mse(model(x), y).backward()
         optimizer.step()
+
+
+@passes(RULE)
+def test_gradients_copied_from_a_second_model():
+    (shared, optimizer), local = trainable(), mlp()
+    for x, y in batches(20):
+        local.load_state_dict(shared.state_dict())
+        local.zero_grad()
+        mse(local(x), y).backward()
+        for ours, theirs in zip(shared.parameters(), local.parameters(), strict=True):
+            ours.grad = theirs.grad.clone()
+        optimizer.step()

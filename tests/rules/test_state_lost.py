@@ -1,5 +1,5 @@
 import torch
-from harness.models import adam, batches, fit, mlp, mse, sgd, trainable
+from harness.models import adam, batches, deep, fit, mlp, mse, sgd, trainable
 from harness.verdicts import finds, passes
 
 RULE = "optimizer/state-lost"
@@ -79,3 +79,11 @@ def test_clients_start_from_the_global_weights():
         client.load_state_dict(server.state_dict())
         fit(client, adam(client))
         server.load_state_dict(client.state_dict())
+
+
+@passes(RULE)
+def test_rebuilt_as_layers_are_unfrozen():
+    model = deep(4).requires_grad_(False)
+    for layer in reversed(model):
+        layer.requires_grad_()
+        fit(model, adam(model))

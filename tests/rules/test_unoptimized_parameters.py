@@ -114,3 +114,13 @@ def test_joins_the_optimizer_later():
     fit(model, optimizer)
     optimizer.add_param_group({"params": model.body.parameters()})
     fit(model, optimizer)
+
+
+@finds(RULE, "body.weight")
+def test_unfrozen_but_never_added():
+    model = mlp()
+    model.body.requires_grad_(False)
+    optimizer = torch.optim.Adam(p for p in model.parameters() if p.requires_grad)  # here
+    for epoch in range(4):
+        model.body.requires_grad_(epoch >= 2)
+        fit(model.train(), optimizer)

@@ -82,3 +82,10 @@ class Unused(NamedTuple):
     size: int
     device: str
     steps: int
+
+
+@kind(142)
+class Released(NamedTuple):
+    """The `Survivors` of this line have since been freed, while training went on."""
+
+    stack: int

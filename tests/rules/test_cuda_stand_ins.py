@@ -1,0 +1,82 @@
+"""The CUDA paths, against stand-ins with the structure of torch's own. See also tests/gpu."""
+
+import sys
+import types
+
+import torch
+from harness.models import batch, batches, fit, mse, trainable
+from harness.verdicts import finds, passes
+
+GIB = 1 << 30
+
+
+class Allocator:
+    """Answers as `torch.cuda.memory_stats_as_nested_dict` does."""
+
+    def __init__(self):
+        self.allocated, self.reserved = GIB, 2 * GIB
+        torch.cuda.is_initialized = lambda: True
+        torch.cuda.is_current_stream_capturing = lambda: False
+        torch.cuda.device_count = lambda: 1
+        torch.cuda.get_device_properties = lambda _: types.SimpleNamespace(total_memory=80 * GIB)
+        torch.cuda.memory_stats_as_nested_dict = self.counters
+
+    def counters(self, device):
+        def pools(size):
+            stat = {"current": size, "peak": size, "allocated": size, "freed": 0}
+            return dict.fromkeys(("all", "small_pool", "large_pool"), stat)
+
+        sizes = {"allocated_bytes": pools(self.allocated), "reserved_bytes": pools(self.reserved)}
+        return {"num_alloc_retries": 0, "num_ooms": 0, **sizes}
+
+
+@finds(
+    "memory/out-of-memory",
+    "a request for 20.00 GiB failed",
+    "50 GiB were allocated and 78 GiB reserved, of 80 GiB",
+    "expandable_segments",
+    crashes=True,
+)
+def test_out_of_memory_through_fragmentation():
+    allocator = Allocator()
+    fit(*trainable())
+    allocator.allocated, allocator.reserved = 50 * GIB, 78 * GIB
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 20.00 GiB. GPU 0")  # here
+
+
+@finds("memory/growth", "CUDA memory grows by 1.0 GiB a step", "run out near step 79")
+def test_device_memory_climbs():
+    allocator, (model, optimizer) = Allocator(), trainable()
+    for x, y in batches(30):
+        allocator.allocated += GIB
+        optimizer.zero_grad()
+        mse(model(x), y).backward()  # here
+        optimizer.step()
+
+
+@passes("memory/growth")
+def test_the_allocator_only_caches_more():
+    allocator, (model, optimizer) = Allocator(), trainable()
+    for pair in batches(30):
+        allocator.reserved += GIB
+        fit(model, optimizer, [pair])
+
+
+@finds("optimizer/stale-gradient")
+def test_readings_that_arrive_late():
+    class Event:
+        def __init__(self):
+            self.waits = 2
+
+        def query(self):
+            self.waits -= 1
+            return self.waits < 0
+
+    readings = sys.modules["_tracerec.recorder.probes.readings"]
+    readings.on_device, readings._is_plain_number = lambda _: True, lambda _: False
+    readings.copy_to_host = lambda flat: (flat.clone(), Event())
+    model, optimizer = trainable(lambda model: torch.optim.SGD(model.parameters(), lr=1e-3))
+    x, y = batch()
+    for _ in range(60):
+        mse(model(x), y).backward()
+        optimizer.step()  # here
