@@ -153,7 +153,7 @@ def _is_fault(parting: Parting) -> bool:
     if absent is None or len(parting.sides) > 2:
         return True
     ending = absent.speaker.ending
-    if not absent.speaker.stream.closed and ending.stall is None:
+    if not absent.speaker.stream.closed and not ending.fell_silent:
         return False
     if ending.failure is not None and not failures.is_external(ending.failure):
         return False
@@ -165,14 +165,13 @@ def _waits(parting: Parting) -> Iterator[bool]:
     assert absent is not None
     for side in parting.sides:
         for process in side.processes if side is not absent else ():
-            ending, silence = process.ending, process.recording.silence
+            ending = process.ending
             chain = ending.failure.chain() if ending.failure else []
             # A rank that died long before the wait timed out is a crash, not a latecomer.
             died = absent.speaker.ending.failed and absent.speaker.ending.ended_at
             outlived = bool(died and chain and died < chain[-1].time)
             timed_out = any(map(failures.waited_for_peer, chain)) and not outlived
-            is_stuck = absent.speaker.ending.stall is not None or bool(silence and silence.ends_job)
-            yield timed_out or (ending.stall is not None and is_stuck)
+            yield timed_out or (ending.fell_silent and absent.speaker.ending.fell_silent)
 
 
 class _Visit(Observer):

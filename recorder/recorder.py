@@ -44,7 +44,8 @@ class Recorder:
         self.at_fork: list[tuple[str, Callable[[], None]]] = []
         self.at_exit: list[tuple[str, Callable[[], None]]] = []
         self.at_stall: list[tuple[str, Callable[[], None]]] = []
-        self.ledger.on_open = functools.partial(self.attempt, stalls.PROBE, stalls.listen, self)
+        self.listener = stalls.Listener(self)
+        self.ledger.on_open = functools.partial(self.attempt, stalls.PROBE, self.listener.on_open)
         self._lock = threading.RLock()
         self._warned = False
         os.register_at_fork(after_in_child=self._after_fork)

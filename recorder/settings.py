@@ -19,6 +19,7 @@ class Settings(NamedTuple):
     libraries: str
     disabled: tuple[str, ...] = ()
     full_window: tuple[int, int] | None = None
+    expects_stalls: bool = False
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

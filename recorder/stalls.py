@@ -36,14 +36,39 @@ def bell(journal: Journal) -> str:
     return str(journal.path.with_suffix(".bell"))
 
 
-def listen(recorder: "Recorder", journal: Journal) -> None:
-    os.mkfifo(bell(journal), 0o600)
-    # The new thread inherits this mask, so that no signal is ever delivered to it.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+class Listener:
+    """A process's first extra thread slows every `malloc` and makes `fork` less safe. So unless the
+    user asked about stalls, this waits until the job has threads of its own, as distributed ones
+    do.
+    """
+
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+        self._waiting: Journal | None = None
+
+    def on_open(self, journal: Journal) -> None:
+        self._waiting = journal
+        self.start(self._recorder.settings.expects_stalls)
+
+    def start(self, even_if_alone: bool = False) -> None:
+        journal = self._waiting
+        if journal is None or journal.pid != os.getpid() or not (even_if_alone or _has_threads()):
+            return
+        self._waiting = None
+        os.mkfifo(bell(journal), 0o600)
+        # The new thread inherits this mask, so that no signal is ever delivered to it.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        try:
+            _thread.start_new_thread(_wait, (self._recorder, journal))
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _has_threads() -> bool:
     try:
-        _thread.start_new_thread(_wait, (recorder, journal))
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        return len(os.listdir("/proc/self/task")) > 1
+    except OSError:
+        return True
 
 
 def record_other_threads(recorder: "Recorder", *excluded: int | None) -> None:

@@ -85,6 +85,7 @@ class Replay:
         state = self._state
         call = state.calls.begin(event, self._catalog.stack(event.stack), state.step, state.order)
         state.counts[type(event)] += 1
+        state.time_of_last_call = state.time
         state.ending.last_seen, state.ending.stall = call, None
         if isinstance(event, events.Forward | events.Backward | events.Step):
             state.ending.exit_call = None  # the job caught that SystemExit

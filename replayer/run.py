@@ -40,6 +40,7 @@ class Recording:
     end: events.RecordingEnd | None = None
     signals: list[int] = field(default_factory=list)
     silence: events.Silence | None = None  # the last
+    silent_at: int = 0
     endings: dict[int, Ending] = field(default_factory=dict)
     streams: list[Stream] = field(default_factory=list)
 
@@ -106,6 +107,10 @@ class Run:
                 state.ending = recording.endings.get(stream.number) or state.ending
                 Replay(state, watch(state)).run(stream.events())
                 _take_status_from_shell(state.ending, recording)
+                outlived = (state.ending.ended_at or recording.silent_at) >= recording.silent_at
+                state.ending.fell_silent = (
+                    outlived and state.time_of_last_call < recording.silent_at
+                )
                 self.processes.append(process := _summarize(state, recording, stream))
                 self._losses += [f"{process.name}: {loss}" for loss in stream.losses]
                 yield process, state
@@ -210,7 +215,7 @@ def _read_supervisor(stream: Stream, recording: Recording) -> None:
         elif isinstance(event, events.OutOfMemoryKills):
             kills, is_new_kill = event.kills, event.kills > kills
         elif isinstance(event, events.Silence):
-            recording.silence = event
+            recording.silence, recording.silent_at = event, time
         elif isinstance(event, events.Signal) and event.number not in recording.signals:
             recording.signals.append(event.number)
         elif isinstance(event, events.RecordingEnd):

@@ -35,6 +35,7 @@ class State:
         self.step = 0
         self.order = 0
         self.time = 0
+        self.time_of_last_call = 0
         self.calls = CallStacks()
         self.counts: Counter[type] = Counter()  # of calls, by their event's type
         self.parameters = Parameters(catalog)

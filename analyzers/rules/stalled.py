@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from ...replayer.calls import Moment
 from ...replayer.run import Process
 from ...traces import events
-from .. import partings, words
+from .. import failures, partings, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, RunRule
 
@@ -24,8 +24,9 @@ class Stalled(RunRule):
 
     ## Limits
 
-    A process that holds the interpreter lock in native code cannot answer, and is shown at its last
-    call. A job that was merely slow and then stopped by hand looks the same, and gets a warning.
+    A process that holds the interpreter lock in native code cannot answer, nor by default can one
+    that has only a single thread. Those are shown at their last call. A job that was merely slow
+    and then stopped by hand looks the same, and gets a warning.
     """
 
     id = "run/stalled"
@@ -75,7 +76,9 @@ def _is_stuck(process: Process) -> bool:
     ending, silence = process.ending, process.recording.silence
     if ending.status == 0 or (ending.script_ended and not ending.failed):
         return False
-    return ending.stall is not None or bool(silence and silence.ends_job and ending.failed)
+    if ending.failure is not None and not failures.is_external(ending.failure):
+        return False  # it moved again, and failed of its own accord
+    return ending.stall is not None or (silence is not None and ending.fell_silent)
 
 
 def _is_waiting(process: Process) -> bool:

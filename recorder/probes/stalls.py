@@ -8,7 +8,8 @@ import pickle
 import torch
 import torch.distributed as dist
 
-from ...traces.events import GroupProgress
+from ...traces.events import GroupProgress, InitProcessGroup, LoaderPass
+from .backoff import is_due
 from .hooks import Probe
 from .job import Job
 
@@ -27,4 +28,12 @@ def install(job: Job, probe: Probe) -> None:
                     completed = int(counts["last_completed_collective"])
                     job.ledger.emit(GroupProgress(str(group), enqueued, completed))
 
+    def listen_if_due() -> None:
+        if is_due(job.steps.step):
+            listener.start()
+
+    listener = job.recorder.listener
+    probe.after_calls(lambda call: listener.start(), InitProcessGroup, LoaderPass)
+    job.steps.listeners.append((probe.name, listen_if_due))
+    job.fetched.append((probe.name, lambda batches: listener.start(even_if_alone=True)))
     job.recorder.at_stall.append((probe.name, record_progress))

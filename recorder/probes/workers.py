@@ -64,6 +64,7 @@ class _Workers:
         job.ledger.emit(
             events.Worker(info.id, info.num_workers, type_name(type(dataset)), iterable)
         )
+        job.recorder.notify(job.fetched, 0)
         return dict(_generator_states(dataset))
 
     def _fetched(self, dataset: Any, before: dict[str, int] | None) -> None:

@@ -170,6 +170,7 @@ def job_environment(request: Request, journals: str) -> dict[str, str]:
         libraries=str(Path(msgpack.origin).parent.parent) if msgpack and msgpack.origin else "",
         disabled=request.disabled,
         full_window=request.full_window,
+        expects_stalls=request.timeout is not None or request.stall_after != STALL_SECONDS,
     )
     search_path = filter(None, [str(_RECORDER / "boot"), os.environ.get("PYTHONPATH")])
     return {
