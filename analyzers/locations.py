@@ -1,5 +1,6 @@
 """Picks the user's line out of a stack."""
 
+import sys
 from collections.abc import Sequence
 
 from ..replayer.catalog import Stack
@@ -8,7 +9,7 @@ from ..traces.definitions import Site
 UNKNOWN = Site(0, "<unknown>", 1, "", "", installed=False, source="")
 
 # Frames that only pass a call on.
-_PLUMBING = ("torch", "contextlib", "functools", "typing", "threading", "runpy", "importlib")
+_PLUMBING = frozenset({"torch", *sys.stdlib_module_names})
 
 
 class Locator:
@@ -39,7 +40,7 @@ class Locator:
 
 def is_built_by_library(stack: Stack) -> bool:
     """Whether an installed package, and not the user, chose to build a layer."""
-    chooser = next((site for site in stack if _is_library(site) and site.module != "copy"), None)
+    chooser = next((site for site in stack if _is_library(site)), None)
     return chooser is not None and chooser.installed
 
 
@@ -48,4 +49,6 @@ def _is_in(module: str, packages: Sequence[str]) -> bool:
 
 
 def _is_library(site: Site) -> bool:
-    return not _is_in(site.module, _PLUMBING) and not site.file.startswith("<")
+    # A module of the user's may share its name with one of the standard library's.
+    is_plumbing = site.installed and site.module.partition(".")[0] in _PLUMBING
+    return not is_plumbing and not site.file.startswith("<")

@@ -35,7 +35,7 @@ class Ending:
     open_calls: list[Call[Any]] = field(default_factory=list)
     other_threads: list[tuple[str, Moment]] = field(default_factory=list)
     stall: Moment | None = None  # where it stood in a stall, if it made no call after that
-    fell_silent: bool = False  # it made no call after the supervisor last found nothing moving
+    fell_silent: bool = False  # after its last call, the supervisor found nothing moving
     # From the supervisor.
     memory_limit: events.MemoryLimit | None = None
     kernel_killed: bool = False  # something in its cgroup, for memory, as it ended

@@ -1,5 +1,6 @@
 """A whole run: its recordings, and its processes, each of which is replayed alone."""
 
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -40,7 +41,7 @@ class Recording:
     end: events.RecordingEnd | None = None
     signals: list[int] = field(default_factory=list)
     silence: events.Silence | None = None  # the last
-    silent_at: int = 0
+    silences: list[int] = field(default_factory=list)  # the times of all
     endings: dict[int, Ending] = field(default_factory=dict)
     streams: list[Stream] = field(default_factory=list)
 
@@ -107,10 +108,8 @@ class Run:
                 state.ending = recording.endings.get(stream.number) or state.ending
                 Replay(state, watch(state)).run(stream.events())
                 _take_status_from_shell(state.ending, recording)
-                outlived = (state.ending.ended_at or recording.silent_at) >= recording.silent_at
-                state.ending.fell_silent = (
-                    outlived and state.time_of_last_call < recording.silent_at
-                )
+                since, until = state.time_of_last_call, state.ending.ended_at or math.inf
+                state.ending.fell_silent = any(since < t <= until for t in recording.silences)
                 self.processes.append(process := _summarize(state, recording, stream))
                 self._losses += [f"{process.name}: {loss}" for loss in stream.losses]
                 yield process, state
@@ -215,7 +214,8 @@ def _read_supervisor(stream: Stream, recording: Recording) -> None:
         elif isinstance(event, events.OutOfMemoryKills):
             kills, is_new_kill = event.kills, event.kills > kills
         elif isinstance(event, events.Silence):
-            recording.silence, recording.silent_at = event, time
+            recording.silence = event
+            recording.silences.append(time)
         elif isinstance(event, events.Signal) and event.number not in recording.signals:
             recording.signals.append(event.number)
         elif isinstance(event, events.RecordingEnd):
