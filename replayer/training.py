@@ -120,12 +120,11 @@ class Training:
 
     def _note_reduction(self, call: Call[events.Collective]) -> None:
         """A scalar that is reduced after backward is a loss or a count, and no gradient."""
-        if "reduce" not in call.event.operation:
-            return
+        last = self._state.last_backward
         if (backward := self._open_pass()) is not None:
             backward.reduced = True
-        elif self._state.last_backward is not None and elements(call.event) > 1:
-            self._state.last_backward.reduced |= not self._state.last_backward.served
+        elif last is not None and "reduce" in call.event.operation and elements(call.event) > 1:
+            last.reduced |= not last.served
 
     def _open_pass(self) -> BackwardPass | None:
         call = self._state.calls.innermost

@@ -1,14 +1,21 @@
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ...replayer import forwards
 from ...replayer.calls import Call, Moment
 from ...replayer.data import Loader
+from ...replayer.forwards import Fate
 from ...replayer.gradients import BackwardPass
+from ...replayer.windows import Window
 from ...traces import events
 from .. import memory_words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule
+
+# A line that runs before more than this share of the backward passes is part of training.
+_SHARE_OF_PASSES = 0.8
 
 
 @dataclass(eq=False)
@@ -58,6 +65,7 @@ class GradInEvaluation(Rule):
         self._lines: dict[int, _Line] = {}
         self._used: set[int] = set()  # the lines whose forward came last before a backward
         self._unused: set[int] = set()  # since the last backward
+        self._preceding: Counter[int] = Counter()  # the backward passes that each line ran before
         self._last: Call[events.Forward] | None = None
 
     def nothing_to_check(self) -> str | None:
@@ -74,7 +82,13 @@ class GradInEvaluation(Rule):
             self._used.add(last.event.stack)
             # With the model still in eval mode, this may be the backward that they were built for.
             self._used |= self._unused if not last.event.training else set()
+        self._preceding.update(self._unused)
         self._unused = set()
+
+    def on_window(self, window: Window) -> None:
+        if self._lines:
+            fates = forwards.fates(window).items()
+            self._used.update(call.event.stack for call, fate in fates if fate is Fate.TRAINS)
 
     def on_graphs_alive(self, count: events.GraphsAlive, at: Moment) -> None:
         if not count.across_steps and self._last is not None and count.marked:
@@ -86,6 +100,8 @@ class GradInEvaluation(Rule):
 
     def conclude(self) -> Iterator[Diagnosis]:
         for stack, line in self._lines.items():
+            if self._preceding[stack] > _SHARE_OF_PASSES * max(2, self.state.backward_passes):
+                continue
             is_held_out = line.loader is not None and not line.loader.trains
             if stack not in self._used and (
                 not line.forward.event.training or (is_held_out and self._used)

@@ -128,6 +128,8 @@ class Census:
 
     def innermost(self, known: KnownOptimizer) -> KnownOptimizer:
         """The optimizer at the bottom of a wrapper, or the first if there are several."""
+        if known.has_stepped and known.holds is not None and not known.holds.wraps:
+            return known
         chain = [known]
         while (inner := _wrapped(chain[-1].reference())) and self.optimizer(inner[0]) not in chain:
             chain.append(self.optimizer(inner[0]))

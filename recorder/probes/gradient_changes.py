@@ -116,7 +116,7 @@ class ChangeFinder:
                 found.append((parameter, stamp))
         for parameter, stamp in found:
             if stamp is None:
-                del known[parameter]
+                known.pop(parameter, None)  # a wrapper and its optimizer both list it
             else:
                 known[parameter] = stamp
         self._owed.pop(habit, None)

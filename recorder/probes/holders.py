@@ -5,6 +5,7 @@ import itertools
 import time
 import types
 from collections import deque
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -27,10 +28,28 @@ class Holder(NamedTuple):
     bounded: bool = False
 
 
+def _objects_of(classes: Container[type]) -> list[Any]:
+    """Chosen in one call into C, so that no other thread runs while we refer to the whole heap.
+
+    One that is still building a tuple would fail if anything else referred to that.
+    """
+    heap, copy = itertools.tee(
+        itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
+    )
+    return list(itertools.compress(heap, map(classes.__contains__, map(type, copy))))
+
+
+def _family(base: type) -> set[type]:
+    family, pending = {base}, [base]
+    while pending:
+        new = set(type.__subclasses__(pending.pop())) - family
+        family |= new
+        pending += new
+    return family
+
+
 def live_tensors() -> list[torch.Tensor]:
-    everything = gc.get_objects()
-    classes = {cls for cls in set(map(type, everything)) if issubclass(cls, torch.Tensor)}
-    return list(itertools.compress(everything, map(classes.__contains__, map(type, everything))))
+    return _objects_of(_family(torch.Tensor))
 
 
 def of_storages(addresses: set[int]) -> Holder:
@@ -55,7 +74,7 @@ def of_plain_memory() -> Holder:
     """The container that holds most in arrays, bytes or tensors, going by its newest item."""
     deadline = time.monotonic() + _SECONDS
     # A dictionary of numbers and arrays is not tracked, and shows only as a referent.
-    tracked = gc.get_objects()
+    tracked = _objects_of(_family(object) - _family(tuple))
     referents = itertools.chain.from_iterable(map(gc.get_referents, tracked))
     large = (r for r in referents if type(r) in _CONTAINERS and len(r) >= _FEWEST_ITEMS)
     in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, large)

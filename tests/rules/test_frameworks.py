@@ -1,7 +1,7 @@
 """The rules through the libraries that own the loop, and under torch.compile."""
 
 import torch
-from harness.models import adam, batch, batches, fit, loader, mlp, mse, sgd, trainable
+from harness.models import adam, batch, batches, deep, fit, loader, mlp, mse, sgd, trainable
 from harness.verdicts import does_not_check, finds, passes
 from torch import nn
 
@@ -57,6 +57,18 @@ def test_accelerate():
                 optimizer.step()
                 scheduler.step()
                 optimizer.zero_grad()
+
+
+@passes("optimizer/stale-gradient")
+def test_accelerate_with_a_deep_model_that_clears_itself():
+    from accelerate import Accelerator
+
+    model = deep()
+    model, optimizer = Accelerator(cpu=True).prepare(model, sgd(model))
+    for x, y in batches(40):
+        mse(model(x), y).backward()
+        optimizer.step()
+        model.zero_grad()
 
 
 @finds("optimizer/clip-misplaced")

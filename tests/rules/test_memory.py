@@ -100,6 +100,17 @@ def test_saliency():
     torch.autograd.grad(sum(model(x).sum() for x in inputs), inputs)
 
 
+@passes(EVALUATION)
+def test_frozen_network_in_eval_mode_judges_several_crops():
+    (model, optimizer), judge = trainable(), mlp(inputs=1).requires_grad_(False).eval()
+    for x, y in batches():
+        output = model(x)
+        scores = sum(judge(crop).sum() for crop in output.chunk(4))
+        optimizer.zero_grad()
+        (scores + mse(model(-x), y)).backward()
+        optimizer.step()
+
+
 @finds(GROWTH, "the attribute `seen` of Monitor", "run out near step")
 def test_a_hook_keeps_what_it_sees():
     class Monitor:
