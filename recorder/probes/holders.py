@@ -42,7 +42,7 @@ def _objects_of(classes: Container[type]) -> list[Any]:
 def _family(base: type) -> set[type]:
     family, pending = {base}, [base]
     while pending:
-        new = set(type.__subclasses__(pending.pop())) - family
+        new: set[type] = set(type.__subclasses__(pending.pop())) - family
         family |= new
         pending += new
     return family
