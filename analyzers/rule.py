@@ -10,6 +10,7 @@ from ..replayer.catalog import Mask
 from ..replayer.observer import Observer
 from ..replayer.run import Process, Run
 from ..replayer.state import State
+from ..traces.events import Backward
 from .findings import Severity
 
 # One faulty line is enough to go on, and a job that generates code could have thousands.
@@ -104,7 +105,9 @@ class Rule(Documented, Observer):
 
     def nothing_to_check(self) -> str | None:
         """Once the replay is over: why the process gave this rule nothing to do, if so."""
-        return None if self.state.optimizers.updates else "no optimizer stepped"
+        if "optimizers" in self.probes or "backward" not in self.probes:
+            return None if self.state.optimizers.updates else "no optimizer stepped"
+        return None if self.state.counts[Backward] else "no backward ran"
 
     def conclude(self) -> Iterator[Diagnosis]:
         """Once the replay is over. Override it to weigh what was noted along the way."""

@@ -1,7 +1,7 @@
 from ...replayer.calls import Moment
 from ...replayer.gradients import BackwardPass
 from ...replayer.windows import behind
-from ...traces import events, ops
+from ...traces import ops
 from .. import failures, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule
@@ -39,9 +39,6 @@ class FreedGraphReused(Rule):
     id = "autograd/freed-graph-reused"
     probes = ("backward",)
     reads_gradients = False
-
-    def nothing_to_check(self) -> str | None:
-        return None if self.state.counts[events.Backward] else "no backward ran"
 
     def on_backward(self, backward: BackwardPass) -> None:
         failure = backward.call.failure

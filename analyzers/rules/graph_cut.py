@@ -85,9 +85,6 @@ class GraphCut(Rule):
                     Severity.ERROR, message, at, clues, fix, harmed, count=optimizer.updates
                 )
 
-    def nothing_to_check(self) -> str | None:
-        return None if self.state.counts[events.Backward] else "no backward ran"
-
     def on_backward(self, backward: BackwardPass) -> None:
         failure = backward.call.failure
         if failure and not backward.call.event.requires_grad and failures.found_no_graph(failure):

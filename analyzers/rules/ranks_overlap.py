@@ -14,6 +14,8 @@ _FEWEST_BATCHES = 3
 _SHARE_REPEATED = 0.12
 _FEWEST_REPEATED = 4
 
+_NEARLY_ALL = 0.75
+
 _Reader = tuple[Process, Loader]
 
 
@@ -123,12 +125,13 @@ def _overlapping_shards(readers: list[_Reader]) -> Diagnosis | None:
     repeated, drawn = counts.total() - len(counts), sum(epoch.items for epoch in whole)
     share, rows = repeated / counts.total(), max(epoch.largest for epoch in whole) + 1
     padding = max(len(readers), drawn - rows)
-    is_whole_each = min(epoch.items for epoch in whole) > 0.75 * rows
+    is_whole_each = all(epoch.items > _NEARLY_ALL * (epoch.largest + 1) for epoch in whole)
     if is_whole_each and len({epoch.order for epoch in whole}) == 1:
         return None  # of datasets that differ, as their content showed
     if repeated < _FEWEST_REPEATED or share < _SHARE_REPEATED:
         return None
-    if not is_whole_each and share * drawn <= 2 * padding:
+    is_partition = _NEARLY_ALL * rows <= drawn <= rows / _NEARLY_ALL
+    if not is_whole_each and (not is_partition or share * drawn <= 2 * padding):
         return None
     seeds = [one.setting("seed") for _, one in readers]
     clues = [

@@ -1,16 +1,19 @@
 from collections.abc import Iterator
 
 from ...replayer.data import Loader, Pass
+from ...traces.definitions import Sampler
 from .. import words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule
 
 # Sharding a shard again leaves half of it at most, plus padding. `drop_last` leaves far more.
-_SHARE_KEPT = 0.67
+_SHARE_KEPT = 0.8
 
-# So many new iterators, with no more batches from each, are a loop's and not short epochs.
+# What torch's and accelerate's samplers call their number of shards.
+_SHARD_COUNTS = ("num_replicas", "num_processes")
+
+# So many new iterators, with one batch from each, are a loop's and not short epochs.
 _FEWEST_RESTARTS = 8
-_MOST_BATCHES_EACH = 1
 
 
 class SamplesSkipped(Rule):
@@ -55,66 +58,50 @@ class SamplesSkipped(Rule):
 
 
 def _judge_sharding(loader: Loader) -> Diagnosis | None:
+    sharders = [(sampler, built) for sampler, built in loader.samplers if _shards(sampler)]
     whole = next((p for p in loader.first_passes if p.indices and p.indices.done), None)
-    batch = loader.definition.batch_size or 1 if loader.definition else 1
-    for sampler, built in loader.samplers[1:]:
-        replicas = dict(sampler.settings).get("num_replicas")
-        if whole is None or whole.indices is None or not sampler.length or sampler.inner:
-            continue
-        is_shard = isinstance(replicas, int) and replicas > 1
-        outer = [s for s, _ in loader.samplers if s is not sampler and _shards(dict(s.settings))]
-        drawn = whole.indices.items
-        if (
-            is_shard
-            and outer
-            and drawn <= max(_SHARE_KEPT * sampler.length, sampler.length / 2 + batch)
-            and drawn < sampler.length
-        ):
-            name, again = (s.type_name.rpartition(".")[2] for s in (sampler, outer[0]))
-            clues = [
-                Clue(built, f"the {name} gives this rank {words.plural(sampler.length, 'sample')}"),
-                Clue(loader.built, f"a {again} sharded those again"),
-                Clue(whole.began, f"a whole epoch drew only {drawn:,} of them"),
-            ]
-            dropped = 1 - drawn / sampler.length
-            message = f"the data is sharded twice, so each epoch drops {dropped:.0%} of it"
-            fix = (
-                "give the framework a loader without a distributed sampler, or do not let it shard"
-            )
-            at = built if built.stack else loader.built
-            return Diagnosis(Severity.WARNING, message, at, clues, fix, count=loader.passes)
-    return None
+    if len(sharders) < 2 or whole is None or whole.indices is None:
+        return None
+    (outer, _), (inner, built) = sharders[0], sharders[-1]
+    drawn, share = whole.indices.items, inner.length
+    if not share or drawn > _SHARE_KEPT * share:
+        return None
+    name, again = (sampler.type_name.rpartition(".")[2] for sampler in (inner, outer))
+    clues = [
+        Clue(built, f"the {name} gives this rank {words.plural(share, 'sample')}"),
+        Clue(loader.built, f"a {again} sharded those again"),
+        Clue(whole.began, f"a whole epoch drew only {drawn:,} of them"),
+    ]
+    return Diagnosis(
+        Severity.WARNING,
+        f"the data is sharded twice, so each epoch drops {1 - drawn / share:.0%} of it",
+        built if built.stack else loader.built,
+        clues,
+        "give the framework a loader with no distributed sampler, or do not let it shard",
+        count=loader.passes,
+    )
 
 
-def _shards(settings: dict[str, object]) -> bool:
-    counts = (settings.get("num_replicas"), settings.get("num_processes"))
+def _shards(sampler: Sampler) -> bool:
+    counts = (value for name, value in sampler.settings if name in _SHARD_COUNTS)
     return any(isinstance(count, int) and count > 1 for count in counts)
 
 
 def _judge_restarts(loader: Loader) -> Diagnosis | None:
-    if (
-        loader.passes < _FEWEST_RESTARTS
-        or loader.batches > _MOST_BATCHES_EACH * loader.passes + _FEWEST_RESTARTS
-    ):
-        return None
     last, passes = loader.current, [p for p in loader.first_passes if p.first_trained]
-    if (
-        last is None
-        or len(passes) < 2
-        or any(p.ended or p.taken > _MOST_BATCHES_EACH for p in passes)
-    ):
+    if loader.passes < _FEWEST_RESTARTS or last is None or len(passes) < 2:
         return None
-    if not _starts_alike(loader, [*passes, last]) or (
-        loader.samplers and loader.samplers[0][0].length == 1
-    ):
+    takes_one = (
+        all(p.taken == 1 and not p.ended for p in passes) and loader.batches <= loader.passes
+    )
+    has_more = not loader.samplers or loader.samplers[0][0].length != 1
+    if not (takes_one and has_more and _starts_alike(loader, [*passes, last])):
         return None
     clues = [
         Clue(passes[0].began, "a new iterator was made, and one batch was taken from it"),
         Clue(passes[1].began, "another was made, and gave the same batch"),
     ]
-    message = (
-        "a new iterator is made for every step, so the same first batch is read again and again"
-    )
+    message = "a new iterator is made for every step, so the same first batch is read each time"
     fix = "make the iterator once, and renew it only when it is exhausted"
     return Diagnosis(Severity.WARNING, message, passes[1].began, clues, fix, count=loader.passes)
 

@@ -41,9 +41,6 @@ class SavedTensorOverwritten(Rule):
     probes = ("backward",)
     reads_gradients = False
 
-    def nothing_to_check(self) -> str | None:
-        return None if self.state.counts[events.Backward] else "no backward ran"
-
     def on_backward(self, backward: BackwardPass) -> None:
         failure = backward.call.failure
         if failure is None:

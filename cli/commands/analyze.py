@@ -7,7 +7,7 @@ from ...analyzers import analysis
 from ...analyzers.findings import Report
 from ...traces.errors import TracerecError
 from ...traces.reader import Trace, is_trace
-from .. import terminal
+from .. import options, terminal
 from ..main import COULD_NOT
 from ..reports import json_report, text_report
 
@@ -16,16 +16,8 @@ _WARNINGS_SHOWN = 5
 
 
 @click.command()
-@click.argument(
-    "traces", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="TRACE..."
-)
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(["text", "json"]),
-    default="text",
-    help="The report's format. Default: text.",
-)
+@options.traces
+@options.form
 @click.option(
     "-o",
     "--output",

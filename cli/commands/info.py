@@ -5,21 +5,13 @@ import click
 from ...replayer.observer import Observer
 from ...replayer.run import Run
 from ...traces.reader import Trace
-from .. import terminal
+from .. import options, terminal
 from ..reports import info_report
 
 
 @click.command()
-@click.argument(
-    "traces", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="TRACE..."
-)
-@click.option(
-    "--format",
-    "form",
-    type=click.Choice(["text", "json"]),
-    default="text",
-    help="The report's format. Default: text.",
-)
+@options.traces
+@options.form
 def info(traces: tuple[Path, ...], form: str) -> None:
     """Show what was recorded, and how each process ended.
 

@@ -127,6 +127,13 @@ def test_each_rank_has_a_dataset_of_its_own(rank):
 
 @passes(OVERLAP)
 @on_ranks()
+def test_datasets_of_their_own_with_different_lengths(rank):
+    model = replicate(mlp())
+    fit(model, sgd(model), DataLoader(rows(48 << rank), 8 << rank, shuffle=True))
+
+
+@passes(OVERLAP)
+@on_ranks()
 def test_each_rank_takes_its_part_of_one_batch(rank):
     batches, model = loader(), replicate(mlp())
     fit(model, sgd(model), ((x[rank::2], y[rank::2]) for x, y in batches))
