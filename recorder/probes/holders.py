@@ -5,7 +5,7 @@ import itertools
 import time
 import types
 from collections import deque
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -33,10 +33,10 @@ def _objects_of(classes: Container[type]) -> list[Any]:
 
     One that is still building a tuple would fail if anything else referred to that.
     """
-    heap, copy = itertools.tee(
-        itertools.chain.from_iterable(itertools.starmap(gc.get_objects, [()]))
-    )
-    return list(itertools.compress(heap, map(classes.__contains__, map(type, copy))))
+    heap: list[Any] = []
+    fill: Iterable[Any] = filter(None, map(heap.extend, itertools.starmap(gc.get_objects, [()])))
+    choose = itertools.compress(heap, map(classes.__contains__, map(type, heap)))
+    return list(itertools.chain(fill, choose, iter(heap.clear, None)))
 
 
 def _family(base: type) -> set[type]:
@@ -80,6 +80,7 @@ def of_plain_memory() -> Holder:
     in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, large)
     piles = [r for r in tracked if type(r) in _CONTAINERS and len(r) >= _FEWEST_ITEMS]
     found = [max(itertools.chain(piles, in_time), key=_weight, default=None)]
+    tracked.clear()  # it holds itself, and would keep everything until the next collection
     del tracked, referents, large, in_time, piles
     return _climb(found, deadline) if found[0] and _weight(found[0]) else Holder()
 

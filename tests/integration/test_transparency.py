@@ -105,6 +105,20 @@ def lifetimes():
     print([reference() is None for reference in references])
 
 
+def surveyed_leak():
+    gc.disable()
+    (model, optimizer), kept, references = trainable(), [], []
+    for pair in batches(30):
+        kept += [torch.ones(1 << 19), bytes(3 << 20) + b"."]
+        references.append(weakref.ref(kept[-2]))
+        fit(model, optimizer, [pair])
+    for pair in batches(30):
+        del kept[:2]
+        fit(model, optimizer, [pair])
+    print([reference() is None for reference in references])
+    show(model)
+
+
 def compilation():
     from torch._dynamo.utils import counters
 
@@ -138,6 +152,7 @@ def profiler():
         loader_workers,
         pickles_and_copies,
         lifetimes,
+        surveyed_leak,
         compilation,
         profiler,
     ],
