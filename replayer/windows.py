@@ -14,7 +14,7 @@ from .gradients import BackwardPass, Clipping
 
 class GradientUse(enum.IntEnum):
     NONE = 0
-    MEASURED = 1  # only numbers came of it
+    MEASURED = 1  # only numbers came of it, or an activation's gradient may have been read
     USED = 2
 
 
@@ -186,10 +186,12 @@ class Window:
             owner is backward and number not in self._freed
             for (_, number), owner in self._gradients.items()
         )
-        if (not zeroed and any(kept)) or self._reads_inner_gradients(backward):
+        if not zeroed and any(kept):
             return GradientUse.USED
         if not own:
-            return GradientUse.NONE
+            return (
+                GradientUse.MEASURED if self._reads_inner_gradients(backward) else GradientUse.NONE
+            )
         after = [op for op in descendants(own) if not _is_routine(op, clips=True)]
         is_kept = (t.shape and self.is_alive(t) for op in after for t in op.outputs)
         is_used = any(op.event.writes or op.namespace == "c10d" for op in after) or any(is_kept)

@@ -197,7 +197,7 @@ class DiscardedGradient(Rule):
     def _judge(self, stack: int, line: _Line) -> Diagnosis | None:
         use = self._uses.get(stack)
         # A norm that is logged on every micro-batch does not make the dropped ones statistics.
-        trains = line.plain and line.harmed > line.starved
+        trains = line.plain and line.harmed > 0
         if (
             use is GradientUse.USED
             or (use is GradientUse.MEASURED and not trains)

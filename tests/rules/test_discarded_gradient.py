@@ -237,3 +237,13 @@ def test_backward_for_the_gradient_of_an_activation():
         mse(model.head(features * mask), y).backward()
         optimizer.step()
         optimizer.zero_grad()
+
+
+@finds(RULE)
+def test_input_is_prepared_in_the_shape_of_an_activation():
+    model, optimizer = trainable(outputs=4)
+    for i, (x, _) in enumerate(batches(16), 1):
+        optimizer.zero_grad()  # here
+        mse(model(x + torch.randn_like(x)), x).backward()
+        if i % 4 == 0:
+            optimizer.step()
