@@ -19,6 +19,8 @@ def run(path, function, folder):
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
     torch.manual_seed(0)
+    if device := os.environ.get("PROGRAM_DEVICE"):
+        torch.set_default_device(device)
     names = runpy.run_path(path, run_name="__main__" if function is None else "program")
     if function is not None:
         getattr(names[function], "program", names[function])()

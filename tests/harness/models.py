@@ -61,3 +61,9 @@ def fit(model, optimizer, data=None):
         optimizer.zero_grad()
         mse(model(x), y).backward()
         optimizer.step()
+
+
+def show(model):
+    """The weights and the state of the random generator, for a comparison of two runs."""
+    tensors = [getattr(t, "_local_tensor", t) for t in model.state_dict().values()]
+    print([tensor.tolist() for tensor in tensors], torch.rand((), device=tensors[0].device).item())

@@ -1,4 +1,4 @@
-"""Runs a test's program on several gloo ranks, each a fork."""
+"""Runs a test's program on several ranks, each a fork."""
 
 import functools
 import multiprocessing
@@ -10,14 +10,16 @@ import torch
 import torch.distributed as dist
 
 
-def on_ranks(count=2, hangs=False):
+def on_ranks(count=2, hangs=False, backend="gloo"):
     """The program is called with its rank. Models start alike, since every rank has seed 0."""
 
     def decorate(program):
         def rank_main(rank):
             os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(count))
             store = f"file://{os.path.abspath('store')}"
-            dist.init_process_group("gloo", store, rank=rank, world_size=count)
+            if backend == "nccl":
+                _take_device(rank)
+            dist.init_process_group(backend, store, rank=rank, world_size=count)
             if hangs:
                 dist.barrier()  # so that a slow start is not taken for the hang
                 dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4))
@@ -38,6 +40,12 @@ def on_ranks(count=2, hangs=False):
         return launch
 
     return decorate
+
+
+def _take_device(rank):
+    """NCCL lets ranks share a GPU if it takes them for different hosts."""
+    os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(rank % torch.cuda.device_count())
 
 
 def replicate(model, **options):

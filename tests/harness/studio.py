@@ -19,6 +19,13 @@ from tracerec.traces.reader import Trace
 
 TESTS = Path(__file__).parent.parent
 
+_SETTINGS = {
+    "OMP_NUM_THREADS": "1",
+    # Asking the driver whether there is a GPU would keep every later fork from using it.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+}
+
 
 @dataclass
 class Take:
@@ -66,7 +73,7 @@ class Studio:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
-            env={**environment, "PYTHONPATH": os.pathsep.join(search_path), "OMP_NUM_THREADS": "1"},
+            env={**environment, "PYTHONPATH": os.pathsep.join(search_path), **_SETTINGS},
         )
 
     def __enter__(self):

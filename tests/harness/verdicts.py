@@ -56,6 +56,22 @@ def does_not_check(rule, reason):
     return _as_test(check)
 
 
+def is_unchanged(program):
+    """The program prints the same, recorded or bare, and gets no error or warning."""
+
+    def test(studio, bare, tmp_path):
+        expected, take = bare.call(program, tmp_path / "bare"), studio.call(program, tmp_path)
+        assert expected.status == 0, expected.stderr
+        assert take.status == 0, take.stderr
+        assert take.stdout == expected.stdout != ""
+        assert "tracerec:" not in take.stderr
+        assert take.report.steps >= 3
+        assert not take.alarms, render(take.report)
+
+    test.program, test.__name__ = program, program.__name__
+    return test
+
+
 def _check_finding(program, take, finding, mentions):
     lines, first = inspect.getsourcelines(program)
     marked = [number for number, line in enumerate(lines, first) if line.endswith("# here\n")]

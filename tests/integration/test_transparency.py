@@ -6,15 +6,11 @@ import pickle
 import random
 import weakref
 
-import pytest
 import torch
-from harness.models import adam, batch, batches, deep, fit, loader, mlp, mse, trainable
+from harness.models import adam, batch, batches, deep, fit, loader, mlp, mse, show, trainable
+from harness.verdicts import is_unchanged
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-
-def show(model):
-    print([tensor.tolist() for tensor in model.state_dict().values()], torch.rand(()).item())
 
 
 def train(model, loss_of, **options):
@@ -26,7 +22,8 @@ def train(model, loss_of, **options):
     show(model)
 
 
-def mode_sensitive_functions():
+@is_unchanged
+def test_mode_sensitive_functions():
     model = mlp(outputs=4)
 
     def loss_of(x, y):
@@ -38,13 +35,15 @@ def mode_sensitive_functions():
     train(model, loss_of)
 
 
-def attention_recurrence_and_convolution():
+@is_unchanged
+def test_attention_recurrence_and_convolution():
     layers = nn.TransformerEncoderLayer(4, 2, 8), nn.LSTM(4, 4), nn.Conv1d(8, 8, 3)
     model = nn.ModuleList(layers)
     train(model, lambda x, y: model[2](model[1](model[0](x))[0]).sum(), foreach=True)
 
 
-def autocast_and_checkpointing():
+@is_unchanged
+def test_autocast_and_checkpointing():
     model = nn.ModuleList([mlp(outputs=4, dropout=0.3) for _ in range(2)])
 
     def loss_of(x, y):
@@ -55,12 +54,14 @@ def autocast_and_checkpointing():
     train(model, loss_of, fused=True)
 
 
-def function_transforms():
+@is_unchanged
+def test_function_transforms():
     model = deep()
     train(model, lambda x, y: torch.func.vmap(torch.func.jacrev(model))(x).sum() + model(x).sum())
 
 
-def inference_mode_between_epochs():
+@is_unchanged
+def test_inference_mode_between_epochs():
     model, optimizer = trainable(dropout=0.2, norm=True)
     for _ in range(3):
         fit(model.train(), optimizer)
@@ -69,7 +70,8 @@ def inference_mode_between_epochs():
     show(model)
 
 
-def loader_workers():
+@is_unchanged
+def test_loader_workers():
     random.seed(0)
     model, optimizer = trainable()
     fit(model, optimizer, loader(shuffle=True, num_workers=2))
@@ -77,7 +79,8 @@ def loader_workers():
     print(random.random())
 
 
-def pickles_and_copies():
+@is_unchanged
+def test_pickles_and_copies():
     model, optimizer = trainable(adam)
     data = loader()
     fit(model, optimizer, data)
@@ -89,7 +92,8 @@ def pickles_and_copies():
     show(model)
 
 
-def lifetimes():
+@is_unchanged
+def test_lifetimes():
     gc.disable()
     model, optimizer = trainable()
     for x, y in batches(3):
@@ -105,7 +109,8 @@ def lifetimes():
     print([reference() is None for reference in references])
 
 
-def surveyed_leak():
+@is_unchanged
+def test_surveyed_leak():
     gc.disable()
     (model, optimizer), kept, references = trainable(), [], []
     for pair in batches(30):
@@ -119,7 +124,8 @@ def surveyed_leak():
     show(model)
 
 
-def compilation():
+@is_unchanged
+def test_compilation():
     from torch._dynamo.utils import counters
 
     def backend(graph, inputs):
@@ -133,34 +139,10 @@ def compilation():
     show(model)
 
 
-def profiler():
+@is_unchanged
+def test_profiler():
     model, optimizer = trainable()
     fit(model, optimizer, batches(1))
     with torch.profiler.profile() as profile:
         fit(model, optimizer, batches(2))
     print(sorted((event.key, event.count) for event in profile.key_averages()))
-
-
-@pytest.mark.parametrize(
-    "program",
-    [
-        mode_sensitive_functions,
-        attention_recurrence_and_convolution,
-        autocast_and_checkpointing,
-        function_transforms,
-        inference_mode_between_epochs,
-        loader_workers,
-        pickles_and_copies,
-        lifetimes,
-        surveyed_leak,
-        compilation,
-        profiler,
-    ],
-)
-def test_recording_changes_nothing(studio, bare, tmp_path, program):
-    expected, take = bare.call(program, tmp_path / "bare"), studio.call(program, tmp_path)
-    assert (expected.status, take.status) == (0, 0), expected.stderr + take.stderr
-    assert take.stdout == expected.stdout != ""
-    assert "tracerec:" not in take.stderr
-    assert take.report.steps >= 3
-    assert not take.alarms

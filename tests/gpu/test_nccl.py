@@ -1,0 +1,97 @@
+"""Two NCCL ranks. They share a GPU where there is only one."""
+
+import torch
+import torch.distributed as dist
+from harness.commands import TORCHRUN, as_json, places, tracerec, write
+from harness.models import adam, batches, fit, mlp, mse, sgd, show
+from harness.ranks import on_ranks, replicate
+from harness.verdicts import finds, is_unchanged
+from tracerec.traces.events import Collective, GroupProgress
+from tracerec.traces.reader import Trace
+
+
+def on_device(count=8):
+    return [(x.cuda(), y.cuda()) for x, y in batches(count)]
+
+
+@is_unchanged
+@on_ranks(backend="nccl")
+def test_data_parallel(rank):
+    model = replicate(mlp(norm=True).cuda())
+    fit(model, adam(model, fused=True), on_device())
+    if rank == 0:
+        show(model)
+
+
+@is_unchanged
+@on_ranks(backend="nccl")
+def test_fully_sharded(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    model = mlp(outputs=2).cuda()
+    for part in (model.body, model.head, model):
+        fully_shard(part)
+    fit(model, adam(model), [(x, y.expand(8, 2)) for x, y in on_device()])
+    if rank == 0:
+        show(model)
+
+
+@is_unchanged
+@on_ranks(backend="nccl")
+def test_every_kind_of_collective(rank):
+    model = replicate(mlp().cuda())
+    fit(model, sgd(model), on_device(3))
+    mine, gathered = torch.arange(4.0).cuda() + rank, torch.empty(8).cuda()
+    dist.all_gather_into_tensor(gathered, mine)
+    dist.reduce_scatter_tensor(mine, gathered)
+    dist.all_to_all_single(gathered, gathered.clone())
+    dist.all_reduce(mine, async_op=True).wait()
+    pair = [dist.P2POp(dist.isend, mine, 1 - rank), dist.P2POp(dist.irecv, gathered[:4], 1 - rank)]
+    for work in dist.batch_isend_irecv(pair):
+        work.wait()
+    objects = [None, None]
+    dist.all_gather_object(objects, rank)
+    if rank == 0:
+        print(mine.tolist(), gathered.tolist(), objects)
+
+
+@finds("distributed/unsynced-step")
+@on_ranks(backend="nccl")
+def test_the_wrapper_is_bypassed(rank):
+    model = replicate(mlp().cuda())
+    optimizer = sgd(model)
+    for x, y in on_device(20):
+        optimizer.zero_grad()
+        mse(model.module(x), y).backward()  # here
+        optimizer.step()  # here
+
+
+def test_a_hang_under_torchrun(tmp_path):
+    line = write(
+        tmp_path,
+        """
+        import os
+        import torch
+
+        rank = int(os.environ["RANK"])
+        os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+        torch.distributed.init_process_group("nccl")
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(64, 64).cuda())
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(9):
+            optimizer.zero_grad()
+            (loss := model(torch.randn(8, 64, device="cuda")).square().mean()).backward()
+            optimizer.step()
+            if step == 4 and rank == 0:
+                torch.distributed.broadcast(loss.detach(), 1)  # here
+            loss.item()
+        """,
+    )
+    result = tracerec(tmp_path, "run", "--timeout=30", "--", *TORCHRUN, "train.py")
+    assert result.returncode == 124, result.stderr
+    report = as_json(tmp_path, "analyze")
+    assert places(report) == [("distributed/collective-mismatch", "train.py", line)]
+    recorded = [e for s in Trace([tmp_path / "trace.zst"]).streams for _, e in s.events()]
+    assert sum(isinstance(e, Collective) and e.operation == "allreduce" for e in recorded) >= 10
+    assert any(isinstance(e, GroupProgress) and e.enqueued > e.completed for e in recorded)
