@@ -57,12 +57,16 @@ class Recorder:
         as when a signal handler or a finalizer calls torch.
         """
         thread = self.thread
-        if thread.in_recorder or LEDGER in self.off:
+        if thread.in_recorder or (self.off and (LEDGER in self.off or probe in self.off)):
             return None
         try:
             thread.in_recorder = True
             with self._lock, self.isolation():
-                return self.attempt(probe, function, *args)
+                try:
+                    return function(*args)
+                except Exception as error:
+                    self.fail(probe, error)
+                    return None
         except RecursionError:
             return None  # the job is at its limit, and gets its own error from its own next call
         finally:
@@ -75,10 +79,15 @@ class Recorder:
         try:
             return function(*args)
         except Exception as error:
-            if _raised_by_signal_handler(error):
-                raise
-            self._switch_off(probe, f"{type(error).__name__}: {error}")
+            self.fail(probe, error)
             return None
+
+    def fail(self, probe: str, error: Exception) -> None:
+        """Within `guard`: a probe's code has raised."""
+        if _raised_by_signal_handler(error):
+            raise error
+        if probe not in self.off:
+            self._switch_off(probe, f"{type(error).__name__}: {error}")
 
     def notify(self, actions: list[tuple[str, Callable[..., None]]], *args: Any) -> None:
         """Within `guard`, run each probe's action."""

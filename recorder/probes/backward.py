@@ -1,5 +1,7 @@
 """Backward passes: `backward`, `autograd.grad`, and the nested ones of reentrant checkpoints."""
 
+from typing import Any
+
 import torch
 
 from ...traces import events
@@ -9,9 +11,13 @@ from .backoff import Backoff
 from .graphs import GraphWalk
 from .hooks import Handling, Invocation, Probe
 from .job import Job
+from .routines import Arguments, Keywords, Routine
 
 # A job whose every backward meets overwritten weights has them counted this far.
 _MOST_REPEATED_WALKS = 1000
+
+# As `backward` calls the engine: outputs, their gradients, two flags, and inputs.
+_POSITIONAL = 5
 
 
 class _BackwardPasses:
@@ -48,16 +54,29 @@ class _BackwardPasses:
             job.census.update()
             job.gradients.look_before_backward(call.stack)
         invocation.begin(call)
-        walk = GraphWalk(job, outputs, inputs)
-        self._look_before(call, roots, walk)
+        self._look_before(call, roots, GraphWalk(job, outputs, inputs))
+        is_plain = call.accumulates and not call.limited and call.stack not in self._fruitful
+        if is_plain and len(invocation.args) == _POSITIONAL:
+            invocation.routine = _RoutineBackward(call, job, self)
         job.backward_passes += 1
-        try:
-            yield
-        finally:
-            job.backward_passes = max(0, job.backward_passes - 1)
-        if isinstance(invocation.error, RuntimeError):
-            walk.post_mortem()
-        on_device = call.create_graph and any(not root.is_cpu for root in roots)
+        yield
+        self.look_after(call, outputs, inputs, invocation.error)
+
+    def read_loss(self, loss: torch.Tensor) -> None:
+        job = self._job
+        alarms = job.readings.alarms
+        job.readings.scalar(events.LOSS, loss)
+        if job.readings.alarms > alarms and self._backoff.is_due("non-finite"):
+            GraphWalk(job, [loss], ()).find_non_finite()
+
+    def look_after(
+        self, call: events.Backward, outputs: Any, inputs: Any, error: BaseException | None
+    ) -> None:
+        job = self._job
+        job.backward_passes -= job.backward_passes > 0
+        if error is not None and isinstance(error, RuntimeError):
+            GraphWalk(job, outputs, inputs).post_mortem()
+        on_device = call.create_graph and not all(getattr(o, "is_cpu", True) for o in outputs)
         job.lineage.note_backward(call.stack, job.steps.step, not call.retain_graph, on_device)
         if call.accumulates:
             parameters = job.gradients.look_everywhere(call.stack, by_call=True, accumulating=True)
@@ -71,11 +90,8 @@ class _BackwardPasses:
         job.recorder.notify(job.backward_begins, call, roots)
         if job.window is not None:
             job.ledger.emit(Roots(tuple(map(job.window.use, roots))))
-        alarms = job.readings.alarms
         if call.accumulates and len(roots) == 1:
-            job.readings.scalar(events.LOSS, roots[0])
-        if job.readings.alarms > alarms and self._backoff.is_due("non-finite"):
-            walk.find_non_finite()
+            self.read_loss(roots[0])
         # A walk costs microseconds a node, so only a new order of calls is sure to get one.
         due = self._backoff.is_due((call.stack, *self._route))
         self._route.clear()
@@ -84,6 +100,30 @@ class _BackwardPasses:
             due = True
         if due or job.window is not None:
             (self._fruitful.add if walk.survey() else self._fruitful.discard)(call.stack)
+
+
+class _RoutineBackward(Routine):
+    def __init__(self, call: events.Backward, job: Job, passes: _BackwardPasses) -> None:
+        super().__init__(call)
+        self._job, self._passes = job, passes
+        self._options = (call.retain_graph, call.create_graph, ())
+
+    def fits(self, args: Arguments, kwargs: Keywords) -> bool:
+        outputs, job = args[0], self._job
+        if len(outputs) != 1 or type(outputs[0]) is not torch.Tensor or args[2:] != self._options:
+            return False
+        if outputs[0].requires_grad != self.call.requires_grad:
+            return False
+        job.readings.collect()
+        job.gradients.look_before_backward(self.call.stack)
+        return True
+
+    def begin(self, args: Arguments, kwargs: Keywords) -> None:
+        self._passes.read_loss(args[0][0])
+        self._job.backward_passes += 1
+
+    def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
+        self._passes.look_after(self.call, args[0], (), error)
 
 
 def _inside_backward() -> bool:

@@ -50,7 +50,7 @@ class KnownOptimizer:
     reference: "weakref.ref[Any]"
     id: int
     addresses: list[int] = field(default_factory=list)
-    outline: list[tuple[int, int, int]] = field(default_factory=list)
+    outline: list[int] = field(default_factory=list)
     parameters: list[int] = field(default_factory=list)
     holds: events.Holds | None = None
     has_stepped: bool = False
@@ -149,17 +149,19 @@ class Census:
 
     def held_by(self, optimizer: Any) -> Parameters:
         """Notices at once if a group's length or ends have changed, and at a census if more has."""
-        known, groups = self.optimizer(optimizer), _groups(optimizer)
-        if known.holds is None or _outline(groups) != known.outline:
+        known = self.optimizers.get(optimizer) or self.optimizer(optimizer)
+        groups, outline = _groups(optimizer)
+        if known.holds is None or outline != known.outline:
             self.refresh(optimizer)
             self.outdated = True
         return Parameters(known.parameters, groups)
 
     def among(self, tensors: list[torch.Tensor]) -> Parameters:
         """Those of these tensors that are known parameters."""
-        outline = (self.generation, len(tensors), *map(id, tensors[::_OUTLINE_SPACING]))
-        if len(tensors) > _FEW and outline in self._lists:
-            return Parameters(self._lists[outline], [tensors])
+        marks = tensors[::_OUTLINE_SPACING] if len(tensors) > _FEW else tensors
+        outline = (self.generation, len(tensors), *map(id, marks))
+        if not self.outdated and (listed := self._lists.get(outline)) is not None:
+            return Parameters(listed, [tensors])
         found = list(map(self.parameter_id, tensors))
         ids = [parameter for parameter in found if parameter is not None]
         if len(ids) == len(tensors):
@@ -171,9 +173,10 @@ class Census:
 
     def everything(self) -> Parameters:
         """Every optimizer's parameters, then the trainable ones that no optimizer holds."""
-        all_held = [self.held_by(optimizer) for optimizer, _ in self.optimizers.items()]
-        if len(all_held) == 1 and not self._loose:
-            return all_held[0]
+        optimizers = self.optimizers.items()
+        if len(optimizers) == 1 and not self._loose:
+            return self.held_by(optimizers[0][0])
+        all_held = [self.held_by(optimizer) for optimizer, _ in optimizers]
         found = Parameters([], [])
         loose = []
         for held in all_held:
@@ -197,13 +200,13 @@ class Census:
     def refresh(self, optimizer: Any) -> None:
         """Record what an optimizer holds and wraps, if that has changed."""
         known = self.optimizer(optimizer)
-        groups = _groups(optimizer)
+        groups, known.outline = _groups(optimizer)
         addresses = [id(tensor) for group in groups for tensor in group]
         for address in set(known.addresses).difference(addresses):
             if (gone := self._parameters.get(address)) is not None and gone.optimizer is known:
                 gone.optimizer = None
         ids = [[self._enrol(tensor, optimizer=known).id for tensor in group] for group in groups]
-        known.addresses, known.outline = addresses, _outline(groups)
+        known.addresses = addresses
         known.parameters = [parameter for group in ids for parameter in group]
         wraps = tuple(self.optimizer(inner).id for inner in _wrapped(optimizer))
         holds = events.Holds(known.id, tuple(map(self._ledger.parameter_set, ids)), wraps)
@@ -351,13 +354,15 @@ def _parameter_of(owner: KnownModule, name: str) -> Any:
     return parameters[name] if name in parameters else None  # noqa: SIM401  (TorchScript's lacks get)
 
 
-def _groups(optimizer: Any) -> list[list[torch.Tensor]]:
-    groups = getattr(optimizer, "param_groups", None) or ()
-    return [group["params"] for group in groups if objects.is_a(group.get("params"), (list, tuple))]
-
-
-def _outline(groups: list[list[torch.Tensor]]) -> list[tuple[int, int, int]]:
-    return [(len(group), id(group[0]), id(group[-1])) for group in groups if group]
+def _groups(optimizer: Any) -> tuple[list[list[torch.Tensor]], list[int]]:
+    """Its lists of parameters, and their outline: the length and both ends of each."""
+    groups = []
+    outline: list[int] = []
+    for group in getattr(optimizer, "param_groups", None) or ():
+        if issubclass(type(tensors := group.get("params")), (list, tuple)):
+            groups.append(tensors)
+            outline += (len(tensors), id(tensors[0]), id(tensors[-1])) if tensors else (0,)
+    return groups, outline
 
 
 def _wrapped(optimizer: Any) -> list[torch.optim.Optimizer]:

@@ -12,6 +12,35 @@ from ...traces import events
 from . import objects
 from .hooks import Handler, Handling, Invocation, Probe
 from .job import Job
+from .parameters import Parameters
+from .routines import Arguments, Keywords, Routine
+
+
+class _RoutineClip(Routine):
+    """By norm, as `clip_grad_norm_` passes it on: a list, the limit and the norm."""
+
+    def __init__(self, call: events.Clip, job: Job, parameters: list[int]) -> None:
+        super().__init__(call)
+        self._job, self._parameters = job, parameters
+
+    def fits(self, args: Arguments, kwargs: Keywords) -> bool:
+        job = self._job
+        if len(args) < 3 or type(args[0]) is not list or type(args[1]) not in (float, int):
+            return False
+        return (
+            args[1] == self.call.limit
+            and issubclass(type(args[2]), torch.Tensor)
+            and len(args[0]) == self.call.tensors
+            and job.census.among(args[0]).ids == self._parameters
+            and job.gradients.any_present(self._parameters)
+        )
+
+    def begin(self, args: Arguments, kwargs: Keywords) -> None:
+        self._job.readings.scalar(events.GRADIENT_NORM, args[2])
+
+    def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
+        parameters = Parameters(self._parameters, [args[0]])
+        self._job.gradients.look(parameters, self.call.stack, True, True)
 
 
 def install(job: Job, probe: Probe) -> None:
@@ -23,7 +52,7 @@ def install(job: Job, probe: Probe) -> None:
             if not job.gradients.any_present(parameters.ids) or job.backward_passes:
                 job.gradients.look(parameters, stack, by_call=False)  # perhaps filled by hand
             invocation.begin(
-                events.Clip(
+                call := events.Clip(
                     stack,
                     job.ledger.parameter_set(parameters.ids),
                     len(tensors),
@@ -31,6 +60,8 @@ def install(job: Job, probe: Probe) -> None:
                     by_value,
                 )
             )
+            if not by_value and len(parameters.ids) == len(tensors):
+                invocation.routine = _RoutineClip(call, job, parameters.ids)
             if not by_value and objects.is_a(
                 norm := invocation.argument(2, "total_norm"), torch.Tensor
             ):

@@ -12,6 +12,7 @@ from itertools import compress, repeat
 
 import torch
 
+from ...traces.events import Gradients
 from .parameters import Parameters
 
 _GRADIENT = operator.attrgetter("grad")
@@ -19,7 +20,7 @@ _VERSION = operator.attrgetter("_version")
 
 # Every parameter whose id is a multiple of this is a witness. A prime fits no layer's pattern.
 _WITNESS_SPACING = 61
-_FEWEST_FOR_A_HABIT = 64  # parameters; fewer are as quick to look at in full
+_FEWEST_FOR_WITNESSES = 64  # parameters; of fewer, all are witnesses
 
 _LOOKS_TO_FORM_A_HABIT = 4
 _FULL_LOOKS_AFTER_A_SURPRISE = 32
@@ -35,23 +36,29 @@ _UNREAD = -1
 class Change:
     written: tuple[int, ...]
     removed: tuple[int, ...]
-    # The ids of both sets in the trace, kept here by whoever first looks them up.
-    sets: tuple[int, int] | None = field(default=None, compare=False)
+    # As it stands in the trace, kept here by whoever first writes it.
+    event: Gradients | None = field(default=None, compare=False)
 
 
 class _Habit:
     """What happens at one place. Afterwards, `count` gradients exist."""
 
-    def __init__(self, ids: list[int], change: Change, count: int) -> None:
-        self.ids, self.change, self.count = list(ids), change, count
+    def __init__(self, parameters: Parameters, change: Change, count: int) -> None:
+        ids = self.ids = parameters.ids
+        self.change, self.count = change, count
         self.looks = 1
-        self.witnesses = _witnesses(ids)
-        self.positions = [n for n, p in enumerate(ids) if p % _WITNESS_SPACING == 0]
-        written, removed = _witnesses(change.written), _witnesses(change.removed)
-        self.writes = [p in written for p in self.witnesses]
-        self.removes = [p in removed for p in self.witnesses]
-        parts = ((ids, self.witnesses), (change.written, written), (change.removed, removed))
-        self.is_visible = all(seen or not part for part, seen in parts)
+        self.lengths = list(map(len, parameters.groups))
+        self.is_exact = len(ids) < _FEWEST_FOR_WITNESSES
+        written, removed = set(change.written), set(change.removed)
+        places = [(g, n) for g, length in enumerate(self.lengths) for n in range(length)]
+        # Each witness with its group and its index there, and whether it changes and goes.
+        self.witnesses = [
+            (parameter, *place, parameter in written or parameter in removed, parameter in removed)
+            for parameter, place in zip(ids, places, strict=False)
+            if self.is_exact or parameter % _WITNESS_SPACING == 0
+        ]
+        parts = (ids, change.written, change.removed)
+        self.is_visible = self.is_exact or all(_witnesses(part) or not part for part in parts)
 
 
 class ChangeFinder:
@@ -61,9 +68,8 @@ class ChangeFinder:
         self.count = 0
         self._stamps: dict[int, int] = {}
         self._habits: dict[Hashable, _Habit] = {}
-        self._owed: dict[
-            _Habit, None
-        ] = {}  # followed since all the stamps were right, oldest first
+        # Those followed since all the stamps were right, oldest first.
+        self._owed: dict[_Habit, None] = {}
         self._full_looks_due = 0
         self._glances = 0
 
@@ -72,21 +78,32 @@ class ChangeFinder:
         return filter(self._stamps.__contains__, parameters)
 
     def any_exists(self, parameters: list[int]) -> bool:
+        if not self._owed:
+            return not self._stamps.keys().isdisjoint(parameters)
         witnessed = (p in self._stamps for p in parameters if p % _WITNESS_SPACING == 0)
         return any(witnessed) or next(self.existing(parameters), None) is not None
 
     def find(self, parameters: Parameters, place: Hashable) -> Change:
-        if len(parameters.ids) < _FEWEST_FOR_A_HABIT:
-            return self._look(parameters)[0]
         key = (place, self.count)
         habit = self._habits.get(key)
-        if habit is not None and habit.ids != parameters.ids:
+        if habit is not None and (
+            (habit.ids is not parameters.ids and habit.ids != parameters.ids)
+            or (len(habit.lengths) > 1 and habit.lengths != list(map(len, parameters.groups)))
+        ):
             habit = None
-        if habit is None or habit.looks < _LOOKS_TO_FORM_A_HABIT or not habit.is_visible:
+        if len(parameters.ids) < _FEWEST_FOR_WITNESSES:
+            if habit is not None and not self._owed and self._glance(parameters.groups, habit):
+                return habit.change
+        elif habit is None or habit.looks < _LOOKS_TO_FORM_A_HABIT or not habit.is_visible:
             self._full_looks_due = _FULL_LOOKS_AFTER_A_SURPRISE
         elif self._full_looks_due:
             self._full_looks_due -= 1
-        elif self._glance(parameters, habit):
+        elif self._glance(parameters.groups, habit):
+            self._owed.pop(habit, None)
+            self._owed[habit] = None
+            self._glances += 1
+            if self._glances % _GLANCES_BETWEEN_AUDITS == 0:
+                self._full_looks_due = _FULL_LOOKS_IN_AN_AUDIT
             return habit.change
         else:
             self._full_looks_due = _FULL_LOOKS_AFTER_A_SURPRISE
@@ -96,34 +113,29 @@ class ChangeFinder:
         elif is_exact:
             if len(self._habits) >= _MOST_HABITS:
                 self._habits.clear()
-            self._habits[key] = _Habit(parameters.ids, change, self.count)
+            self._habits[key] = _Habit(parameters, change, self.count)
         return change
 
-    def _glance(self, parameters: Parameters, habit: _Habit) -> bool:
+    def _glance(self, groups: list[list[torch.Tensor]], habit: _Habit) -> bool:
         """If the witnesses did as usual, take it that all did."""
-        known, found = self._stamps, []
-        tensors = parameters.at(habit.positions)
-        for parameter, tensor, writes, removes in zip(
-            habit.witnesses, tensors, habit.writes, habit.removes, strict=False
-        ):
-            gradient = tensor.grad
-            stamp = None if gradient is None else id(gradient) + _version(gradient)
-            if (stamp != known.get(parameter)) != (writes or removes):
-                return False
-            if writes or removes:
-                if removes != (stamp is None):
-                    return False
-                found.append((parameter, stamp))
-        for parameter, stamp in found:
-            if stamp is None:
-                known.pop(parameter, None)  # a wrapper and its optimizer both list it
-            else:
-                known[parameter] = stamp
-        self._owed.pop(habit, None)
-        self._owed[habit], self.count = None, habit.count
-        self._glances += 1
-        if self._glances % _GLANCES_BETWEEN_AUDITS == 0:
-            self._full_looks_due = _FULL_LOOKS_IN_AN_AUDIT
+        known, found = self._stamps, {}
+        try:
+            for parameter, group, index, changes, goes in habit.witnesses:
+                if (gradient := groups[group][index].grad) is None:
+                    if changes != goes or (parameter in known) != goes:
+                        return False
+                else:
+                    stamp = found[parameter] = id(gradient) + gradient._version
+                    if goes or (stamp != known.get(parameter)) != changes:
+                        return False
+        except (RuntimeError, IndexError):
+            return False
+        known.update(found)
+        if habit.change.removed:
+            for parameter, _, _, _, goes in habit.witnesses:
+                if goes:
+                    known.pop(parameter, None)  # a wrapper and its optimizer both list it
+        self.count = len(known) if habit.is_exact else habit.count
         return True
 
     def _catch_up(self) -> None:

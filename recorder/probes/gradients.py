@@ -42,6 +42,15 @@ class GradientWatch:
         self._watchful = _WATCHFUL_STEPS
         self._attachments: dict[int, tuple[str, ...]] = {}
 
+    @property
+    def has_attachments(self) -> bool:
+        return bool(self._attachments)
+
+    def are_fresh(self, parameters: list[int]) -> bool:
+        """Whether some of their gradients exist, and none has been through a step."""
+        is_used = self._used and not self._used.isdisjoint(parameters)
+        return not is_used and self._changes.any_exists(parameters)
+
     def any_present(self, parameters: list[int]) -> bool:
         return self._changes.any_exists(parameters)
 
@@ -61,10 +70,10 @@ class GradientWatch:
             self._used = self._used.difference(
                 change.removed, () if accumulating else change.written
             )
-        if change.sets is None:
+        if change.event is None:
             as_set = self._ledger.parameter_set
-            change.sets = as_set(change.written), as_set(change.removed)
-        self._ledger.emit(events.Gradients(*change.sets, by_call))
+            change.event = events.Gradients(as_set(change.written), as_set(change.removed), by_call)
+        self._ledger.emit(change.event)
         return True
 
     def look_at_attachments(self, optimizer: Any, parameters: Parameters) -> None:

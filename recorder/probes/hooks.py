@@ -6,9 +6,11 @@ it, and it may return without yielding to ignore the call. Nothing that it raise
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, get_args
+from types import FrameType
+from typing import TYPE_CHECKING, Any, get_args
 
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils.data import get_worker_info
@@ -17,6 +19,10 @@ from ...traces.events import CallEvent, Raise, Return
 from ..imports import when_imported
 from ..recorder import LEDGER, Recorder
 from .dynamo import never_compile
+from .routines import Arguments, Keywords, Routine
+
+if TYPE_CHECKING:
+    from .job import Job
 
 _RETURN = Return()
 _IGNORED = object()
@@ -29,9 +35,10 @@ _Watchers = dict[type, list[tuple[str, Watcher]]]
 
 
 class Invocation:
-    """One call of a patched function. `result` or `error` is set when the handler resumes."""
+    """One call of a patched function. `result` or `error` is set when the handler resumes.
 
-    __slots__ = ("_hook", "args", "call", "error", "handling", "kwargs", "result", "subject")
+    A handler that sets `routine` before it yields offers that for later calls from this place.
+    """
 
     def __init__(self, hook: "_Hook", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._hook = hook
@@ -40,6 +47,7 @@ class Invocation:
         self.subject = id(args[0]) if args else 0
         self.call: CallEvent | None = None
         self.handling: Handling | None = None
+        self.routine: Routine | None = None
         self.result: Any = None
         self.error: BaseException | None = None
 
@@ -63,13 +71,13 @@ class Invocation:
 class Hooks:
     """`before_call` hears of a call before it is written, and `after_call` once it is closed."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self.recorder = recorder
+    def __init__(self, job: "Job") -> None:
+        self.job = job
+        self.recorder = job.recorder
         self.before_call: _Watchers = {kind: [] for kind in get_args(CallEvent)}
         self.after_call: _Watchers = {kind: [] for kind in get_args(CallEvent)}
-        never_compile(_Hook.enter, nor_callees=True)
-        never_compile(_Hook.leave, nor_callees=True)
-        never_compile(Recorder.guard, nor_callees=True)
+        for entry in (_Hook.enter, _Hook.leave, _Hook.finish_routine, Recorder.guard):
+            never_compile(entry, nor_callees=True)
 
     def probe(self, name: str) -> "Probe":
         return Probe(self, name)
@@ -169,21 +177,40 @@ class _Hook:
     def __init__(self, hooks: Hooks, probe: str, handler: Handler) -> None:
         self.hooks = hooks
         self.nesting = _Nesting()
+        self._job = hooks.job
+        self._recorder = hooks.recorder
         self._probe = probe
         self._handler = handler
+        self._has_routines = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """cloudpickle copies a script's classes with their methods. The copies load as None."""
         return type(None), ()
 
-    def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation | None:
+    def enter(self, args: Arguments, kwargs: Keywords) -> Invocation | Routine | None:
+        subject, subjects, job = id(args[0]) if args else 0, self.nesting.subjects, self._job
+        if subject in subjects:
+            return None
+        key = None
+        if self._has_routines and job.window is None and not job.backward_passes:
+            frame: FrameType | None = sys._getframe(1).f_back
+            parts: list[Any] = [job.policy.previous]
+            while frame is not None:
+                parts += id(frame.f_code), frame.f_lasti
+                frame = frame.f_back
+            routine = job.routines.known.get(key := tuple(parts))
+            if (
+                routine is not None
+                and not (routine.repeats_left or job.routines.paused or job.census.outdated)
+                and self._recorder.guard(self._probe, self._begin_routine, routine, args, kwargs)
+            ):
+                subjects.add(subject)
+                return routine
         # Compilers run the job's code on fake tensors, and loader workers only prepare data.
         if is_compiling() or get_worker_info() is not None:
             return None
         invocation = Invocation(self, args, kwargs)
-        if invocation.subject in self.nesting.subjects:
-            return None
-        self.hooks.recorder.guard(self._probe, self._start, invocation)
+        self._recorder.guard(self._probe, self._start, invocation, key)
         return invocation if invocation.handling or invocation.call else None
 
     def leave(self, invocation: Invocation, result: Any, error: BaseException | None) -> Any:
@@ -192,34 +219,77 @@ class _Hook:
             self.nesting.ignoring = None
         invocation.result, invocation.error = result, error
         try:
-            self.hooks.recorder.guard(LEDGER, self._finish, invocation)
+            self._recorder.guard(LEDGER, self._finish, invocation)
             return invocation.result
         finally:
             # The error's traceback leads back to the invocation, and a cycle would hold tensors.
             invocation.handling = invocation.error = None
 
-    def _start(self, invocation: Invocation) -> None:
+    def finish_routine(
+        self, routine: Routine, args: Arguments, kwargs: Keywords, error: BaseException | None
+    ) -> None:
+        self.nesting.subjects.discard(id(args[0]))
+        self._recorder.guard(LEDGER, self._end_routine, routine, args, kwargs, error)
+
+    def _start(self, invocation: Invocation, key: tuple[Any, ...] | None) -> None:
         handling = self._handler(invocation)
         if next(handling, _IGNORED) is not _IGNORED:
             invocation.handling = handling
             self.nesting.subjects.add(invocation.subject)
+        self._has_routines |= invocation.routine is not None
+        if key is not None:
+            self._job.routines.offer(key, invocation.routine)
 
     def _finish(self, invocation: Invocation) -> None:
-        recorder = self.hooks.recorder
         if invocation.handling is not None:
-            recorder.attempt(self._probe, next, invocation.handling, None)
-        call, calls = invocation.call, recorder.thread.calls
-        if call is None or id(call) not in map(id, calls):
+            self._recorder.attempt(self._probe, next, invocation.handling, None)
+        if invocation.call is not None:
+            self._close(invocation.call, invocation.error)
+
+    def _close(self, call: CallEvent, error: BaseException | None) -> None:
+        recorder = self._recorder
+        calls = recorder.thread.calls
+        if id(call) not in map(id, calls):
             return
         # An interrupt that landed in the recorder may have left an inner call open.
         while calls.pop() is not call:
             recorder.ledger.emit(_RETURN)
-        error = invocation.error
         if error is None or isinstance(error, StopIteration):
             recorder.ledger.emit(_RETURN)
         else:
             recorder.ledger.emit(Raise(recorder.failures.record(error)))
         recorder.notify(self.hooks.after_call[type(call)], call)
+
+    def _begin_routine(self, routine: Routine, args: Arguments, kwargs: Keywords) -> bool:
+        if not args or not routine.fits(args, kwargs):
+            return False
+        job, call = self._job, routine.call
+        job.ledger.emit(call)
+        job.thread.calls.append(call)
+        if routine.is_turning:
+            job.policy.previous = call
+        try:
+            routine.begin(args, kwargs)
+        except Exception as error:
+            self._recorder.fail(self._probe, error)
+        return True
+
+    def _end_routine(
+        self, routine: Routine, args: Arguments, kwargs: Keywords, error: BaseException | None
+    ) -> None:
+        job, call = self._job, routine.call
+        try:
+            routine.end(args, kwargs, error)
+        except Exception as own_error:
+            self._recorder.fail(self._probe, own_error)
+        calls = job.thread.calls
+        if error is not None or job.window is not None or not calls or calls[-1] is not call:
+            self._close(call, error)
+            return
+        calls.pop()
+        job.ledger.emit(_RETURN)
+        if job.steps.is_ending:
+            job.steps.after_call(call, is_routine=True)
 
 
 def _wrap(original: Callable[..., Any], hook: _Hook | None) -> Callable[..., Any]:
@@ -228,15 +298,24 @@ def _wrap(original: Callable[..., Any], hook: _Hook | None) -> Callable[..., Any
         # Dynamo traces this function, and must find nothing in it but the original.
         if is_dynamo_compiling() or hook is None or hook.nesting.ignoring is not None:
             return original(*args, **kwargs)
-        invocation = hook.enter(args, kwargs)
-        if invocation is None:
+        entered = hook.enter(args, kwargs)
+        if entered is None:
             return original(*args, **kwargs)
+        if isinstance(entered, Invocation):
+            args, kwargs = entered.args, entered.kwargs
+        # One call for both ways, so that the stacks of the calls inside it are the same.
         try:
-            result = original(*invocation.args, **invocation.kwargs)
+            result = original(*args, **kwargs)
         except BaseException as error:
-            hook.leave(invocation, None, error)
+            if isinstance(entered, Invocation):
+                hook.leave(entered, None, error)
+            else:
+                hook.finish_routine(entered, args, kwargs, error)
             raise
-        return hook.leave(invocation, result, None)
+        if isinstance(entered, Invocation):
+            return hook.leave(entered, result, None)
+        hook.finish_routine(entered, args, kwargs, None)
+        return result
 
     setattr(wrapper, _MARK, True)
     never_compile(wrapper, nor_callees=False)

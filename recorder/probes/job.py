@@ -1,5 +1,6 @@
 """What the probes of one process share."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,10 @@ from .objects import Registry
 from .ops import OpLog
 from .rates import RateWatch
 from .readings import Readings
+from .routines import Routines
 from .sampler_registry import SamplerRegistry
 from .steps import StepCounter
+from .window_policy import WindowPolicy
 
 
 class Job:
@@ -24,9 +27,11 @@ class Job:
         self.ledger = recorder.ledger
         self.thread = recorder.thread
         self.here = recorder.stacks.here
-        self.hooks = Hooks(recorder)
+        self.routines = Routines()
+        self.policy = WindowPolicy()
+        self.hooks = Hooks(self)
         self.census = Census(recorder)
-        self.readings = Readings(recorder)
+        self.readings = Readings(recorder, self.routines)
         self.gradients = GradientWatch(recorder, self.census, self.readings)
         self.rates = RateWatch(recorder.ledger)
         self.samplers = SamplerRegistry(recorder.ledger)
@@ -34,7 +39,7 @@ class Job:
         self.loader_ids: Registry[int] = Registry()
         self.allocations = Allocations()
         self.lineage = Lineage()
-        self.steps = StepCounter(recorder)
+        self.steps = StepCounter(recorder, self.routines)
         self.window: OpLog | None = None
         # Closes the window, for the given reason. The windows probe sets it.
         self.step_aside: Callable[[str], None] = lambda reason: None
@@ -48,6 +53,7 @@ class Job:
         self.climbing: list[tuple[str, Callable[[], None]]] = []
         self.fetched: list[tuple[str, Callable[[int], None]]] = []  # by this loader worker
         self.optimizer_built: list[tuple[str, Callable[[KnownOptimizer], None]]] = []
+        self.ordinary_input = math.inf  # a forward given more elements is looked at
         self.compiles = False  # whether the job has asked for torch.compile
         self.backward_passes = 0  # open now, on any thread
 
@@ -57,6 +63,7 @@ class Job:
 
     def _restart(self) -> None:
         self.backward_passes = 0
+        self.routines.known.clear()
         self.census.restate()
         self.readings.forget()
         self.gradients.forget()

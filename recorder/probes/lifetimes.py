@@ -64,6 +64,7 @@ class _Lifetimes:
         return has_room and not torch._C._are_functorch_transforms_active()
 
     def _follow(self, stack: int, result: Any, across_steps: bool) -> None:
+        self._job.routines.pause()
         step, key = self._job.steps.step, (stack, across_steps)
         now, current = (step, self._passes), self._rounds.get(key)
         if current is not None and across_steps and current.last[0] == step:

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -17,9 +18,8 @@ class Moment(NamedTuple):
     forwards: int
 
 
-def next_sequence() -> int:
-    """The number that this thread's next autograd node will get."""
-    return torch.autograd._get_sequence_nr()
+# The number that this thread's next autograd node will get.
+next_sequence: Callable[[], int] = torch.autograd._get_sequence_nr
 
 
 class Lineage:

@@ -13,6 +13,7 @@ from .backoff import is_due
 from .hooks import Handling, Invocation, Probe
 from .job import Job
 from .objects import Registry
+from .routines import Arguments, Keywords, Routine
 from .sampler_registry import inner_sampler
 
 _MOST_TENSORS = 8
@@ -51,7 +52,8 @@ class _Loaders:
     def on_next(self, invocation: Invocation) -> Handling:
         job = self._job
         loader = self._iterators.get(invocation.args[0]) or 0
-        invocation.begin(events.Batch(job.here(), loader))
+        invocation.begin(call := events.Batch(job.here(), loader))
+        invocation.routine = _RoutineBatch(call, job)
         yield
         if isinstance(invocation.error, StopIteration):
             job.ledger.emit(events.LoaderEnd())
@@ -86,6 +88,23 @@ class _Loaders:
             )
         )
         return known
+
+
+class _RoutineBatch(Routine):
+    def __init__(self, call: events.Batch, job: Job) -> None:
+        super().__init__(call)
+        self._job, self._step = job, -1
+
+    def fits(self, args: Arguments, kwargs: Keywords) -> bool:
+        return bool(self._job.iterators.get(args[0]) == self.call.loader)
+
+    def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
+        job = self._job
+        if error is not None and isinstance(error, StopIteration):
+            job.ledger.emit(events.LoaderEnd())
+        if self._step == job.steps.step:  # with no steps, only batches tell that time passes
+            job.recorder.notify(job.hooks.after_call[events.Batch], self.call)
+        self._step = job.steps.step
 
 
 def _sampler(loader: Any) -> Any:

@@ -13,17 +13,17 @@ from . import accounting, objects
 from .backoff import is_due
 from .hooks import Probe
 from .job import Job
+from .steps import FIRST_STEPS
 from .survey import Survey
 
 # A trip is a step, or a batch that a loader's worker fetches. The first are all sampled, since a
 # short run may show a leak too. After that, short trips share their samples.
-_FIRST_TRIPS = 48
+_FIRST_TRIPS = FIRST_STEPS
 _STEP_SECONDS = 0.25
 _BATCH_SECONDS = 0.05  # a loader that is being read into memory can fill it quickly
 
 # An input this much larger than any before has its step's memory sampled on both sides.
 _LARGER = 1.5
-_INPUTS = 4
 
 _MOST_POST_MORTEMS = 3
 
@@ -35,7 +35,7 @@ class _Memory:
         self._job = job
         self._clock = time.monotonic
         self._post_mortems = 0
-        self._largest_input = 0
+        job.ordinary_input = 0
         self._shapes_due = 0  # through this step
         self._shaped = (-1, 0)  # the step and stack of the last shapes
         self._survey = Survey(job)
@@ -54,6 +54,8 @@ class _Memory:
             accounting.record_use(self._job)
         is_wanted = step <= max(_FIRST_TRIPS, self._shapes_due) or is_due(step)
         self._trip(is_wanted, _STEP_SECONDS)
+        if self._survey.is_running:
+            self._job.routines.pause(0)
 
     def after_batch(self, call: events.CallEvent) -> None:
         """Evaluation and data loading take no steps, and may still fill memory."""
@@ -69,10 +71,11 @@ class _Memory:
     def on_forward(self, call: events.Forward, arguments: Any) -> None:
         if not call.grad_enabled:
             return
-        tensors, step = objects.tensors_in(arguments, _INPUTS), self._job.steps.step
+        tensors, step = objects.inputs_of(*arguments), self._job.steps.step
         elements = sum(map(torch.numel, tensors))
-        if elements > _LARGER * self._largest_input:
-            self._largest_input, self._shapes_due = elements, step + 2
+        if elements > self._job.ordinary_input:
+            self._job.ordinary_input, self._shapes_due = _LARGER * elements, step + 2
+            self._job.routines.pause(2)
             self.sample()
         elif step > self._shapes_due or self._shaped == (step, call.stack):
             return

@@ -24,6 +24,7 @@ from .dynamo import never_compile
 from .hooks import Handling, Invocation, Probe
 from .job import Job
 from .objects import Registry
+from .routines import Arguments, Keywords, Routine
 
 # Layers in training mode are counted after each `train` or `eval`, and this often in case the job
 # assigns to `training` itself.
@@ -45,6 +46,7 @@ class _Contents:
     forwards: int = 0
     announced: int = 0
     syncs: bool = True
+    was_routine: bool = False
 
 
 class _Nesting(threading.local):
@@ -56,7 +58,7 @@ class _Modules:
         self._job = job
         self._census = job.census
         self._contents: Registry[_Contents] = Registry()
-        self._mode_changes = 0
+        self.mode_changes = 0
         self._next_census = _STEPS_BETWEEN_CENSUSES
         self.nesting = _Nesting()
 
@@ -100,7 +102,7 @@ class _Modules:
         module = invocation.args[0]
         invocation.ignore_nested()
         yield
-        self._mode_changes += 1
+        self.mode_changes += 1
         # Layers are frozen and unfrozen between epochs, and give no notice.
         if self._job.steps.step >= self._next_census:
             self._census.outdated = True
@@ -146,15 +148,18 @@ class _Modules:
             job.lineage.note_forward(stack, job.steps.step)
         training = bool(getattr(module, "training", False))
         active = self._count_active(contents, training)
-        invocation.begin(events.Forward(stack, module_id, grad_enabled, training, active))
+        invocation.begin(call := events.Forward(stack, module_id, grad_enabled, training, active))
+        invocation.routine = _RoutineForward(call, job, self, module, contents)
         job.recorder.notify(
             job.forwarding, invocation.call, (invocation.args[1:], invocation.kwargs)
         )
 
     def _count_active(self, contents: _Contents, training: bool) -> int:
         contents.forwards += 1
-        circumstances = (self._mode_changes, training, contents.generation)
-        if circumstances != contents.counted_in or contents.forwards % _FORWARDS_PER_COUNT == 0:
+        circumstances = (self.mode_changes, training, contents.generation)
+        is_due = contents.forwards % _FORWARDS_PER_COUNT == 0 or contents.was_routine
+        contents.was_routine = False
+        if circumstances != contents.counted_in or is_due:
             layers = [reference() for reference in contents.mode_sensitive]
             contents.active = sum(1 for layer in layers if layer is not None and layer.training)
             contents.counted_in = circumstances
@@ -185,6 +190,40 @@ class _Modules:
                 weakref.ref(layer) for _, layer in census.walk(module) if _is_mode_sensitive(layer)
             ]
         return contents
+
+
+class _RoutineForward(Routine):
+    def __init__(
+        self,
+        call: events.Forward,
+        job: Job,
+        modules: _Modules,
+        module: nn.Module,
+        contents: _Contents,
+    ) -> None:
+        super().__init__(call)
+        self._job, self._modules, self._contents = job, modules, contents
+        self._module: Callable[[], Any] = weakref.ref(module)
+        self._counted_in = contents.counted_in
+        self._is_replicated = objects.is_a(module, nn.parallel.DistributedDataParallel)
+
+    def fits(self, args: Arguments, kwargs: Keywords) -> bool:
+        job, call, module, contents = self._job, self.call, args[0], self._contents
+        if self._module() is not module or torch.is_grad_enabled() != call.grad_enabled:
+            return False
+        if self._counted_in != (self._modules.mode_changes, module.training, job.census.generation):
+            return False
+        if self._is_replicated and module.require_backward_grad_sync != contents.syncs:
+            return False
+        if call.grad_enabled:
+            if sum(map(torch.numel, objects.inputs_of(args[1:], kwargs))) > job.ordinary_input:
+                return False
+            job.lineage.note_forward(call.stack, job.steps.step)
+        self._modules.nesting.unwatched = contents.was_routine = True
+        return True
+
+    def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
+        self._modules.nesting.unwatched = False
 
 
 def _is_mode_sensitive(layer: Any) -> bool:

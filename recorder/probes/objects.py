@@ -12,6 +12,7 @@ _Entry = TypeVar("_Entry")
 
 _LARGEST_INTEGER = 2**63 - 1
 _MOST_SETTINGS = 24
+_MOST_INPUTS = 4
 
 
 class Registry(Generic[_Entry]):
@@ -41,8 +42,8 @@ class Registry(Generic[_Entry]):
         return entry
 
     def items(self) -> list[tuple[Any, _Entry]]:
-        pairs = [(reference(), entry) for reference, entry in self._entries.copy().values()]
-        return [(subject, entry) for subject, entry in pairs if subject is not None]
+        entries = self._entries.copy().values()
+        return [(living, entry) for ref, entry in entries if (living := ref()) is not None]
 
 
 def is_a(value: object, cls: type | tuple[type, ...]) -> bool:
@@ -95,6 +96,13 @@ def has_own_storage(tensor: torch.Tensor) -> bool:
         and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
         and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     )
+
+
+def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The first tensors among a forward's arguments."""
+    if len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor:
+        return [args[0]]
+    return tensors_in((args, kwargs), _MOST_INPUTS)
 
 
 def tensors_in(value: Any, most: int, depth: int = 3) -> list[torch.Tensor]:

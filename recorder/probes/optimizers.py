@@ -17,6 +17,7 @@ from .census import KnownOptimizer
 from .hooks import Handling, Invocation, Probe
 from .job import Job
 from .parameters import Parameters
+from .routines import Arguments, Keywords, Routine
 
 # A rebuilt optimizer's first few weights are read after each step, which shows whether the next
 # one carries on from them.
@@ -67,7 +68,10 @@ class _Optimizers:
             job.gradients.sample_carried(parameters, stack)
             if closure is None or due:
                 self._note_frozen(optimizer, known)
-        invocation.begin(events.Step(stack, known.id, closure is not None))
+        invocation.begin(call := events.Step(stack, known.id, closure is not None))
+        is_plain = not (closure or _wraps(known) or known.changes_gradients)
+        if is_plain and known.id != self._rebuilt and not job.gradients.has_attachments:
+            invocation.routine = _RoutineStep(call, job, known)
         yield
         if invocation.error is not None:
             job.ledger.emit(
@@ -86,8 +90,10 @@ class _Optimizers:
 
     def on_zero_grad(self, invocation: Invocation) -> Handling:
         optimizer = invocation.args[0]
-        stack = self._job.here()
-        invocation.begin(events.ZeroGrad(stack, self._census.optimizer(optimizer).id, 0))
+        known, stack = self._census.optimizer(optimizer), self._job.here()
+        invocation.begin(call := events.ZeroGrad(stack, known.id, 0))
+        if not self._job.gradients.has_attachments:
+            invocation.routine = _RoutineClear(call, self._job, known)
         yield
         self._look(optimizer, stack, by_call=True)
 
@@ -126,9 +132,7 @@ class _Optimizers:
         due: bool,
     ) -> None:
         job = self._job
-        job.gradients.note_used(parameters)
-        job.lineage.note_step(known.id)
-        job.steps.note_update(known)
+        _note_update(job, known, parameters)
         if due:
             job.ledger.emit(_state(optimizer, known))
         if known.id == self._rebuilt:
@@ -136,6 +140,47 @@ class _Optimizers:
 
     def _track_weights(self, parameters: Parameters) -> None:
         self._job.readings.values(events.WEIGHTS, islice(parameters.pairs(), _TRACKED_WEIGHTS))
+
+
+class _RoutineClear(Routine):
+    def __init__(self, call: events.ZeroGrad, job: Job, known: KnownOptimizer) -> None:
+        super().__init__(call)
+        self._job, self._known, self._place = job, known, (call.stack, known.id)
+
+    def fits(self, args: Arguments, kwargs: Keywords) -> bool:
+        return self._known.reference() is args[0]
+
+    def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
+        self._job.gradients.look(self._job.census.held_by(args[0]), self._place, True)
+
+
+class _RoutineStep(Routine):
+    def __init__(self, call: events.Step, job: Job, known: KnownOptimizer) -> None:
+        super().__init__(call)
+        self._job, self._known, self._place = job, known, (call.stack, known.id)
+
+    def fits(self, args: Arguments, kwargs: Keywords) -> bool:
+        job, known, optimizer = self._job, self._known, args[0]
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if known.reference() is not optimizer or closure is not None:
+            return False
+        job.gradients.look(job.census.held_by(optimizer), self._place, False)
+        job.rates.look(optimizer, known.id)
+        return job.gradients.are_fresh(known.parameters)
+
+    def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
+        job, known = self._job, self._known
+        parameters = job.census.held_by(args[0])
+        if error is None:
+            _note_update(job, known, parameters)
+        else:
+            job.ledger.emit(step_failure.inspect(error, None, list(parameters.pairs())))
+
+
+def _note_update(job: Job, known: KnownOptimizer, parameters: Parameters) -> None:
+    job.gradients.note_used(parameters)
+    job.lineage.note_step(known.id)
+    job.steps.note_update(known)
 
 
 def _wraps(known: KnownOptimizer) -> bool:

@@ -21,8 +21,10 @@ class RateWatch:
         self._rates.clear()
 
     def look(self, optimizer: Any, optimizer_id: int) -> None:
-        groups = getattr(optimizer, "param_groups", None) or ()
-        rates = tuple([_rate(group.get("lr")) for group in groups])
+        rates: tuple[float | None, ...] = ()
+        for group in getattr(optimizer, "param_groups", None) or ():
+            rate = group.get("lr")
+            rates += (rate if type(rate) is float else _rate(rate),)
         if rates != self._rates.get(optimizer_id):
             if len(self._rates) >= _MOST_OPTIMIZERS:
                 self.forget()
@@ -32,8 +34,6 @@ class RateWatch:
 
 def _rate(value: Any) -> float | None:
     """None for a rate that lives on a device, since reading that would wait."""
-    if type(value) is float:
-        return value
     if type(value) is torch.Tensor and value.is_cpu and value.dim() == 0:
         with torch._C._DisableTorchDispatch():
             value = value.tolist()

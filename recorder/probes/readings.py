@@ -14,6 +14,7 @@ from ...traces.events import Placeholder, Scalar, Values
 from ...traces.kinds import Record
 from ..recorder import Recorder
 from . import objects
+from .routines import Routines
 
 PROBE = "samples"
 
@@ -38,8 +39,9 @@ class _Pending(NamedTuple):
 class Readings:
     """A reading that cannot be taken safely is left out. A failure here costs only the samples."""
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, routines: Routines) -> None:
         self._recorder = recorder
+        self._routines = routines
         self._pending: deque[_Pending] = deque()
         self._tickets = 0
         # Set when a non-finite scalar is read, for those who then look closer.
@@ -78,17 +80,19 @@ class Readings:
         )
 
     def _scalar(self, subject: str, tensor: torch.Tensor) -> None:
-        if not self._may_read() or tensor.numel() != 1:
-            return
         with torch._C._DisableTorchDispatch():
-            # Every step comes here, and this way calls no op.
-            if _is_plain_number(tensor):
+            # Every step comes here, and this way calls no op that a device or a trace would see.
+            if _is_plain_number(tensor) and not torch.autograd._profiler_enabled():
                 self._recorder.ledger.emit(self._scalar_of(subject, 0, [tensor.tolist()]))
-            elif (part := _part(tensor, 1)) is not None:
+            elif (
+                tensor.numel() == 1 and self._may_read() and (part := _part(tensor, 1)) is not None
+            ):
                 self._read(part, functools.partial(self._scalar_of, subject))
 
     def _scalar_of(self, subject: str, ticket: int, elements: list[Any]) -> Record:
-        self.alarms += not math.isfinite(elements[0])
+        if not math.isfinite(elements[0]):
+            self.alarms += 1
+            self._routines.pause()
         return Scalar(ticket, subject, float(elements[0]))
 
     def _values(self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
@@ -129,7 +133,8 @@ def copy_to_host(flat: torch.Tensor) -> tuple[torch.Tensor, Any]:
 
 def _is_plain_number(tensor: torch.Tensor) -> bool:
     is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype in _READABLE
-    return is_plain and not tensor.dim() and torch._C._has_storage(tensor)
+    is_wrapped = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
+    return is_plain and not is_wrapped and not tensor.ndim and torch._C._has_storage(tensor)
 
 
 def _part(tensor: torch.Tensor, elements: int) -> torch.Tensor | None:

@@ -81,6 +81,8 @@ class _Samples:
             self._extra_samples = _SAMPLES_OF_NEW_PARAMETERS
         self._novelties = met
         self._extra_samples = max(-1, self._extra_samples - 1)
+        if self._extra_samples > 0:
+            self._job.routines.pause(0)
         return self._extra_samples >= 0
 
     def at_exit(self) -> None:

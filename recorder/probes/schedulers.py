@@ -1,6 +1,7 @@
 """Learning-rate schedulers."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from . import objects
 from .hooks import Handling, Invocation, Probe
 from .job import Job
 from .objects import Registry
+from .routines import Arguments, Keywords, Routine
 
 # What torch's schedulers call the number of steps that they are sized for.
 _HORIZONS = ("T_max", "total_steps", "total_iters")
@@ -42,7 +44,10 @@ class _Schedulers:
         plateau = objects.is_a(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         explicit = invocation.argument(2 if plateau else 1, "epoch") is not None
         job.rates.look(optimizer, known.id)
-        invocation.begin(events.SchedulerStep(job.here(), self._id(scheduler), known.id, explicit))
+        call = events.SchedulerStep(job.here(), self._id(scheduler), known.id, explicit)
+        invocation.begin(call)
+        if len(invocation.args) == 1 and not invocation.kwargs:
+            invocation.routine = _RoutineStep(call, job, scheduler, optimizer)
         yield
         job.rates.look(optimizer, known.id)
 
@@ -56,6 +61,27 @@ class _Schedulers:
             definitions.Scheduler(known, built_at, name, _horizon(fields), objects.settings(fields))
         )
         return known
+
+
+class _RoutineStep(Routine):
+    def __init__(
+        self, call: events.SchedulerStep, job: Job, scheduler: Any, optimizer: Any
+    ) -> None:
+        super().__init__(call)
+        self._look = job.rates.look
+        self._scheduler, self._optimizer = weakref.ref(scheduler), weakref.ref(optimizer)
+
+    def fits(self, args: Arguments, kwargs: Keywords) -> bool:
+        scheduler, optimizer = self._scheduler(), self._optimizer()
+        if len(args) > 1 or kwargs or scheduler is not args[0]:
+            return False
+        if vars(scheduler).get("optimizer") is not optimizer:
+            return False
+        self._look(optimizer, self.call.optimizer)
+        return True
+
+    def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
+        self._look(self._optimizer(), self.call.optimizer)
 
 
 def _horizon(fields: dict[str, Any]) -> int:

@@ -1,14 +1,21 @@
 """Counts finished updates."""
 
+import time
 from collections.abc import Callable
 
-from ...traces.events import CallEvent, ScalerCall, Step, StepEnd
+from ...traces.events import STEPS_BETWEEN_GLIMPSES, CallEvent, ScalerCall, Step, StepEnd
 from ..recorder import Recorder
 from .census import KnownOptimizer
+from .routines import Routines
 
 # The count follows one optimizer. Another takes over when it has stepped this often in a row, which
 # is more than any critic does between two steps of its generator.
 _HANDOVER_STEPS = 128
+
+# The listeners hear of every step at first. Later, they hear of routine steps only on the schedule
+# of samples, and after this long.
+FIRST_STEPS = 48
+_SECONDS_UNHEARD = 0.1
 
 
 def _is_step(call: CallEvent) -> bool:
@@ -16,40 +23,46 @@ def _is_step(call: CallEvent) -> bool:
 
 
 class StepCounter:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, routines: Routines) -> None:
         self._recorder = recorder
+        self._routines = routines
+        self._clock = time.monotonic
+        self._heard = 0.0
         self.step = 0
         self.updates = 0  # by any optimizer
         self.listeners: list[tuple[str, Callable[[], None]]] = []
         self._leader: KnownOptimizer | None = None
         self._newest_id = 0  # at the leader's last step
         self._waiting: dict[int, int] = {}
-        self._finished = False
+        self.is_ending = False
 
     def note_update(self, optimizer: KnownOptimizer) -> None:
         """An optimizer that wraps no other has stepped, or a scaler has skipped its step."""
         self.updates += 1
-        if self._leads(optimizer):
+        if optimizer is self._leader or self._leads(optimizer):
             self._leader = optimizer
             self._newest_id = self._recorder.ledger.newest_id
             self._waiting.clear()
-            self._finished = True
+            self.is_ending = True
 
-    def after_call(self, call: CallEvent) -> None:
+    def after_call(self, call: CallEvent, is_routine: bool = False) -> None:
         """The step ends with the outermost of the calls that it passes through."""
-        if (
-            self._finished
-            and _is_step(call)
-            and not any(map(_is_step, self._recorder.thread.calls))
-        ):
-            self._finished = False
-            self.step += 1
-            self._recorder.ledger.emit(StepEnd(self.step))
-            self._recorder.notify(self.listeners)
+        recorder = self._recorder
+        if not self.is_ending or not _is_step(call) or any(map(_is_step, recorder.thread.calls)):
+            return
+        self.is_ending = False
+        step = self.step = self.step + 1
+        recorder.ledger.emit(StepEnd(step))
+        now = self._clock()
+        is_due = step <= FIRST_STEPS or not step % STEPS_BETWEEN_GLIMPSES or self._routines.paused
+        if is_due or not is_routine or now - self._heard >= _SECONDS_UNHEARD:
+            self._heard = now
+            self._routines.note_step(step)
+            recorder.notify(self.listeners)
 
     def _leads(self, optimizer: KnownOptimizer) -> bool:
         leader = self._leader
-        if leader is None or leader is optimizer or leader.reference() is None:
+        if leader is None or leader.reference() is None:
             return True
         if optimizer.id > self._newest_id:  # built since the leader last stepped
             return True

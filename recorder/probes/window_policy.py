@@ -26,7 +26,7 @@ _FIRST_ROUTINE_STEP = 1024
 
 _MOST_TURNS = 4096
 
-_TURNING = (Forward, Backward, Step, ZeroGrad)
+TURNING = (Forward, Backward, Step, ZeroGrad)
 
 _Turn = tuple[int, int, int]
 
@@ -36,15 +36,17 @@ class WindowPolicy:
 
     def __init__(self) -> None:
         self._budget = _BUDGET
-        self._previous: CallEvent | None = None
+        self.previous: CallEvent | None = None
         self._turns: set[_Turn] = set()
         self._optimizers: set[int] = set()
         self._in_window: Counter[_Turn] = Counter()
         self._windows = 0
+        self._step = 0
         self._routine_due = False
 
     def note_step(self, step: int) -> None:
-        self._budget = min(_BUDGET, self._budget + _REFILL_PER_STEP)
+        self._budget = min(_BUDGET, self._budget + _REFILL_PER_STEP * (step - self._step))
+        self._step = step
         self._routine_due |= step >= _FIRST_ROUTINE_STEP and step & (step - 1) == 0
 
     def opened(self) -> None:
@@ -58,18 +60,18 @@ class WindowPolicy:
 
     def passes_over(self, call: CallEvent) -> bool:
         """While no window is open: True if the call plainly opens none, and is dealt with."""
-        if type(call) in _TURNING:
+        if type(call) in TURNING:
             if self._routine_due or self._turn(call) not in self._turns:
                 return False
-            self._previous = call
+            self.previous = call
         return True
 
     def wants_window(self, call: CallEvent, is_open: bool) -> bool:
         """Whether a window should be open from this call on."""
-        if type(call) not in _TURNING:
+        if type(call) not in TURNING:
             return is_open
         turn = self._turn(call)
-        previous, self._previous = self._previous, call
+        previous, self.previous = self.previous, call
         is_new = turn not in self._turns and len(self._turns) < _MOST_TURNS
         if not is_open:
             if not (is_new or (self._routine_due and type(call) is Forward)) or self._budget <= 0:
@@ -87,7 +89,7 @@ class WindowPolicy:
         return extra_trips <= 1
 
     def _turn(self, call: CallEvent) -> _Turn:
-        return (self._previous.stack if self._previous else 0, call.stack, self._variant(call))
+        return (self.previous.stack if self.previous else 0, call.stack, self._variant(call))
 
     def _variant(self, call: CallEvent) -> int:
         if isinstance(call, Forward):

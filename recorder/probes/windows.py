@@ -20,7 +20,6 @@ from .dispatch_mode import WindowMode
 from .hooks import Handler, Handling, Invocation, Probe
 from .job import Job
 from .ops import Operators, OpLog, RunningOp, Services
-from .window_policy import WindowPolicy
 
 _LOADING = (events.Batch, events.LoaderPass)
 
@@ -29,7 +28,7 @@ class _Windows:
     def __init__(self, job: Job, probe: Probe) -> None:
         self._job = job
         self._probe = probe
-        self._policy = WindowPolicy()
+        self._policy = job.policy
         self._mode = WindowMode(self._observe)
         self._services = Services(
             job.recorder,
@@ -81,6 +80,8 @@ class _Windows:
 
     def after_step(self) -> None:
         self._policy.note_step(self._job.steps.step)
+        if self._job.recorder.settings.full_window or self._mode.thread is not None:
+            self._job.routines.pause()
         is_owner = self._job.recorder.settings.full_window and self._owner == threading.get_ident()
         if is_owner and not self._job.backward_passes:
             self._follow_request()
