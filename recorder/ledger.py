@@ -47,6 +47,7 @@ class Ledger:
         self._started = timing.now()
         self._definitions_written = 0
         self._dropping = False
+        self._is_behind = True  # with definitions, or with a gap
         self._identity = _ThreadIdentity()
         self._thread_ids = itertools.count(1)
         self._writer: Thread | None = None
@@ -66,6 +67,7 @@ class Ledger:
 
     def define(self, definition: Record) -> None:
         self._definitions.append(self._encoder.encode(definition))
+        self._is_behind = True
 
     def parameter_set(self, parameters: Iterable[int]) -> int:
         members = tuple(parameters)
@@ -81,6 +83,13 @@ class Ledger:
 
     def emit(self, event: Record) -> None:
         journal = self._journal or self._open()
+        if self._identity.event is self._writer is not None and not self._is_behind:
+            if not journal.events.append(self._encoder.stamp(event)):
+                self._is_behind = self._dropping = journal.dropping = True
+        else:
+            self._catch_up_and_emit(journal, event)
+
+    def _catch_up_and_emit(self, journal: Journal, event: Record) -> None:
         if self._definitions_written < len(self._definitions):
             self._write_definitions(journal)
         if self._dropping and not self._resume(journal):
@@ -91,6 +100,7 @@ class Ledger:
             self._writer = thread
         else:
             self._dropping = journal.dropping = True
+        self._is_behind = self._dropping or self._definitions_written < len(self._definitions)
 
     def _open(self) -> Journal:
         notices.announce_journal(self._folder, os.getpid())

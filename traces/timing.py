@@ -3,13 +3,17 @@
 import time
 
 from .codec import TICK_MICROSECONDS, Encoder
-from .events import Clock
+from .events import Clock, Gradients, Rates, Scalar, StepEnd
 from .kinds import NUMBERS, Record
 
 _TICK_NANOSECONDS = TICK_MICROSECONDS * 1000
 
 # After a lost frame, times are off until the next clock. This is one second.
 _TICKS_BETWEEN_CLOCKS = 1_000_000 // TICK_MICROSECONDS
+
+
+# These stand beside a call or its end, whose time is enough.
+_UNTIMED = frozenset(NUMBERS[kind] for kind in (Gradients, Rates, Scalar, StepEnd))
 
 
 def now() -> int:
@@ -33,9 +37,12 @@ class TimedEncoder(Encoder):
         self._next_clock = 0
 
     def stamp(self, event: Record) -> bytes:
+        kind = NUMBERS[type(event)]
+        if kind in _UNTIMED and self._next_clock:
+            return self._pack((kind, 0, *event))
         tick = (self._epoch + self._monotonic()) // _TICK_NANOSECONDS
         elapsed, self._previous = tick - self._previous, tick
         if tick < self._next_clock:
-            return self._pack((NUMBERS[type(event)], elapsed, *event))  # `encode`, less a call
+            return self._pack((kind, elapsed, *event))  # `encode`, less a call
         self._next_clock = tick + _TICKS_BETWEEN_CLOCKS
         return self.encode(Clock(tick * TICK_MICROSECONDS)) + self.encode(event)

@@ -78,10 +78,10 @@ class ChangeFinder:
         return filter(self._stamps.__contains__, parameters)
 
     def any_exists(self, parameters: list[int]) -> bool:
-        if not self._owed:
-            return not self._stamps.keys().isdisjoint(parameters)
-        witnessed = (p in self._stamps for p in parameters if p % _WITNESS_SPACING == 0)
-        return any(witnessed) or next(self.existing(parameters), None) is not None
+        for parameter in parameters:
+            if parameter in self._stamps and not (self._owed and parameter % _WITNESS_SPACING):
+                return True
+        return next(self.existing(parameters), None) is not None
 
     def find(self, parameters: Parameters, place: Hashable) -> Change:
         key = (place, self.count)

@@ -48,7 +48,7 @@ class GradientWatch:
 
     def are_fresh(self, parameters: list[int]) -> bool:
         """Whether some of their gradients exist, and none has been through a step."""
-        is_used = self._used and not self._used.isdisjoint(parameters)
+        is_used = self._watchful or (self._used and not self._used.isdisjoint(parameters))
         return not is_used and self._changes.any_exists(parameters)
 
     def any_present(self, parameters: list[int]) -> bool:
@@ -101,14 +101,16 @@ class GradientWatch:
         if self._changes.count or self._attachments:
             self.sample_carried(self.look_everywhere(stack, by_call=False), stack)
 
-    def note_used(self, parameters: Parameters) -> None:
+    def note_used(self, ids: list[int]) -> None:
         """A step has ended, and left these parameters' gradients as they now are."""
         # A loop that steps on every gradient that exists does so every time.
-        ids, used = self._all_used
-        if ids is not parameters.ids or len(used) != self._changes.count or len(used) != len(ids):
-            used = frozenset(self._changes.existing(parameters.ids))
-            self._all_used = (parameters.ids, used)
+        last_ids, used = self._all_used
+        if last_ids is not ids or len(used) != self._changes.count or len(used) != len(ids):
+            used = frozenset(self._changes.existing(ids))
+            self._all_used = (ids, used)
         self._used = self._used | used if self._used else used
+
+    def sample_used(self, parameters: Parameters) -> None:
         if self._watchful:
             self._watchful -= 1
             present = _gradients(parameters, self._used)

@@ -18,6 +18,9 @@ class Moment(NamedTuple):
     forwards: int
 
 
+# A moment as every step stores it, which is quicker without the names.
+_Fields = tuple[int, int, int, int]
+
 # The number that this thread's next autograd node will get.
 next_sequence: Callable[[], int] = torch.autograd._get_sequence_nr
 
@@ -27,12 +30,17 @@ class Lineage:
 
     def __init__(self) -> None:
         self.forwards = 0
-        self.last_backward: Moment | None = None
+        self._last_backward: _Fields | None = None
         self.last_steps: dict[int, int] = {}  # optimizer to the sequence number at its last step
         self.op_stacks: dict[int, int] = {}
-        self._calls: deque[Moment] = deque(maxlen=_REMEMBERED_CALLS)
+        self._calls: deque[_Fields] = deque(maxlen=_REMEMBERED_CALLS)
         self._threads: set[int] = set()
         self._second_order = False
+
+    @property
+    def last_backward(self) -> Moment | None:
+        """The last that freed its graph."""
+        return Moment(*self._last_backward) if self._last_backward else None
 
     @property
     def ages_hold(self) -> bool:
@@ -44,17 +52,19 @@ class Lineage:
             self._threads.add(threading.get_ident())
 
     def note_forward(self, stack: int, step: int) -> None:
-        self.note_thread()
+        if threading.get_ident() not in self._threads:
+            self.note_thread()
         self.forwards += 1
-        self._calls.append(Moment(next_sequence(), stack, step, self.forwards))
+        self._calls.append((next_sequence(), stack, step, self.forwards))
 
     def note_backward(self, stack: int, step: int, frees: bool, builds_on_device: bool) -> None:
         self._second_order |= builds_on_device
         if frees:
-            self.last_backward = Moment(next_sequence(), stack, step, self.forwards)
+            self._last_backward = (next_sequence(), stack, step, self.forwards)
 
     def note_step(self, optimizer: int) -> None:
-        self.note_thread()
+        if threading.get_ident() not in self._threads:
+            self.note_thread()
         self.last_steps.pop(optimizer, None)
         self.last_steps[optimizer] = next_sequence()
         if len(self.last_steps) > _REMEMBERED_CALLS:
@@ -67,6 +77,6 @@ class Lineage:
 
     def origin(self, sequence: int) -> Moment:
         """The forward before the node, with the stack of its op in place if a window saw that."""
-        unknown = Moment(sequence, 0, 0, 0)
-        forward = next((m for m in reversed(self._calls) if m.sequence <= sequence), unknown)
+        earlier = (m for m in map(Moment._make, reversed(self._calls)) if m.sequence <= sequence)
+        forward = next(earlier, Moment(sequence, 0, 0, 0))
         return forward._replace(stack=self.op_stacks.get(sequence, forward.stack))

@@ -132,7 +132,8 @@ class _Optimizers:
         due: bool,
     ) -> None:
         job = self._job
-        _note_update(job, known, parameters)
+        _note_update(job, known)
+        job.gradients.sample_used(parameters)
         if due:
             job.ledger.emit(_state(optimizer, known))
         if known.id == self._rebuilt:
@@ -170,15 +171,15 @@ class _RoutineStep(Routine):
 
     def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
         job, known = self._job, self._known
-        parameters = job.census.held_by(args[0])
         if error is None:
-            _note_update(job, known, parameters)
+            _note_update(job, known)
         else:
-            job.ledger.emit(step_failure.inspect(error, None, list(parameters.pairs())))
+            parameters = list(job.census.held_by(args[0]).pairs())
+            job.ledger.emit(step_failure.inspect(error, None, parameters))
 
 
-def _note_update(job: Job, known: KnownOptimizer, parameters: Parameters) -> None:
-    job.gradients.note_used(parameters)
+def _note_update(job: Job, known: KnownOptimizer) -> None:
+    job.gradients.note_used(known.parameters)
     job.lineage.note_step(known.id)
     job.steps.note_update(known)
 

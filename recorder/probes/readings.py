@@ -5,7 +5,7 @@ import math
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -25,6 +25,11 @@ _ELEMENTS = 32
 _MOST_PENDING = 256
 
 _READABLE = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32)
+
+_no_dispatch = torch._C._DisableTorchDispatch
+_is_profiling = torch.autograd._profiler_enabled
+_is_tracing = torch._C._is_tracing
+_has_storage = torch._C._has_storage
 
 _Report = Callable[[int, list[float]], Record]  # from a ticket and the elements
 
@@ -46,19 +51,33 @@ class Readings:
         self._tickets = 0
         # Set when a non-finite scalar is read, for those who then look closer.
         self.alarms = 0
+        # CUDA graphs being captured. Asking after an event on any thread would spoil a capture.
+        self.captures = 0
 
     def forget(self) -> None:
         self._pending.clear()
 
     def scalar(self, subject: str, tensor: torch.Tensor) -> None:
-        self._recorder.attempt(PROBE, self._scalar, subject, tensor)
+        """Every step comes here, so a number on the host is read with the least ado."""
+        recorder = self._recorder
+        if PROBE in recorder.off:
+            return
+        try:
+            if not _is_plain_number(tensor):
+                self._scalar(subject, tensor)
+                return
+            with _no_dispatch():
+                value = tensor.tolist()
+            recorder.ledger.emit(self._scalar_of(subject, 0, (value,)))
+        except Exception as error:
+            recorder.fail(PROBE, error)
 
     def values(self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
         self._recorder.attempt(PROBE, self._values, subject, tensors)
 
     def is_non_finite(self, tensor: torch.Tensor, elements: int) -> bool:
         """An answer at once, so False for anything on a device."""
-        with torch._C._DisableTorchDispatch():
+        with _no_dispatch():
             part = _part(tensor, elements) if tensor.is_cpu else None
             return part is not None and not all(map(math.isfinite, part.tolist()))
 
@@ -66,30 +85,27 @@ class Readings:
         """Record the readings that have arrived."""
         while self._pending and self._may_read() and self._pending[0].copied.query():
             ticket, host, _, report = self._pending.popleft()
-            with torch._C._DisableTorchDispatch():
+            with _no_dispatch():
                 self._recorder.ledger.emit(report(ticket, host.tolist()))
 
     def _may_read(self) -> bool:
         """Our ops must not end up in a CUDA graph, a trace, a transform or the job's profile."""
         return not (
             self._recorder.failures.device_failed
+            or self.captures
             or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-            or torch.autograd._profiler_enabled()
-            or torch._C._is_tracing()
+            or _is_profiling()
+            or _is_tracing()
             or torch._C._are_functorch_transforms_active()
         )
 
     def _scalar(self, subject: str, tensor: torch.Tensor) -> None:
-        with torch._C._DisableTorchDispatch():
-            # Every step comes here, and this way calls no op that a device or a trace would see.
-            if _is_plain_number(tensor) and not torch.autograd._profiler_enabled():
-                self._recorder.ledger.emit(self._scalar_of(subject, 0, [tensor.tolist()]))
-            elif (
-                tensor.numel() == 1 and self._may_read() and (part := _part(tensor, 1)) is not None
-            ):
-                self._read(part, functools.partial(self._scalar_of, subject))
+        if tensor.numel() == 1 and self._may_read():
+            with _no_dispatch():
+                if (part := _part(tensor, 1)) is not None:
+                    self._read(part, functools.partial(self._scalar_of, subject))
 
-    def _scalar_of(self, subject: str, ticket: int, elements: list[Any]) -> Record:
+    def _scalar_of(self, subject: str, ticket: int, elements: Sequence[Any]) -> Record:
         if not math.isfinite(elements[0]):
             self.alarms += 1
             self._routines.pause()
@@ -98,7 +114,7 @@ class Readings:
     def _values(self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
         if not self._may_read():
             return
-        with torch._C._DisableTorchDispatch():
+        with _no_dispatch():
             alike: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
             for key, tensor in tensors:
                 if (part := _part(tensor, _ELEMENTS)) is not None:
@@ -132,9 +148,10 @@ def copy_to_host(flat: torch.Tensor) -> tuple[torch.Tensor, Any]:
 
 
 def _is_plain_number(tensor: torch.Tensor) -> bool:
-    is_plain = type(tensor) is torch.Tensor and tensor.is_cpu and tensor.dtype in _READABLE
-    is_wrapped = torch._C._are_functorch_transforms_active() or torch._C._is_tracing()
-    return is_plain and not is_wrapped and not tensor.ndim and torch._C._has_storage(tensor)
+    """A transform's tensors have no storage."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.dtype not in _READABLE:
+        return False
+    return not (tensor.ndim or _is_profiling() or _is_tracing()) and _has_storage(tensor)
 
 
 def _part(tensor: torch.Tensor, elements: int) -> torch.Tensor | None:

@@ -8,7 +8,7 @@ import torch
 
 from ...traces import definitions, events
 from .backoff import Backoff, is_due
-from .hooks import Probe
+from .hooks import Handling, Invocation, Probe
 from .job import Job
 
 # Between full samples, a few weights show when replicas part or values are spoiled.
@@ -85,6 +85,15 @@ class _Samples:
             self._job.routines.pause(0)
         return self._extra_samples >= 0
 
+    def on_capture_begin(self, invocation: Invocation) -> Handling:
+        self._job.readings.captures += 1
+        yield
+        self._job.readings.captures -= invocation.error is not None
+
+    def on_capture_end(self, invocation: Invocation) -> Handling:
+        yield
+        self._job.readings.captures = max(0, self._job.readings.captures - 1)
+
     def at_exit(self) -> None:
         self.note_libraries()
         if self._trained:
@@ -125,4 +134,6 @@ def install(job: Job, probe: Probe) -> None:
     samples.note_libraries()
     probe.before_calls(samples.before_call, events.Backward, events.Step)
     job.steps.listeners.append((probe.name, samples.after_step))
+    probe.patch(torch.cuda.CUDAGraph, "capture_begin", samples.on_capture_begin)
+    probe.patch(torch.cuda.CUDAGraph, "capture_end", samples.on_capture_end)
     probe.at_exit(samples.at_exit)
