@@ -1,0 +1,71 @@
+"""What `replay` does for --execute and --export."""
+
+import importlib
+import os
+from pathlib import Path
+
+from ...replayer.fx.choice import choose
+from ...replayer.fx.outcome import Verdict
+from ...traces.errors import TracerecError
+from ...traces.reader import Trace
+from .. import terminal
+from ..reports import execution_report
+
+_REPRODUCED = 1
+_WARNINGS_SHOWN = 5
+
+
+def execute(
+    traces: tuple[Path, ...],
+    *,
+    rank: int | None,
+    step: int | None,
+    form: str,
+    export: Path | None,
+    run: bool,
+) -> int:
+    """An export is run too, so that no script is written that does not do what it says."""
+    excerpt = choose(Trace(traces), rank, step)
+    for loss in excerpt.losses[:_WARNINGS_SHOWN]:
+        terminal.tell(f"warning: the trace is incomplete: {loss}")
+    _require_torch("--execute" if run else "--export")
+    from ...replayer.fx import entry, script
+
+    if export is not None:
+        _refuse_to_overwrite(export, script.FIRST_LINE)
+    module, outcome = entry.re_execute(excerpt)
+    is_decided = outcome.verdict is not Verdict.NOT_REPRODUCED
+    fails = outcome.verdict is Verdict.REPRODUCED
+    written = export if is_decided else None
+    if written is not None:
+        terminal.write(script.render(module, fails), written)
+    render = execution_report.as_json if form == "json" else execution_report.as_text
+    terminal.write(render(outcome, written))
+    if not is_decided:
+        unwritten = f", so {export} was not written" if export is not None else ""
+        raise TracerecError(f"this window cannot be replayed{unwritten}: {outcome.reason}")
+    return _REPRODUCED if run and fails else 0
+
+
+def _require_torch(option: str) -> None:
+    try:
+        importlib.import_module("torch.fx")
+    except ImportError:
+        raise TracerecError(
+            f"{option} needs PyTorch; install it with `pip install torch` (a CPU build will do)"
+        ) from None
+
+
+def _refuse_to_overwrite(path: Path, first_line: str) -> None:
+    """Only an earlier export gives way: the name may be a trace's, or the training script's."""
+    if not os.path.isfile(path):
+        return
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(first_line))
+    except OSError as error:
+        raise TracerecError(
+            f"{path} cannot be read: {error.strerror}; choose another name"
+        ) from None
+    if start not in (b"", first_line.encode()):
+        raise TracerecError(f"{path} exists, and --export would overwrite it; choose another name")

@@ -1,0 +1,87 @@
+"""The operators that a trace may name. Any other is never looked up, let alone called."""
+
+import functools
+import keyword
+import re
+from typing import Any
+
+import torch
+
+# ATen's tensor arithmetic. Nothing here reads values, prints, opens a file or takes a storage.
+# A name also stands for its in-place, `_foreach_` and `_backward` forms.
+_POINTWISE = """
+abs acos acosh add addcdiv addcmul angle asin asinh atan atan2 atanh bitwise_and bitwise_left_shift
+bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil clamp clamp_max clamp_min complex
+conj_physical copysign cos cosh deg2rad digamma div eq erf erfc erfinv exp exp2 expm1 floor
+floor_divide fmax fmin fmod frac ge gt hypot isfinite isin isinf isnan isneginf isposinf le lerp
+lgamma log log10 log1p log2 logaddexp logical_and logical_not logical_or logical_xor logit lt
+masked_fill maximum minimum mul nan_to_num ne neg polar pow rad2deg reciprocal remainder round
+rsqrt rsub sgn sign signbit sin sinc sinh sqrt square sub tan tanh trunc where xlogy
+"""
+_LAYERS = """
+_adaptive_avg_pool2d _adaptive_avg_pool3d _batch_norm_no_update _batch_norm_with_update
+_convolution _cudnn_rnn _embedding_bag _embedding_bag_dense _embedding_bag_forward_only
+_fused_rms_norm _log_softmax _log_softmax_backward_data _native_batch_norm_legit
+_native_batch_norm_legit_no_training _prelu_kernel _safe_softmax _softmax _softmax_backward_data
+_thnn_fused_gru_cell _thnn_fused_lstm_cell _thnn_fused_lstm_cell_backward_impl
+_upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact2d _weight_norm_interface
+adaptive_avg_pool2d adaptive_max_pool2d adaptive_max_pool3d avg_pool2d avg_pool3d batch_norm celu
+col2im constant_pad_nd conv1d conv2d conv3d convolution cudnn_batch_norm dropout elu embedding
+embedding_dense gelu glu grid_sampler_2d grid_sampler_3d group_norm hardshrink hardsigmoid
+hardswish hardtanh im2col layer_norm leaky_relu linear log_sigmoid log_sigmoid_forward log_softmax
+max_pool2d max_pool2d_with_indices max_pool3d_with_indices mish mkldnn_rnn_layer native_batch_norm
+native_dropout native_group_norm native_layer_norm pixel_shuffle pixel_unshuffle reflection_pad1d
+reflection_pad2d reflection_pad3d relu replication_pad1d replication_pad2d replication_pad3d
+sigmoid silu softmax softplus softshrink threshold upsample_bicubic2d upsample_bilinear2d
+upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
+_scaled_dot_product_cudnn_attention _scaled_dot_product_efficient_attention
+_scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+binary_cross_entropy binary_cross_entropy_with_logits huber_loss mse_loss nll_loss nll_loss2d
+nll_loss2d_forward nll_loss_forward smooth_l1_loss soft_margin_loss
+"""
+_REDUCTIONS_AND_ALGEBRA = """
+_cdist _cdist_forward _euclidean_dist _fft_c2c _fft_c2r _fft_r2c _linalg_det _linalg_eigh
+_linalg_slogdet _linalg_solve_ex _linalg_svd _scaled_mm _trilinear addbmm addmm addmv addr all amax
+amin aminmax any argmax argmin baddbmm bmm bucketize count_nonzero cummax cummin cumprod cumsum dot
+kthvalue linalg_cholesky_ex linalg_cross linalg_eigvalsh linalg_inv_ex linalg_qr
+linalg_solve_triangular linalg_svdvals linalg_vector_norm logcumsumexp logsumexp matmul max mean
+median min mm mv nansum norm prod renorm searchsorted sort std std_mean sum topk trace var var_mean
+"""
+_SHAPES_AND_INDEXING = """
+_conj _index_put_impl _reshape_alias _to_copy _unsafe_index _unsafe_view alias as_strided cat clone
+contiguous copy detach diag_embed diagonal expand flatten flip gather index index_add index_copy
+index_fill index_put index_select lift_fresh masked_scatter narrow permute repeat reshape resize
+roll scatter scatter_add scatter_reduce select select_scatter slice slice_scatter split
+split_with_sizes squeeze stack t transpose tril triu unbind unfold unsafe_split unsqueeze view
+view_as_complex view_as_real
+"""
+_FACTORIES_AND_UPDATES = """
+_amp_foreach_non_finite_check_and_unscale _amp_update_scale _fused_adagrad _fused_adam _fused_adamw
+_fused_sgd arange bernoulli empty empty_like empty_strided exponential eye fill full full_like
+linspace multinomial new_empty new_empty_strided new_full new_ones new_zeros normal ones ones_like
+rand rand_like randint randint_like randn randn_like random randperm scalar_tensor uniform zero
+zeros zeros_like
+"""
+_FAMILIES = (_POINTWISE, _LAYERS, _REDUCTIONS_AND_ALGEBRA, _SHAPES_AND_INDEXING)
+_NAMES = frozenset(" ".join((*_FAMILIES, _FACTORIES_AND_UPDATES)).split())
+
+_FULL_NAME = re.compile(r"aten\.(\w+)\.([A-Za-z]\w*)", re.ASCII)
+
+
+@functools.lru_cache(4096)
+def resolve(full_name: str) -> Any | None:
+    """The overload called `aten.add.Tensor` or the like, if it is allowed and this torch has it."""
+    parts = _FULL_NAME.fullmatch(full_name)
+    if parts is None or not _is_listed(parts[1]) or keyword.iskeyword(parts[2]):
+        return None
+    packet = getattr(torch.ops.aten, parts[1], None)
+    if packet is None or parts[2] not in packet.overloads():
+        return None
+    overload = getattr(packet, parts[2])
+    # TorchScript has overloads of the same names for lists and strings, which use real memory.
+    return overload if torch._C._dispatch_has_kernel(overload.name()) else None
+
+
+def _is_listed(name: str) -> bool:
+    stem = name.removesuffix("_").removeprefix("_foreach_")
+    return stem in _NAMES or stem.removesuffix("_backward") in _NAMES

@@ -1,0 +1,132 @@
+"""Turns what a trace says of arguments and tensors into values that are safe to write as code.
+
+Only numbers pass as they are. A name is looked up, and what is found takes its place.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from ...traces import ops
+from ...traces.errors import TracerecError
+
+META = torch.device("meta")
+
+# Far beyond any device's memory, and far from overflowing a count of bytes.
+_MOST_ELEMENTS = 1 << 48
+_MOST_DIMENSIONS = 64
+
+# Each piece of a split is an object in real memory, even on meta.
+_MOST_PIECES = 100_000
+
+_CONSTANTS = {
+    str(value).removeprefix("torch."): value
+    for value in vars(torch).values()
+    if type(value) in (torch.dtype, torch.memory_format) or value is torch.strided
+}
+
+# The options that allowed ops take as text.
+_WORDS = frozenset(
+    "none tanh trunc floor sum prod mean amax amin add multiply left right "  # noqa: SIM905
+    "L U reduced complete r same valid".split()
+)
+
+
+class Unusable(Exception):
+    """The op cannot be called with its recorded arguments."""
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def is_differentiable(self) -> bool:
+        return self.dtype.is_floating_point or self.dtype.is_complex
+
+
+def layout_of(tensor: ops.Tensor) -> Layout:
+    """A sparse tensor or a wrapper becomes a dense one of its shape."""
+    shape, stride, dtype = tensor.shape, tensor.stride, _CONSTANTS.get(tensor.dtype)
+    if not isinstance(dtype, torch.dtype):
+        raise TracerecError(
+            f"the window has a tensor of dtype {tensor.dtype[:40]!r}, which this torch lacks; "
+            "install the version that `tracerec info` lists, or copy the trace again"
+        )
+    is_possible = len(shape) <= _MOST_DIMENSIONS and all(n >= 0 for n in (*shape, *stride))
+    extent = sum(size * step for size, step in zip(shape, stride, strict=False))
+    if not is_possible or max(extent, math.prod(n or 1 for n in shape)) > _MOST_ELEMENTS:
+        raise TracerecError(
+            "the window has a tensor of an impossible size, so the trace is damaged or forged; "
+            "record it again"
+        )
+    if len(stride) != len(shape):
+        stride = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return Layout(shape, stride, dtype)
+
+
+def bind(
+    overload: Any, event: ops.Op, tensor: Callable[[int], Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The op's arguments by its schema, with every device made meta."""
+    parameters = overload._schema.arguments
+    by_name = {parameter.name: parameter for parameter in parameters[len(event.arguments) :]}
+    if len(event.arguments) > len(parameters) or any(k not in by_name for k, _ in event.keywords):
+        raise Unusable
+    tensors: list[Any] = []
+
+    def convert(value: Any, nested: bool = False) -> Any:
+        match value:
+            case None | bool() | int() | float():
+                return value
+            case str() if value in _WORDS:
+                return value
+            case ("tensor", int(number)):
+                tensors.append(tensor(number))
+                return tensors[-1]
+            case ("list", *items) if not nested:
+                return [convert(item, nested=True) for item in items]
+            case ("complex", float(real), float(imaginary)) if math.isfinite(real + imaginary):
+                return complex(real, imaginary)
+            case ("torch", str(name)) if name in _CONSTANTS:
+                return _CONSTANTS[name]
+            case ("opaque", "Generator"):
+                return None
+        raise Unusable
+
+    def argument(parameter: Any, value: Any) -> Any:
+        if parameter.name == "device":
+            return META
+        if parameter.name == "pin_memory":
+            return False
+        # torch takes a plain number for any of these, without checking its range.
+        if parameter.name in ("dtype", "layout", "memory_format") and isinstance(value, int):
+            raise Unusable
+        return convert(value)
+
+    args = tuple(map(argument, parameters, event.arguments))
+    kwargs = {by_name[k].name: argument(by_name[k], value) for k, value in event.keywords}
+    if "device" in by_name:
+        kwargs["device"] = META
+    elif not tensors:  # it would compute on the CPU
+        raise Unusable
+    return args, kwargs
+
+
+def check_pieces(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Refuses to cut a tensor into absurdly many views."""
+    name = overload.overloadpacket.__name__
+    if name not in ("split", "unsafe_split", "unbind"):
+        return
+    given = dict(zip((a.name for a in overload._schema.arguments), args, strict=False)) | kwargs
+    whole, axis, size = given.get("self"), given.get("dim", 0), given.get("split_size", 1)
+    if not isinstance(whole, torch.Tensor) or not isinstance(axis, int):
+        raise Unusable
+    if isinstance(size, list) and len(size) == 1:
+        size = size[0]
+    is_counted = isinstance(size, int) and -whole.dim() <= axis < whole.dim()
+    if is_counted and whole.shape[axis] > _MOST_PIECES * max(size, 1):
+        raise Unusable
