@@ -102,11 +102,12 @@ class _Indices:
                 self._probe.guard(self.finish, loader, True)
                 raise
             current = self._passes.get(loader)
-            if current is not None and current.is_numeric and self._probe.is_on:
+            if current is not None and current.is_numeric:
                 # A sampler may fill the same list again.
                 current.waiting.append(batch[:] if type(batch) is list else batch)
                 if len(current.waiting) >= current.due:
                     self._probe.guard(self._digest, current)
+                    current.is_numeric &= self._probe.is_on
             return batch
 
         never_compile(watched, nor_callees=False)

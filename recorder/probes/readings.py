@@ -1,5 +1,6 @@
 """Reads a few elements of a tensor, without ever waiting for a device."""
 
+import ctypes
 import functools
 import math
 import zlib
@@ -27,9 +28,6 @@ _MOST_PENDING = 256
 _READABLE = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32)
 
 _no_dispatch = torch._C._DisableTorchDispatch
-_is_profiling = torch.autograd._profiler_enabled
-_is_tracing = torch._C._is_tracing
-_has_storage = torch._C._has_storage
 
 _Report = Callable[[int, list[float]], Record]  # from a ticket and the elements
 
@@ -63,12 +61,10 @@ class Readings:
         if PROBE in recorder.off:
             return
         try:
-            if not _is_plain_number(tensor):
+            if (value := host_float(tensor)) is None:
                 self._scalar(subject, tensor)
-                return
-            with _no_dispatch():
-                value = tensor.tolist()
-            recorder.ledger.emit(self._scalar_of(subject, 0, (value,)))
+            else:
+                recorder.ledger.emit(self._scalar_of(subject, 0, (value,)))
         except Exception as error:
             recorder.fail(PROBE, error)
 
@@ -94,8 +90,8 @@ class Readings:
             self._recorder.failures.device_failed
             or self.captures
             or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-            or _is_profiling()
-            or _is_tracing()
+            or torch.autograd._profiler_enabled()
+            or torch._C._is_tracing()
             or torch._C._are_functorch_transforms_active()
         )
 
@@ -147,11 +143,16 @@ def copy_to_host(flat: torch.Tensor) -> tuple[torch.Tensor, Any]:
     return host, copied
 
 
-def _is_plain_number(tensor: torch.Tensor) -> bool:
-    """A transform's tensors have no storage."""
-    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.dtype not in _READABLE:
-        return False
-    return not (tensor.ndim or _is_profiling() or _is_tracing()) and _has_storage(tensor)
+def host_float(tensor: torch.Tensor) -> float | None:
+    """Straight from memory: `item` and `tolist` run ops, at a cost that every step would pay."""
+    if type(tensor) is not torch.Tensor or tensor.dtype is not torch.float32 or not tensor.is_cpu:
+        return None
+    try:
+        # A storage that was freed, or never had memory, has the address 0.
+        address = 0 if tensor.ndim or tensor.storage_offset() else tensor.data_ptr()
+    except RuntimeError:  # a transform's wrapper, or sparse
+        return None
+    return ctypes.c_float.from_address(address).value if address else None
 
 
 def _part(tensor: torch.Tensor, elements: int) -> torch.Tensor | None:

@@ -73,7 +73,7 @@ def test_readings_that_arrive_late():
             return self.waits < 0
 
     readings = sys.modules["_tracerec.recorder.probes.readings"]
-    readings.on_device, readings._is_plain_number = lambda _: True, lambda _: False
+    readings.on_device, readings.host_float = lambda _: True, lambda _: None
     readings.copy_to_host = lambda flat: (flat.clone(), Event())
     model, optimizer = trainable(lambda model: torch.optim.SGD(model.parameters(), lr=1e-3))
     x, y = batch()
