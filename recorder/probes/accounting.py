@@ -11,9 +11,13 @@ from ...traces import events
 from . import holders, objects
 from .allocations import address_of
 from .job import Job
+from .ops import OpLog
 
 _LARGEST = 5
 _STATE_TENSORS = 8  # for one parameter
+
+# A dataset may be a list of a million tensors. Beyond so many, the smaller ones are only summed.
+_MOST_HELD = 20_000
 
 
 def weights(job: Job) -> Iterator[torch.Tensor]:
@@ -26,10 +30,7 @@ def weights(job: Job) -> Iterator[torch.Tensor]:
 
 
 def optimizer_state(job: Job) -> Iterator[torch.Tensor]:
-    for optimizer, _ in job.census.optimizers.items():
-        state = objects.attributes(optimizer).get("state")
-        for entry in list(state.values()) if isinstance(state, dict) else ():
-            yield from objects.tensors_in(entry, _STATE_TENSORS)
+    return (tensor for _, tensor in _state_by_owner(job))
 
 
 def record_use(job: Job) -> None:
@@ -55,6 +56,39 @@ def record_largest(job: Job) -> None:
                 has_graph=tensor.requires_grad and parameter is None,
             )
         )
+
+
+def record_held(job: Job, window: OpLog) -> None:
+    """The window then reports their frees, as it does for the storages that its ops touch."""
+    parameter_id = job.census.parameter_id
+    roles = {address_of(t): (events.STATE, parameter_id(p)) for p, t in _state_by_owner(job)}
+    roles |= {address_of(t): (events.WEIGHT, parameter_id(t)) for t in weights(job)}
+    tensors: dict[int, torch.Tensor] = {}
+    for tensor in holders.live_tensors():
+        address = address_of(tensor)
+        # A storage is best described by the tensor that covers most of it.
+        if address is not None and tensor.numel() >= tensors.get(address, tensor).numel():
+            tensors[address] = tensor
+    unfollowed: Counter[str] = Counter()
+    for place, address in enumerate(sorted(tensors, key=lambda a: -_size(tensors[a]))):
+        tensor = tensors[address]
+        size, device = _size(tensor), str(tensor.device)
+        # To follow a checkpoint's idle tensor would count as a use of it.
+        if place >= _MOST_HELD or address in job.allocations.idle:
+            unfollowed[device] += size
+        elif size:
+            storage, shape = window.storage_id(tensor), objects.shape_of(tensor)
+            role, parameter = roles.get(address, ("", None))
+            job.ledger.emit(events.Held(storage, size, device, shape, role, parameter))
+    for device, size in unfollowed.items():
+        job.ledger.emit(events.Held(None, size, device, (), "", None))
+
+
+def _state_by_owner(job: Job) -> Iterator[tuple[Any, torch.Tensor]]:
+    for optimizer, _ in job.census.optimizers.items():
+        state = objects.attributes(optimizer).get("state")
+        for owner, entry in list(state.items()) if isinstance(state, dict) else ():
+            yield from ((owner, tensor) for tensor in objects.tensors_in(entry, _STATE_TENSORS))
 
 
 def _size(tensor: torch.Tensor) -> int:

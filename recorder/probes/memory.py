@@ -38,6 +38,7 @@ class _Memory:
         job.ordinary_input = 0
         self._shapes_due = 0  # through this step
         self._shaped = (-1, 0)  # the step and stack of the last shapes
+        self._has_inventory = False
         self._survey = Survey(job)
         self.forget()
 
@@ -81,6 +82,14 @@ class _Memory:
             return
         self._shaped = (step, call.stack)
         self._job.ledger.emit(events.InputShapes(tuple(map(objects.shape_of, tensors))))
+
+    def take_inventory(self, *call: object) -> None:
+        """Once, as soon as the window that `--ops` asked for is open: it searches the heap."""
+        job, steps = self._job, self._job.recorder.settings.full_window
+        is_inside = steps is not None and steps[0] <= job.steps.step < steps[1]
+        if is_inside and job.window is not None and not self._has_inventory:
+            self._has_inventory = True
+            accounting.record_held(job, job.window)
 
     def post_mortem(self) -> None:
         """A search for the largest batch size runs out many times, and is not slowed for each."""
@@ -145,5 +154,8 @@ def install(job: Job, probe: Probe) -> None:
     job.forwarding.append((probe.name, memory.on_forward))
     recorder.failures.on_out_of_memory = lambda: recorder.attempt(probe.name, memory.post_mortem)
     probe.after_calls(memory.after_batch, events.Batch)
+    if recorder.settings.full_window:
+        job.forwarding.append((probe.name, memory.take_inventory))
+        probe.after_calls(memory.take_inventory)
     probe.at_exit(memory.at_exit)
     probe.at_fork(memory.forget)

@@ -1,8 +1,12 @@
 """Memory: how much is used, by what, and what keeps it."""
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from ..kinds import kind
+
+# What a `Held` storage is for, if that is known.
+WEIGHT: Final = "weight"  # a parameter or a buffer
+STATE: Final = "state"  # an optimizer's
 
 
 @kind(43)
@@ -89,3 +93,19 @@ class Released(NamedTuple):
     """The `Survivors` of this line have since been freed, while training went on."""
 
     stack: int
+
+
+@kind(143)
+class Held(NamedTuple):
+    """A storage that is alive as a full op window opens, whether or not any op will touch it.
+
+    `storage` is its id in the window, or None for a sum of those that are not followed. `role` is
+    `weight`, `state` or empty, and `parameter` is the one that it is or holds state for.
+    """
+
+    storage: int | None
+    size: int
+    device: str
+    shape: tuple[int, ...]
+    role: str
+    parameter: int | None

@@ -1,0 +1,86 @@
+import re
+from decimal import Decimal
+from pathlib import Path
+
+import click
+
+from ...analyzers.locations import Locator
+from ...replayer.observer import Observer
+from ...replayer.peak.assessment import Question, assess
+from ...replayer.peak.profile import LARGEST_BATCH
+from ...replayer.run import Run
+from ...traces.errors import TracerecError
+from ...traces.reader import Trace
+from .. import options, terminal
+from ..reports import memory_report
+
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(b|ib?)?|b)?", re.IGNORECASE | re.ASCII)
+
+
+@click.command()
+@options.traces
+@click.option("--batch-size", type=int, metavar="N", help="Predict the peak at this batch size.")
+@click.option(
+    "--capacity", metavar="SIZE", help="Find the largest batch that fits, as in 80GiB or 500MB."
+)
+@click.option(
+    "--recorded-batch-size",
+    type=int,
+    metavar="N",
+    help="The batch size that the run had. Default: read from the trace.",
+)
+@click.option("--rank", type=int, metavar="R", help="The rank to look at. Default: the lowest.")
+@click.option(
+    "--user-code",
+    multiple=True,
+    metavar="PACKAGE",
+    help="Count this installed package as your own code. May be repeated.",
+)
+@options.form
+def memory(
+    traces: tuple[Path, ...],
+    batch_size: int | None,
+    capacity: str | None,
+    recorded_batch_size: int | None,
+    rank: int | None,
+    user_code: tuple[str, ...],
+    form: str,
+) -> None:
+    """Show what made up the peak of memory, and what another batch size would need.
+
+    The peak counts live tensors. It is a lower bound unless the run was recorded with --ops.
+
+    \b
+      tracerec run --ops 1:3 -- python train.py
+      tracerec memory trace.zst
+      tracerec memory trace.zst --batch-size 256
+      tracerec memory trace.zst --capacity 80GiB --format json
+    """
+    _check_batch_size("--batch-size", batch_size)
+    _check_batch_size("--recorded-batch-size", recorded_batch_size)
+    limit = None if capacity is None else _bytes_in(capacity)
+    run = Run(Trace(traces))
+    for _ in run.replay(lambda state: Observer()):
+        pass
+    run.refuse_strangers()
+    assessment = assess(run, Question(rank, batch_size, limit, recorded_batch_size))
+    report = memory_report.MemoryReport(assessment, Locator(user_code), run)
+    terminal.write(report.as_json() if form == "json" else report.as_text())
+    for doubt in run.doubts():
+        terminal.tell(f"warning: {doubt}")
+    if run.losses():
+        terminal.tell("warning: the trace is incomplete; `tracerec info` says what is missing")
+
+
+def _check_batch_size(option: str, size: int | None) -> None:
+    if size is not None and not 1 <= size <= LARGEST_BATCH:
+        raise TracerecError(f"{option} {size} is no batch size; give 1 to {LARGEST_BATCH:,}")
+
+
+def _bytes_in(text: str) -> int:
+    """`GB` is decimal. `GiB` is binary, and so is a bare `G`, as it is for Slurm and Docker."""
+    match = _SIZE.fullmatch(text.strip())
+    if match is None or not Decimal(match[1]):
+        raise TracerecError(f"--capacity {text!r} is no size; write it as 80GiB, 500MB or in bytes")
+    base = 1000 if (match[3] or "").lower() == "b" else 1024
+    return int(Decimal(match[1]) * base ** " kmgt".index((match[2] or " ").lower()))

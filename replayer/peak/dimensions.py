@@ -1,0 +1,237 @@
+"""Which dimensions of an op's tensors are one and the same.
+
+Sizes cannot tell: a batch of 256 looks like a hidden size of 256. Views need no rule here, since
+strides say where a dimension went.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ...traces.ops import Tensor
+from .lifetimes import Operation
+
+
+class Dimension(NamedTuple):
+    tensor: Tensor
+    position: int
+
+    @property
+    def size(self) -> int:
+        return self.tensor.shape[self.position]
+
+
+class Link(NamedTuple):
+    """Where one of `sources` grows with the batch, so do `targets`."""
+
+    sources: list[Dimension]
+    targets: list[Dimension]
+
+
+# A letter for each dimension of each argument and result, from the left, as for `einsum`.
+_SIGNATURES = {
+    "mm": "ab,bc->ac",
+    "_int_mm": "ab,bc->ac",
+    "_scaled_mm": "ab,bc->ac",
+    "addmm": ",ab,bc->ac",
+    "_addmm_activation": ",ab,bc->ac",
+    "bmm": "nab,nbc->nac",
+    "baddbmm": ",nab,nbc->nac",
+    "mv": "ab,b->a",
+    "addmv": ",ab,b->a",
+    "convolution": "n->n",
+    "_convolution": "n->n",
+    "convolution_backward": "n,n->n",
+    "native_group_norm": "n->n,n,n",
+    "native_group_norm_backward": "n,n,n,n->n",
+    "embedding": ",abcd->abcd",
+    "embedding_dense_backward": "abcd,abcd->",
+    "_embedding_bag": ",i,n->n,i,n,n",
+    "nll_loss_forward": "n,n->n",
+    "nll_loss_backward": "n,nc,n->nc",
+    "nll_loss2d_forward": "n,n->n",
+    "nll_loss2d_backward": "n,n,n->n",
+    "_cdist_forward": "a,b->ab",
+    "im2col": "n->n",
+    "col2im": "n->n",
+    "mkldnn_rnn_layer": "tn,,,,,n,n->tn,n,n",
+    "mkldnn_rnn_layer_backward": "tn,,,,,n,n,tn,n,n,tn,n,n->tn,,,,,n,n",
+}
+
+# The argument that names the dimensions which one side has and the other lacks.
+_DROPPED_DIMENSIONS = {
+    **dict.fromkeys(("sum", "nansum", "mean", "prod", "logsumexp", "any", "all", "stack"), 1),
+    **dict.fromkeys(("max", "min", "amax", "amin", "argmax", "argmin", "median"), 1),
+    **dict.fromkeys(("var", "std", "var_mean", "std_mean"), 1),
+    **dict.fromkeys(("linalg_vector_norm", "norm", "select_backward"), 2),
+}
+
+# The first dimension of the result is as long as the data make it.
+_SELECTIONS = ("nonzero", "masked_select")
+_LENGTHENING = ("cat", "repeat", "repeat_interleave")
+_INDEXING = ("index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_")
+
+# They take lists of tensors that have nothing to do with each other.
+_UNRELATED = ("_foreach_", "_fused_adam", "_fused_sgd", "_amp_foreach_")
+
+# The result that is an opaque buffer for backward, and grows with the first.
+_WORKSPACES = {"mkldnn_rnn_layer": 3, "_cudnn_rnn": 3}
+
+
+def links(op: Operation) -> Iterator[Link]:
+    for group in _groups(op):
+        by_size = defaultdict(list)
+        for dimension in group:
+            by_size[dimension.size].append(dimension)
+        yield from (Link(same, same) for same in by_size.values() if len(same) > 1)
+    yield from _one_way(op)
+
+
+def known_batch_dimension(op: Operation) -> Dimension | None:
+    """Some ops say by their definition where the batch is."""
+    if not op.inputs or len(op.inputs[0].shape) < 3:
+        return None
+    if op.name == "convolution" or op.name.startswith("_scaled_dot_product"):
+        return Dimension(op.inputs[0], 0)
+    return Dimension(op.inputs[0], 1) if op.name in _WORKSPACES else None
+
+
+def _groups(op: Operation) -> Iterable[list[Dimension]]:
+    tensors = op.inputs + op.outputs
+    is_view = not op.event.writes and _shares_storage(op)
+    if is_view or op.name.startswith(_UNRELATED) or not op.inputs:
+        return ()
+    if op.name in _SIGNATURES:
+        return _by_signature(op, _SIGNATURES[op.name])
+    if op.name == "matmul" and len(op.inputs) == 2:
+        return _by_signature(op, _SIGNATURES["bmm"])  # whole only if both are three-dimensional
+    if op.name in _DROPPED_DIMENSIONS:
+        return _without(tensors, _argument(op, _DROPPED_DIMENSIONS[op.name], 0))
+    if op.name in _INDEXING:
+        return _indexed(op)
+    if op.name in ("index_select", "index_add", "index_add_", "index_copy", "index_copy_"):
+        return _selected(op)
+    if op.name.startswith("_scaled_dot_product"):
+        return [[Dimension(t, 0) for t in tensors if len(t.shape) >= 3]]
+    if len(op.outputs) == 1 and all(_broadcasts(t, op.outputs[0]) for t in op.inputs):
+        return _from_right(tensors)
+    # Norms, pooling, padding and the like. What has fewer dimensions is a weight or a statistic.
+    rank = max(len(tensor.shape) for tensor in tensors)
+    return _from_right([tensor for tensor in tensors if len(tensor.shape) == rank])
+
+
+def _one_way(op: Operation) -> Iterator[Link]:
+    if not op.outputs or not op.outputs[0].shape:
+        return
+    result = op.outputs[0]
+    if op.name in _LENGTHENING:
+        for group in _from_right([result, *op.inputs]):
+            yield Link(group[1:], group[:1])
+    elif op.name in _SELECTIONS or (op.name == "index" and _masks(op)):
+        sources = [d for tensor in _masks(op) or op.inputs for d in _all(tensor)]
+        yield Link(sources, [Dimension(result, 0)])
+    elif op.name in _WORKSPACES and len(op.outputs) > _WORKSPACES[op.name]:
+        yield Link(_all(result), _all(op.outputs[_WORKSPACES[op.name]]))
+
+
+def _by_signature(op: Operation, signature: str) -> Iterable[list[Dimension]]:
+    arguments, _, results = signature.partition("->")
+    given = [_tensor(op, argument) for argument in op.event.arguments]
+    named = [
+        *zip(arguments.split(","), given, strict=False),
+        *zip(results.split(","), _results(op), strict=False),
+    ]
+    groups = defaultdict(list)
+    for letters, tensor in named:
+        for letter, dimension in zip(letters, _all(tensor) if tensor else (), strict=False):
+            groups[letter].append(dimension)
+    return groups.values()
+
+
+def _results(op: Operation) -> list[Tensor | None]:
+    """A backward op leaves out the gradients that were not asked for, by its last argument."""
+    wanted = _items(op.event.arguments[-1]) if op.event.arguments else ()
+    if not wanted or not all(type(flag) is bool for flag in wanted):
+        return list(op.outputs)
+    outputs = iter(op.outputs)
+    return [next(outputs, None) if flag else None for flag in wanted]
+
+
+def _without(tensors: list[Tensor], dropped: Any) -> Iterable[list[Dimension]]:
+    rank = max(len(tensor.shape) for tensor in tensors)
+    gone = {d % rank for d in _items(dropped) or (dropped,) if type(d) is int and rank}
+    rows = [
+        [d for d in _all(tensor) if len(tensor.shape) < rank or d.position not in gone]
+        for tensor in tensors
+    ]
+    return map(list, zip(*rows, strict=False))
+
+
+def _indexed(op: Operation) -> Iterator[list[Dimension]]:
+    """`whole[:, indices]` is `part`: what an index returns, or what an `index_put` is given."""
+    whole, puts = op.inputs[0], "put" in op.name
+    indices = [_tensor(op, item) for item in _items(_argument(op, 1, None))]
+    part = _tensor(op, _argument(op, 2, None)) if puts else next(iter(op.outputs), None)
+    if puts:
+        yield from _from_right([whole, *op.outputs])
+    if part is None or _masks(op):
+        return
+    before = next((n for n, index in enumerate(indices) if index is not None), 0)
+    after = max(0, len(whole.shape) - len(indices))
+    yield from map(list, zip(_all(whole)[:before], _all(part), strict=False))
+    yield from map(list, zip(_all(whole)[::-1][:after], _all(part)[::-1], strict=False))
+    picked = _all(part)[before : len(part.shape) - after]
+    for index in filter(None, indices):
+        yield from map(list, zip(_all(index)[::-1], picked[::-1], strict=False))
+
+
+def _selected(op: Operation) -> Iterator[list[Dimension]]:
+    """The same along one dimension, as `index_select` and `index_add` do."""
+    along = _argument(op, 1, 0)
+    if len(op.inputs) < 2 or type(along) is not int:
+        return
+    whole, index, *rest = op.inputs
+    wholes, parts = ([whole, *op.outputs], rest) if rest else ([whole], op.outputs)
+    for position in range(len(whole.shape)):
+        of_whole, of_part = (
+            [Dimension(t, position) for t in side if position < len(t.shape)]
+            for side in (wholes, parts)
+        )
+        if position == along % len(whole.shape):
+            yield from (of_whole, of_part + _all(index))
+        else:
+            yield of_whole + of_part
+
+
+def _from_right(tensors: list[Tensor]) -> Iterator[list[Dimension]]:
+    for back in range(1, max((len(tensor.shape) for tensor in tensors), default=0) + 1):
+        yield [Dimension(t, len(t.shape) - back) for t in tensors if len(t.shape) >= back]
+
+
+def _broadcasts(tensor: Tensor, to: Tensor) -> bool:
+    pairs = zip(reversed(tensor.shape), reversed(to.shape), strict=False)
+    return len(tensor.shape) <= len(to.shape) and all(a in (1, b) for a, b in pairs)
+
+
+def _shares_storage(op: Operation) -> bool:
+    return bool(op.inputs and op.outputs) and op.outputs[0].storage == op.inputs[0].storage
+
+
+def _masks(op: Operation) -> list[Tensor]:
+    return [tensor for tensor in op.inputs[1:] if tensor.dtype == "bool"]
+
+
+def _all(tensor: Tensor) -> list[Dimension]:
+    return [Dimension(tensor, position) for position in range(len(tensor.shape))]
+
+
+def _argument(op: Operation, position: int, default: Any) -> Any:
+    return op.event.arguments[position] if position < len(op.event.arguments) else default
+
+
+def _items(argument: Any) -> tuple[Any, ...]:
+    return argument[1:] if type(argument) is tuple and argument[:1] == ("list",) else ()
+
+
+def _tensor(op: Operation, argument: Any) -> Tensor | None:
+    return next((tensor for tensor in op.inputs if argument == ("tensor", tensor.id)), None)
