@@ -115,7 +115,7 @@ class _Rehearsal:
             return stage.append(overload, args, kwargs, overload(*values, **keywords))
         except Exception as error:
             # An operator that also fails where the job's did not proves nothing by failing here.
-            is_credible = op.failure is not None and name not in self._tally.substituted
+            is_credible = name not in self._tally.substituted
             if is_credible and op.failure and outcome.is_same_op_failure(op.failure, error):
                 self._built.failing = stage.append(overload, args, kwargs)
                 return self._built.failing
@@ -177,7 +177,7 @@ class _Rehearsal:
         self._tally.backward_passes += 1
 
     def _blame(self, error: Exception) -> None:
-        """The job did not fail so. Meta lacks a kernel, or the job escaped one of autograd's checks.
+        """The job did not fail so: meta lacks a kernel, or the job escaped a check of autograd's.
 
         It can do that through `.data` or hooks on saved tensors, which a window does not show.
         """

@@ -1,6 +1,6 @@
 """What a replayed graph calls besides ATen. An exported script holds a copy of this file."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -34,8 +34,8 @@ def stand_in(
     """The recorded result of something that cannot run here, in its place in the graph."""
     with torch.enable_grad():
         sources = sources or [tensor((), (), torch.float32, requires_grad=True)]
-        result: torch.Tensor = StandIn.apply((shape, stride, dtype), *sources)
-    return result
+        apply: Callable[..., torch.Tensor] = StandIn.apply
+        return apply((shape, stride, dtype), *sources)
 
 
 def make_leaf(detached: torch.Tensor) -> torch.Tensor:

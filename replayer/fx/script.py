@@ -20,6 +20,11 @@ _HEAD = f'''{FIRST_LINE}
 It runs on meta tensors, so it needs no GPU and no data. With torch {{version}} it {{result}}.
 """
 '''
+_MAIN = """
+
+def main() -> None:
+    aten = torch.ops.aten
+"""
 _FOOT = """
 
 if __name__ == "__main__":
@@ -39,7 +44,7 @@ def render(module: fx.GraphModule, fails: bool) -> str:
         lines[-1] = f"{lines[-1].rstrip()}  # fails here\n"
     support = inspect.getsource(runtime).partition("\n")[2]
     head = _HEAD.format(version=torch.__version__, result=result)
-    return f"{head}{support}\n\ndef main() -> None:\n    aten = torch.ops.aten\n{''.join(lines)}{_FOOT}"
+    return "".join([head, support, _MAIN, *lines, _FOOT])
 
 
 def _statement(node: fx.Node) -> str:
