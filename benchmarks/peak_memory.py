@@ -26,8 +26,12 @@ from torch.utils.data import DataLoader, TensorDataset
 STEPS = 3
 FACTOR = 4
 
+Batches = Iterable[tuple[torch.Tensor, torch.Tensor]]
 
-def train(model: nn.Module, batches: Iterable, micro_batches: int = 1, autocast: bool = False):
+
+def train(
+    model: nn.Module, batches: Batches, micro_batches: int = 1, autocast: bool = False
+) -> None:
     optimizer = torch.optim.AdamW(model.parameters())
     for inputs, labels in batches:
         optimizer.zero_grad()
@@ -38,7 +42,7 @@ def train(model: nn.Module, batches: Iterable, micro_batches: int = 1, autocast:
         optimizer.step()
 
 
-def noise(batch: int, *shape: int):
+def noise(batch: int, *shape: int) -> Batches:
     return ((torch.randn(batch, *shape), torch.randint(10, (batch,))) for _ in range(STEPS))
 
 
@@ -52,7 +56,7 @@ def mlp(batch: int) -> None:
 
 
 def accumulation(batch: int) -> None:
-    train(perceptron(192), noise(batch, 192), micro_batches=4)
+    train(perceptron(192), noise(4 * batch, 192), micro_batches=4)
 
 
 def autocast(batch: int) -> None:
@@ -137,7 +141,7 @@ PROGRAMS: dict[str, tuple[Callable[[int], None], int, str]] = {
     "conv-square": (convolutional, 32, "Convolutional, batch = channels = height"),
     "gpt2-square": (lambda batch: gpt2(batch, 16, 16), 16, "GPT-2, batch = width = length"),
     "gpt2-single": (gpt2, 1, "GPT-2, one sample"),
-    "accumulation": (accumulation, 1024, "MLP, four micro-batches"),
+    "accumulation": (accumulation, 256, "MLP, four micro-batches a step"),
     "autocast": (autocast, 128, "MLP, autocast, batch = width"),
     "loader": (loader, 512, "MLP, DataLoader over tensors"),
     "checkpointing": (checkpointing, 32, "Checkpointed encoder, batch = width = length"),

@@ -97,7 +97,8 @@ class MemoryReport:
         yield f"peak: {bound}{words.size(self._profile.recorded_peak)} {where}"
         if scaling is not None:
             shape, position = list(scaling.source.tensor.shape), scaling.source.position
-            yield f"  batch size {scaling.batch_size:,}, along dimension {position} of the input {shape}"
+            along = f"along dimension {position} of the input {shape}"
+            yield f"  batch size {scaling.batch_size:,}, {along}"
         if question.batch_size is not None:
             size = words.size(self._peak.size)
             yield f"predicted peak at batch size {question.batch_size:,}: {bound}{size}"

@@ -175,9 +175,9 @@ def _fitted(axis: _Axis, target: Dimension) -> _Axis:
 
 
 def _count_apart(axes: set[_Axis]) -> int:
-    """Axes that overlap are one, seen in two ways."""
+    """Axes that overlap are one. Those of length one cannot be told apart, and count as one too."""
     count, end = 0, 0
-    for axis in sorted(axes):
+    for axis in sorted(axis for axis in axes if axis.extent > 1):
         count += axis.stride >= end
         end = max(end, axis.stride * axis.extent)
-    return count
+    return max(count, 1)
