@@ -1,1 +1,45 @@
-"""Folds a trace's events into the state of training at every moment. Private."""
+"""Folds a trace's events into the state of training at every moment. Only `__all__` is public."""
+
+from typing import TYPE_CHECKING
+
+from ..traces.exports import lazily
+
+__all__ = [
+    "CollectiveCall",
+    "Event",
+    "GradientSource",
+    "GroupState",
+    "LoaderState",
+    "MemoryState",
+    "ModelState",
+    "OptimizerState",
+    "ParameterState",
+    "Place",
+    "Snapshot",
+    "graph_module",
+    "iter_events",
+    "state_at",
+]
+
+if TYPE_CHECKING:
+    from .api import Event, iter_events, state_at
+    from .fx.public import graph_module
+    from .snapshot import (
+        CollectiveCall,
+        GradientSource,
+        GroupState,
+        LoaderState,
+        MemoryState,
+        ModelState,
+        OptimizerState,
+        ParameterState,
+        Place,
+        Snapshot,
+    )
+else:
+    __getattr__ = lazily(
+        __name__,
+        dict.fromkeys(__all__, ".snapshot")
+        | dict.fromkeys(("Event", "iter_events", "state_at"), ".api")
+        | {"graph_module": ".fx.public"},
+    )

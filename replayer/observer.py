@@ -28,6 +28,9 @@ class Observer:
     def on_update(self, update: Update) -> None:
         """An optimizer stepped, or a scaler skipped its step."""
 
+    def on_step_end(self, step: int) -> None:
+        """This step's update finished. After a gap, the next may be any later step."""
+
     def on_per_sample_reuse(self, reuse: PerSampleReuse) -> None:
         """A step of the innermost wrapper ended."""
 

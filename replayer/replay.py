@@ -62,11 +62,19 @@ class Replay:
         }
 
     def run(self, stream: Iterable[tuple[int, Record]]) -> None:
+        self.advance(readings.in_order(stream))
+        self.finish()
+
+    def advance(self, stretch: Iterable[tuple[int, Record]]) -> None:
+        """Take the next events, whose late readings are already back in order."""
         state, handlers = self._state, self._handlers
-        for state.time, event in readings.in_order(stream):
+        for state.time, event in stretch:
             state.order += 1
             if (handler := handlers.get(type(event))) is not None:
                 handler(event)
+
+    def finish(self) -> None:
+        state = self._state
         self._close_window("the end of the trace")
         state.data.close()
         state.ending.open_calls = state.calls.still_open()
@@ -143,7 +151,8 @@ class Replay:
     # State
 
     def _step_end(self, event: events.StepEnd) -> None:
-        self._state.step = event.step
+        ended, self._state.step = self._state.step, event.step
+        self._observer.on_step_end(ended)
 
     def _rank(self, event: events.Rank) -> None:
         self._state.rank, self._state.world_size = event

@@ -1,1 +1,18 @@
-"""The vocabulary of a trace, and its file. The format is public; these modules are not."""
+"""The vocabulary of a trace, and its file. The format and `__all__` are public, and no more."""
+
+from typing import TYPE_CHECKING
+
+from .exports import lazily
+
+__all__ = ["IncompleteTraceWarning", "Site", "Trace", "TracerecError", "open_trace"]
+
+if TYPE_CHECKING:
+    from .api import IncompleteTraceWarning, open_trace
+    from .definitions import Site
+    from .errors import TracerecError
+    from .reader import Trace
+else:
+    __getattr__ = lazily(
+        __name__,
+        dict.fromkeys(__all__, ".api") | {"Site": ".definitions", "TracerecError": ".errors"},
+    )

@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import click
+
+from ...analyzers.comparison import compare
+from ...analyzers.locations import Locator
+from ...traces.errors import TracerecError
+from ...traces.reader import Trace
+from .. import options, terminal
+from ..main import COULD_NOT
+from ..reports import diff_report
+
+_DIFFERENT = 1
+_WARNINGS_SHOWN = 5
+
+
+@click.command()
+@click.argument("good", type=click.Path(path_type=Path))
+@click.argument("bad", type=click.Path(path_type=Path))
+@click.option(
+    "--tolerance",
+    type=float,
+    default=0.0,
+    metavar="X",
+    help="Let losses and gradient norms differ by this fraction, and ignore weight digests.",
+)
+@click.option(
+    "--user-code",
+    multiple=True,
+    metavar="PACKAGE",
+    help="Count this installed package as your own code. May be repeated.",
+)
+@options.form
+def diff(good: Path, bad: Path, tolerance: float, user_code: tuple[str, ...], form: str) -> int:
+    """Find the first place where two runs part ways.
+
+    Each run is a trace, or a folder of them. Exits 0 if they match, 1 if they do not, and 2 if
+    they could not be compared to the end.
+
+    \b
+      tracerec diff good.zst bad.zst
+      tracerec diff monday/ tuesday/ --tolerance 1e-4
+    """
+    if not 0 <= tolerance < 1:
+        raise TracerecError(f"--tolerance is {tolerance}; give a fraction below 1, such as 1e-4")
+    comparison = compare(Trace([good]), Trace([bad]), Locator(user_code), tolerance)
+    terminal.write((diff_report.as_json if form == "json" else diff_report.as_text)(comparison))
+    for loss in comparison.losses[:_WARNINGS_SHOWN]:
+        terminal.tell(f"warning: {loss}")
+    if comparison.difference is not None:
+        return _DIFFERENT
+    return COULD_NOT if comparison.losses else 0

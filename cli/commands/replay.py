@@ -1,0 +1,86 @@
+from pathlib import Path
+
+import click
+
+from ...analyzers.inspection import inspect
+from ...analyzers.locations import Locator
+from ...traces.errors import TracerecError
+from ...traces.reader import Trace
+from .. import options, terminal
+from ..reports import replay_json, replay_text
+
+_WARNINGS_SHOWN = 5
+
+
+@click.command()
+@options.traces
+@click.option(
+    "--step",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Show this step's calls, and the state after its update.",
+)
+@click.option(
+    "--rank",
+    type=click.IntRange(min=0),
+    metavar="R",
+    help="Show this rank and its state. Default for a state: the lowest.",
+)
+@click.option("--parameter", metavar="NAME", help="Show this parameter, or those of this module.")
+@click.option(
+    "--user-code",
+    multiple=True,
+    metavar="PACKAGE",
+    help="Count this installed package as your own code. May be repeated.",
+)
+@click.option(
+    "--execute",
+    "run",
+    is_flag=True,
+    help="Run an op window again on meta tensors, by default the failing one. Needs torch.",
+)
+@click.option(
+    "--export",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Write that window as a script that needs only torch.",
+)
+@options.form
+def replay(
+    traces: tuple[Path, ...],
+    step: int | None,
+    rank: int | None,
+    parameter: str | None,
+    user_code: tuple[str, ...],
+    run: bool,
+    export: Path | None,
+    form: str,
+) -> int:
+    """Step through a recorded run, or run part of it again.
+
+    Prints the calls of each step with their source lines, and folds what repeats. --execute exits 0
+    if the window ran clean, 1 if a failure reproduced, and 2 if it cannot be replayed.
+
+    \b
+      tracerec replay trace.zst
+      tracerec replay trace.zst --step 120 --rank 1
+      tracerec replay trace.zst --parameter head.weight
+      tracerec replay trace.zst --execute --export repro.py
+    """
+    if run or export is not None:
+        if parameter is not None or user_code:
+            raise TracerecError(
+                "--parameter and --user-code apply to the timeline, not to --execute or --export; "
+                "leave them out"
+            )
+        from .execute import execute
+
+        return execute(traces, rank=rank, step=step, form=form, export=export, run=run)
+
+    inspection = inspect(Trace(traces), Locator(user_code), rank, step, parameter)
+    terminal.write((replay_json if form == "json" else replay_text).render(inspection))
+    for doubt in inspection.doubts:
+        terminal.tell(f"warning: {doubt}")
+    for loss in inspection.losses[:_WARNINGS_SHOWN]:
+        terminal.tell(f"warning: the trace is incomplete: {loss}")
+    return 0

@@ -1,0 +1,72 @@
+"""What `tracerec diff` prints. Keys may be added to its JSON; none is ever removed."""
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from ...analyzers import words
+from ...analyzers.comparison import Comparison, Difference, Side
+from ..terminal import printable
+from .replay_json import location
+
+SCHEMA_VERSION = 1
+
+
+def as_json(comparison: Comparison) -> str:
+    difference = comparison.difference
+    document = {
+        "schema_version": SCHEMA_VERSION,
+        "match": difference is None and not comparison.losses,
+        "difference": _difference(difference) if difference else None,
+        "settings": [setting._asdict() for setting in comparison.settings],
+        "complete": not comparison.losses,
+        "warnings": comparison.losses,
+    }
+    return json.dumps(document, indent=2) + "\n"
+
+
+def as_text(comparison: Comparison) -> str:
+    if comparison.difference is not None:
+        lines = list(_parting(comparison.difference, comparison.ranks))
+    else:
+        verdict = "No difference in the intact part" if comparison.losses else "The runs match"
+        extent = words.plural(comparison.steps, "step"), words.plural(comparison.ranks, "rank")
+        lines = [f"{verdict}: {extent[0]} on {extent[1]}."]
+    if comparison.settings:
+        lines += ["", "versions and settings that differ (good -> bad):"]
+        width = max(len(setting.name) for setting in comparison.settings)
+        lines += [
+            f"  {name:{width}}  {good or '(none)'} -> {bad or '(none)'}"
+            for name, good, bad in comparison.settings
+        ]
+    return "".join(f"{printable(line)}\n" for line in lines)
+
+
+def _parting(difference: Difference, ranks: int) -> Iterator[str]:
+    where = f", {words.ranks(difference.ranks)}" if ranks > 1 and difference.ranks else ""
+    yield f"step {difference.step}{where}: {difference.message}"
+    sides = {"both": difference.after, "good": difference.good, "bad": difference.bad}
+    for label, side in sides.items():
+        if side is not None:
+            yield f"  {label + ':':5} {side.what}"
+            if site := side.site:
+                yield f"        {site.file}:{site.line}  {site.source.strip()}".rstrip()
+    if difference.note is not None:
+        yield f"  note: {difference.note}"
+
+
+def _difference(difference: Difference) -> dict[str, Any]:
+    return {
+        "kind": difference.kind.value,
+        "message": difference.message,
+        "step": difference.step,
+        "ranks": difference.ranks,
+        "good": _side(difference.good),
+        "bad": _side(difference.bad),
+        "after": _side(difference.after) if difference.after else None,
+        "note": difference.note,
+    }
+
+
+def _side(side: Side) -> dict[str, Any]:
+    return {"what": side.what, "location": location(side.site)}

@@ -1,0 +1,77 @@
+"""Reading a trace's events and state from Python."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..traces import events
+from ..traces.api import IncompleteTraceWarning
+from ..traces.definitions import Site
+from ..traces.reader import Trace
+from . import readings
+from .catalog import Catalog
+from .observer import Observer
+from .playback import Trainer, Trainers
+from .seeking import seek
+from .snapshot import Snapshot
+
+
+@dataclass(frozen=True)
+class Event:
+    """One record of the trace format: its `kind`, such as "Backward", and its `fields` by name.
+
+    `time` is in seconds since the Unix epoch, by the rank's own clock. `stack` is innermost first,
+    and empty for a kind that has none.
+    """
+
+    rank: int
+    step: int
+    time: float
+    kind: str
+    fields: dict[str, Any]
+    stack: tuple[Site, ...]
+
+
+def iter_events(trace: Trace, *, rank: int | None = None) -> Iterator[Event]:
+    """The events of one rank, or of each rank in turn, in order and in bounded memory.
+
+    A value that a device delivered late stands where it was asked for.
+    """
+    trainers = Trainers(trace)
+    chosen = trainers.all if rank is None else trainers.of(rank)
+
+    def generate() -> Iterator[Event]:
+        for trainer in chosen:
+            yield from _events(trainer)
+        _warn(trainers)
+
+    return generate()  # so that a wrong rank raises here, and not at the first event
+
+
+def state_at(trace: Trace, step: int | None = None, *, rank: int | None = None) -> Snapshot:
+    """The state just after a step's update. By default, as the events of the lowest rank end.
+
+    Each call replays the rank from its start. Raises `TracerecError` for a step or a rank that the
+    trace does not hold.
+    """
+    trainers = Trainers(trace)
+    snapshot, _ = seek(trainers.of(rank), step, lambda state: Observer())
+    _warn(trainers)
+    return snapshot
+
+
+def _events(trainer: Trainer) -> Iterator[Event]:
+    catalog, step = Catalog(trainer.stream.definitions()), 0
+    record: Any
+    for time, record in readings.in_order(trainer.stream.events()):
+        fields = record._asdict()
+        stack = catalog.stack(fields.pop("stack", 0))
+        yield Event(trainer.rank, step, time / 1e6, type(record).__name__, fields, stack)
+        if isinstance(record, events.StepEnd):
+            step = record.step
+
+
+def _warn(trainers: Trainers) -> None:
+    if losses := trainers.losses():
+        warnings.warn(f"the trace is incomplete: {losses[0]}", IncompleteTraceWarning, stacklevel=3)

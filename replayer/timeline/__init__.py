@@ -1,0 +1,1 @@
+"""A process's calls, step by step, with whatever repeats folded. Private."""

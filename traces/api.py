@@ -1,0 +1,18 @@
+"""Opening a trace from Python."""
+
+import os
+from pathlib import Path
+
+from .reader import Trace
+
+
+class IncompleteTraceWarning(UserWarning):
+    """Part of a trace is damaged, dropped or not yet written. The result covers the rest."""
+
+
+def open_trace(path: str | os.PathLike[str], *others: str | os.PathLike[str]) -> Trace:
+    """Open trace files, or folders of them, as one run. Nothing is unpacked until it is needed.
+
+    Raises `TracerecError` if one is missing, is no trace, or is of a newer format.
+    """
+    return Trace([Path(each) for each in (path, *others)])
