@@ -69,11 +69,12 @@ def loader(batch: int) -> None:
     train(perceptron(192), (pair for _, pair in zip(range(STEPS), batches, strict=False)))
 
 
-def convolutional(batch: int) -> None:
-    def block(inputs: int, outputs: int) -> list[nn.Module]:
-        return [nn.Conv2d(inputs, outputs, 3, padding=1), nn.BatchNorm2d(outputs), nn.ReLU()]
+def convolutional(batch: int, strided: bool = False) -> None:
+    def block(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, stride, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
 
-    body = [*block(3, 16), *block(16, 32), nn.MaxPool2d(2), *block(32, 64)]
+    middle = block(16, 32, stride=2) if strided else [*block(16, 32), nn.MaxPool2d(2)]
+    body = [*block(3, 16), *middle, *block(32, 64)]
     model = nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
     train(model, noise(batch, 3, 32, 32))
 
@@ -139,6 +140,7 @@ PROGRAMS: dict[str, tuple[Callable[[int], None], int, str]] = {
     "gpt2": (gpt2, 4, "GPT-2"),
     "mlp-square": (mlp, 384, "MLP, batch = width"),
     "conv-square": (convolutional, 32, "Convolutional, batch = channels = height"),
+    "conv-strided": (lambda batch: convolutional(batch, True), 8, "Convolutional, strided"),
     "gpt2-square": (lambda batch: gpt2(batch, 16, 16), 16, "GPT-2, batch = width = length"),
     "gpt2-single": (gpt2, 1, "GPT-2, one sample"),
     "accumulation": (accumulation, 256, "MLP, four micro-batches a step"),

@@ -25,7 +25,7 @@ _NO_MODULE = "(no submodule)"
 _SAMPLED = {HOST: "resident", CUDA: "allocated on CUDA"}
 
 _NOT_COUNTED = (
-    "scratch space inside an op, such as cuDNN's and oneDNN's workspaces",
+    "scratch space inside an op, such as cuDNN's workspaces, except where shown as estimated",
     "the allocator's rounding, cache and fragmentation",
     "the CUDA context, communication buffers, and all else that is no tensor",
     "steps outside the window, which may have longer inputs or leak",

@@ -98,15 +98,15 @@ def known_batch_dimension(op: Operation) -> Dimension | None:
 
 def _groups(op: Operation) -> Iterable[list[Dimension]]:
     tensors = op.inputs + op.outputs
-    is_view = not op.event.writes and _shares_storage(op)
+    is_view = len({tensor.storage for tensor in tensors}) == 1  # `transpose_` counts too
     if is_view or op.name.startswith(_UNRELATED) or not op.inputs:
         return ()
     if op.name in _SIGNATURES:
         return _by_signature(op, _SIGNATURES[op.name])
     if op.name == "matmul" and len(op.inputs) == 2:
         return _by_signature(op, _SIGNATURES["bmm"])  # whole only if both are three-dimensional
-    if op.name in _DROPPED_DIMENSIONS:
-        return _without(tensors, _argument(op, _DROPPED_DIMENSIONS[op.name], 0))
+    if (position := _DROPPED_DIMENSIONS.get(op.name)) is not None:
+        return _without(tensors, op.items(position) or (op.argument(position, 0),))
     if op.name in _INDEXING:
         return _indexed(op)
     if op.name in ("index_select", "index_add", "index_add_", "index_copy", "index_copy_"):
@@ -150,16 +150,16 @@ def _by_signature(op: Operation, signature: str) -> Iterable[list[Dimension]]:
 
 def _results(op: Operation) -> list[Tensor | None]:
     """A backward op leaves out the gradients that were not asked for, by its last argument."""
-    wanted = _items(op.event.arguments[-1]) if op.event.arguments else ()
+    wanted = op.items(-1)
     if not wanted or not all(type(flag) is bool for flag in wanted):
         return list(op.outputs)
     outputs = iter(op.outputs)
     return [next(outputs, None) if flag else None for flag in wanted]
 
 
-def _without(tensors: list[Tensor], dropped: Any) -> Iterable[list[Dimension]]:
+def _without(tensors: list[Tensor], dropped: tuple[Any, ...]) -> Iterable[list[Dimension]]:
     rank = max(len(tensor.shape) for tensor in tensors)
-    gone = {d % rank for d in _items(dropped) or (dropped,) if type(d) is int and rank}
+    gone = {d % rank for d in dropped if type(d) is int and rank}
     rows = [
         [d for d in _all(tensor) if len(tensor.shape) < rank or d.position not in gone]
         for tensor in tensors
@@ -170,8 +170,8 @@ def _without(tensors: list[Tensor], dropped: Any) -> Iterable[list[Dimension]]:
 def _indexed(op: Operation) -> Iterator[list[Dimension]]:
     """`whole[:, indices]` is `part`: what an index returns, or what an `index_put` is given."""
     whole, puts = op.inputs[0], "put" in op.name
-    indices = [_tensor(op, item) for item in _items(_argument(op, 1, None))]
-    part = _tensor(op, _argument(op, 2, None)) if puts else next(iter(op.outputs), None)
+    indices = [_tensor(op, item) for item in op.items(1)]
+    part = _tensor(op, op.argument(2)) if puts else next(iter(op.outputs), None)
     if puts:
         yield from _from_right([whole, *op.outputs])
     if part is None or _masks(op):
@@ -187,7 +187,7 @@ def _indexed(op: Operation) -> Iterator[list[Dimension]]:
 
 def _selected(op: Operation) -> Iterator[list[Dimension]]:
     """The same along one dimension, as `index_select` and `index_add` do."""
-    along = _argument(op, 1, 0)
+    along = op.argument(1)
     if len(op.inputs) < 2 or type(along) is not int:
         return
     whole, index, *rest = op.inputs
@@ -213,24 +213,12 @@ def _broadcasts(tensor: Tensor, to: Tensor) -> bool:
     return len(tensor.shape) <= len(to.shape) and all(a in (1, b) for a, b in pairs)
 
 
-def _shares_storage(op: Operation) -> bool:
-    return bool(op.inputs and op.outputs) and op.outputs[0].storage == op.inputs[0].storage
-
-
 def _masks(op: Operation) -> list[Tensor]:
     return [tensor for tensor in op.inputs[1:] if tensor.dtype == "bool"]
 
 
 def _all(tensor: Tensor) -> list[Dimension]:
     return [Dimension(tensor, position) for position in range(len(tensor.shape))]
-
-
-def _argument(op: Operation, position: int, default: Any) -> Any:
-    return op.event.arguments[position] if position < len(op.event.arguments) else default
-
-
-def _items(argument: Any) -> tuple[Any, ...]:
-    return argument[1:] if type(argument) is tuple and argument[:1] == ("list",) else ()
 
 
 def _tensor(op: Operation, argument: Any) -> Tensor | None:

@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...traces import ops
 from ..catalog import Stack
@@ -17,6 +17,7 @@ class Category(enum.Enum):
     ACTIVATIONS = "activations"
     BACKWARD = "backward temporaries"
     OPTIMIZER = "optimizer temporaries"
+    SCRATCH = "convolution scratch (estimated)"
     INPUTS = "inputs"
     OTHER = "other"
 
@@ -58,6 +59,15 @@ class Operation:
     tick: int  # at which its outputs exist
     inputs: list[ops.Tensor]
     outputs: list[ops.Tensor] = field(default_factory=list)
+
+    def argument(self, position: int, default: Any = None) -> Any:
+        arguments = self.event.arguments
+        return arguments[position] if -len(arguments) <= position < len(arguments) else default
+
+    def items(self, position: int) -> tuple[Any, ...]:
+        """Of the argument there, if it is a list."""
+        argument = self.argument(position)
+        return argument[1:] if type(argument) is tuple and argument[:1] == ("list",) else ()
 
 
 class Stage(NamedTuple):

@@ -6,7 +6,8 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from .batch import Scaling, find_scaling
-from .lifetimes import Block, Lifetimes, Operation, Stage
+from .lifetimes import Block, Category, Lifetimes, Operation, Stage
+from .scratch import scratch_bytes, takes_scratch
 
 # The search for the largest batch stops here, so that it ends even if nothing grows.
 LARGEST_BATCH = 1 << 40
@@ -27,8 +28,12 @@ class Profile:
     def __init__(self, window: Lifetimes, stated_batch_size: int | None = None) -> None:
         self.window = window
         self._stated = stated_batch_size
+        # An estimate has no place in a default window's lower bound.
+        self._scratch = {
+            _scratch_of(op): op for op in window.operations if window.full and takes_scratch(op)
+        }
         by_device: dict[str, list[Block]] = defaultdict(list)
-        for block in window.blocks:
+        for block in (*window.blocks, *self._scratch):
             if block.device != "meta" and block.size > 0:
                 by_device[block.device].append(block)
         peaks = {device: max(self._live(blocks)) for device, blocks in by_device.items()}
@@ -39,6 +44,11 @@ class Profile:
     @cached_property
     def scaling(self) -> Scaling | None:
         return find_scaling(self.window, self._stated)
+
+    @cached_property
+    def _growing(self) -> set[int | None]:
+        powers = self.scaling.powers if self.scaling else {}
+        return {block.storage for block, power in powers.items() if power}
 
     def curve(self, batch_size: int | None = None) -> list[int]:
         """By tick."""
@@ -70,14 +80,23 @@ class Profile:
     def _size(self, block: Block, batch_size: int | None) -> int:
         if batch_size is None or self.scaling is None:
             return block.size
+        if (op := self._scratch.get(block)) is not None:
+            grows = op.inputs[0].storage in self._growing
+            return scratch_bytes(op, batch_size / self.scaling.batch_size if grows else 1)
         power = self.scaling.powers.get(block, 0)
         return int(block.size * batch_size**power // self.scaling.batch_size**power)
 
     def _live(self, blocks: list[Block], batch_size: int | None = None) -> list[int]:
-        changes = [0] * (self.window.ticks + 1)
+        changes = [0] * (self.window.ticks + 2)  # scratch dies after its op
         for block in blocks:
             size = self._size(block, batch_size)
             changes[block.born] += size
             if block.died is not None:
                 changes[block.died] -= size
         return list(accumulate(changes))
+
+
+def _scratch_of(op: Operation) -> Block:
+    block = Block(None, scratch_bytes(op), "cpu", (), Category.SCRATCH, op.tick, op.tick + 1)
+    block.module, block.stack = op.event.module, op.stack
+    return block

@@ -66,7 +66,7 @@ class _Window:
         self._unplaced: list[Block] = []  # described, and not yet read or returned by an op
         self._unseen_gradients: list[Block] = []
         self._met_late: list[Block] = []  # first read by a backward or an optimizer
-        self._in_step: list[Block] = []
+        self._in_step: dict[Block, Block | None] = {}  # to what each was made from
         self._forwards = 0
         self._loaded: tuple[int, int] | None = None  # the tick and stack of the last batch
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -93,6 +93,7 @@ class _Window:
         found = self._found
         found.closed_by, found.compiled = reason, compiled
         self._place_gradients()
+        self._settle_step()
         for block in self._met_late:
             # Optimizer state and DDP's buckets were there all along.
             if block.died is None and block.category is not Category.GRADIENTS:
@@ -179,6 +180,7 @@ class _Window:
         for block in self._take_unplaced():
             self._place_unseen(block, op)
         if phase in (_FORWARD, _LOOP):
+            self._settle_step()
             for held in filter(None, map(self._block_of, op.inputs)):
                 if held.category is Category.OTHER:
                     held.category, held.stack = Category.INPUTS, op.stack
@@ -210,8 +212,7 @@ class _Window:
                 block.category = Category.BACKWARD
             elif op.phase == _OPTIMIZER:
                 block.category = Category.OPTIMIZER
-                block.parameter = op.inputs[0].parameter if len(op.inputs) == 1 else None
-                self._in_step.append(block)
+                self._in_step[block] = self._block_of(op.inputs[0]) if len(op.inputs) == 1 else None
             elif op.phase == _FORWARD or any(standing for _, standing in op.event.inputs):
                 block.category = Category.ACTIVATIONS
             else:
@@ -262,8 +263,11 @@ class _Window:
     def _end_step(self, event: events.StepEnd) -> None:
         self._step = event.step
         self._found.updates += 1
-        # A step's last temporaries are reported freed only later, but belong to no parameter.
-        for block in self._in_step:
-            if block.died is None and block.parameter is not None:
+
+    def _settle_step(self) -> None:
+        """What an optimizer made and has not freed by now is its state."""
+        for block, origin in self._in_step.items():
+            if block.died is None and not self._found.failed:
                 block.category = Category.OPTIMIZER_STATE
+                block.parameter = origin.parameter if origin else None
         self._in_step.clear()

@@ -20,6 +20,10 @@ from tracerec.traces.reader import Trace
 # Every width, length and class count below is this too, so that sizes say nothing.
 SIZE = 32
 
+on_x86 = pytest.mark.skipif(
+    not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="other kernels"
+)
+
 
 def sized(program):
     """Runs it at the batch size in the file `batch`. If `measure` exists, prints its real peak."""
@@ -28,7 +32,8 @@ def sized(program):
     def launch():
         batch = int(Path("batch").read_text())
         if not Path("measure").exists():
-            return program(batch)
+            program(batch)
+            return
         with torch.autograd.profiler.profile(profile_memory=True) as profile:
             program(batch)
         changes = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
@@ -101,6 +106,25 @@ def convolutions(batch):
     train(model, noise(batch, batch, SIZE, 8, 8))
 
 
+@sized
+def strided_convolutions(batch):
+    """Its peak is inside a kernel."""
+    body = [nn.Conv2d(3, SIZE, 3), nn.BatchNorm2d(SIZE), nn.ReLU(), nn.Conv2d(SIZE, SIZE, 3, 2)]
+    train(
+        nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten()), noise(batch, batch, 3, 16, 16)
+    )
+
+
+class Recurrent(nn.GRU):
+    def forward(self, x):
+        return super().forward(x)[0][:, -1]
+
+
+@sized
+def recurrence(batch):
+    train(Recurrent(SIZE, SIZE, batch_first=True), noise(batch, batch, SIZE, SIZE))
+
+
 class Encoder(nn.Module):
     def __init__(self, batch_first):
         super().__init__()
@@ -133,7 +157,7 @@ def pairwise_loss_without_modules(batch):
 
 @sized
 def idle_tensors(batch):
-    """No op reads the teacher, or the last step's output, which is alive during the next forward."""
+    """No op reads the teacher, or the last step's output, which lasts through this forward."""
     model, teacher = perceptron(), perceptron()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for _ in range(2):
@@ -178,7 +202,9 @@ def assessed(recorded, **question):
         (slices_of_a_dataset, SIZE),
         (draws_from_a_dataset, SIZE),
         (loader, SIZE),
-        (convolutions, SIZE),
+        pytest.param(convolutions, SIZE, marks=on_x86),
+        pytest.param(strided_convolutions, SIZE, marks=on_x86),
+        (recurrence, SIZE),
         (attention, SIZE),
         (attention, 1),
         (attention_with_time_first, SIZE),

@@ -35,7 +35,8 @@ def report(folder, *arguments):
 
 def test_each_breakdown_adds_up_to_the_peak(folder):
     found = report(folder, "--batch-size", 1000)
-    assert found["predicted"] and found["peak_bytes"] > found["recorded_peak_bytes"]
+    assert found["predicted"]
+    assert found["peak_bytes"] > found["recorded_peak_bytes"]
     assert sum(found["by_category"].values()) == found["peak_bytes"] == max(found["window_bytes"])
     for rows in (found["by_module"], found["by_line"]):
         assert sum(row["bytes"] for row in rows) == found["peak_bytes"]
