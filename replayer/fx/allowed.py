@@ -79,7 +79,12 @@ def resolve(full_name: str) -> Any | None:
         return None
     overload = getattr(packet, parts[2])
     # TorchScript has overloads of the same names for lists and strings, which use real memory.
-    return overload if torch._C._dispatch_has_kernel(overload.name()) else None
+    if not torch._C._dispatch_has_kernel(overload.name()):
+        return None
+    # A composite backward reaches a window as its parts. Whole, it may loop over a dimension.
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
+    is_composite = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
+    return None if is_composite and parts[1].endswith("_backward") else overload
 
 
 def _is_listed(name: str) -> bool:

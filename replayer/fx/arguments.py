@@ -109,6 +109,10 @@ def bind(
 
     args = tuple(map(argument, parameters, event.arguments))
     kwargs = {by_name[k].name: argument(by_name[k], value) for k, value in event.keywords}
+    # Not every foreach kernel checks that its lists are of one length before it indexes them.
+    lengths = {len(value) for value in (*args, *kwargs.values()) if isinstance(value, list)}
+    if overload.__name__.startswith("_foreach_") and len(lengths) > 1:
+        raise Unusable
     if "device" in by_name:
         kwargs["device"] = META
     elif not tensors:  # it would compute on the CPU

@@ -1,5 +1,6 @@
 """Chooses the op window to re-execute."""
 
+import re
 from dataclasses import dataclass, field
 
 from ...traces import definitions, events
@@ -17,7 +18,9 @@ Action = Op | BackwardPass
 
 # These mark time or answer a question about a tensor, and compute nothing.
 _BOOKKEEPING = ("profiler", "prim")
-_COLLECTIVES = ("c10d", "_c10d_functional")
+
+# How a backward fails when the reduction inside it does.
+_FROM_A_BACKEND = re.compile(r"/gloo/|NCCL|Connection (closed|reset) by peer")
 
 
 @dataclass(eq=False)
@@ -54,6 +57,12 @@ def failure_of(action: Action) -> Failure | None:
     return action.failure if isinstance(action, Op) else action.call.failure
 
 
+def involves_peers(failure: Failure) -> bool:
+    call = failure.raised_in
+    in_collective = call is not None and isinstance(call.event, events.Collective)
+    return in_collective or _FROM_A_BACKEND.search(failure.message) is not None
+
+
 def how_to_record(step: int) -> str:
     return f"record again with `tracerec run --ops {step}:{step + 1}`"
 
@@ -73,8 +82,11 @@ def choose(trace: Trace, rank: int | None = None, step: int | None = None) -> Ex
         held = ", ".join(map(str, run.ranks)) or "none"
         raise TracerecError(f"the trace has no rank {rank}; its ranks are: {held}")
     asked = [p for p in run.processes if p.rank is not None and rank in (None, p.rank)]
-    if step is None and not (found and found[0].failure):
+    seen = found[0].failure if found else None
+    if step is None and seen is None:
         _refuse_unseen_failure(asked)
+    elif step is None and seen is not None and involves_peers(seen):
+        _refuse_unseen_failure([p for p in asked if (f := _fatal(p)) and not involves_peers(f)])
     if not found:
         raise TracerecError(_why_none(asked, step))
     excerpt = found[0]
@@ -140,14 +152,10 @@ def _fatal(process: Process) -> Failure | None:
 
 def _preference(excerpt: Excerpt) -> tuple[int, ...]:
     """A collective fails when a peer does, so any other failure is nearer the cause."""
-    failing = excerpt.failing
-    follows_peer = isinstance(failing, Op) and failing.namespace in _COLLECTIVES
-    if excerpt.failure is not None and excerpt.failure.raised_in is not None:
-        follows_peer |= isinstance(excerpt.failure.raised_in.event, events.Collective)
     return (
         excerpt.failure is None,
-        follows_peer,
-        failing is None,
+        excerpt.failure is not None and involves_peers(excerpt.failure),
+        excerpt.failing is None,
         not excerpt.window.full,
         excerpt.process.rank is None,
         excerpt.process.rank or 0,
@@ -159,7 +167,7 @@ def _refuse_unseen_failure(processes: list[Process]) -> None:
     """To run some other window, and call it clean, would answer a question nobody asked."""
     failures = [(failure, p) for p in processes if (failure := _fatal(p)) is not None]
     if failures:
-        failure, process = min(failures, key=lambda pair: pair[0].time)
+        failure, process = min(failures, key=lambda pair: (involves_peers(pair[0]), pair[0].time))
         raise TracerecError(
             f"{process.name} raised {failure.name} in step {failure.step}, where no op window was "
             f"open; {how_to_record(failure.step)}, or choose another window with --step"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..calls import Failure
 from ..gradients import BackwardPass
 from ..windows import Op
-from .choice import Excerpt
+from .choice import Excerpt, involves_peers
 
 _OVERWRITTEN = "modified by an inplace operation"
 _FREED = "backward through the graph a second time"
@@ -78,6 +78,8 @@ def is_about_freed_graph(failure: Failure | None) -> bool:
 
 def beyond_meta(failure: Failure) -> str | None:
     """Why no replay can show this failure, if its message tells."""
+    if involves_peers(failure):
+        return "it came of communicating with other ranks, which a replay never does"
     return next(
         (why for words, why in _BEYOND_META.items() if re.search(words, failure.message)), None
     )

@@ -174,6 +174,12 @@ def late_failure():
     fit(model, optimizer, [batch()] * 20 + [(torch.ones(8, 5), torch.ones(8, 1))])
 
 
+@on_ranks()
+def one_rank_fails(rank):
+    model = replicate(mlp())
+    model(torch.ones(2, 4 + rank)).sum().backward()
+
+
 def reads_values():
     x, y = batch()
     output = mlp()(x)
@@ -254,6 +260,14 @@ def test_the_report_names_the_op_that_saved_and_the_op_that_wrote(record, capsys
     assert "in the backward of aten.relu.default" in text
     assert "overwritten by aten.add_.Tensor" in text
     assert f"{Path(__file__).name}:" in text
+
+
+def test_the_rank_that_failed_first_is_chosen(record, capsys):
+    trace = record("one_rank_fails")
+    status, report = replay(trace, capsys)
+    assert (status, report["rank"], report["failure"]["op"]) == (1, 1, "aten.addmm.default")
+    with pytest.raises(TracerecError, match="other ranks"):
+        replay(trace, capsys, rank=0)
 
 
 def test_ops_that_read_values_are_counted(record, capsys):

@@ -180,6 +180,8 @@ def test_a_forged_window_runs_no_text_and_touches_nothing(tmp_path, capsys, monk
         ("aten.add.Tensor", x, ("torch", "load")),
         ("aten.add.Tensor", x, ("complex", PAYLOAD, 1.0)),
         ("aten.add.Tensor", x, PAYLOAD.encode()),
+        ("aten._foreach_copy.default", many(), many(x)),
+        ("aten.cumprod_backward.default", x, wide, 0, x),
         ("aten.unbind.int", wide),
         ("aten.split.Tensor", wide, 1),
     ]
