@@ -75,6 +75,8 @@ class Acts(Observer):
             self._read_module(event.module)
             layers = Subject(Kind.SETTING, "how many dropout and batch-norm layers are active")
             self._read(layers, event.active)
+        elif isinstance(event, events.Step):
+            self._read_holdings(self.state.optimizers[event.optimizer])
         elif isinstance(event, events.Clip):
             self._read(Subject(Kind.SETTING, "the clipping limit"), event.limit)
         elif isinstance(event, events.Collective):
@@ -154,8 +156,6 @@ class Acts(Observer):
             elif type(event) is events.Indices:
                 name = f"the indices of the first {event.batches:,} batches in pass {event.number}"
                 self._read(Subject(Kind.DATA, name), Digest(event.order))
-            elif type(event) is events.Holds:
-                self._read_holdings(self.state.optimizers[event.optimizer])
             elif type(event) is events.RandomState:
                 self._acts[-1].generator = event.torch
 

@@ -1,6 +1,7 @@
 """Finds the first place at which two runs part ways. Each pair of ranks is read in lockstep."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -106,19 +107,18 @@ class _Walk:
         previous: Act | None = None
         note: str | None = None
         step = position = 0
-        for good, bad in zip(ours, theirs, strict=False):
+        pairs = zip(ours, theirs, strict=False)
+        for good, bad in pairs:
             if (now := min(good.at.step, bad.at.step)) > step:
                 step, position = now, 0
             self.steps, position = step, position + 1
             if step > self._until:
                 return None
-            if note is None and len({good.generator, bad.generator} - {None}) > 1:
-                note = (
-                    f"torch's random generator was in different states in step {step}: the seeds "
-                    "differ, or one run drew more from it"
-                )
+            note = note or _on_generators(good, bad)
             if found := self._in_act(good, bad, ours, theirs):
                 kind, message, a, b = found
+                if note is None and good.key == bad.key:
+                    note = _on_generators_later(pairs, step)
                 is_call = good.key != bad.key and previous is not None and previous.at.stack
                 after = _side(previous.what, previous.at, theirs) if previous and is_call else None
                 return Difference(kind, message, step, position, (self._rank,), a, b, after, note)
@@ -167,6 +167,25 @@ class _Walk:
             return is_close or (math.isnan(good) and math.isnan(bad))
         # A digest cannot say by how much weights differ.
         return good == bad or (subject.kind is Kind.WEIGHTS and self._tolerance > 0)
+
+
+def _on_generators(good: Act, bad: Act) -> str | None:
+    if None in (good.generator, bad.generator) or good.generator == bad.generator:
+        return None
+    return (
+        f"torch's random generator was in different states in step {good.at.step}: the seeds "
+        "differ, or one run drew more from it"
+    )
+
+
+def _on_generators_later(pairs: Iterator[tuple[Act, Act]], step: int) -> str | None:
+    """A step's batch is drawn before its generator is sampled."""
+    for good, bad in pairs:
+        if good.key != bad.key or good.at.step > step:
+            break
+        if note := _on_generators(good, bad):
+            return note
+    return None
 
 
 def _side(what: str, at: Moment, acts: Acts) -> Side:
