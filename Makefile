@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint docs install
+.PHONY: demo test lint docs install benchmark
 
 demo: $(INSTALLED)
 	@mkdir -p build && rm -f build/demo.zst
@@ -26,6 +26,10 @@ lint: $(INSTALLED)
 		--cache-dir "$(CURDIR)/.mypy_cache" --explicit-package-bases \
 		$(addprefix tracerec/,traces recorder replayer analyzers cli)
 	$(BIN)/lint-imports
+
+benchmark: $(INSTALLED)
+	$(BIN)/pip install -q -r requirements/benchmarks.txt
+	$(BIN)/python benchmarks/everything.py
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate.py

@@ -1,19 +1,18 @@
 """Replays a trace before the rules, and merges what they find into one report."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from ..replayer.run import Process, Run
-from ..replayer.state import State
 from ..traces.errors import TracerecError
 from ..traces.reader import Trace
 from ..traces.summary import why_empty
 from . import rules
 from .findings import Evidence, Finding, Report, Severity
 from .locations import UNKNOWN, Locator
-from .panel import Panel
 from .rule import Clue, Diagnosis, RunRule
 from .rules.crashed import Crashed
+from .verdicts import Verdict, Workers, verdicts
 
 # Of the ranks that failed because another did, so many are shown.
 _CONSEQUENCES_SHOWN = 3
@@ -25,9 +24,9 @@ class _Checks:
     idle: dict[str, str] = field(default_factory=dict)
     applied: set[str] = field(default_factory=set)
 
-    def add(self, panel: Panel) -> None:
-        self.blind = panel.blindness() | self.blind
-        for rule, reason in panel.idleness().items():
+    def add(self, verdict: Verdict) -> None:
+        self.blind = verdict.blind | self.blind
+        for rule, reason in verdict.idle.items():
             if reason is None:
                 self.applied.add(rule)
             else:
@@ -48,22 +47,20 @@ class _Checks:
         return self.idle.get(rule, "no process trained")
 
 
-def analyze(trace: Trace, user_code: Sequence[str] = ()) -> Report:
+def analyze(
+    trace: Trace,
+    user_code: Sequence[str] = (),
+    workers: Workers | None = None,
+    on_read: Callable[[int], None] | None = None,
+) -> Report:
     run, merger, checks = Run(trace), _Merger(Locator(user_code)), _Checks()
     explained: dict[Process, Finding] = {}
-    panels: dict[State, Panel] = {}
-
-    def watch(state: State) -> Panel:
-        return panels.setdefault(state, Panel(rules.PROCESS_RULES, state))
-
-    for process, state in run.replay(watch):
-        panel = panels.pop(state)
-        if process.rank is not None:
-            checks.add(panel)
-        for rule, diagnosis in panel.diagnoses():
-            finding = merger.add(rule.id, diagnosis, process)
-            if _explains_ending(diagnosis, process):
-                explained[process] = finding
+    for verdict in verdicts(run, workers, on_read):
+        checks.add(verdict)
+        for rule, diagnosis in verdict.diagnoses:
+            finding = merger.add(rule, diagnosis, verdict.process)
+            if _explains_ending(diagnosis, verdict.process):
+                explained[verdict.process] = finding
 
     run.refuse_strangers()
     for rule_type in rules.RUN_RULES:

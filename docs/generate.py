@@ -23,8 +23,8 @@ def pages() -> dict[Path, str]:
     }
     found[DOCS / "rules.md"] = _NOTICE + "".join(_rule_index())
     found[DOCS / "records.md"] = _NOTICE + "".join(_records())
-    commands = DOCS / "commands.md"
-    found[commands] = _HELP.sub(lambda m: f"{m[1]}{_help(m[2])}\n{m[3]}", commands.read_text())
+    for page in (DOCS / "commands").glob("*.md"):
+        found[page] = _HELP.sub(lambda m: f"{m[1]}{_help(m[2])}\n{m[3]}", page.read_text())
     return found
 
 

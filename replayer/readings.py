@@ -9,6 +9,8 @@ from ..traces.kinds import Record
 # A reading that has not arrived this many events later is given up on.
 _LOOKAHEAD = 100_000
 
+_READINGS = frozenset({Placeholder, Scalar, Values})
+
 _Timed = tuple[int, Record]
 
 
@@ -30,6 +32,9 @@ def in_order(stream: Iterable[_Timed]) -> Iterator[_Timed]:
 
     for timed in stream:
         event = timed[1]
+        if not held and type(event) not in _READINGS:
+            yield timed
+            continue
         if isinstance(event, Scalar | Values) and event.ticket:
             if event.ticket in arrived:
                 arrived[event.ticket] = event

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from ..traces import definitions, events
@@ -44,6 +44,11 @@ class Recording:
     silences: list[int] = field(default_factory=list)  # the times of all
     endings: dict[int, Ending] = field(default_factory=dict)
     streams: list[Stream] = field(default_factory=list)
+
+    def of_one(self, stream: Stream) -> "Recording":
+        """A copy with only what that stream's replay needs."""
+        ending = self.endings.get(stream.number)
+        return replace(self, endings={stream.number: ending} if ending else {}, streams=[])
 
 
 @dataclass(eq=False)
@@ -100,19 +105,24 @@ class Run:
                 recording.streams.append(stream)
         self.recordings = list(recordings.values())
 
+    def streams(self) -> list[tuple[Recording, Stream]]:
+        """One for each process."""
+        return [
+            (recording, stream)
+            for recording in self.recordings
+            for stream in sorted(recording.streams, key=lambda stream: stream.number)
+        ]
+
     def replay(self, watch: Callable[[State], Observer]) -> Iterator[tuple[Process, State]]:
         """Replay each process before the observer that `watch` gives for it."""
-        for recording in self.recordings:
-            for stream in sorted(recording.streams, key=lambda stream: stream.number):
-                state = State(Catalog(stream.definitions()))
-                state.ending = recording.endings.get(stream.number) or state.ending
-                Replay(state, watch(state)).run(stream.events())
-                _take_status_from_shell(state.ending, recording)
-                since, until = state.time_of_last_call, state.ending.ended_at or math.inf
-                state.ending.fell_silent = any(since < t <= until for t in recording.silences)
-                self.processes.append(process := _summarize(state, recording, stream))
-                self._losses += [f"{process.name}: {loss}" for loss in stream.losses]
-                yield process, state
+        for recording, stream in self.streams():
+            process, state = replay_process(recording, stream, watch)
+            self.add(process)
+            yield process, state
+
+    def add(self, process: Process) -> None:
+        self.processes.append(process)
+        self._losses += [f"{process.name}: {loss}" for loss in process.stream.losses]
 
     @staticmethod
     def revisit(process: Process, watch: Callable[[State], _Observer]) -> _Observer:
@@ -188,6 +198,18 @@ class Run:
                 if owners.setdefault(key, process.recording) is not process.recording:
                     return [f"several recordings hold rank {key[0]}: they may be separate runs"]
         return []
+
+
+def replay_process(
+    recording: Recording, stream: Stream, watch: Callable[[State], Observer]
+) -> tuple[Process, State]:
+    state = State(Catalog(stream.definitions()))
+    state.ending = recording.endings.get(stream.number) or state.ending
+    Replay(state, watch(state)).run(stream.events())
+    _take_status_from_shell(state.ending, recording)
+    since, until = state.time_of_last_call, state.ending.ended_at or math.inf
+    state.ending.fell_silent = any(since < time <= until for time in recording.silences)
+    return _summarize(state, recording, stream), state
 
 
 def _read_supervisor(stream: Stream, recording: Recording) -> None:

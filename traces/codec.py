@@ -1,6 +1,7 @@
 """Records to msgpack rows and back. A row is `[kind, ticks since the last row, *fields]`."""
 
 import functools
+import itertools
 import types
 import typing
 from collections.abc import Callable
@@ -15,8 +16,17 @@ from .kinds import NUMBERS, TYPES, Record
 # Finer times would be noise, and noise does not compress.
 TICK_MICROSECONDS = 10
 
-# Steady training repeats a few dozen rows, so each is checked once.
-_REMEMBERED_ROWS = 4096
+# In one frame. The shortest row has three bytes, and a writer's frame at most nine mebibytes.
+MOST_ROWS = 3 << 20
+
+# The kinds whose rows recur.
+_REPEATED = frozenset(
+    NUMBERS[kind]
+    for kind in (*typing.get_args(events.CallEvent), events.Return, events.Gradients, events.Thread)
+)
+
+# Kinds with the types of their fields, where those alone have shown a row to be well formed.
+_FLAT_SIGNATURES: set[tuple[Any, ...]] = set()
 
 _Reader = Callable[[Any], Any]
 
@@ -34,36 +44,47 @@ class Encoder:
 def decode(payload: bytes) -> list[tuple[int, Record | None]]:
     """Each row's ticks and record. A record of a kind that this version does not know is None."""
     unpacker = msgpack.Unpacker(
-        use_list=False, unicode_errors="replace", max_buffer_size=max(len(payload), 1)
+        use_list=False,
+        unicode_errors="replace",
+        max_buffer_size=max(len(payload), 1),
+        # No field of this version is a map, and those of later ones are skipped.
+        object_pairs_hook=lambda pairs: None,
+        strict_map_key=False,
     )
     unpacker.feed(payload)
-    rows = []
+    rows: list[tuple[int, Record | None]] = []
+    known: dict[int, dict[tuple[Any, ...], Record]] = {number: {} for number in TYPES}
     end = 0
     try:
-        for row in unpacker:
-            number, ticks = row[:2]
-            if type(ticks) is not int:
-                raise TypeError("a row's time is not an integer")
-            rows.append((ticks, _record(number, row[2:])))
+        for row in itertools.islice(unpacker, MOST_ROWS):
+            number, ticks, fields = row[0], row[1], row[2:]
+            if type(ticks) is not int or type(row) is not tuple:
+                raise TypeError("a row has no time")
+            # Steady training repeats a few dozen rows, so each is checked once.
+            if (seen := known.get(number)) is None:
+                record = None
+            elif (record := seen.get(fields)) is None:
+                record = _record(number, fields)
+                if number in _REPEATED:
+                    seen[fields] = record
+            rows.append((ticks, record))
             end = unpacker.tell()
-    except (ValueError, TypeError, KeyError, msgpack.UnpackException) as error:
+    except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
         raise DamagedFrame(f"it holds a malformed record ({error})") from error
     if end != len(payload):
-        raise DamagedFrame("it ends inside a record")
+        raise DamagedFrame("it ends inside a record, or holds too many")
     return rows
 
 
-def _record(number: int, fields: tuple[Any, ...]) -> Record | None:
-    if number not in TYPES:
-        return None
-    # Fields that a later version added are cut off first: they may be of any type, maps included.
-    return _checked_record(number, fields[: len(TYPES[number]._fields)])
-
-
-@functools.lru_cache(_REMEMBERED_ROWS)
-def _checked_record(number: int, fields: tuple[Any, ...]) -> Record:
+def _record(number: int, fields: tuple[Any, ...]) -> Record:
+    kind, signature = TYPES[number], (number, *map(type, fields))
+    if signature in _FLAT_SIGNATURES:
+        return tuple.__new__(kind, fields)  # type: ignore[no-any-return]
+    # Fields that a later version added are left out.
     readers = _field_readers(number)
-    record: Record = TYPES[number](*[read(f) for read, f in zip(readers, fields, strict=False)])
+    record: Record = kind(*[read(field) for read, field in zip(readers, fields, strict=False)])
+    if tuple not in signature and len(fields) == len(readers):
+        _FLAT_SIGNATURES.add(signature)
     return record
 
 

@@ -5,7 +5,7 @@ import mmap
 import struct
 import zlib
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import zstandard
 
@@ -14,8 +14,12 @@ from .errors import DamagedFrame
 MAJOR_VERSION = 1
 MINOR_VERSION = 0
 
-# Writers stay under a quarter of this, so only a forged frame reaches it.
-LARGEST_PAYLOAD = 64 << 20
+# A writer's frame holds a mebibyte and at most one full journal, so only a forged one reaches this.
+LARGEST_PAYLOAD = 12 << 20
+
+# At this level the supervisor still needs a thousandth of a core for a step of a millisecond.
+_LEVEL = 6
+_LONGEST_ZSTD_HEADER = 18
 
 SUPERVISOR_STREAM = 0
 
@@ -54,8 +58,28 @@ class Frame(NamedTuple):
     buffer: Buffer
     start: int
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """It takes its own bytes along, since another machine may not have the file."""
+        return Frame, (self.header, self.packed, 0)
+
+    @property
+    def packed(self) -> bytes:
+        return self.buffer[self.start : self.start + self.header.length]
+
+    @property
+    def claimed_size(self) -> int:
+        """Of its rows, without unpacking them."""
+        try:
+            start = self.buffer[self.start : self.start + _LONGEST_ZSTD_HEADER]
+            return min(max(zstandard.frame_content_size(start), 0), LARGEST_PAYLOAD)
+        except zstandard.ZstdError:
+            return 0
+
+    def renumbered(self, sequence: int) -> bytes:
+        return seal(self.header._replace(sequence=sequence)) + self.packed
+
     def unpack(self) -> bytes:
-        packed = self.buffer[self.start : self.start + self.header.length]
+        packed = self.packed
         try:
             parameters = zstandard.get_frame_parameters(packed)
             if not parameters.has_checksum or parameters.content_size > LARGEST_PAYLOAD:
@@ -75,12 +99,16 @@ class Rubble(NamedTuple):
 def pack(
     payload: bytes, content: Content, recording: int, stream: int, sequence: int, last: bool = False
 ) -> bytes:
-    packed = zstandard.ZstdCompressor(write_checksum=True).compress(payload)
+    packed = zstandard.ZstdCompressor(_LEVEL, write_checksum=True).compress(payload)
     header = Header(
         MAJOR_VERSION, MINOR_VERSION, content, last, recording, stream, sequence, len(packed)
     )
+    return seal(header) + packed
+
+
+def seal(header: Header) -> bytes:
     fields = _FIELDS.pack(*header)
-    return SYNC + fields + _CHECKSUM.pack(zlib.crc32(fields)) + packed
+    return SYNC + fields + _CHECKSUM.pack(zlib.crc32(fields))
 
 
 def scan(buffer: Buffer) -> Iterator[Frame | Rubble]:

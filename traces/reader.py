@@ -4,7 +4,7 @@ import mmap
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from . import codec, frames
@@ -12,6 +12,12 @@ from .errors import DamagedFrame, TracerecError
 from .events import Clock, Gap
 from .frames import Buffer, Content, Frame
 from .kinds import Record
+
+# Real traces unpack to some 5 to 30 times their size.
+_MOST_EXPANSION = 500
+_SMALL_UNPACKED = 32 << 20
+
+_SPECIAL = frozenset({Clock, Gap, type(None)})
 
 _Rows = list[tuple[int, Record | None]]
 _Copies = dict[int, list[Frame]]
@@ -27,10 +33,17 @@ class Stream:
         self.recording = recording
         self.number = number
         self.losses: list[str] = []
-        self._frames: dict[int, _Copies] = defaultdict(lambda: defaultdict(list))
+        self.on_read: Callable[[int], None] | None = None  # told the size of each frame of events
+        self._frames: dict[int, _Copies] = {content: defaultdict(list) for content in Content}
 
     def add(self, frame: Frame) -> None:
-        self._frames[frame.header.content][frame.header.sequence].append(frame)
+        if frame.header.content in self._frames:
+            self._frames[frame.header.content][frame.header.sequence].append(frame)
+
+    @property
+    def size(self) -> int:
+        """The compressed bytes of its events."""
+        return sum(copies[0].header.length for copies in self._frames[Content.EVENTS].values())
 
     def definitions(self) -> Iterator[Record]:
         for rows in self._read(Content.DEFINITIONS):
@@ -38,18 +51,19 @@ class Stream:
 
     def events(self) -> Iterator[tuple[int, Record]]:
         """Each event with its time, in microseconds since the Unix epoch."""
-        time = 0
+        time, tick = 0, codec.TICK_MICROSECONDS
         for rows in self._read(Content.EVENTS):
             if rows is None:
                 yield time, Gap("part of the trace file is damaged or missing")
                 continue
             for ticks, event in rows:
-                time += ticks * codec.TICK_MICROSECONDS
-                if type(event) is Clock:
+                time += ticks * tick
+                if type(event) not in _SPECIAL:
+                    yield time, event  # type: ignore[misc]
+                elif type(event) is Clock:
                     time = event.time
-                elif event is not None:
-                    if type(event) is Gap:
-                        self._lose(event.reason)
+                elif type(event) is Gap:
+                    self._lose(event.reason)
                     yield time, event
         if not self.closed:
             self._lose("its end is missing (the file was cut, or is still being written)")
@@ -67,6 +81,8 @@ class Stream:
                 yield None
             expected = sequence + 1
             yield self._first_intact(copies, content)
+            if self.on_read is not None and content is Content.EVENTS:
+                self.on_read(copies[0].header.length)
 
     def _first_intact(self, copies: list[Frame], content: Content) -> _Rows | None:
         for frame in copies:
@@ -97,7 +113,7 @@ class Trace:
 
     def _index(self, path: Path) -> None:
         buffer = _contents(path)
-        unreadable = 0
+        unreadable = unpacked = 0
         for piece in frames.scan(buffer):
             if not isinstance(piece, Frame):
                 unreadable += piece.end - piece.start
@@ -112,6 +128,12 @@ class Trace:
             if key not in self._streams:
                 self._streams[key] = Stream(*key)
             self._streams[key].add(piece)
+            unpacked += piece.claimed_size
+        if unpacked > max(_SMALL_UNPACKED, _MOST_EXPANSION * len(buffer)):
+            raise TracerecError(
+                f"{path} would unpack to over {_MOST_EXPANSION} times its size, which no recording "
+                "does; it is forged or damaged, so get another copy"
+            )
         if unreadable == len(buffer):
             raise TracerecError(_why_no_frames(path, buffer))
         if unreadable:

@@ -20,12 +20,21 @@ class TraceWriter:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._recording = secrets.randbits(64)
+        self._open: list[StreamWriter] = []
         self.streams = 0
 
     def open_stream(self) -> "StreamWriter":
         """The first stream is the supervisor's."""
+        self._open = [stream for stream in self._open if not stream.is_closed]
+        self._open.append(StreamWriter(self._file, self._recording, self.streams))
         self.streams += 1
-        return StreamWriter(self._file, self._recording, self.streams - 1)
+        return self._open[-1]
+
+    def move_to(self, file: BinaryIO, event_frames: dict[int, int]) -> None:
+        """Go on in a copy, in which each stream has so many frames of events."""
+        self._file = file
+        for stream in self._open:
+            stream.move_to(file, event_frames.get(stream.id, 0))
 
 
 class StreamWriter:
@@ -33,6 +42,7 @@ class StreamWriter:
 
     def __init__(self, file: BinaryIO, recording: int, stream: int) -> None:
         self.id = stream
+        self.is_closed = False
         self._file = file
         self._recording = recording
         self._definitions = bytearray()
@@ -48,6 +58,9 @@ class StreamWriter:
         if len(self._definitions) + len(self._events) >= _FRAME_SIZE:
             self.flush()
 
+    def move_to(self, file: BinaryIO, event_frames: int) -> None:
+        self._file, self._event_frames = file, event_frames
+
     def flush(self) -> None:
         self._write_definitions()
         if self._events:
@@ -61,6 +74,7 @@ class StreamWriter:
         self.flush()
         self._repeat_definitions()
         self._write_events(last=True)
+        self.is_closed = True
         self._file.flush()
 
     def _write_definitions(self) -> None:

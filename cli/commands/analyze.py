@@ -9,7 +9,9 @@ from ...traces.errors import TracerecError
 from ...traces.reader import Trace, is_trace
 from .. import options, terminal
 from ..main import COULD_NOT
+from ..progress import progress_bar
 from ..reports import json_report, text_report
+from ..workers import workers_for
 
 _FOUND = 1
 _WARNINGS_SHOWN = 5
@@ -35,6 +37,14 @@ _WARNINGS_SHOWN = 5
     "--allow-incomplete", is_flag=True, help="Exit 0 on an incomplete trace with no finding."
 )
 @click.option(
+    "-j",
+    "--jobs",
+    type=click.IntRange(min=1),
+    metavar="N",
+    help="Replay ranks in N processes. Default: one for each core, if the trace is large.",
+)
+@click.option("--scheduler", metavar="ADDRESS", help="Replay ranks on this Dask cluster instead.")
+@click.option(
     "-v", "--verbose", is_flag=True, help="List the rules that passed or were not checked."
 )
 def analyze(
@@ -43,6 +53,8 @@ def analyze(
     output: Path | None,
     user_code: tuple[str, ...],
     allow_incomplete: bool,
+    jobs: int | None,
+    scheduler: str | None,
     verbose: bool,
 ) -> int:
     """Name the faulty line, the evidence and the fix.
@@ -56,7 +68,9 @@ def analyze(
     """
     if output is not None and os.path.isfile(output) and is_trace(output):
         raise TracerecError(f"{output} is a trace, and -o would overwrite it; choose another name")
-    report = analysis.analyze(Trace(traces), user_code)
+    trace = Trace(traces)
+    with workers_for(trace, jobs, scheduler) as workers, progress_bar(trace) as on_read:
+        report = analysis.analyze(trace, user_code, workers, on_read)
     if form == "json":
         text = json_report.render(report)
     else:

@@ -6,11 +6,12 @@ from pathlib import Path
 import click
 
 from ...recorder.probe_names import PROBES
+from ...recorder.supervisor import size_cap
 from ...recorder.supervisor.output import trace_path
 from ...recorder.supervisor.supervise import STALL_SECONDS, Outcome, Request, supervise
 from ...traces.errors import TracerecError
 from ...traces.summary import why_empty
-from .. import terminal
+from .. import sizes, terminal
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
 _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
@@ -43,6 +44,11 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
     metavar="SECONDS",
     help="When nothing has moved for this long, record every stack, end the job and exit 124.",
 )
+@click.option(
+    "--max-size",
+    metavar="SIZE",
+    help="Keep the trace under this size, such as 500MB, by dropping the middle of the run.",
+)
 @click.option("--run-id", default="", metavar="ID", help="Name the run that this trace is part of.")
 @click.option(
     "--journal-dir",
@@ -63,6 +69,7 @@ def run(
     ops: str,
     stall_after: float,
     timeout: float | None,
+    max_size: str | None,
     run_id: str,
     journal_dir: Path | None,
     disable: tuple[str, ...],
@@ -90,6 +97,7 @@ def run(
         full_window=None if ops in ("auto", "off") else _steps(ops),
         stall_after=stall_after,
         timeout=timeout,
+        max_size=None if max_size is None else _max_size(max_size),
     )
     outcome = supervise(request, terminal.tell)
     stopped = (
@@ -108,6 +116,12 @@ def _steps(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
+def _max_size(text: str) -> int:
+    if (size := sizes.bytes_in(text, "--max-size")) < size_cap.SMALLEST:
+        raise TracerecError(f"--max-size {text} is too small for any trace; give 1MB or more")
+    return size
+
+
 def _last_word(path: Path, outcome: Outcome) -> str:
     if outcome.end is not None and not outcome.end.streams:
         return f"nothing was recorded in {path}: {why_empty(outcome.end)}"
@@ -115,4 +129,5 @@ def _last_word(path: Path, outcome: Outcome) -> str:
         return f"{path} was removed while the job ran, so there is no trace; record again"
     what = "trace" if outcome.end is not None else "an incomplete trace was"
     name = f"./{path}" if str(path).startswith("-") else str(path)
-    return f"{what} written to {path}; next: tracerec analyze {shlex.quote(name)}"
+    less = ", less the middle of the run (--max-size)" if outcome.is_trimmed else ""
+    return f"{what} written to {path}{less}; next: tracerec analyze {shlex.quote(name)}"

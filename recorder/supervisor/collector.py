@@ -70,6 +70,9 @@ class Collector:
     def note(self, event: Record) -> None:
         self._own.append(events=self._encoder.stamp(event))
 
+    def move_to(self, file: BinaryIO, event_frames: dict[int, int]) -> None:
+        self._writer.move_to(file, event_frames)
+
     def poll(self) -> None:
         self._find_journals()
         for name, source in list(self._sources.items()):

@@ -1,11 +1,13 @@
 """Chooses the trace's file name, and claims it without destroying anything."""
 
 import itertools
+import mmap
 import os
 import platform
 from pathlib import Path
 from typing import BinaryIO
 
+from ...traces import trimming
 from ...traces.errors import TracerecError
 
 # Under these, several supervisors start in the same folder at once.
@@ -34,6 +36,7 @@ class Output:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.moved_to: Path | None = None
+        self.is_trimmed = False
         try:
             if path.exists() and not path.is_file():
                 what = "a folder" if path.is_dir() else "not a regular file"
@@ -41,7 +44,7 @@ class Output:
             path.parent.mkdir(parents=True, exist_ok=True)
             if os.path.lexists(path):
                 self.moved_to = path.rename(_free_name(path))
-            self.file: BinaryIO = path.open("xb")
+            self.file: BinaryIO = path.open("x+b")
         except OSError as error:
             self._restore()
             blocked = isinstance(error, FileExistsError) and not path.parent.is_dir()
@@ -49,6 +52,23 @@ class Output:
             raise TracerecError(
                 f"cannot write the trace to {path}: {reason}; choose another place with -o"
             ) from None
+
+    def trim(self, size: int) -> dict[int, int]:
+        """Replace the file by its two ends, at once. Returns each stream's frames of events."""
+        self.file.flush()
+        draft = self.path.with_name(f".{self.path.name}.{os.getpid()}")
+        copy = draft.open("x+b")
+        try:
+            with mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ) as trace:
+                counts = trimming.trim(trace, copy, size // 4, size // 2)
+            copy.flush()
+            draft.replace(self.path)
+        except OSError:
+            draft.unlink()
+            raise
+        self.file.close()
+        self.file, self.is_trimmed = copy, True
+        return counts
 
     def abandon(self) -> None:
         """Leave things as they were found."""

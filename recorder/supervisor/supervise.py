@@ -20,6 +20,7 @@ from .. import notices, privacy, settings
 from .collector import Collector
 from .output import Output
 from .signals import SignalRelay
+from .size_cap import SizeCap
 from .watchdog import Watchdog
 
 # Well inside NCCL's ten minutes, after which it tears the job down.
@@ -47,6 +48,7 @@ class Request:
     full_window: tuple[int, int] | None = None
     stall_after: float = STALL_SECONDS
     timeout: float | None = None
+    max_size: int | None = None
 
 
 @dataclass(frozen=True)
@@ -56,6 +58,7 @@ class Outcome:
     status: int
     end: RecordingEnd | None
     timed_out: bool
+    is_trimmed: bool
 
 
 def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
@@ -72,7 +75,9 @@ def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
             tell(f"moved the existing {output.path} to {output.moved_to}")
         end, watchdog = None, Watchdog(job, collector, request.stall_after, request.timeout)
         try:
-            end = _collect(job, collector, signals, watchdog, journals)
+            cap = SizeCap(output, collector, request.max_size)
+            end = _collect(job, collector, signals, watchdog, cap, journals)
+            cap.enforce()
         except Exception as error:  # whatever befalls the trace, the job must not notice
             reason = error.strerror if isinstance(error, OSError) else repr(error)
             tell(f"cannot go on writing {output.path}: {reason}; the job goes on unrecorded")
@@ -82,7 +87,9 @@ def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
         with contextlib.suppress(OSError):
             output.file.close()
     status = job.returncode if job.returncode >= 0 else 128 - job.returncode
-    return Outcome(_TIMED_OUT if watchdog.timed_out else status, end, watchdog.timed_out)
+    return Outcome(
+        _TIMED_OUT if watchdog.timed_out else status, end, watchdog.timed_out, output.is_trimmed
+    )
 
 
 def _collect(
@@ -90,12 +97,14 @@ def _collect(
     collector: Collector,
     signals: SignalRelay,
     watchdog: Watchdog,
+    cap: SizeCap,
     journals: str,
 ) -> RecordingEnd:
     def turn() -> None:
         for number in signals.relay(job):
             collector.note(Signal(number))
         collector.poll()
+        cap.enforce()
 
     while job.poll() is None:
         turn()

@@ -17,8 +17,8 @@ def test_generated_pages_are_current():
 
 
 def test_every_command_is_documented():
-    text = (ROOT / "docs" / "commands.md").read_text()
-    assert re.findall(r"Usage: tracerec (\w+)", text) == tracerec.list_commands(None)
+    for name in tracerec.list_commands(None):
+        assert f"Usage: tracerec {name} " in (ROOT / "docs" / "commands" / f"{name}.md").read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,0 +1,29 @@
+"""Measure every figure in docs/performance.md that needs no GPU. It takes about an hour."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+OTHER_TOOLS = ("profiler", "anomaly", "traceml")
+
+COMMANDS = [
+    "overhead.py transformer --pairs 5",
+    "overhead.py mlp",
+    *(
+        f"overhead.py {model} --tool {tool} --steps {steps} --pairs 1"
+        for model, steps in (("transformer", 100), ("mlp", 5000))
+        for tool in OTHER_TOOLS
+    ),
+    "overhead.py deep",
+    "overhead.py transformer --ranks 2",
+    "overhead.py mlp --alone",
+    "overhead.py transformer --alone",
+    "endurance.py",
+    "scale.py",
+]
+
+if __name__ == "__main__":
+    for command in COMMANDS:
+        print(f"$ python benchmarks/{command}", flush=True)
+        script, *arguments = command.split()
+        subprocess.run([sys.executable, Path(__file__).parent / script, *arguments], check=True)

@@ -1,0 +1,83 @@
+"""Where the ranks of a trace are replayed: in this process, in several, or on a Dask cluster."""
+
+import contextlib
+import os
+import signal
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor
+
+from ..analyzers.verdicts import Workers
+from ..traces.errors import TracerecError
+from ..traces.reader import Trace
+
+# A trace of fewer compressed bytes is replayed in less time than it takes to start processes.
+_WORTH_SHARING = 200_000
+
+_CONNECT_SECONDS = 10
+
+
+@contextlib.contextmanager
+def workers_for(trace: Trace, jobs: int | None, scheduler: str | None) -> Iterator[Workers | None]:
+    if scheduler is not None:
+        if jobs is not None:
+            raise TracerecError("--jobs counts local processes; with --scheduler, leave it out")
+        with _cluster(scheduler) as workers:
+            yield workers
+        return
+    sizes = sorted(stream.size for stream in trace.streams if stream.number)
+    if jobs is None:
+        jobs = _cores() if sum(sizes[:-1]) >= _WORTH_SHARING else 1
+    if (jobs := min(jobs, len(sizes))) <= 1:
+        yield None
+        return
+    from concurrent.futures import ProcessPoolExecutor
+
+    # Ctrl-C reaches the whole group, and is this process's to answer.
+    pool = ProcessPoolExecutor(jobs, None, signal.signal, (signal.SIGINT, signal.SIG_DFL))
+    try:
+        yield Workers(pool, jobs)
+    except BrokenExecutor:
+        raise TracerecError(
+            "a process that replayed ranks died, perhaps for lack of memory; try fewer --jobs"
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@contextlib.contextmanager
+def _cluster(address: str) -> Iterator[Workers]:
+    try:
+        import distributed
+    except ImportError:
+        raise TracerecError(
+            '--scheduler needs Dask; in a clone of tracerec, run: pip install ".[dask]"'
+        ) from None
+    import importlib.metadata
+
+    try:
+        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError) as error:
+        raise TracerecError(
+            f"cannot reach a Dask scheduler at {address} ({error}); "
+            "give the address that `dask scheduler` prints, such as tcp://10.0.0.1:8786"
+        ) from None
+    with client:
+        ours = importlib.metadata.version("torch-tracerec")
+        theirs = client.run(importlib.metadata.version, "torch-tracerec", on_error="return")
+        if not theirs:
+            raise TracerecError(f"the Dask cluster at {address} has no workers; start some")
+        for worker, version in theirs.items():
+            if version != ours:
+                raise TracerecError(
+                    f"the Dask worker at {worker} lacks tracerec {ours}; install it on every worker"
+                )
+        try:
+            yield Workers(client.get_executor(pure=False), sum(client.nthreads().values()))
+        except (distributed.KilledWorker, distributed.CancelledError) as error:
+            raise TracerecError(
+                f"the Dask cluster did not finish ({type(error).__name__}); see its workers' logs"
+            ) from None
