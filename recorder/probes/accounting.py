@@ -69,7 +69,7 @@ def record_held(job: Job, window: OpLog) -> None:
         # A storage is best described by the tensor that covers most of it.
         if address is not None and tensor.numel() >= tensors.get(address, tensor).numel():
             tensors[address] = tensor
-    unfollowed: Counter[str] = Counter()
+    unfollowed = Counter(cpu=0)  # always written, so that finding nothing is on record too
     for place, address in enumerate(sorted(tensors, key=lambda a: -_size(tensors[a]))):
         tensor = tensors[address]
         size, device = _size(tensor), str(tensor.device)

@@ -174,9 +174,11 @@ def _indexed(op: Operation) -> Iterator[list[Dimension]]:
     part = _tensor(op, op.argument(2)) if puts else next(iter(op.outputs), None)
     if puts:
         yield from _from_right([whole, *op.outputs])
+    before = next((n for n, index in enumerate(indices) if index is not None), 0)
+    for mask in _masks(op)[:1]:
+        yield from map(list, zip(_all(whole)[before:], _all(mask), strict=False))
     if part is None or _masks(op):
         return
-    before = next((n for n, index in enumerate(indices) if index is not None), 0)
     after = max(0, len(whole.shape) - len(indices))
     yield from map(list, zip(_all(whole)[:before], _all(part), strict=False))
     yield from map(list, zip(_all(whole)[::-1][:after], _all(part)[::-1], strict=False))

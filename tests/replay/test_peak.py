@@ -156,6 +156,16 @@ def pairwise_loss_without_modules(batch):
 
 
 @sized
+def masked_rows(batch):
+    model = perceptron()
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for _ in range(3):
+        wanted = torch.ones(batch, SIZE) > 0
+        model(torch.randn(batch, SIZE, SIZE))[wanted].repeat(1, 8).square().sum().backward()
+        optimizer.step()
+
+
+@sized
 def idle_tensors(batch):
     """No op reads the teacher, or the last step's output, which lasts through this forward."""
     model, teacher = perceptron(), perceptron()
@@ -209,6 +219,7 @@ def assessed(recorded, **question):
         (attention, 1),
         (attention_with_time_first, SIZE),
         (pairwise_loss_without_modules, SIZE),
+        (masked_rows, SIZE),
         (idle_tensors, SIZE),
     ],
 )
