@@ -61,6 +61,10 @@ class Trainers:
         found = [_identify(r, stream) for r in run.recordings for stream in r.streams]
         self.all = [trainer for _, trainer in sorted(filter(None, found), key=lambda f: f[0])]
         if not self.all:
+            if losses := self._damage():
+                raise TracerecError(
+                    f"no training is left intact in {trace.files[0]} ({losses[0]}); copy it again"
+                )
             reason = why_empty(run.recordings[0].end)
             raise TracerecError(f"nothing was recorded in {trace.files[0]}: {reason}")
         self.ranks = sorted({trainer.rank for trainer in self.all})
@@ -80,14 +84,19 @@ class Trainers:
 
     def losses(self) -> list[str]:
         """What is missing from the parts that have been read."""
-        losses = self._run.losses()
-        losses += [f"rank {t.rank}: {loss}" for t in self.all for loss in t.stream.losses]
+        losses = self._damage()
         if (absent := self.world_size - len(self.ranks)) > 0:
             losses.append(
                 f"{absent} of {self.world_size} ranks recorded nothing here; "
                 "if they ran on other hosts, pass those traces too"
             )
         return list(dict.fromkeys(losses))
+
+    def _damage(self) -> list[str]:
+        names = {trainer.stream: f"rank {trainer.rank}" for trainer in self.all}
+        streams = (stream for recording in self._run.recordings for stream in recording.streams)
+        lost = [f"{names.get(s, 'a process')}: {loss}" for s in streams for loss in s.losses]
+        return self._run.losses() + lost
 
 
 def _identify(recording: Recording, stream: Stream) -> tuple[tuple[int, int], Trainer] | None:

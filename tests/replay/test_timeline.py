@@ -198,3 +198,11 @@ def test_a_wrong_choice_gets_one_line(tmp_path, options, message):
     result = tracerec(tmp_path, "replay", written(tmp_path, [*line(10), *steps(3)]), *options)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert message in result.stderr
+
+
+def test_damage_is_not_taken_for_a_job_that_never_trained(tmp_path):
+    path = written(tmp_path, [*line(10), *steps(40)])
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    result = tracerec(tmp_path, "replay", path)
+    assert result.returncode == 2
+    assert "no training is left intact" in result.stderr
