@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tracerec.cli.commands.replay import replay
 from tracerec.replayer.timeline.entries import Entry
 from tracerec.replayer.timeline.folding import Folder, Omitted, Repeat, lines_of, span_of
-from tracerec.traces import events
+from tracerec.traces import events, frames
 
 RETURN = events.Return()
 
@@ -202,7 +202,8 @@ def test_a_wrong_choice_gets_one_line(tmp_path, options, message):
 
 def test_damage_is_not_taken_for_a_job_that_never_trained(tmp_path):
     path = written(tmp_path, [*line(10), *steps(40)])
-    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    data = path.read_bytes()
+    path.write_bytes(data[: data.index(frames.SYNC, 1) + 1])  # only the first frame is whole
     result = tracerec(tmp_path, "replay", path)
     assert result.returncode == 2
     assert "no training is left intact" in result.stderr
