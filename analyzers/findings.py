@@ -1,6 +1,7 @@
 """What an analysis concludes. Every report format renders a `Report`."""
 
 import enum
+from collections import Counter
 from dataclasses import dataclass, field
 
 from ..traces.definitions import Site
@@ -28,7 +29,10 @@ class Evidence:
 
 @dataclass
 class Finding:
-    """`step` is the first at which it happened, and `count` how often it did on one rank."""
+    """`step` is the first at which it happened, and `count` how often it did on one rank.
+
+    It is `fatal` if the job failed of it. `ending` then tells of that failure without its cause.
+    """
 
     rule: str
     severity: Severity
@@ -39,11 +43,32 @@ class Finding:
     count: int
     evidence: list[Evidence]
     fix: str
+    fatal: bool = False
+    ending: "Finding | None" = field(default=None, repr=False)
+
+
+class Reason(enum.Enum):
+    """Why a finding is left out. The JSON report gives the name, in lower case."""
+
+    SELECT = "not selected"
+    IGNORE = "ignored"
+    STEPS = "outside the chosen steps"
+    COMMENT = "ignored by a comment"
+    BASELINE = "in the baseline"
+
+
+@dataclass(frozen=True)
+class Suppressed:
+    finding: Finding
+    reason: Reason
 
 
 @dataclass
 class Report:
-    """`losses` say why the trace is incomplete, and `doubts` why it may not be one run."""
+    """`losses` say why the trace is incomplete, and `doubts` why it may not be one run.
+
+    `name` labels the run where several are judged one by one.
+    """
 
     findings: list[Finding]
     passed: list[str]
@@ -52,6 +77,8 @@ class Report:
     steps: int
     losses: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
+    name: str = ""
+    suppressed: list[Suppressed] = field(default_factory=list)
 
     @property
     def complete(self) -> bool:
@@ -60,3 +87,17 @@ class Report:
     @property
     def has_alarms(self) -> bool:
         return any(finding.severity is not Severity.NOTE for finding in self.findings)
+
+    @property
+    def suppression(self) -> str:
+        """A sentence on how many findings were left out and why. Empty if none was."""
+        if not self.suppressed:
+            return ""
+        counts = Counter(each.reason for each in self.suppressed)
+        why = ", ".join(f"{counts[reason]} {reason.value}" for reason in Reason if counts[reason])
+        total = len(self.suppressed)
+        sentence = f"{total} finding{'s' * (total > 1)} suppressed: {why}."
+        is_hidden = not any(finding.fatal for finding in self.findings)
+        if is_hidden and any(each.finding.fatal for each in self.suppressed):
+            sentence += " The job failed, and that is suppressed too."
+        return sentence
