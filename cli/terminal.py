@@ -1,25 +1,40 @@
 """Writing for people. Text from a trace is a stranger's, and must stay text."""
 
 import contextlib
+import json
 import os
+import re
 import sys
 import unicodedata
 from pathlib import Path
 
 from ..traces.errors import TracerecError
 
-# Control, formatting (such as a change of direction), separator and surrogate characters.
-_UNPRINTABLE = ("Cc", "Cf", "Zl", "Zp", "Cs")
+# Control, formatting (such as a change of direction), separator, surrogate and unassigned
+# characters. XML cannot hold some of the last.
+_UNPRINTABLE = ("Cc", "Cf", "Zl", "Zp", "Cs", "Cn")
+
+# CI servers obey commands in a job's output: GitHub `::error` at the start of a line, and anywhere
+# in one `##[error]`, as Azure does `##vso[...]` and TeamCity `##teamcity[...]`.
+_LEADING_COMMAND = re.compile(r"^(\s*):(?=:)")
+_INLINE_COMMAND = re.compile(r"#(?=#(?:vso|teamcity)?\[)", re.IGNORECASE)
 
 
 def printable(text: str) -> str:
-    """With whatever a terminal would act on spelled out."""
-    if text.isprintable():
-        return text
-    return "".join(
-        ascii(character)[1:-1] if unicodedata.category(character) in _UNPRINTABLE else character
-        for character in text
-    )
+    """With whatever a terminal, or a CI server that reads the log, would act on spelled out."""
+    if not text.isprintable():
+        text = "".join(
+            ascii(character)[1:-1] if unicodedata.category(character) in _UNPRINTABLE else character
+            for character in text
+        )
+    if "##" in text:
+        text = _INLINE_COMMAND.sub(r"\\x23", text)
+    return _LEADING_COMMAND.sub(r"\1\\x3a", text) if "::" in text else text
+
+
+def json_text(document: object) -> str:
+    """JSON that does nothing in a log or on a terminal, and reads back unchanged."""
+    return _INLINE_COMMAND.sub(r"\\u0023", json.dumps(document, indent=2)) + "\n"
 
 
 def wants_color() -> bool:

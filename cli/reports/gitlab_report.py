@@ -1,0 +1,56 @@
+"""GitLab's Code Quality report, which a merge request shows on the changed lines."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ...analyzers.findings import Report, Severity
+from ..terminal import json_text
+from .annotations import (
+    INCOMPLETE,
+    Annotation,
+    annotate,
+    incomplete_fingerprint,
+    incompleteness,
+    trace_path,
+)
+from .checkout import Checkout
+
+_SEVERITIES = {Severity.ERROR: "critical", Severity.WARNING: "major", Severity.NOTE: "info"}
+
+
+def render(reports: Sequence[Report]) -> str:
+    issues = [_finding(annotation) for annotation in annotate(reports, Checkout())]
+    issues += [_incomplete(report) for report in reports if not report.complete]
+    return json_text(issues)
+
+
+def _finding(annotation: Annotation) -> dict[str, Any]:
+    finding = annotation.finding
+    is_moved = annotation.site != finding.location
+    where = f"at {annotation.place}, {annotation.when}" if is_moved else annotation.when
+    return _issue(
+        finding.rule,
+        f"{annotation.message} ({where}). Fix: {annotation.fix}",
+        finding.severity,
+        annotation.fingerprint,
+        annotation.path,
+        annotation.line,
+    )
+
+
+def _incomplete(report: Report) -> dict[str, Any]:
+    message, fingerprint = incompleteness(report), incomplete_fingerprint(report)
+    return _issue(INCOMPLETE, message, Severity.WARNING, fingerprint, trace_path(report), 1)
+
+
+def _issue(
+    rule: str, message: str, severity: Severity, fingerprint: str, path: str, line: int
+) -> dict[str, Any]:
+    return {
+        "description": f"{rule}: {message}",  # GitLab does not show `check_name`
+        "check_name": rule,
+        "fingerprint": fingerprint,
+        "severity": _SEVERITIES[severity],
+        # Bytes of a file name that are no UTF-8 would make GitLab's parser refuse the report.
+        "location": {"path": path.encode(errors="replace").decode(), "lines": {"begin": line}},
+    }

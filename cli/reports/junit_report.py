@@ -1,0 +1,71 @@
+"""JUnit XML: a suite for each run, and a test case for each finding and for every other rule."""
+
+from collections.abc import Iterator, Sequence
+from xml.etree.ElementTree import Element, SubElement, indent, tostring
+
+from ...analyzers.findings import Report, Severity
+from ..terminal import printable
+from .annotations import INCOMPLETE, Annotation, annotate, incompleteness
+from .checkout import Checkout
+
+_COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+
+
+def render(reports: Sequence[Report]) -> str:
+    root, checkout = Element("testsuites", name="tracerec"), Checkout()
+    for report in reports:
+        # GitLab drops a case whose class and name it has already seen.
+        name = printable(f"tracerec.{report.name}") if len(reports) > 1 else "tracerec"
+        suite = SubElement(root, "testsuite", name=name)
+        for case in _cases(report, checkout):
+            case.set("classname", name)
+            suite.append(case)
+        if report.doubts:
+            SubElement(suite, "system-err").text = "\n".join(map(printable, report.doubts))
+        _count(suite)
+    _count(root)
+    indent(root)
+    # In ASCII, the declaration holds whatever the encoding of stdout is.
+    body = tostring(root, encoding="us-ascii").decode()
+    return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'
+
+
+def _cases(report: Report, checkout: Checkout) -> Iterator[Element]:
+    yield from map(_finding, annotate([report], checkout))
+    # Also when it passes: a server can then tell that it was mended, and no suite is ever empty.
+    whole = Element("testcase", name=INCOMPLETE)
+    if not report.complete:
+        message = incompleteness(report)
+        SubElement(whole, "error", message=message, type=INCOMPLETE).text = message
+    yield whole
+    for rule in report.passed:
+        yield Element("testcase", name=rule)
+    skipped = dict(report.not_checked)
+    for each in report.suppressed:
+        name = f"{each.finding.rule} at {checkout.place(each.finding.location)}"
+        skipped[printable(name)] = each.reason.value
+    for name, reason in skipped.items():
+        case = Element("testcase", name=name)
+        SubElement(case, "skipped", message=printable(reason))
+        yield case
+
+
+def _finding(annotation: Annotation) -> Element:
+    finding = annotation.finding
+    case = Element("testcase", name=f"{finding.rule} at {annotation.place}")
+    if annotation.in_repository:
+        case.attrib |= {"file": printable(annotation.path), "line": str(annotation.line)}
+    if finding.severity is Severity.NOTE:
+        body = SubElement(case, "system-out")
+    else:
+        body = SubElement(case, "failure", message=annotation.message, type=finding.severity.label)
+    body.text = f"{finding.severity.label}: {annotation.story()}"
+    if annotation.source:
+        body.text += f"\n{finding.location.line} | {annotation.source}"
+    return case
+
+
+def _count(parent: Element) -> None:
+    parent.set("tests", str(len(parent.findall(".//testcase"))))
+    for attribute, tag in _COUNTED.items():
+        parent.set(attribute, str(len(parent.findall(f".//{tag}"))))

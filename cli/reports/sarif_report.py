@@ -1,0 +1,126 @@
+"""SARIF 2.1.0, within what GitHub's code scanning accepts: one run, and a location for all."""
+
+from collections.abc import Sequence
+from importlib import metadata
+from typing import Any
+from urllib.parse import quote
+
+from ...analyzers import rules
+from ...analyzers.findings import Report
+from ...traces.definitions import Site
+from ..terminal import json_text, printable
+from .annotations import (
+    INCOMPLETE,
+    Annotation,
+    annotate,
+    incomplete_fingerprint,
+    incompleteness,
+    trace_path,
+)
+from .checkout import Checkout
+
+_SCHEMA = (
+    "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+)
+# Not `primaryLocationLineHash`, which GitHub's upload action computes itself.
+_FINGERPRINT = "tracerec/v1"
+_LONGEST_DESCRIPTION = 1024  # GitHub's limit
+
+_INCOMPLETE_PAGE = """Part of the trace is missing, so the run was not fully checked.
+
+The trace was cut or damaged, events were dropped, or a rank is absent. `tracerec info` lists what
+is missing. Pass the traces of all hosts together, or record the job again."""
+
+_Object = dict[str, Any]
+
+
+def render(reports: Sequence[Report]) -> str:
+    checkout = Checkout()
+    incomplete = [report for report in reports if not report.complete]
+    results = [_result(annotation, checkout) for annotation in annotate(reports, checkout)]
+    results += map(_incomplete, incomplete)
+    pages = {rule.id: rule.page() for rule in rules.ALL} | {INCOMPLETE: _INCOMPLETE_PAGE}
+    indices = {rule: index for index, rule in enumerate(pages)}
+    warnings = [incompleteness(report) for report in incomplete]
+    warnings += [printable(doubt) for report in reports for doubt in report.doubts]
+    driver = {
+        "name": "tracerec",
+        "version": metadata.version("torch-tracerec"),
+        "rules": [_rule(rule, page) for rule, page in pages.items()],
+    }
+    invocation = {
+        # As with the exit code, a fault in the intact part is a verdict, and silence is none.
+        "executionSuccessful": not incomplete or any(report.has_alarms for report in reports),
+        "toolExecutionNotifications": [
+            {"level": "warning", "message": _message(text)} for text in dict.fromkeys(warnings)
+        ],
+    }
+    run = {
+        "tool": {"driver": driver},
+        "invocations": [invocation],
+        "columnKind": "unicodeCodePoints",
+        "results": [result | {"ruleIndex": indices[result["ruleId"]]} for result in results],
+    }
+    return json_text({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]})
+
+
+def _rule(rule: str, page: str) -> _Object:
+    paragraphs = [" ".join(paragraph.split()) for paragraph in page.split("\n\n")]
+    return {
+        "id": rule,
+        "shortDescription": {"text": paragraphs[0][:_LONGEST_DESCRIPTION]},
+        "fullDescription": {"text": " ".join(paragraphs[:2])[:_LONGEST_DESCRIPTION]},
+        "help": {"text": page, "markdown": page},
+        "properties": {"tags": [rule.partition("/")[0]]},
+    }
+
+
+def _result(annotation: Annotation, checkout: Checkout) -> _Object:
+    finding = annotation.finding
+    result = {
+        "ruleId": finding.rule,
+        "level": finding.severity.label,
+        "message": _message(annotation.story()),
+        "locations": [_location(annotation.path, _region(annotation.site))],
+        "partialFingerprints": {_FINGERPRINT: annotation.fingerprint},
+        "properties": {"ranks": finding.ranks, "step": finding.step, "count": finding.count},
+    }
+    flow = [
+        _location(checkout.path(step.site), _region(step.site))
+        | {"message": _message(step.note or step.place)}
+        for step in annotation.steps
+    ]
+    if flow:
+        result["codeFlows"] = [{"threadFlows": [{"locations": [{"location": s} for s in flow]}]}]
+    return result
+
+
+def _incomplete(report: Report) -> _Object:
+    return {
+        "ruleId": INCOMPLETE,
+        "level": "warning",
+        "message": _message(incompleteness(report)),
+        "locations": [_location(trace_path(report), {"startLine": 1})],
+        "partialFingerprints": {_FINGERPRINT: incomplete_fingerprint(report)},
+    }
+
+
+def _location(path: str, region: _Object) -> _Object:
+    try:
+        uri = quote(path, errors="surrogateescape")  # the bytes of a name that is no UTF-8
+    except UnicodeEncodeError:
+        uri = quote(path, errors="replace")
+    artifact = {"uri": uri, "uriBaseId": "%SRCROOT%"}
+    return {"physicalLocation": {"artifactLocation": artifact, "region": region}}
+
+
+def _region(site: Site) -> _Object:
+    region: _Object = {"startLine": max(site.line, 1), "endLine": max(site.line, 1)}
+    if 0 <= site.column < site.end_column:
+        region |= {"startColumn": site.column + 1, "endColumn": site.end_column + 1}
+    return region
+
+
+def _message(text: str) -> _Object:
+    """Even in plain text, SARIF reads `{0}` as a placeholder and `[text](target)` as a link."""
+    return {"text": text.replace("{", "{{").replace("}", "}}").replace("](", "]\\(")}
