@@ -1,17 +1,18 @@
 """Replays a trace before the rules, and merges what they find into one report."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..replayer.run import Process, Run
 from ..traces.errors import TracerecError
 from ..traces.reader import Trace
 from ..traces.summary import why_empty
-from . import rules
+from . import rules, subjects
 from .findings import Evidence, Finding, Report, Severity
 from .locations import UNKNOWN, Locator
 from .rule import Clue, Diagnosis, RunRule
-from .rules.crashed import Crashed
+from .rules.crashed import Crash, Crashed
+from .suppression import Scope, narrow
 from .verdicts import Verdict, Workers, verdicts
 
 # Of the ranks that failed because another did, so many are shown.
@@ -52,7 +53,9 @@ def analyze(
     user_code: Sequence[str] = (),
     workers: Workers | None = None,
     on_read: Callable[[int], None] | None = None,
+    scope: Scope | None = None,
 ) -> Report:
+    """Obeys the ignore comments that the trace holds. Reads no source file, unless `scope` says."""
     run, merger, checks = Run(trace), _Merger(Locator(user_code)), _Checks()
     explained: dict[Process, Finding] = {}
     for verdict in verdicts(run, workers, on_read):
@@ -73,10 +76,9 @@ def analyze(
                 explained |= dict.fromkeys(involved if diagnosis.explains_death else (), finding)
 
     for crash in Crashed(run, set(explained)).crashes():
-        finding = explained.get(crash.process) or merger.add(
-            Crashed.id, crash.diagnosis, crash.process
-        )
-        merger.add_consequences(finding, crash.consequences)
+        merger.add_crash(crash, explained.get(crash.process))
+    for process, finding in explained.items():
+        merger.mark_fatal(finding, process)
 
     findings = merger.findings()
     if not run.ranks and not findings:
@@ -88,7 +90,7 @@ def analyze(
         checks.blind[Crashed.id] = "the trace does not show how every process ended"
     fired = {finding.rule for finding in findings if finding.severity is not Severity.NOTE}
     reasons = {rule.id: checks.why_not(rule.id) for rule in rules.ALL if rule.id not in fired}
-    return Report(
+    report = Report(
         findings,
         passed=[rule for rule, reason in reasons.items() if reason is None],
         not_checked={rule: reason for rule, reason in reasons.items() if reason is not None},
@@ -97,6 +99,7 @@ def analyze(
         losses=run.losses(),
         doubts=run.doubts(),
     )
+    return narrow(report, scope or Scope())
 
 
 def _explains_ending(diagnosis: Diagnosis, process: Process) -> bool:
@@ -104,6 +107,11 @@ def _explains_ending(diagnosis: Diagnosis, process: Process) -> bool:
     return diagnosis.explains_death or (
         failure is not None and diagnosis.failure in failure.chain()
     )
+
+
+def _hides_ending(cause: Finding) -> bool:
+    """Whether the report would say nothing of the failure without it."""
+    return cause.severity is not Severity.NOTE and not cause.rule.startswith("run/")
 
 
 def _rank_of(process: Process) -> int:
@@ -151,6 +159,7 @@ class _Merger:
         if (new.severity, not fails, new.step, rank) < told:
             finding.severity, finding.message, finding.fix = new.severity, new.message, new.fix
             finding.evidence = new.evidence
+        finding.subjects |= subjects.layers(rule, diagnosis, process, self._locator)
         if fails:
             self._failing.add(key)
         finding.ranks = sorted({*finding.ranks, rank, *map(_rank_of, diagnosis.involves)})
@@ -166,7 +175,29 @@ class _Merger:
             for finding in self._findings.values()
         )
 
-    def add_consequences(self, finding: Finding, consequences: list[tuple[Process, Clue]]) -> None:
+    def add_crash(self, crash: Crash, cause: Finding | None) -> None:
+        finding = cause or self.add(Crashed.id, crash.diagnosis, crash.process)
+        self._add_consequences(finding, crash.consequences)
+        if cause is None:
+            finding.fatal = finding.severity is not Severity.NOTE
+            finding.subjects.add(subjects.death(crash.diagnosis, crash.process))
+        elif cause.ending is None and _hides_ending(cause):
+            # A hang that was then interrupted is a failure, though an interruption alone is not.
+            diagnosis = replace(crash.diagnosis, severity=Severity.ERROR)
+            cause.ending = _Merger(self._locator).add(Crashed.id, diagnosis, crash.process)
+            cause.ending.fatal, cause.ending.ranks = True, cause.ranks
+            cause.ending.subjects.add(subjects.death(diagnosis, crash.process))
+
+    @staticmethod
+    def mark_fatal(cause: Finding, process: Process) -> None:
+        if cause.severity is Severity.NOTE or not process.ending.failed:
+            return
+        cause.fatal = True
+        if cause.ending is None and _hides_ending(cause):
+            message = f"{process.name} {process.ending.describe()}"
+            cause.ending = replace(cause, rule=Crashed.id, message=message, evidence=[])
+
+    def _add_consequences(self, finding: Finding, consequences: list[tuple[Process, Clue]]) -> None:
         shown = [pair for pair in consequences if pair[1].moment.stack][:_CONSEQUENCES_SHOWN]
         for number, (process, clue) in enumerate(shown, 1):
             if number == len(shown) and (others := len(consequences) - len(shown)):
@@ -174,13 +205,7 @@ class _Merger:
             finding.evidence.append(self._evidence(clue, _rank_of(process)))
 
     def findings(self) -> list[Finding]:
-        """Root causes first."""
-
-        def order(finding: Finding) -> tuple[bool, bool, Severity, int]:
-            is_note, is_generic = finding.severity is Severity.NOTE, finding.rule.startswith("run/")
-            return is_note, is_generic, finding.severity, finding.step
-
-        return sorted(self._findings.values(), key=order)
+        return sorted(self._findings.values(), key=lambda finding: finding.order)
 
     def _evidence(self, clue: Clue, rank: int) -> Evidence:
         stack, note = clue.moment.stack, clue.note

@@ -32,6 +32,7 @@ class Finding:
     """`step` is the first at which it happened, and `count` how often it did on one rank.
 
     It is `fatal` if the job failed of it. `ending` then tells of that failure without its cause.
+    `subjects` tell it from another fault of its rule on its line.
     """
 
     rule: str
@@ -45,6 +46,13 @@ class Finding:
     fix: str
     fatal: bool = False
     ending: "Finding | None" = field(default=None, repr=False)
+    subjects: set[str] = field(default_factory=set, repr=False)
+
+    @property
+    def order(self) -> tuple[bool, bool, Severity, int]:
+        """Root causes first."""
+        is_note, is_generic = self.severity is Severity.NOTE, self.rule.startswith("run/")
+        return is_note, is_generic, self.severity, self.step
 
 
 class Reason(enum.Enum):
@@ -65,7 +73,7 @@ class Suppressed:
 
 @dataclass
 class Report:
-    """`losses` say why the trace is incomplete, and `doubts` why it may not be one run.
+    """`losses` say why the trace is incomplete, and `doubts` are any other warnings.
 
     `name` labels the run where several are judged one by one.
     """

@@ -9,6 +9,7 @@ import tokenize
 from pathlib import PurePath
 from types import CodeType
 
+from ..traces import comments
 from ..traces.definitions import Site
 
 _LONGEST_SOURCE = 400
@@ -23,6 +24,7 @@ def describe(id: int, code: CodeType, offset: int, line: int, module: str, proje
     function = getattr(code, "co_qualname", code.co_name)
     columns = _columns(code, offset, line, source)
     loops = () if installed else tuple(head for head, body in _loops(code) if offset in body)
+    source = _with_ignore_comments(source, code.co_filename, line)
     return Site(id, file, line, function, module, installed, source, *columns, loops)
 
 
@@ -30,12 +32,24 @@ def describe_line(id: int, filename: str, line: int, project: str) -> Site:
     """Where only the file and the line are known."""
     file, installed = _classify(filename, "", project)
     module = file.removesuffix(".py").replace("/", ".") if installed else ""
-    return Site(id, file, line, "", module, installed, _source(filename, line))
+    source = _with_ignore_comments(_source(filename, line), filename, line)
+    return Site(id, file, line, "", module, installed, source)
 
 
 def _source(filename: str, line: int) -> str:
     lines = _lines(filename)
     return lines[line - 1].rstrip()[:_LONGEST_SOURCE] if 0 < line <= len(lines) else ""
+
+
+def _with_ignore_comments(source: str, filename: str, line: int) -> str:
+    """A trace holds one line of a statement, so the comments on its other lines join that one."""
+    comment = _ignore_comments(filename).get(line, "")
+    return source if comment in source else f"{source}  {comment}"
+
+
+@functools.lru_cache(1024)
+def _ignore_comments(filename: str) -> dict[int, str]:
+    return comments.ignore_comments(_lines(filename))
 
 
 @functools.lru_cache(256)

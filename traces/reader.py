@@ -1,16 +1,14 @@
 """Opens trace files, and yields whatever in them is intact."""
 
-import mmap
-import os
-import stat
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from . import codec, frames
+from . import codec, frames, inputs
 from .errors import DamagedFrame, TracerecError
 from .events import Clock, Gap
 from .frames import Buffer, Content, Frame
+from .inputs import TraceFile
 from .kinds import Record
 
 # Real traces unpack to some 5 to 30 times their size.
@@ -98,21 +96,29 @@ class Stream:
 
 
 class Trace:
-    """The streams in some files, or in folders of them. `losses` is the damage between frames."""
+    """The streams in some files, folders or zips. `losses` is the damage between frames.
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self.files = [file for path in paths for file in _files_at(path)]
+    `files` are names for people: that of a zip's member is nowhere on disk.
+    """
+
+    def __init__(self, paths: Sequence[Path | TraceFile]) -> None:
+        found = [
+            file
+            for path in paths
+            for file in ([path] if isinstance(path, TraceFile) else inputs.find([path]))
+        ]
+        refuse_bombs(found)
+        self.files = [file.path for file in found]
         self.losses: list[str] = []
         self._streams: dict[tuple[int, int], Stream] = {}
-        for file in self.files:
-            self._index(file)
+        for file in found:
+            self._index(file.path, file.contents)
 
     @property
     def streams(self) -> list[Stream]:
         return list(self._streams.values())
 
-    def _index(self, path: Path) -> None:
-        buffer = _contents(path)
+    def _index(self, path: Path, buffer: Buffer) -> None:
         unreadable = unpacked = 0
         for piece in frames.scan(buffer):
             if not isinstance(piece, Frame):
@@ -129,11 +135,7 @@ class Trace:
                 self._streams[key] = Stream(*key)
             self._streams[key].add(piece)
             unpacked += piece.claimed_size
-        if unpacked > max(_SMALL_UNPACKED, _MOST_EXPANSION * len(buffer)):
-            raise TracerecError(
-                f"{path} would unpack to over {_MOST_EXPANSION} times its size, which no recording "
-                "does; it is forged or damaged, so get another copy"
-            )
+        _refuse_expansion(path, len(buffer), unpacked)
         if unreadable == len(buffer):
             raise TracerecError(_why_no_frames(path, buffer))
         if unreadable:
@@ -141,32 +143,27 @@ class Trace:
 
 
 def is_trace(path: Path) -> bool:
+    """Whether writing over this file might destroy a trace. Any zip might hold one."""
     with path.open("rb") as file:
-        return file.read(len(frames.SYNC)) == frames.SYNC
+        return file.read(len(frames.SYNC)).startswith((frames.SYNC, inputs.ZIP_MAGIC))
 
 
-def _files_at(path: Path) -> list[Path]:
-    if not os.path.isdir(path):
-        return [path]
-    files = sorted(file for file in path.glob("*.zst") if file.is_file())
-    if not files:
-        raise TracerecError(f"{path} holds no .zst file; name a trace, or the folder it is in")
-    return files
+def refuse_bombs(files: Sequence[TraceFile]) -> None:
+    """A zip is held to the limit of a single trace, or the two compressions would multiply."""
+    unpacked: Counter[inputs.Archive] = Counter()
+    for file in files:
+        if file.archive is not None:
+            for piece in frames.scan(file.contents):
+                unpacked[file.archive] += piece.claimed_size if isinstance(piece, Frame) else 0
+            _refuse_expansion(*file.archive, unpacked[file.archive])
 
 
-def _contents(path: Path) -> Buffer:
-    try:
-        with path.open("rb") as file:
-            status = os.fstat(file.fileno())
-            if stat.S_ISREG(status.st_mode) and status.st_size:
-                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            return file.read() if stat.S_ISFIFO(status.st_mode) else b""
-    except FileNotFoundError:
+def _refuse_expansion(path: Path, size: int, unpacked: int) -> None:
+    if unpacked > max(_SMALL_UNPACKED, _MOST_EXPANSION * size):
         raise TracerecError(
-            f"{path} does not exist; check the path, or record a trace with `tracerec run`"
-        ) from None
-    except OSError as error:
-        raise TracerecError(f"{path} cannot be read: {error.strerror}") from None
+            f"{path} would unpack to over {_MOST_EXPANSION} times its size, which no recording "
+            "does; it is forged or damaged, so get another copy"
+        )
 
 
 def _why_no_frames(path: Path, buffer: Buffer) -> str:

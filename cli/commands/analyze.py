@@ -1,32 +1,75 @@
-import os
 from pathlib import Path
 
 import click
+from click.shell_completion import CompletionItem
 
-from ...analyzers import analysis
-from ...analyzers.findings import Report
+from ...analyzers import rules
 from ...traces.errors import TracerecError
-from ...traces.reader import Trace, is_trace
-from .. import options, terminal
-from ..main import COULD_NOT
-from ..progress import progress_bar
-from ..reports import json_report, text_report
-from ..workers import workers_for
+from .. import config, options, outputs
+from ..check import Check
 
-_FOUND = 1
-_WARNINGS_SHOWN = 5
+_FILE = click.Path(path_type=Path)
+
+
+def _completing(*names: str) -> options.Completer:
+    return lambda context, option, typed: [CompletionItem(n) for n in names if n.startswith(typed)]
+
+
+_RULES = _completing(*(rule.id for rule in rules.ALL))
 
 
 @click.command()
 @options.traces
-@options.form
+@click.option(
+    "--format",
+    "formats",
+    multiple=True,
+    metavar="FORMAT[=FILE]",
+    shell_complete=_completing(*outputs.FORMATS),
+    help=f"One of {', '.join(outputs.FORMATS)}. Default: text. Repeat it as FORMAT=FILE to write "
+    "several reports.",
+)
 @click.option(
     "-o",
     "--output",
-    type=click.Path(path_type=Path),
+    "files",
+    multiple=True,
+    type=_FILE,
     metavar="FILE",
     help="Write the report here instead of to stdout.",
 )
+@click.option("--each", is_flag=True, help="Judge several unrelated runs, one by one.")
+@click.option(
+    "--select",
+    multiple=True,
+    metavar="RULES",
+    shell_complete=_RULES,
+    help="Report only these rules or families, separated by commas.",
+)
+@click.option(
+    "--ignore",
+    multiple=True,
+    metavar="RULES",
+    shell_complete=_RULES,
+    help="Leave out these rules or families.",
+)
+@click.option("--steps", metavar="A:B", help="Report only on the steps from A up to B.")
+@click.option(
+    "--fail-on",
+    metavar="LEVEL",
+    shell_complete=_completing(*config.FAIL_ON),
+    help="Exit 1 from this severity up: error, warning (the default), note or never.",
+)
+@click.option("--baseline", type=_FILE, metavar="FILE", help="Leave out the findings in this file.")
+@click.option("--update-baseline", is_flag=True, help="Accept today's findings into the baseline.")
+@click.option(
+    "--config",
+    "config_file",
+    type=_FILE,
+    metavar="FILE",
+    help="Read [tool.tracerec] from here. Default: the nearest pyproject.toml that has it.",
+)
+@click.option("--no-config", is_flag=True, help="Read no pyproject.toml.")
 @click.option(
     "--user-code",
     multiple=True,
@@ -45,12 +88,24 @@ _WARNINGS_SHOWN = 5
 )
 @click.option("--scheduler", metavar="ADDRESS", help="Replay ranks on this Dask cluster instead.")
 @click.option(
-    "-v", "--verbose", is_flag=True, help="List the rules that passed or were not checked."
+    "-v",
+    "--verbose",
+    is_flag=True,
+    help="List the suppressed findings, and the rules that passed or were not checked.",
 )
 def analyze(
     traces: tuple[Path, ...],
-    form: str,
-    output: Path | None,
+    formats: tuple[str, ...],
+    files: tuple[Path, ...],
+    each: bool,
+    select: tuple[str, ...],
+    ignore: tuple[str, ...],
+    steps: str | None,
+    fail_on: str | None,
+    baseline: Path | None,
+    update_baseline: bool,
+    config_file: Path | None,
+    no_config: bool,
     user_code: tuple[str, ...],
     allow_incomplete: bool,
     jobs: int | None,
@@ -59,33 +114,20 @@ def analyze(
 ) -> int:
     """Name the faulty line, the evidence and the fix.
 
-    Several files, or a folder of them, are read as one run. Exits 0 if it is clean, 1 for an error
-    or a warning, and 2 if it could not be judged.
+    Several files, or a folder or zip of them, are read as one run. Exits 0 if it is clean, 1 for
+    an error or a warning, and 2 if it could not be judged.
 
     \b
       tracerec analyze trace.zst
-      tracerec analyze traces/ --format json -o report.json
+      tracerec analyze traces/ --format html -o report.html
+      tracerec analyze artifact.zip --each --format github --format sarif=report.sarif
+      tracerec analyze trace.zst --ignore memory,sampler/same-order --fail-on error
+      tracerec analyze trace.zst --baseline baseline.json --update-baseline
     """
-    if output is not None and os.path.isfile(output) and is_trace(output):
-        raise TracerecError(f"{output} is a trace, and -o would overwrite it; choose another name")
-    trace = Trace(traces)
-    with workers_for(trace, jobs, scheduler) as workers, progress_bar(trace) as on_read:
-        report = analysis.analyze(trace, user_code, workers, on_read)
-    if form == "json":
-        text = json_report.render(report)
-    else:
-        text = text_report.render(report, verbose, color=output is None and terminal.wants_color())
-    terminal.write(text, output)
-    _warn(report)
-    if report.has_alarms:
-        return _FOUND
-    return 0 if report.complete or allow_incomplete else COULD_NOT
-
-
-def _warn(report: Report) -> None:
-    for doubt in report.doubts:
-        terminal.tell(f"warning: {doubt}")
-    for loss in report.losses[:_WARNINGS_SHOWN]:
-        terminal.tell(f"warning: the trace is incomplete: {loss}")
-    if len(report.losses) > _WARNINGS_SHOWN:
-        terminal.tell("warning: more is missing; `tracerec info` lists it all")
+    if no_config and config_file is not None:
+        raise TracerecError("--config and --no-config contradict each other; leave one out")
+    settings = (config.Config() if no_config else config.load(config_file)).overridden(
+        "--", select, ignore, steps, fail_on, baseline, user_code, allow_incomplete
+    )
+    reports = outputs.plan(formats, files, each)
+    return Check(settings, reports, each, update_baseline, jobs, scheduler, verbose).run(traces)

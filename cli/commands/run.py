@@ -1,6 +1,7 @@
 import importlib.metadata
 import re
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -12,6 +13,7 @@ from ...recorder.supervisor.supervise import STALL_SECONDS, Outcome, Request, su
 from ...traces.errors import TracerecError
 from ...traces.summary import why_empty
 from .. import sizes, terminal
+from ..main import COULD_NOT
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
 _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
@@ -24,6 +26,11 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
     metavar="FILE",
     help="Where to write the trace; {host} and {pid} are filled in. Default: trace.zst, or "
     "trace-{host}-{pid}.zst under a scheduler.",
+)
+@click.option(
+    "--check",
+    is_flag=True,
+    help="Then analyze the trace, and fail if either the command or the analysis does.",
 )
 @click.option(
     "--ops",
@@ -66,6 +73,7 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
 def run(
     output: str | None,
+    check: bool,
     ops: str,
     stall_after: float,
     timeout: float | None,
@@ -81,6 +89,7 @@ def run(
 
     \b
       tracerec run -- python train.py
+      tracerec run --check -- python train.py
       tracerec run -o runs/a.zst -- torchrun --nproc-per-node 8 train.py
     """
     if not command:
@@ -99,12 +108,34 @@ def run(
         timeout=timeout,
         max_size=None if max_size is None else _max_size(max_size),
     )
+    # A mistake in the settings shows now, and not after hours of training.
+    judge = _judge() if check else None
     outcome = supervise(request, terminal.tell)
     stopped = (
         f"nothing moved for {timeout:g} s, so the job was ended; " if outcome.timed_out else ""
     )
-    terminal.tell(stopped + _last_word(request.output, outcome))
-    return outcome.status
+    terminal.tell(stopped + _last_word(request.output, outcome, advise=not check))
+    if judge is None:
+        return outcome.status
+    status = COULD_NOT
+    try:
+        if not _is_lost(request.output, outcome):
+            status = judge([request.output])
+    except TracerecError as error:
+        terminal.tell(f"error: {error}")
+    return outcome.status or status
+
+
+def _judge() -> Callable[[list[Path]], int]:
+    # A plain `run` does not pay for importing the analyzers.
+    from .. import config
+    from ..check import Check
+
+    return Check(config.load()).run
+
+
+def _is_lost(path: Path, outcome: Outcome) -> bool:
+    return not path.is_file() or (outcome.end is not None and not (outcome.end.streams or outcome.nested))
 
 
 def _steps(text: str) -> tuple[int, int]:
@@ -122,12 +153,13 @@ def _max_size(text: str) -> int:
     return size
 
 
-def _last_word(path: Path, outcome: Outcome) -> str:
-    if outcome.end is not None and not outcome.end.streams:
+def _last_word(path: Path, outcome: Outcome, advise: bool) -> str:
+    if outcome.end is not None and not (outcome.end.streams or outcome.nested):
         return f"nothing was recorded in {path}: {why_empty(outcome.end)}"
     if not path.exists():
         return f"{path} was removed while the job ran, so there is no trace; record again"
     what = "trace" if outcome.end is not None else "an incomplete trace was"
     name = f"./{path}" if str(path).startswith("-") else str(path)
     less = ", less the middle of the run (--max-size)" if outcome.is_trimmed else ""
-    return f"{what} written to {path}{less}; next: tracerec analyze {shlex.quote(name)}"
+    advice = f"; next: tracerec analyze {shlex.quote(name)}" if advise else ""
+    return f"{what} written to {path}{less}{advice}"

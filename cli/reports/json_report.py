@@ -1,22 +1,40 @@
 """The JSON report. Keys may be added to it; none is ever removed or changes its meaning."""
 
 import json
+from collections.abc import Sequence
 from typing import Any
 
 from ...analyzers.findings import Finding, Report
+from ...analyzers.fingerprints import fingerprints
 
 SCHEMA_VERSION = 1
 
 
 def render(report: Report) -> str:
-    document = {
-        "schema_version": SCHEMA_VERSION,
-        "findings": [_finding(finding) for finding in report.findings],
+    return _dump(_run(report))
+
+
+def render_each(reports: Sequence[Report]) -> str:
+    runs = [{"name": report.name, **_run(report)} for report in reports]
+    return _dump({"runs": runs, "complete": all(report.complete for report in reports)})
+
+
+def _dump(document: dict[str, Any]) -> str:
+    return json.dumps({"schema_version": SCHEMA_VERSION, **document}, indent=2) + "\n"
+
+
+def _run(report: Report) -> dict[str, Any]:
+    findings = zip(report.findings, fingerprints(report.findings), strict=True)
+    return {
+        "findings": [_finding(finding) | {"fingerprint": mark} for finding, mark in findings],
+        "suppressed": [
+            _finding(each.finding) | {"reason": each.reason.name.lower()}
+            for each in report.suppressed
+        ],
         "checks": {"passed": report.passed, "not_checked": report.not_checked},
         "complete": report.complete,
         "warnings": report.losses + report.doubts,
     }
-    return json.dumps(document, indent=2) + "\n"
 
 
 def _finding(finding: Finding) -> dict[str, Any]:
@@ -40,4 +58,5 @@ def _finding(finding: Finding) -> dict[str, Any]:
             for e in finding.evidence
         ],
         "fix": finding.fix,
+        "fatal": finding.fatal,
     }

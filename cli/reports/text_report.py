@@ -21,9 +21,11 @@ _TAB = "    "
 def render(report: Report, verbose: bool = False, color: bool = False) -> str:
     page = _Page(color)
     blocks = ["\n".join(page.finding(finding, report.ranks)) for finding in report.findings]
+    if report.name:
+        blocks.insert(0, page.heading(report.name))
     if verbose:
-        blocks.append("\n".join(page.checks(report)))
-    blocks.append(page.summary(report, verbose))
+        blocks += ["\n".join(page.suppressed(report)), "\n".join(page.checks(report))]
+    blocks.append(f"{page.summary(report, verbose)}\n{report.suppression}".rstrip())
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -51,6 +53,15 @@ class _Page:
             yield self._evidence(number, evidence, width, spans_steps)
         yield f"  {self._paint('fix:', fg='green', bold=True)} {printable(finding.fix)}"
 
+    def heading(self, name: str) -> str:
+        return self._paint(f"== {printable(name)} ==", bold=True)
+
+    def suppressed(self, report: Report) -> Iterator[str]:
+        label = self._paint("suppressed", dim=True)
+        for each in report.suppressed:
+            finding = each.finding
+            yield f"{label}   {finding.rule}  {_place(finding.location)}  {each.reason.value}"
+
     def checks(self, report: Report) -> Iterator[str]:
         width = max(map(len, [*report.passed, *report.not_checked]), default=0)
         for rule in report.passed:
@@ -59,6 +70,8 @@ class _Page:
             yield f"{self._paint('not checked', dim=True)}  {rule:{width}}  {printable(reason)}"
 
     def summary(self, report: Report, verbose: bool) -> str:
+        if report.losses and not (report.ranks or report.findings or report.suppressed):
+            return f"{self._paint('Not judged:', bold=True)} {printable(report.losses[0])}"
         counts = Counter(finding.severity for finding in report.findings)
         found = ", ".join(plural(counts[level], level.label) for level in sorted(counts))
         where = f" in {plural(report.ranks, 'rank')}" if report.ranks else ""

@@ -1,0 +1,115 @@
+"""Judges traces, writes the reports and picks the exit status, for `analyze` and `run --check`."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..analyzers import analysis, baseline
+from ..analyzers.findings import Report
+from ..analyzers.words import plural
+from ..traces.errors import TracerecError
+from ..traces.grouping import Group, runs_in
+from ..traces.reader import Trace
+from . import outputs, terminal
+from .config import Config
+from .main import COULD_NOT
+from .outputs import Judged, Output
+from .progress import progress_bar
+from .workers import workers_for
+
+_FOUND = 1
+_WARNINGS_SHOWN = 5
+
+
+@dataclass
+class Check:
+    """Making one raises for every mistake that can be seen without a trace."""
+
+    config: Config
+    outputs: Sequence[Output] = (Output("text", None),)
+    each: bool = False
+    update_baseline: bool = False
+    jobs: int | None = None
+    scheduler: str | None = None
+    verbose: bool = False
+
+    def __post_init__(self) -> None:
+        path = self.config.baseline
+        if self.update_baseline and path is None:
+            raise TracerecError("--update-baseline needs a file; name one with --baseline FILE")
+        outputs.refuse_to_overwrite([output.path for output in self.outputs], path)
+        self._accepted: list[baseline.Entry] = []
+        if path is not None and not (self.update_baseline and _is_blank(path)):
+            self._accepted = baseline.read(path)
+
+    def run(self, paths: Sequence[Path]) -> int:
+        if self.each:
+            runs = [self._judge_one_of_many(group) for group in runs_in(paths)]
+        else:
+            trace = Trace(paths)
+            runs = [Judged(self._judge(trace), trace)]
+        if self.update_baseline:
+            self._accept([run.report for run in runs])
+        runs = [Judged(baseline.apply(self._accepted, report), trace) for report, trace in runs]
+        outputs.write(self.outputs, runs, self.verbose)
+        for report, trace in runs:
+            if trace is not None:
+                self._warn(report)
+        return self._status(runs)
+
+    def _judge(self, trace: Trace) -> Report:
+        config = self.config
+        with workers_for(trace, self.jobs, self.scheduler) as workers, progress_bar(trace) as told:
+            report = analysis.analyze(trace, config.user_code, workers, told, scope=config.scope)
+        if (steps := config.scope.steps) is not None and steps.start > report.steps:
+            report.doubts.append(
+                f"the run has {plural(report.steps, 'step')}, so none from {steps.start} on "
+                "was there to judge"
+            )
+        return report
+
+    def _judge_one_of_many(self, group: Group) -> Judged:
+        try:
+            trace = Trace(group.files)
+            run = Judged(self._judge(trace), trace)
+        except TracerecError as error:
+            terminal.tell(f"error: {error}")
+            run = Judged(Report([], [], {}, ranks=0, steps=0, losses=[str(error)]), None)
+        run.report.name = group.name
+        return run
+
+    def _accept(self, reports: list[Report]) -> None:
+        assert self.config.baseline is not None
+        before, self._accepted = Counter(self._accepted), baseline.updated(self._accepted, reports)
+        after = Counter(self._accepted)
+        baseline.write(self.config.baseline, self._accepted)
+        terminal.tell(
+            f"{self.config.baseline} now accepts {plural(after.total(), 'finding')}: "
+            f"{(after - before).total()} added, {(before - after).total()} removed"
+        )
+
+    def _warn(self, report: Report) -> None:
+        run = f"{report.name}: " if report.name else ""
+        for doubt in report.doubts:
+            terminal.tell(f"warning: {run}{doubt}")
+        for loss in report.losses[:_WARNINGS_SHOWN]:
+            terminal.tell(f"warning: {run}the trace is incomplete: {loss}")
+        if len(report.losses) > _WARNINGS_SHOWN:
+            terminal.tell(f"warning: {run}more is missing; `tracerec info` lists it all")
+        if report.suppressed and Output("text", None) not in self.outputs:
+            terminal.tell(run + report.suppression)
+
+    def _status(self, runs: Sequence[Judged]) -> int:
+        if any(run.trace is None for run in runs):
+            return COULD_NOT
+        reports, mildest = [run.report for run in runs], self.config.fail_on
+        if mildest is not None and any(f.severity <= mildest for r in reports for f in r.findings):
+            return _FOUND
+        is_whole = all(report.complete for report in reports)
+        return 0 if is_whole or self.config.allow_incomplete else COULD_NOT
+
+
+def _is_blank(path: Path) -> bool:
+    return not os.path.exists(path) or (os.path.isfile(path) and not os.path.getsize(path))

@@ -1,0 +1,159 @@
+"""What to judge and what fails the check: `[tool.tracerec]` in pyproject.toml, under the flags."""
+
+import difflib
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ..analyzers import checkout, rule_names
+from ..analyzers.findings import Severity
+from ..analyzers.suppression import Scope
+from ..traces.errors import TracerecError
+from . import terminal
+
+FAIL_ON = {**{severity.label: severity for severity in Severity}, "never": None}
+
+_TOOL = "tracerec"
+_KEYS = {
+    "select": list,
+    "ignore": list,
+    "steps": str,
+    "fail-on": str,
+    "baseline": str,
+    "user-code": list,
+    "allow-incomplete": bool,
+}
+_KINDS = {list: 'a list of strings, such as ["a", "b"]', str: "a string", bool: "true or false"}
+_STEPS = re.compile(r"(\d{0,15}):(\d{0,15})")
+
+# As alike as a slip of one or two letters leaves a name.
+_MISTYPED = 0.87
+
+
+@dataclass(frozen=True)
+class Config:
+    """`fail_on` is the mildest severity that fails the check, or None if none does."""
+
+    scope: Scope = field(default_factory=lambda: Scope(checkout=Path.cwd()))
+    fail_on: Severity | None = Severity.WARNING
+    baseline: Path | None = None
+    user_code: tuple[str, ...] = ()
+    allow_incomplete: bool = False
+
+    def overridden(
+        self,
+        prefix: str,
+        select: Sequence[str] = (),
+        ignore: Sequence[str] = (),
+        steps: str | None = None,
+        fail_on: str | None = None,
+        baseline: Path | None = None,
+        user_code: Sequence[str] = (),
+        allow_incomplete: bool = False,
+    ) -> "Config":
+        """`prefix` and a key name the place of a mistake."""
+        scope = self.scope
+        if select:
+            if not (names := _split(select)):
+                raise TracerecError(f"{prefix}select names no rule; name some, or leave it out")
+            chosen = rule_names.resolve(names, f"{prefix}select")
+            # To ask for a rule by its own name overrides an earlier ignore; its family's does not.
+            singled_out = {rule for rule in chosen if {rule, rule.partition("/")[2]} & {*names}}
+            scope = replace(scope, select=chosen, ignore=scope.ignore - singled_out)
+        ignored = rule_names.resolve(_split(ignore), f"{prefix}ignore")
+        scope = replace(scope, ignore=scope.ignore | ignored)
+        if steps is not None:
+            scope = replace(scope, steps=_range(steps, f"{prefix}steps"))
+        if fail_on is not None and fail_on not in FAIL_ON:
+            raise TracerecError(f"{prefix}fail-on cannot be {fail_on!r}; {hint(fail_on, FAIL_ON)}")
+        return Config(
+            scope,
+            self.fail_on if fail_on is None else FAIL_ON[fail_on],
+            baseline or self.baseline,
+            (*self.user_code, *user_code),
+            allow_incomplete or self.allow_incomplete,
+        )
+
+
+def load(path: Path | None = None) -> Config:
+    """From that file, or else the nearest pyproject.toml that has our table."""
+    if path is not None:
+        if (table := _table(path, _bytes(path))) is None:
+            raise TracerecError(
+                f"{path} has no [tool.{_TOOL}] table; add one, or name another file"
+            )
+        return _parse(path, table)
+    for folder in checkout.folders_up(Path.cwd()):
+        path = Path(os.path.relpath(folder / "pyproject.toml"))
+        # One that cannot concern us is not ours to find fault with.
+        is_ours = os.path.isfile(path) and b"trac" in (data := _bytes(path)).lower()
+        if is_ours and (table := _table(path, data)) is not None:
+            return _parse(path, table)
+    return Config()
+
+
+def hint(given: str, valid: Iterable[str]) -> str:
+    nearest = difflib.get_close_matches(given.lower(), names := list(valid), n=1)
+    return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(names)}"
+
+
+def _bytes(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise TracerecError(f"{path} cannot be read: {error.strerror}; check the path") from None
+
+
+def _table(path: Path, data: bytes) -> Any:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+    try:
+        tools = tomllib.loads(data.decode("utf-8-sig")).get("tool")
+    except UnicodeDecodeError:
+        raise TracerecError(f"{path} is not UTF-8, as TOML must be; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        raise TracerecError(f"{path} is not valid TOML: {error}; correct it") from None
+    if not isinstance(tools, dict):
+        return None
+    if _TOOL not in tools:
+        for name in tools:
+            if _TOOL in name.lower() or difflib.get_close_matches(name, [_TOOL], cutoff=_MISTYPED):
+                terminal.tell(f"warning: {path}: did you mean [tool.{_TOOL}] for [tool.{name}]?")
+    return tools.get(_TOOL)
+
+
+def _parse(path: Path, table: Any) -> Config:
+    prefix = f"{path}: tool.{_TOOL}."
+    if not isinstance(table, dict):
+        raise TracerecError(f"{path}: tool.{_TOOL} must be a table; write [tool.{_TOOL}]")
+    for key, value in table.items():
+        if key not in _KEYS:
+            raise TracerecError(f"{path}: [tool.{_TOOL}] has no key {key!r}; {hint(key, _KEYS)}")
+        items = value if isinstance(value, list) else []
+        if not isinstance(value, _KEYS[key]) or not all(isinstance(item, str) for item in items):
+            raise TracerecError(f"{prefix}{key} must be {_KINDS[_KEYS[key]]}, not {value!r}")
+    settings = {key.replace("-", "_"): value for key, value in table.items()}
+    if "baseline" in settings:
+        settings["baseline"] = path.parent / settings["baseline"]
+    return Config().overridden(prefix, **settings)
+
+
+def _split(lists: Sequence[str]) -> list[str]:
+    return [name for names in lists for name in names.replace(",", " ").split()]
+
+
+def _range(text: str, where: str) -> range:
+    match = _STEPS.fullmatch(text.strip())
+    steps = match and range(int(match[1] or 0), int(match[2] or sys.maxsize))
+    if not steps:
+        raise TracerecError(
+            f"{where} {text} is not a range of steps; 100:102 means steps 100 and 101, "
+            "and either end may be left out"
+        )
+    return steps

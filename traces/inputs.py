@@ -1,0 +1,114 @@
+"""Finds the trace files in what a user names: files, folders, and zips as CI servers make them."""
+
+import mmap
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from .errors import TracerecError
+from .frames import Buffer
+
+ZIP_MAGIC = b"PK\x03\x04"
+_EMPTY_ZIP = b"PK\x05\x06"
+SUFFIX = ".zst"
+
+# How every other .zst file begins, such as a dataset's shard or a packed log. No trace does.
+FOREIGN_MAGIC = b"\x28\xb5\x2f\xfd"
+
+# A mapping holds a descriptor open, and a run may have more files than a process has descriptors.
+LARGEST_READ = 1 << 20
+
+# An environment holds the sample traces, which are no part of anyone's run.
+_PACKAGE_FOLDERS = ("site-packages", "dist-packages", "__MACOSX")
+
+
+class TraceFile(NamedTuple):
+    """`path` is for people: that of a zip's member is nowhere on disk. `archive` is its zip."""
+
+    path: Path
+    contents: Buffer
+    archive: "Archive | None" = None
+
+
+class Archive(NamedTuple):
+    path: Path
+    size: int
+
+
+def find(paths: Sequence[Path]) -> list[TraceFile]:
+    return [
+        file
+        for path in paths
+        for file in (_in_folder(path) if os.path.isdir(path) else _in_file(path))
+    ]
+
+
+def contents_of(file: BinaryIO) -> Buffer:
+    status = os.fstat(file.fileno())
+    if stat.S_ISREG(status.st_mode) and status.st_size > LARGEST_READ:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    return file.read() if stat.S_ISREG(status.st_mode) or stat.S_ISFIFO(status.st_mode) else b""
+
+
+def is_metadata(name: str) -> bool:
+    """macOS leaves one such file beside each that it copies or zips."""
+    return name.startswith("._")
+
+
+def _in_file(path: Path) -> list[TraceFile]:
+    contents = _read(path)
+    if contents[: len(ZIP_MAGIC)] not in (ZIP_MAGIC, _EMPTY_ZIP) or path.suffix == SUFFIX:
+        return [TraceFile(path, contents)]
+    if not (files := _in_zip(path, contents)):
+        raise TracerecError(
+            f"{path} is a zip that holds no {SUFFIX} trace; "
+            "check what the CI job uploads, and unpack any zip inside it first"
+        )
+    return files
+
+
+def _in_folder(folder: Path) -> list[TraceFile]:
+    paths = sorted(_walk(folder))
+    files = [TraceFile(path, _read(path)) for path in paths if path.suffix == SUFFIX]
+    files = [file for file in files if file.contents[: len(FOREIGN_MAGIC)] != FOREIGN_MAGIC]
+    # Beside traces, a zip is their unpacked source or something else altogether.
+    zips = [] if files else [path for path in paths if path.suffix == ".zip"]
+    files += [file for path in zips for file in _in_zip(path, _read(path))]
+    if not files:
+        raise TracerecError(
+            f"{folder} holds no {SUFFIX} file that is a trace; name a trace, or the folder it is in"
+        )
+    return files
+
+
+def _walk(folder: Path) -> Iterator[Path]:
+    def refuse(error: OSError) -> None:
+        # Going on without it could leave a run's faults out of a clean report.
+        raise TracerecError(
+            f"{error.filename} cannot be read: {error.strerror}; name the traces themselves"
+        )
+
+    for parent, folders, names in os.walk(folder, onerror=refuse):
+        folders[:] = [f for f in folders if not f.startswith(".") and f not in _PACKAGE_FOLDERS]
+        wanted = (n for n in names if n.endswith((SUFFIX, ".zip")) and not is_metadata(n))
+        yield from filter(os.path.isfile, (Path(parent, name) for name in wanted))
+
+
+def _in_zip(path: Path, contents: Buffer) -> list[TraceFile]:
+    from .archives import traces_in  # most commands never need zipfile
+
+    return traces_in(path, contents)
+
+
+def _read(path: Path) -> Buffer:
+    try:
+        with path.open("rb") as file:
+            return contents_of(file)
+    except FileNotFoundError:
+        raise TracerecError(
+            f"{path} does not exist; check the path, or record a trace with `tracerec run`"
+        ) from None
+    except OSError as error:
+        raise TracerecError(f"{path} cannot be read: {error.strerror}") from None
