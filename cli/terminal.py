@@ -1,7 +1,6 @@
 """Writing for people. Text from a trace is a stranger's, and must stay text."""
 
 import contextlib
-import json
 import os
 import re
 import sys
@@ -32,11 +31,6 @@ def printable(text: str) -> str:
     return _LEADING_COMMAND.sub(r"\1\\x3a", text) if "::" in text else text
 
 
-def json_text(document: object) -> str:
-    """JSON that does nothing in a log or on a terminal, and reads back unchanged."""
-    return _INLINE_COMMAND.sub(r"\\u0023", json.dumps(document, indent=2)) + "\n"
-
-
 def wants_color() -> bool:
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
     return not plain and sys.stdout is not None and sys.stdout.isatty()
@@ -55,6 +49,8 @@ def write(text: str, destination: Path | None = None) -> None:
             destination.parent.mkdir(parents=True, exist_ok=True)
             destination.write_text(text, encoding="utf-8")
         elif sys.stdout is not None:
+            # What has not been through `printable` is JSON, where this escape changes no value.
+            text = _INLINE_COMMAND.sub(r"\\u0023", text)
             encoding = sys.stdout.encoding or "utf-8"
             sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
             sys.stdout.flush()

@@ -1,10 +1,10 @@
 """GitLab's Code Quality report, which a merge request shows on the changed lines."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
 from ...analyzers.findings import Report, Severity
-from ..terminal import json_text
 from .annotations import (
     INCOMPLETE,
     Annotation,
@@ -21,7 +21,7 @@ _SEVERITIES = {Severity.ERROR: "critical", Severity.WARNING: "major", Severity.N
 def render(reports: Sequence[Report]) -> str:
     issues = [_finding(annotation) for annotation in annotate(reports, Checkout())]
     issues += [_incomplete(report) for report in reports if not report.complete]
-    return json_text(issues)
+    return json.dumps(issues, indent=2) + "\n"
 
 
 def _finding(annotation: Annotation) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """SARIF 2.1.0, within what GitHub's code scanning accepts: one run, and a location for all."""
 
+import json
 from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
@@ -8,7 +9,7 @@ from urllib.parse import quote
 from ...analyzers import rules
 from ...analyzers.findings import Report
 from ...traces.definitions import Site
-from ..terminal import json_text, printable
+from ..terminal import printable
 from .annotations import (
     INCOMPLETE,
     Annotation,
@@ -61,7 +62,7 @@ def render(reports: Sequence[Report]) -> str:
         "columnKind": "unicodeCodePoints",
         "results": [result | {"ruleIndex": indices[result["ruleId"]]} for result in results],
     }
-    return json_text({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]})
+    return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
 
 
 def _rule(rule: str, page: str) -> _Object:
