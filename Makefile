@@ -1,9 +1,10 @@
 PYTHON ?= python3
+TORCH ?= 2.13.0
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint docs install benchmark
+.PHONY: demo test lint docs install benchmark proof compatibility
 
 demo: $(INSTALLED)
 	@mkdir -p build && rm -f build/demo.zst
@@ -26,6 +27,21 @@ lint: $(INSTALLED)
 		--cache-dir "$(CURDIR)/.mypy_cache" --explicit-package-bases \
 		$(addprefix tracerec/,traces recorder replayer analyzers cli)
 	$(BIN)/lint-imports
+
+# The tests of the guarantees, with those that take too long for `make test`.
+proof: $(INSTALLED)
+	$(BIN)/pip install -q -r requirements/test.txt
+	THOROUGH=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/guarantees
+
+# The tests that start real processes, under another PYTHON and TORCH.
+OTHER := $(CURDIR)/build/$(notdir $(PYTHON))-torch-$(TORCH)
+TESTS ?= tests/integration tests/guarantees
+compatibility: $(INSTALLED)
+	$(BIN)/pip install -q uv
+	$(BIN)/uv venv -q --allow-existing --seed --python $(PYTHON) $(OTHER)
+	$(BIN)/uv pip install -q --python $(OTHER) torch==$(TORCH) -e . \
+		$$(sed -n '/^torch==/d; s/==.*//p' requirements/base.txt requirements/test.txt)
+	$(OTHER)/bin/pytest $(TESTS)
 
 benchmark: $(INSTALLED)
 	$(BIN)/pip install -q -r requirements/benchmarks.txt

@@ -19,6 +19,7 @@ _SMALL_DIVISOR = 32
 
 # The header's 64-bit words. Each is written by one side only.
 _DEFINITIONS_END, _DEFINITIONS_START, _EVENTS_END, _EVENTS_START, _DROPPING, _ANSWERED = range(6)
+_STREAM = 6
 
 
 class Ring:
@@ -30,10 +31,15 @@ class Ring:
         self._words = words
         self._end = end
         self._start = start
+        self._read = words[start]
 
     @property
     def is_mostly_free(self) -> bool:
         return 2 * (self._words[self._end] - self._words[self._start]) <= self._size
+
+    @property
+    def is_read(self) -> bool:
+        return self._read == self._words[self._end]
 
     def append(self, rows: bytes) -> bool:
         """False, with nothing written, if there is no room."""
@@ -51,13 +57,17 @@ class Ring:
         words[self._end] = end + length
         return True
 
-    def drain(self) -> bytes:
-        start, end = self._words[self._start], self._words[self._end]
+    def read(self) -> bytes:
+        """The rows that are new to this reader. They keep their room until they are released."""
+        start, end = self._read, self._words[self._end]
         offset = start % self._size
         rows = bytes(self._space[offset : offset + end - start])
         rows += self._space[: end - start - len(rows)]
-        self._words[self._start] = end
+        self._read = end
         return rows
+
+    def release(self) -> None:
+        self._words[self._start] = self._read
 
 
 class Journal:
@@ -90,6 +100,28 @@ class Journal:
         journal = cls(draft)
         journal.path = draft.rename(draft.with_suffix(SUFFIX))
         return journal
+
+    @property
+    def is_read(self) -> bool:
+        return self.definitions.is_read and self.events.is_read
+
+    @property
+    def has_room(self) -> bool:
+        return self.definitions.is_mostly_free and self.events.is_mostly_free
+
+    def release(self) -> None:
+        """What has been read is in the trace file. Until then, it can be recovered from here."""
+        self.definitions.release()
+        self.events.release()
+
+    @property
+    def stream(self) -> int:
+        """Its number in the trace, or 0 before it has one."""
+        return self._words[_STREAM]
+
+    @stream.setter
+    def stream(self, number: int) -> None:
+        self._words[_STREAM] = number
 
     @property
     def dropping(self) -> bool:

@@ -2,13 +2,14 @@
 
 import os
 
+_PROC = "/proc"
 _PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 
 
 def resident_bytes(pid: int | str = "self") -> int:
     """0 if it cannot be known."""
     try:
-        with open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+        with open(f"{_PROC}/{pid}/statm", "rb", buffering=0) as file:
             return int(file.read(128).split()[1]) * _PAGE_SIZE
     except (OSError, IndexError):
         return 0
@@ -16,7 +17,7 @@ def resident_bytes(pid: int | str = "self") -> int:
 
 def is_running(pid: int) -> bool:
     try:
-        with open(f"/proc/{pid}/stat", "rb") as file:
+        with open(f"{_PROC}/{pid}/stat", "rb") as file:
             return file.read().rpartition(b")")[2].split()[0] not in (b"Z", b"X")
     except (OSError, IndexError):
         pass

@@ -13,7 +13,7 @@ from . import readings
 from .catalog import Catalog
 from .observer import Observer
 from .replay import Replay
-from .run import Recording, Run, _take_status_from_shell
+from .run import Recording, Run, take_status_from_shell
 from .state import State
 
 # Events between two chances to stop.
@@ -49,7 +49,7 @@ class Trainer:
             replay.advance(tap(stretch))
             yield
         replay.finish()
-        _take_status_from_shell(state.ending, self.recording)
+        take_status_from_shell(state.ending, self.recording)
 
 
 class Trainers:

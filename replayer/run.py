@@ -206,7 +206,7 @@ def replay_process(
     state = State(Catalog(stream.definitions()))
     state.ending = recording.endings.get(stream.number) or state.ending
     Replay(state, watch(state)).run(stream.events())
-    _take_status_from_shell(state.ending, recording)
+    take_status_from_shell(state.ending, recording)
     since, until = state.time_of_last_call, state.ending.ended_at or math.inf
     state.ending.fell_silent = any(since < time <= until for time in recording.silences)
     return _summarize(state, recording, stream), state
@@ -250,7 +250,7 @@ def _forget_before(time: int, sizes: deque[tuple[int, int]]) -> None:
         sizes.popleft()
 
 
-def _take_status_from_shell(ending: Ending, recording: Recording) -> None:
+def take_status_from_shell(ending: Ending, recording: Recording) -> None:
     """A shell does not report its children's ends, but passes the last one's on as its own."""
     if not ending.vanished or recording.end is None:
         return

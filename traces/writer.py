@@ -4,7 +4,8 @@ import secrets
 from typing import BinaryIO
 
 from . import frames
-from .frames import Content
+from .errors import DamagedFrame
+from .frames import Buffer, Content, Frame
 
 # Large enough to compress well, small enough that damage costs little.
 _FRAME_SIZE = 1 << 20
@@ -14,26 +15,47 @@ _FRAME_SIZE = 1 << 20
 _REPEAT_RATIO = 16
 
 
+def recordings_in(content: Buffer) -> set[int]:
+    return {piece.header.recording for piece in frames.scan(content) if isinstance(piece, Frame)}
+
+
 class TraceWriter:
     """One recording's streams."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._recording = secrets.randbits(64)
-        self._open: list[StreamWriter] = []
+        self.recording = secrets.randbits(64)
+        self._streams: dict[int, StreamWriter] = {}
         self.streams = 0
+
+    @classmethod
+    def resume(cls, file: BinaryIO, content: Buffer, recording: int) -> "TraceWriter":
+        """To append to a recording in a file with this content."""
+        writer = cls(file)
+        writer.recording = recording
+        for frame in frames.scan(content):
+            if isinstance(frame, Frame) and frame.header.recording == recording:
+                writer.stream(frame.header.stream).note_written(frame)
+        return writer
 
     def open_stream(self) -> "StreamWriter":
         """The first stream is the supervisor's."""
-        self._open = [stream for stream in self._open if not stream.is_closed]
-        self._open.append(StreamWriter(self._file, self._recording, self.streams))
-        self.streams += 1
-        return self._open[-1]
+        return self.stream(self.streams)
+
+    def stream(self, number: int) -> "StreamWriter":
+        if number not in self._streams:
+            self._streams[number] = StreamWriter(self._file, self.recording, number)
+            self.streams = max(self.streams, number + 1)
+        return self._streams[number]
+
+    def forget(self, stream: "StreamWriter") -> None:
+        """A run of many days may have thousands of short streams."""
+        del self._streams[stream.id]
 
     def move_to(self, file: BinaryIO, event_frames: dict[int, int]) -> None:
         """Go on in a copy, in which each stream has so many frames of events."""
         self._file = file
-        for stream in self._open:
+        for stream in self._streams.values():
             stream.move_to(file, event_frames.get(stream.id, 0))
 
 
@@ -51,6 +73,28 @@ class StreamWriter:
         self._definitions_size = 0
         self._event_frames = 0
         self._written_since_repeat = 0
+        self._last_found: Frame | None = None
+
+    @property
+    def is_flushed(self) -> bool:
+        return not self._definitions and not self._events
+
+    @property
+    def last_events(self) -> bytes:
+        """The rows of the last frame that an earlier writer wrote."""
+        try:
+            return self._last_found.unpack() if self._last_found else b""
+        except DamagedFrame:
+            return b""
+
+    def note_written(self, frame: Frame) -> None:
+        """By an earlier writer."""
+        header = frame.header
+        if header.content == Content.EVENTS:
+            self._event_frames, self._last_found = header.sequence + 1, frame
+            self.is_closed = bool(header.last)
+        elif header.sequence == len(self._definition_frames):
+            self._definition_frames.append(frame.renumbered(header.sequence))
 
     def append(self, definitions: bytes = b"", events: bytes = b"") -> None:
         self._definitions += definitions

@@ -59,7 +59,10 @@ class _BackwardPasses:
         if is_plain and len(invocation.args) == _POSITIONAL:
             invocation.routine = _RoutineBackward(call, job, self)
         job.backward_passes += 1
-        yield
+        try:
+            yield
+        finally:
+            job.backward_passes -= job.backward_passes > 0
         self.look_after(call, outputs, inputs, invocation.error)
 
     def read_loss(self, loss: torch.Tensor) -> None:
@@ -73,7 +76,6 @@ class _BackwardPasses:
         self, call: events.Backward, outputs: Any, inputs: Any, error: BaseException | None
     ) -> None:
         job = self._job
-        job.backward_passes -= job.backward_passes > 0
         if error is not None and isinstance(error, RuntimeError):
             GraphWalk(job, outputs, inputs).post_mortem()
         on_device = call.create_graph and not all(getattr(o, "is_cpu", True) for o in outputs)
@@ -123,6 +125,7 @@ class _RoutineBackward(Routine):
         self._job.backward_passes += 1
 
     def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
+        self._job.backward_passes -= self._job.backward_passes > 0
         self._passes.look_after(self.call, args[0], (), error)
 
 

@@ -80,7 +80,7 @@ def install(job: Job, probe: Probe) -> None:
 
 
 def _tensors(invocation: Invocation) -> list[torch.Tensor]:
-    """The tensors to be clipped. An iterator is used up, so the call gets one just like it."""
+    """The tensors to be clipped. An iterable is gone through only once, so the call gets a copy."""
     given = invocation.argument(0, "parameters")
     if objects.is_a(given, torch.Tensor):
         return [given]
@@ -90,7 +90,7 @@ def _tensors(invocation: Invocation) -> list[torch.Tensor]:
         replacement: Iterator[Any] = iter(items)
     except Exception as error:
         replacement = itertools.chain(items, _raising(error))
-    if isinstance(given, Iterator):
+    if type(given) not in (list, tuple):
         if invocation.args:
             invocation.args = (replacement, *invocation.args[1:])
         else:

@@ -3,6 +3,7 @@
 import resource
 import sys
 import time
+import tracemalloc
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ...traces import events
 from ..resident import resident_bytes
 from . import accounting, objects
 from .backoff import is_due
-from .hooks import Probe
+from .hooks import Handling, Invocation, Probe
 from .job import Job
 from .steps import FIRST_STEPS
 from .survey import Survey
@@ -99,6 +100,11 @@ class _Memory:
             accounting.record_use(self._job)
             accounting.record_largest(self._job)
 
+    def on_tracemalloc(self, invocation: Invocation) -> Handling:
+        """The job has a use for it, and must find it as it left it."""
+        self._survey.stop_tracing()
+        yield from ()
+
     def at_exit(self) -> None:
         self._survey.stop()
         self.sample()
@@ -157,5 +163,7 @@ def install(job: Job, probe: Probe) -> None:
     if recorder.settings.full_window:
         job.forwarding.append((probe.name, memory.take_inventory))
         probe.after_calls(memory.take_inventory)
+    for name in ("start", "is_tracing"):
+        probe.patch(tracemalloc, name, memory.on_tracemalloc)
     probe.at_exit(memory.at_exit)
     probe.at_fork(memory.forget)

@@ -76,6 +76,9 @@ class Survey:
         self._trips, self._job.allocations.watching = None, False
         self._recent.clear()
         self._earlier = Counter()
+        self.stop_tracing()
+
+    def stop_tracing(self) -> None:
         if self._traces:
             self._traces = False
             tracemalloc.stop()

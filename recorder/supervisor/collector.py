@@ -14,6 +14,7 @@ from ...traces.writer import StreamWriter, TraceWriter
 from .. import journal, notices, stalls
 from ..ledger import DROPPED
 from ..resident import is_running, resident_bytes
+from . import journal_folder
 from .limits import Cgroup
 
 # If everything is killed at once, the file lacks about this much.
@@ -40,6 +41,7 @@ class Collector:
         self._journals = journals
         self._writer = TraceWriter(file)
         self._own = self._writer.open_stream()
+        journal_folder.label(journals, self._writer.recording)
         self._encoder = TimedEncoder()
         self._sources: dict[str, _Source] = {}
         self._awaiting_status: dict[int, int] = {}  # stream to pid
@@ -109,7 +111,8 @@ class Collector:
         for name in sorted(names):
             if name.endswith(journal.SUFFIX) and name not in self._sources:
                 opened = journal.Journal(Path(self._journals, name))
-                self._sources[name] = _Source(opened, self._writer.open_stream())
+                source = self._sources[name] = _Source(opened, self._writer.open_stream())
+                opened.stream = source.stream.id
 
     def _drain(self, source: _Source) -> None:
         end, now = source.journal.end, time.monotonic()
@@ -117,9 +120,14 @@ class Collector:
         if end != source.end and not is_answering:
             source.end = end
             self.moved = self.moved if end == source.journal.answered else now
+        if source.journal.is_read:
+            return
         # Events first, so that every definition they use has been written by then.
-        events = source.journal.events.drain()
-        source.stream.append(source.journal.definitions.drain(), events)
+        events = source.journal.events.read()
+        source.stream.append(source.journal.definitions.read(), events)
+        # A small journal cannot wait for the next flush.
+        if source.stream.is_flushed or not source.journal.has_room:
+            _flush_source(source)
 
     def _sample_resident(self, source: _Source) -> None:
         resident = resident_bytes(source.journal.pid)
@@ -132,6 +140,7 @@ class Collector:
         if source.journal.dropping:
             source.stream.append(events=self._encoder.encode(Gap(DROPPED)))
         source.stream.close()
+        self._writer.forget(source.stream)
         source.journal.path.unlink(missing_ok=True)
         Path(stalls.bell(source.journal)).unlink(missing_ok=True)
         if (kills := self._cgroup.kills() - self._earlier_kills) > 0:
@@ -150,6 +159,11 @@ class Collector:
 
     def _flush(self) -> None:
         for source in self._sources.values():
-            source.stream.flush()
+            _flush_source(source)
         self._own.flush()
         self._flushed = time.monotonic()
+
+
+def _flush_source(source: _Source) -> None:
+    source.stream.flush()
+    source.journal.release()

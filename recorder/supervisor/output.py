@@ -4,6 +4,7 @@ import itertools
 import mmap
 import os
 import platform
+import shutil
 from pathlib import Path
 from typing import BinaryIO
 
@@ -56,6 +57,7 @@ class Output:
     def trim(self, size: int) -> dict[int, int]:
         """Replace the file by its two ends, at once. Returns each stream's frames of events."""
         self.file.flush()
+        self.path.parent.mkdir(parents=True, exist_ok=True)
         draft = self.path.with_name(f".{self.path.name}.{os.getpid()}")
         copy = draft.open("x+b")
         try:
@@ -69,6 +71,17 @@ class Output:
         self.file.close()
         self.file, self.is_trimmed = copy, True
         return counts
+
+    def put_back(self) -> bool:
+        """Jobs often empty their output folder as they start. Returns whether the file had gone."""
+        self.file.flush()
+        if os.fstat(self.file.fileno()).st_nlink or os.path.lexists(self.path):
+            return False
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.file.seek(0)
+        with self.path.open("xb") as copy:
+            shutil.copyfileobj(self.file, copy)
+        return True
 
     def abandon(self) -> None:
         """Leave things as they were found."""

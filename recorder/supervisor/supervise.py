@@ -6,7 +6,6 @@ import importlib.util
 import os
 import platform
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +16,8 @@ from ...traces.definitions import Recording
 from ...traces.errors import TracerecError
 from ...traces.events import RecordingEnd, Signal
 from .. import notices, privacy, settings
+from ..resident import resident_bytes
+from . import journal_folder, nesting
 from .collector import Collector
 from .output import Output
 from .signals import SignalRelay
@@ -59,11 +60,12 @@ class Outcome:
     end: RecordingEnd | None
     timed_out: bool
     is_trimmed: bool
+    nested: int  # recordings of a `tracerec run` under the command
 
 
 def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
     """Anything that rules out a recording raises before the command starts."""
-    with _journal_folder(request.journal_dir) as journals, SignalRelay() as signals:
+    with journal_folder.created(request.journal_dir) as journals, SignalRelay() as signals:
         output = Output(request.output)
         try:
             collector = _start_trace(output, journals, request)
@@ -73,11 +75,18 @@ def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
             raise
         if output.moved_to is not None:
             tell(f"moved the existing {output.path} to {output.moved_to}")
-        end, watchdog = None, Watchdog(job, collector, request.stall_after, request.timeout)
+        if not resident_bytes():
+            tell("this system has no /proc, so host memory is not recorded or checked")
+        end, nested = None, 0
+        watchdog = Watchdog(job, collector, request.stall_after, request.timeout)
         try:
             cap = SizeCap(output, collector, request.max_size)
             end = _collect(job, collector, signals, watchdog, cap, journals)
             cap.enforce()
+            nested = nesting.append_inner_traces(journals, output.file)
+            if output.put_back():
+                tell(f"{output.path} was removed while the job ran, and has been written again")
+            nesting.offer_to_outer(output.path)
         except Exception as error:  # whatever befalls the trace, the job must not notice
             reason = error.strerror if isinstance(error, OSError) else repr(error)
             tell(f"cannot go on writing {output.path}: {reason}; the job goes on unrecorded")
@@ -88,7 +97,11 @@ def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
             output.file.close()
     status = job.returncode if job.returncode >= 0 else 128 - job.returncode
     return Outcome(
-        _TIMED_OUT if watchdog.timed_out else status, end, watchdog.timed_out, output.is_trimmed
+        _TIMED_OUT if watchdog.timed_out else status,
+        end,
+        watchdog.timed_out,
+        output.is_trimmed,
+        nested,
     )
 
 
@@ -118,19 +131,6 @@ def _collect(
         signals.sleep(_POLL_SECONDS)
         turn()
     return collector.finish(job.returncode)
-
-
-def _journal_folder(parent: Path | None) -> "tempfile.TemporaryDirectory[str]":
-    try:
-        if parent is not None:
-            parent = parent.absolute()
-            parent.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory("", "tracerec-", parent, ignore_cleanup_errors=True)
-    except OSError as error:
-        raise TracerecError(
-            f"cannot keep journals in {parent or 'the temporary folder'}: {error.strerror}; "
-            "give --journal-dir a writable folder on a local disk"
-        ) from None
 
 
 def _start_trace(output: Output, journals: str, request: Request) -> Collector:

@@ -13,7 +13,8 @@ def test_a_ring_gives_back_exactly_what_it_accepted(actions):
     waiting = b""
     for rows in [*actions, None]:
         if rows is None:
-            assert ring.drain() == waiting
+            assert ring.read() == waiting
+            ring.release()
             waiting = b""
         else:
             fits = len(waiting) + len(rows) <= 32
@@ -27,9 +28,10 @@ def test_a_full_journal_drops_events_and_records_one_gap(tmp_path):
         ledger.emit(events.ProbeOff("probe", "x" * 100_000))
     journal = Journal(next(tmp_path.glob("*.journal")))
     assert journal.dropping
-    assert len(journal.events.drain()) < 100 * 100_000
+    assert len(journal.events.read()) < 100 * 100_000
+    journal.release()
     ledger.emit(events.StepEnd(1))
-    kinds = [type(record) for _, record in codec.decode(journal.events.drain())]
+    kinds = [type(record) for _, record in codec.decode(journal.events.read())]
     assert [kind for kind in kinds if kind in (events.Gap, events.StepEnd)] == [
         events.Gap,
         events.StepEnd,

@@ -1,0 +1,33 @@
+import shlex
+from pathlib import Path
+
+import click
+
+from ...recorder.supervisor import recovery
+from ...traces.reader import Trace
+from .. import terminal
+
+
+@click.command()
+@click.argument("trace", type=click.Path(path_type=Path, dir_okay=False))
+@click.option(
+    "--journal-dir",
+    type=click.Path(path_type=Path),
+    metavar="FOLDER",
+    help="As it was given to `tracerec run`. Default: the temporary folder.",
+)
+def recover(trace: Path, journal_dir: Path | None) -> None:
+    """Complete a trace whose `tracerec run` was killed.
+
+    Appends what the job's processes wrote to their journals and nobody collected. Run it on the
+    host that recorded the trace.
+
+    \b
+      tracerec recover trace.zst
+    """
+    Trace([trace])  # names what is wrong with a file that is no trace
+    journals, running = recovery.recover(trace, journal_dir)
+    advice = f"next: tracerec analyze {shlex.quote(str(trace))}"
+    if running:
+        advice = f"{running} still being written, so recover again when the job has ended"
+    terminal.tell(f"added {journals} journal{'s' * (journals != 1)} to {trace}; {advice}")

@@ -1,0 +1,72 @@
+"""Completes a trace from the journals that a killed supervisor left behind."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+from ...traces.errors import TracerecError
+from ...traces.events import Gap, ProcessEnd
+from ...traces.frames import SUPERVISOR_STREAM
+from ...traces.timing import TimedEncoder
+from ...traces.writer import StreamWriter, TraceWriter, recordings_in
+from .. import journal, notices
+from ..ledger import DROPPED
+from ..resident import is_running
+from . import journal_folder
+
+
+class Recovered(NamedTuple):
+    journals: int
+    running: int  # processes that are still writing theirs
+
+
+def recover(path: Path, parent: Path | None) -> Recovered:
+    """Only appends to the trace, and may be repeated while the job still runs."""
+    parent = parent or Path(tempfile.gettempdir())
+    try:
+        content = path.read_bytes()
+        found = journal_folder.find(parent, recordings_in(content))
+        if found is None:
+            raise TracerecError(
+                f"no journals of {path} are in {parent}; they remain only if the supervisor was "
+                "killed, on the host that recorded it, and under the --journal-dir that it had"
+            )
+        recording, folder = found
+        with journal_folder.taken_over(folder), path.open("ab") as file:
+            recovered = _drain(folder, TraceWriter.resume(file, content, recording))
+    except OSError as error:
+        raise TracerecError(f"cannot recover {path}: {error.strerror} ({error.filename})") from None
+    if not recovered.running:
+        shutil.rmtree(folder, ignore_errors=True)
+    return recovered
+
+
+def _drain(folder: Path, writer: TraceWriter) -> Recovered:
+    own, encoder = writer.stream(SUPERVISOR_STREAM), TimedEncoder()
+    journals = [journal.Journal(path) for path in sorted(folder.glob(f"*{journal.SUFFIX}"))]
+    # A stream may have been given out with none of its frames written yet.
+    writer.streams = max([writer.streams, *(source.stream + 1 for source in journals)])
+    running = 0
+    for source in journals:
+        stream = writer.stream(source.stream) if source.stream else writer.open_stream()
+        source.stream, is_alive = stream.id, is_running(source.pid)
+        if stream.is_closed:
+            continue
+        _copy(source, stream)
+        running += is_alive
+        if not is_alive:
+            stream.append(events=encoder.encode(Gap(DROPPED)) if source.dropping else b"")
+            stream.close()
+            end = ProcessEnd(stream.id, notices.read_status(str(folder), source.pid))
+            own.append(events=encoder.stamp(end))
+    (own.flush if running else own.close)()
+    return Recovered(len(journals), running)
+
+
+def _copy(source: journal.Journal, stream: StreamWriter) -> None:
+    # The supervisor may have died between writing a frame and releasing its rows.
+    events = source.events.read().removeprefix(stream.last_events)
+    stream.append(source.definitions.read(), events)
+    stream.flush()
+    source.release()
