@@ -2,12 +2,15 @@
 
 import enum
 from collections import Counter, deque
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..traces import events
 from .catalog import Catalog
+
+# A plain step has about this many calls. Fewer steps are kept, rather than shreds of many.
+_CALLS_OF_A_STEP = 12
 
 
 class Phase(enum.IntEnum):
@@ -63,9 +66,9 @@ class Stretch:
 
 
 class Focus(NamedTuple):
-    """The steps that someone will look at, and the lines that they will look for."""
+    """The steps that someone will look at, likeliest first, and the lines they will look for."""
 
-    steps: Collection[int] = ()
+    steps: Sequence[int] = ()
     lines: Collection[tuple[str, int]] = ()
 
 
@@ -111,17 +114,19 @@ class Stretches:
 
 
 class Spans:
-    """At most `room` of them: a third each from the steps in focus, the start and the end."""
+    """At most `room` of them: half from the steps in focus, the rest from the start and the end."""
 
     def __init__(self, room: int, focus: Focus, catalog: Catalog) -> None:
-        self._focus, self._catalog = focus, catalog
-        self._third = room // 3
+        self._catalog, self._lines = catalog, focus.lines
+        self._steps = set(focus.steps[: room // 2 // _CALLS_OF_A_STEP])
+        self._at_each_end = room // 4 if self._steps else room // 2
         # A step may hold any number of calls, so those at the lines in focus have their own share.
-        self._share = self._third // (2 * max(1, len(focus.steps)))
+        share = room // 2 // max(1, len(self._steps))
+        self._shares = {True: share // 3, False: share - share // 3}
         self._taken: Counter[tuple[int, bool]] = Counter()
         self._focused: list[Span] = []
         self._first: list[Span] = []
-        self._last: deque[Span] = deque(maxlen=self._third)
+        self._last: deque[Span] = deque(maxlen=self._at_each_end)
 
     @property
     def all(self) -> list[Span]:
@@ -129,9 +134,9 @@ class Spans:
         return sorted(kept, key=lambda span: (span.start, span.depth))
 
     def add(self, span: Span) -> None:
-        if len(self._first) < self._third:
+        if len(self._first) < self._at_each_end:
             self._first.append(span)
-        elif span.step in self._focus.steps and self._take_share(span):
+        elif span.step in self._steps and self._take_share(span):
             self._focused.append(span)
         else:
             self._last.append(span)
@@ -139,7 +144,10 @@ class Spans:
     def _take_share(self, span: Span) -> bool:
         stack = self._catalog.stack(getattr(span.event, "stack", 0))
         is_sought = isinstance(span.event, events.StepEnd) or any(
-            (site.file, site.line) in self._focus.lines for site in stack
+            (site.file, site.line) in self._lines for site in stack
         )
-        self._taken[span.step, is_sought] += 1
-        return self._taken[span.step, is_sought] <= self._share
+        for share in (True, False) if is_sought else (False,):
+            if self._taken[span.step, share] < self._shares[share]:
+                self._taken[span.step, share] += 1
+                return True
+        return False

@@ -21,8 +21,8 @@ _MOST_FEATURED = 4
 _MOST_LARGE_LANES = 2 * _MOST_FEATURED
 
 # Spans and stretches: for each featured rank, and for all the others together.
-_FEATURED_SPANS, _OTHER_SPANS = 4_500, 24_000
-_FEATURED_STRETCHES, _OTHER_STRETCHES = 1_024, 16_000
+_FEATURED_SPANS, _OTHER_SPANS = 6_000, 52_000
+_FEATURED_STRETCHES, _OTHER_STRETCHES = 1_024, 12_500
 
 # The other ranks are read until their compressed events add up to this, which takes some seconds.
 _MOST_BYTES_OF_OTHERS = 32 << 20

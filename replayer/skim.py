@@ -83,7 +83,8 @@ class Skim:
 
     def _finish(self, ending: Ending) -> None:
         lane = self._lane
-        lane.end = max(lane.end, self._time)
+        # An interpreter can take longer to shut down than a short job takes to train.
+        lane.end = self._time if self._script_ended else max(lane.end, self._time)
         if any(self._open.values()):
             self._time = lane.end  # a call that hung lasted until the process was stopped
         for calls in self._open.values():
@@ -139,14 +140,14 @@ class Skim:
         if self._work_start is not None and event.step == self._step + 1:
             seconds = (self._time - self._work_start) / 1e6
             self._curves[Quantity.STEP_TIME].add(self._step, seconds)
+        for group, rate in self._rates_now.items():
+            self.rates[group].add(self._step, rate)
         self._close_step(event)
         self._step = event.step
         self._step_start = self._work_start = self._time
 
     def _close_step(self, event: events.StepEnd, is_open: bool = False) -> None:
         step, start = self._step, self._step_start or self._time
-        for group, rate in self._rates_now.items():
-            self.rates[group].add(step, rate)
         self._spans.add(Span(event, step, start, self._time, is_open=is_open))
         self._stretches.add(Stretch(step, event.step - 1, start, self._time, self._spent))
         self._spent = [0] * len(Phase)

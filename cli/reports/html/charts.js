@@ -83,7 +83,10 @@ class Chart {
     const unit = this.unit === "bytes" ? 1024 ** byteUnit(high) : 1;
     const interval = unit * roundUp((high / 4 - low / 4) / unit);
     low = Math.floor(low / interval) * interval;
-    return { ticks: multiples(interval, low, high), share: (value) => (value - low) / (high - low) };
+    return {
+      ticks: multiples(interval, low, high),
+      share: (value) => (value - low) / (high - low),
+    };
   }
 
   x(step) {
@@ -115,12 +118,18 @@ class Chart {
   }
 
   drawAxes() {
-    const rule = (y) => add(this.svg, "path", { class: "grid", d: `M${PLOT.left},${y}H${this.right}` });
+    const rule = (y) =>
+      add(this.svg, "path", { class: "grid", d: `M${PLOT.left},${y}H${this.right}` });
     rule(PLOT.bottom);
     for (const value of this.axis?.ticks ?? []) {
       const y = this.y(value);
       rule(y);
-      add(this.svg, "text", { x: PLOT.left - 8, y: y + 4, "text-anchor": "end" }, this.format(value));
+      add(
+        this.svg,
+        "text",
+        { x: PLOT.left - 8, y: y + 4, "text-anchor": "end" },
+        this.format(value),
+      );
     }
     const interval = roundUp(Math.max(1, (this.lastStep * 64) / (this.right - PLOT.left)));
     for (const step of multiples(interval, 0, this.lastStep)) {
@@ -138,13 +147,20 @@ class Chart {
       else if (runs.at(-1).length) runs.push([]);
     }
     const path = (points, field) =>
-      points.map((p) => `${this.x(middleOf(p)).toFixed(1)},${this.y(p[field]).toFixed(1)}`).join("L");
+      points
+        .map((p) => `${this.x(middleOf(p)).toFixed(1)},${this.y(p[field]).toFixed(1)}`)
+        .join("L");
     for (const run of runs.filter((run) => run.length)) {
       const band = `M${path(run, "high")}L${path([...run].reverse(), "low")}Z`;
       add(group, "path", { class: "band", d: band });
       add(group, "path", { class: "mean", d: `M${path(run, "mean")}h0` });
       for (const point of line.points.length < FEWEST_WITHOUT_DOTS ? run : []) {
-        add(group, "circle", { class: "dot", cx: this.x(middleOf(point)), cy: this.y(point.mean), r: 3 });
+        add(group, "circle", {
+          class: "dot",
+          cx: this.x(middleOf(point)),
+          cy: this.y(point.mean),
+          r: 3,
+        });
       }
     }
   }
@@ -158,7 +174,8 @@ class Chart {
     const bands = [];
     for (const point of bad) {
       const [from, to] = [this.x(point.firstNonFinite) - halfStep, this.x(point.last) + halfStep];
-      if (bands.length && from <= bands.at(-1).to + 1) bands.at(-1).to = Math.max(to, bands.at(-1).to);
+      if (bands.length && from <= bands.at(-1).to + 1)
+        bands.at(-1).to = Math.max(to, bands.at(-1).to);
       else bands.push({ from, to });
     }
     for (const { from, to } of bands) {
@@ -194,17 +211,20 @@ class Chart {
   /** Says the values at a step, or with null, the last ones. */
   read(step) {
     this.step = step;
-    this.cursor?.setAttribute("d", step === null ? "" : `M${this.x(step)},${PLOT.top}V${PLOT.bottom}`);
+    this.cursor?.setAttribute(
+      "d",
+      step === null ? "" : `M${this.x(step)},${PLOT.top}V${PLOT.bottom}`,
+    );
     const at = step ?? this.steps.at(-1);
     const found = this.lines
       .map((line) => [line, line.points.find((point) => point.first <= at && at <= point.last)])
       .filter(([, point]) => point);
     if (!found.length) return;
     const values = found.map(
-      ([line, point]) => (this.lines.length > 1 ? `${line.name} ` : "") + this.describe(point),
+      ([line, point]) => (this.lines.length > 1 ? `${line.name}: ` : "") + this.describe(point),
     );
     const [, { first, last }] = found[0];
-    this.reading.textContent = `${stepsFrom(first, last)}: ${values.join(" · ")}`;
+    this.reading.textContent = [stepsFrom(first, last), ...values].join(" · ");
   }
 
   describe({ low, mean, high, nonFinite }) {

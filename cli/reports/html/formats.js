@@ -9,7 +9,7 @@ const stepsFrom = (first, last) =>
 
 function number(value, digits = 4) {
   const size = Math.abs(value);
-  if (size && (size < 1e-3 || size >= 1e6)) {
+  if (size && (size < 1e-4 || size >= 1e6)) {
     return value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
   }
   return String(Number(value.toPrecision(digits)));

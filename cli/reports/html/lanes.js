@@ -1,18 +1,13 @@
-// The timeline's lanes, and how they are painted. Times are microseconds.
+// One process's steps and calls. Times are microseconds.
 
 const SPAN = ["kind", "step", "start", "length", "depth"];
 const STRETCH = ["first", "last", "start", "length"];
 const PHASES = ["data", "forward", "backward", "update", "collective", "other"];
-const COLORS = [...PHASES, "card", "inset", "rule", "text", "quiet", "label", "error", "warning", "note"];
 
-const GUTTER = 76;
-const RULER = 22;
-const STEP_ROW = 20;
-const NESTING = 9;
-// With more lanes than this, they are low and have no row for steps.
-const MOST_TALL_LANES = 5;
-// Steps narrower than this many pixels are painted as shares of time, and not as calls.
-const NARROWEST_STEP = 28;
+function titleOf({ name, raised, isOpen }) {
+  if (raised) return `${name} raised ${raised}`;
+  return isOpen ? `${name} never returned` : name;
+}
 
 class Lane {
   constructor(data, kinds) {
@@ -31,6 +26,10 @@ class Lane {
     this.usualStep = lengths.sort((a, b) => a - b)[lengths.length >> 1] ?? Infinity;
   }
 
+  isIn(finding) {
+    return finding?.ranks.some(([first, last]) => first <= this.rank && this.rank <= last);
+  }
+
   /** When a step ran. Where only its stretch is known, its even share of that. */
   timeOf(step) {
     const exact = this.steps.find((span) => span.step === step);
@@ -47,191 +46,21 @@ class Lane {
     const stretch = this.stretches.find(({ end }) => time < end) ?? this.stretches.at(-1);
     if (!stretch) return undefined;
     const steps = stretch.last - stretch.first + 1;
-    return stretch.first + clamp(Math.floor((steps * (time - stretch.start)) / stretch.length), 0, steps - 1);
+    return (
+      stretch.first +
+      clamp(Math.floor((steps * (time - stretch.start)) / stretch.length), 0, steps - 1)
+    );
   }
 
   /** The call that a finding or a piece of evidence speaks of. `after` breaks ties. */
   callAt({ step, place }, after = -1) {
     const calls = this.calls.filter((call) => call.step === step && call.place === place);
-    const outermost = calls.filter((call) => calls.every((other) => call.depth <= other.depth));
+    const depth = least(calls, (call) => call.depth)?.depth;
+    const outermost = calls.filter((call) => call.depth === depth);
     return (
       outermost.find((call) => call.raised) ??
       outermost.find((call) => call.start > after) ??
       outermost[0]
     );
-  }
-}
-
-/** Paints one frame of a `Timeline`. */
-class Painter {
-  constructor(timeline) {
-    const { canvas, width, height, colors } = timeline;
-    Object.assign(this, { timeline, width, height, colors });
-    [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
-    [canvas.style.width, canvas.style.height] = [`${width}px`, `${height}px`];
-    this.pen = canvas.getContext("2d");
-    this.pen.scale(devicePixelRatio, devicePixelRatio);
-    this.pen.textBaseline = "middle";
-    this.family = getComputedStyle(canvas).fontFamily;
-  }
-
-  paint() {
-    const { lanes, laneHeight, scroller } = this.timeline;
-    const first = Math.floor(scroller.scrollTop / laneHeight);
-    lanes.slice(first, first + Math.ceil(this.height / laneHeight) + 1).forEach((lane, index) => {
-      this.lane(lane, RULER + (first + index) * laneHeight - scroller.scrollTop);
-    });
-    this.ruler();
-  }
-
-  box(color, left, top, width, height, alpha = 1) {
-    Object.assign(this.pen, { fillStyle: this.colors[color], globalAlpha: alpha });
-    this.pen.fillRect(left, top, width, height);
-    this.pen.globalAlpha = 1;
-  }
-
-  /** Cut to `room` pixels, or left out if too little of it would remain. */
-  text(color, text, x, y, { room = Infinity, align = "left", weight = 400 } = {}) {
-    if (room < 24) return;
-    const { pen } = this;
-    Object.assign(pen, { fillStyle: this.colors[color], textAlign: align });
-    pen.font = `${weight} 11.5px ${this.family}`;
-    const fits = Math.floor((text.length * room) / pen.measureText(text).width);
-    pen.fillText(fits < text.length ? `${text.slice(0, fits - 2)}…` : text, x, y);
-  }
-
-  /** The left edge and the width of what shows of it. */
-  extent({ start, end }, narrowest = 0) {
-    const [from, to] = [start, end].map((time) => clamp(this.timeline.x(time), GUTTER - 4, this.width + 4));
-    return [from, Math.max(narrowest, to - from)];
-  }
-
-  inView(spans) {
-    const { start, end } = this.timeline.view;
-    return spans.filter((span) => span.end >= start && span.start <= end);
-  }
-
-  lane(lane, top) {
-    const { timeline } = this;
-    const { finding, laneHeight, isTall } = timeline;
-    const body = { top: top + (isTall ? STEP_ROW : 2), height: laneHeight - (isTall ? STEP_ROW + 8 : 4) };
-    const middle = body.top + body.height / 2;
-    const [left, width] = this.extent(lane, 1);
-    this.box("inset", left, body.top, width, body.height);
-    if (!lane.isRead) this.text("quiet", "not read: the trace is large", left + 10, middle, { room: width - 14 });
-
-    const showsCalls = timeline.showsCalls(lane);
-    this.shares(lane, body, showsCalls ? 0.3 : 1);
-    if (showsCalls) this.steps(lane, top, body);
-    const isInvolved = finding?.ranks.some(([first, last]) => first <= lane.rank && lane.rank <= last);
-    const step = isInvolved && lane.timeOf(finding.step);
-    if (step) {
-      const [from, across] = this.extent(step, 2);
-      this.box(finding.severity, from, top, across, laneHeight, across > NARROWEST_STEP ? 0.07 : 0.9);
-    }
-    for (const call of this.inView(lane.calls)) {
-      if (showsCalls || call.failed || call.isOpen || call.length > NARROWEST_STEP * timeline.perPixel) {
-        this.call(call, body);
-      }
-    }
-    this.marks(lane, body);
-    if (lane.failed) this.ending(lane, body);
-
-    this.box("card", 0, top, GUTTER, laneHeight);
-    if (isInvolved) this.box(finding.severity, 0, body.top, 3, body.height);
-    const isCurrent = lane === timeline.lane;
-    this.text(isCurrent ? "text" : "quiet", lane.name, 9, middle, { weight: isCurrent ? 700 : 400 });
-  }
-
-  /** Each stretch of steps as a column, divided by where its time went. */
-  shares(lane, body, alpha) {
-    for (const stretch of this.inView(lane.stretches)) {
-      const [from, across] = this.extent(stretch);
-      const [left, width] = [Math.round(from), Math.round(from + across) - Math.round(from)];
-      let bottom = body.top + body.height;
-      stretch.shares.forEach((percent, phase) => {
-        const height = Math.min((body.height * percent) / 100, bottom - body.top);
-        bottom -= height;
-        this.box(PHASES[phase], left, bottom, width, height, alpha);
-      });
-    }
-  }
-
-  steps(lane, top, body) {
-    for (const step of this.inView(lane.steps)) {
-      const [left, width] = this.extent(step);
-      this.box("inset", Math.floor(left), body.top, Math.ceil(width) + 1, body.height);
-      this.box("quiet", left, top + 2, 1, body.top + body.height - top - 2, 0.5);
-      if (!this.timeline.isTall) continue;
-      const name = width > 90 ? `step ${count(step.step)}${step.isOpen ? " (unfinished)" : ""}` : count(step.step);
-      this.text("quiet", name, Math.max(left, GUTTER) + 5, top + 10, { room: width - 4 });
-    }
-  }
-
-  /** Calls inside others keep to the bottom of the lane. */
-  frame(call, body) {
-    const [left, width] = this.extent(call, 2);
-    const height = call.depth ? Math.max(3, Math.min(NESTING, body.height / 3) - 2 * (call.depth - 1)) : body.height;
-    return [left, body.top + body.height - height, width, height];
-  }
-
-  call(call, body) {
-    const [left, top, width, height] = this.frame(call, body);
-    this.box(call.phase, left, top, width > 3 ? width - 1 : width, height, call.isOpen ? 0.7 : 1);
-    if (call.depth) this.box("label", left, top, width, 1, 0.25);
-    if (call.failed || call.isOpen) this.box("error", left, top, width, 3);
-    if (call.depth) return;
-    const from = Math.max(left, GUTTER);
-    const name = call.name + (call.raised ? ` raised ${call.raised}` : call.isOpen ? " never returned" : "");
-    this.text("label", name, from + 5, top + height / 2, { room: left + width - from - 9 });
-  }
-
-  /** The finding's own call, the letters of its evidence, and the call that is being read. */
-  marks(lane, body) {
-    const { pen, timeline } = this;
-    const outline = (call, color) => {
-      Object.assign(pen, { strokeStyle: this.colors[color], lineWidth: 2 });
-      pen.strokeRect(...this.frame(call, body));
-    };
-    if (lane === timeline.lane && timeline.call) outline(timeline.call, "text");
-    if (!timeline.showsCalls(lane)) return;
-    const blamed = timeline.finding && lane.callAt(timeline.finding);
-    if (blamed && timeline.finding.ranks.some(([a, b]) => a <= lane.rank && lane.rank <= b)) {
-      outline(blamed, timeline.finding.severity);
-    }
-    let free = 0;
-    const pins = timeline.pins.filter((pin) => pin.lane === lane && this.inView([pin.call]).length);
-    for (const { call, letter } of pins.sort((a, b) => a.call.start - b.call.start)) {
-      const [left, width] = this.extent(call);
-      const x = Math.max(free, left + width - Math.min(width / 2, 10));
-      const y = timeline.isTall ? body.top - 5 : body.top + body.height / 2;
-      free = x + 17;
-      pen.fillStyle = this.colors.text;
-      pen.beginPath();
-      pen.arc(x, y, 8, 0, 2 * Math.PI);
-      pen.fill();
-      this.text("card", letter, x, y, { align: "center", weight: 700 });
-    }
-  }
-
-  ending(lane, body) {
-    const x = this.timeline.x(lane.end);
-    this.box("error", x - 1, body.top, 3, body.height);
-    const [y, align] = this.timeline.isTall ? [body.top - 10, "right"] : [body.top + body.height / 2, "left"];
-    this.text("error", lane.ending, align === "left" ? x + 6 : x, y, { align, weight: 700 });
-  }
-
-  ruler() {
-    const { view, perPixel } = this.timeline;
-    const interval = roundUp(Math.max(1, 100 * perPixel));
-    const decimals = clamp(6 - Math.floor(Math.log10(interval)), 0, 6);
-    this.box("card", 0, 0, this.width, RULER);
-    this.box("rule", GUTTER, RULER - 2, this.width, 1);
-    for (const time of multiples(interval, Math.max(0, view.start), view.end)) {
-      const x = this.timeline.x(time);
-      const label = `${(time / 1e6).toLocaleString("en-US", { minimumFractionDigits: decimals })} s`;
-      this.box("rule", x, 4, 1, RULER - 6);
-      if (x + 70 < this.width) this.text("quiet", label, x + 4, 10);
-    }
   }
 }

@@ -13,7 +13,7 @@ from . import chart_data, sections, timeline_data
 from .text import embedded, escaped
 
 # In the order in which they depend on each other.
-_SCRIPTS = ("formats.js", "charts.js", "lanes.js", "timeline.js", "report.js")
+_SCRIPTS = ("formats.js", "charts.js", "lanes.js", "painter.js", "timeline.js", "report.js")
 
 # Findings come root cause first, and nobody reads this far.
 _MOST_FINDINGS = 200
@@ -63,11 +63,11 @@ def _teller(finding: Finding) -> int:
 
 def _focus(findings: list[Finding]) -> Focus:
     evidence = [evidence for finding in findings for evidence in finding.evidence]
-    steps = [finding.step for finding in findings] + [e.step for e in evidence]
+    steps = [step for f in findings for step in (f.step, *(e.step for e in f.evidence))]
     steps += [finding.step + offset for finding in findings for offset in (-1, 1)]
     sites = [finding.location for finding in findings] + [e.site for e in evidence]
     return Focus(
-        steps=set(list(dict.fromkeys(steps))[:_MOST_STEPS_IN_FOCUS]),
+        steps=list(dict.fromkeys(steps))[:_MOST_STEPS_IN_FOCUS],
         lines={(site.file, site.line) for site in sites},
     )
 

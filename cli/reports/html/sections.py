@@ -28,6 +28,7 @@ def header(report: Report, overview: Overview) -> str:
         facts.append(f"torch {torch}")
     if failed := [lane.rank for lane in overview.lanes if lane.failed]:
         facts.append(f"{plural(len(set(failed)), 'rank')} failed")
+    facts.append(f"{plural(len(report.passed), 'rule')} passed")
     command = shlex.join(overview.headers[0].command) if overview.headers else ""
     return (
         f'<h1 class="{tone}">{escaped(verdict(report))}</h1>'

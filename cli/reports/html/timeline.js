@@ -25,12 +25,22 @@ class Timeline {
     new ResizeObserver(() => this.draw()).observe(this.scroller);
   }
 
-  get width() { return this.scroller.clientWidth; }
-  get height() { return this.scroller.clientHeight; }
+  get width() {
+    return this.scroller.clientWidth;
+  }
+  get height() {
+    return this.scroller.clientHeight;
+  }
 
-  x(time) { return GUTTER + (time - this.view.start) / this.perPixel; }
-  timeAt(x) { return this.view.start + (x - GUTTER) * this.perPixel; }
-  showsCalls(lane) { return lane.usualStep >= NARROWEST_STEP * this.perPixel; }
+  x(time) {
+    return GUTTER + (time - this.view.start) / this.perPixel;
+  }
+  timeAt(x) {
+    return this.view.start + (x - GUTTER) * this.perPixel;
+  }
+  showsCalls(lane) {
+    return lane.usualStep >= NARROWEST_STEP * this.perPixel;
+  }
 
   /** A canvas cannot read the style sheet, so an element does it. */
   takeColors() {
@@ -64,7 +74,11 @@ class Timeline {
 
   showAll() {
     this.show(0, this.length, 0.01);
-    this.say(this.call ? this.describe(this.call) : "Point at a call to see its line.");
+    this.say(
+      this.call
+        ? this.describe(this.call)
+        : "Zoom in to see the calls, and point at one to see its line.",
+    );
   }
 
   zoom(factor, around = (this.view.start + this.view.end) / 2) {
@@ -88,7 +102,9 @@ class Timeline {
   laneOf(moment) {
     const lanes = this.lanes.filter((lane) => lane.rank === moment.rank);
     const reached = (lane) => lane.timeOf(moment.step);
-    return lanes.find((lane) => lane.callAt(moment)) ?? lanes.find(reached) ?? lanes[0] ?? this.lane;
+    return (
+      lanes.find((lane) => lane.callAt(moment)) ?? lanes.find(reached) ?? lanes[0] ?? this.lane
+    );
   }
 
   showFinding(finding) {
@@ -97,9 +113,13 @@ class Timeline {
     finding.evidence.forEach((evidence, index) => {
       const lane = this.laneOf(evidence);
       const call = lane.callAt(evidence, this.pins.at(-1)?.call.start);
-      if (call) this.pins.push({ lane, call, index, letter: String.fromCharCode(97 + (index % 26)) });
+      if (call)
+        this.pins.push({ lane, call, index, letter: String.fromCharCode(97 + (index % 26)) });
     });
-    this.showMoment(finding, this.pins.map((pin) => pin.call));
+    this.showMoment(
+      finding,
+      this.pins.map((pin) => pin.call),
+    );
   }
 
   showEvidence(index) {
@@ -120,9 +140,14 @@ class Timeline {
     }
     this.show(start, end, MARGIN);
     const hasCalls = lane.calls.some((other) => other.step === moment.step);
-    const why = !hasCalls ? "this report holds no calls of this step"
-      : moment.place ? `no call was recorded at ${moment.place}` : "point at a call to see its line";
-    this.say(this.call ? this.describe(this.call) : `${lane.name}, step ${count(moment.step)}: ${why}`);
+    const why = !hasCalls
+      ? "this report holds no calls of this step"
+      : moment.place
+        ? `no call was recorded at ${moment.place}`
+        : "point at a call to see its line";
+    this.say(
+      this.call ? this.describe(this.call) : `${lane.name}, step ${count(moment.step)}: ${why}`,
+    );
   }
 
   /** The time of a step, without the setup before the first and the shutdown after the last. */
@@ -130,7 +155,8 @@ class Timeline {
     const whole = lane.timeOf(step) ?? (step ? lane.timeOf(step - 1) : undefined) ?? lane;
     const calls = lane.calls.filter((call) => call.step === step);
     const first = calls.find((call) => call.phase === "data" || call.phase === "forward");
-    const end = whole.isOpen && calls.length ? Math.max(...calls.map((call) => call.end)) : whole.end;
+    const end =
+      whole.isOpen && calls.length ? Math.max(...calls.map((call) => call.end)) : whole.end;
     return { start: step === 0 && first ? first.start : whole.start, end };
   }
 
@@ -141,8 +167,7 @@ class Timeline {
   }
 
   describe(call, lane = this.lane) {
-    const result = call.raised ? ` raised ${call.raised}` : call.isOpen ? " never returned" : "";
-    const facts = [call.name + result, call.length && seconds(call.length / 1e6), lane.name];
+    const facts = [titleOf(call), call.length && seconds(call.length / 1e6), lane.name];
     const line = call.place ? `   ${call.place}  ${call.source}` : "";
     return `${facts.filter(Boolean).join(" · ")}, step ${count(call.step)}${line}`;
   }
@@ -158,7 +183,8 @@ class Timeline {
     const lane = offsetY > RULER ? this.lanes[Math.floor(down)] : undefined;
     if (!lane) return {};
     const time = this.timeAt(offsetX);
-    const near = ({ start, end }) => start - this.perPixel <= time && time <= end + 2 * this.perPixel;
+    const near = ({ start, end }) =>
+      start - this.perPixel <= time && time <= end + 2 * this.perPixel;
     const calls = this.showsCalls(lane) ? lane.calls.filter(near) : [];
     const isLow = down % 1 > 0.7; // where the calls inside others are
     const call = least(calls, ({ depth }) => (isLow ? -depth : depth));
@@ -169,8 +195,10 @@ class Timeline {
   visit(call) {
     this.call = call;
     const { start, end } = this.view;
-    if (call && !this.showsCalls(this.lane)) this.showMoment({ rank: this.lane.rank, step: call.step }, [], call);
-    else if (call && (call.start < start || call.start > end)) this.pan(call.start - (start + end) / 2);
+    if (call && !this.showsCalls(this.lane))
+      this.showMoment({ rank: this.lane.rank, step: call.step }, [], call);
+    else if (call && (call.start < start || call.start > end))
+      this.pan(call.start - (start + end) / 2);
     else this.draw();
     this.say(call ? this.describe(call) : `${this.lane.name} ${this.lane.ending}`);
   }
@@ -186,7 +214,9 @@ class Timeline {
     const { lanes, view } = this;
     const time = this.call?.start ?? view.start;
     this.enter(lanes[clamp(lanes.indexOf(this.lane) + distance, 0, lanes.length - 1)]);
-    const inView = this.lane.calls.filter((call) => view.start <= call.start && call.start <= view.end);
+    const inView = this.lane.calls.filter(
+      (call) => view.start <= call.start && call.start <= view.end,
+    );
     const calls = this.showsCalls(this.lane) ? inView : [];
     this.visit(least(calls, (call) => Math.abs(call.start - time)));
   }
@@ -220,10 +250,13 @@ class Timeline {
     });
     canvas.addEventListener("lostpointercapture", () => (dragged = null));
     canvas.addEventListener("pointerleave", () => this.call && this.say(this.describe(this.call)));
-    canvas.addEventListener("dblclick", (event) => this.zoom(ZOOM ** 3, this.timeAt(event.offsetX)));
+    canvas.addEventListener("dblclick", (event) =>
+      this.zoom(ZOOM ** 3, this.timeAt(event.offsetX)),
+    );
     const onWheel = (event) => {
       const { ctrlKey, metaKey, deltaX, deltaY } = event;
-      if (ctrlKey || metaKey) this.zoom(ZOOM ** clamp(-deltaY / 60, -1, 1), this.timeAt(event.offsetX));
+      if (ctrlKey || metaKey)
+        this.zoom(ZOOM ** clamp(-deltaY / 60, -1, 1), this.timeAt(event.offsetX));
       else if (Math.abs(deltaX) > Math.abs(deltaY)) this.pan(deltaX * this.perPixel);
       else return;
       event.preventDefault();
