@@ -135,7 +135,9 @@ def _judge() -> Callable[[list[Path]], int]:
 
 
 def _is_lost(path: Path, outcome: Outcome) -> bool:
-    return not path.is_file() or (outcome.end is not None and not (outcome.end.streams or outcome.nested))
+    return not path.is_file() or (
+        outcome.end is not None and not (outcome.end.streams or outcome.nested)
+    )
 
 
 def _steps(text: str) -> tuple[int, int]:
