@@ -52,6 +52,8 @@ class Growth(Rule):
     causes = ("memory/out-of-memory",)
 
     def nothing_to_check(self) -> str | None:
+        if not self.state.memory.series:
+            return "memory was not sampled"
         return None if self.state.step else "no optimizer stepped"
 
     def conclude(self) -> Iterator[Diagnosis]:
