@@ -24,7 +24,7 @@ _MOST_LARGE_LANES = 2 * _MOST_FEATURED
 _FEATURED_SPANS, _OTHER_SPANS = 6_000, 52_000
 _FEATURED_STRETCHES, _OTHER_STRETCHES = 1_024, 12_500
 
-# The other ranks are read until their compressed events add up to this, which takes some seconds.
+# The other ranks are read until their compressed events add up to this: some 40 seconds of work.
 _MOST_BYTES_OF_OTHERS = 32 << 20
 
 # A process has shown within so many events whether it trains, and as which rank.

@@ -105,7 +105,7 @@ class Skim:
         if self._step_start is None:
             self._step_start = self._time
         if self._work_start is None and PHASES[type(event)] <= Phase.BACKWARD:
-            self._work_start = self._time
+            self._work_start, self._spent = self._time, [0] * len(Phase)
         if len(calls := self._open[self._thread]) < _DEEPEST:
             calls.append((event, self._step, self._time))
 
@@ -149,6 +149,7 @@ class Skim:
     def _close_step(self, event: events.StepEnd, is_open: bool = False) -> None:
         step, start = self._step, self._step_start or self._time
         self._spans.add(Span(event, step, start, self._time, is_open=is_open))
+        start = self._work_start or start
         self._stretches.add(Stretch(step, event.step - 1, start, self._time, self._spent))
         self._spent = [0] * len(Phase)
 

@@ -7,11 +7,12 @@ import pytest
 import torch
 from harness.models import batches, mse, trainable
 from harness.ranks import on_ranks, replicate
-from harness.streams import trace_bytes
+from harness.streams import line, trace_bytes
 from playwright.sync_api import expect, sync_playwright
 from tracerec.analyzers.analysis import analyze
+from tracerec.analyzers.findings import Evidence, Finding, Report, Severity
 from tracerec.cli.reports.html.page import render
-from tracerec.traces import events
+from tracerec.traces import definitions, events
 from tracerec.traces.reader import Trace
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
@@ -206,3 +207,27 @@ def test_hostile_text_stays_text(visit, studio, tmp_path):
     expect(page.locator("#readout")).to_contain_text("# </script><b>bold</b>")
     expect(page.locator("img, b")).to_have_count(0)
     expect(page.locator("script")).to_have_count(2)
+
+
+def test_a_hang_opens_at_the_rank_that_went_astray(visit, tmp_path):
+    def stream(rank):
+        yield from (*line(5, "dist.barrier()"), *line(6, "dist.all_reduce(x)"))
+        yield definitions.ProcessGroup(1, "0", "gloo", tuple(range(40)))
+        yield from (events.Clock(10**15), events.Rank(rank, 40))
+        place, operation = (5, "barrier") if rank == 33 else (6, "all_reduce")
+        yield events.Collective(place, 1, operation, (), "", None, False)
+        yield events.Clock(10**15 + 10**7)
+
+    (tmp_path / "trace.zst").write_bytes(trace_bytes(*map(stream, range(40)), status=-9))
+    trace, path = Trace([tmp_path / "trace.zst"]), tmp_path / "report.html"
+    barrier, reduction = line(5)[0], line(6)[0]
+    evidence = [Evidence(reduction, 0, 0, "most reduced"), Evidence(barrier, 33, 0, "one did not")]
+    finding = Finding("a/rule", Severity.ERROR, "", barrier, list(range(40)), 0, 1, evidence, "")
+    path.write_text(render(Report([finding], [], {}, ranks=40, steps=0), trace), encoding="utf-8")
+    page = visit(path)
+    expect(page.locator("#readout")).to_contain_text("barrier never returned")
+    expect(page.locator("#readout")).to_contain_text("rank 33")
+    assert page.locator("#lanes").evaluate("lanes => lanes.scrollTop") > 0
+    page.get_by_role("button", name="most reduced").click()
+    expect(page.locator("#readout")).to_contain_text("all_reduce never returned")
+    assert page.locator("#lanes").evaluate("lanes => lanes.scrollTop") == 0

@@ -40,6 +40,7 @@ class Chart {
     }
     this.svg = add(this.figure, "svg", { role: "img", "aria-label": `${chart.title} by step` });
     this.reading = add(this.figure, "p", { class: "reading", "aria-live": "polite" });
+    this.reading.classList.toggle("of-many", this.lines.length > 2);
     this.read(null);
   }
 
@@ -229,7 +230,8 @@ class Chart {
 
   describe({ low, mean, high, nonFinite }) {
     if (mean === null) return "NaN or ∞";
-    const range = low < high ? ` (${this.format(low)} to ${this.format(high)})` : "";
+    const [from, to] = [this.format(low), this.format(high)];
+    const range = from === to ? "" : ` (${from} to ${to})`;
     return this.format(mean) + range + (nonFinite ? `, ${count(nonFinite)} not finite` : "");
   }
 }

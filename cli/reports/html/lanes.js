@@ -18,6 +18,7 @@ class Lane {
     });
     this.steps = spans.filter((span) => span.phase === "step");
     this.calls = spans.filter((span) => span.phase !== "step");
+    this.stepLengths = new Map(this.steps.map((span) => [span.step, span.length]));
     this.stretches = data.stretches.map((row) => {
       const stretch = named(STRETCH, row);
       return { ...stretch, end: stretch.start + stretch.length, shares: row.slice(STRETCH.length) };

@@ -57,8 +57,11 @@ def _featured(findings: list[Finding]) -> list[int]:
 
 
 def _teller(finding: Finding) -> int:
-    told = (evidence.rank for evidence in finding.evidence if evidence.rank in finding.ranks)
-    return next(told, finding.ranks[0] if finding.ranks else 0)
+    """The rank that was seen at the finding's line, or else the first in its evidence."""
+    line = timeline_data.place(finding.location)
+    own = [evidence for evidence in finding.evidence if evidence.rank in finding.ranks]
+    at_line = [evidence for evidence in own if timeline_data.place(evidence.site) == line]
+    return next(iter([evidence.rank for evidence in at_line or own] or finding.ranks), 0)
 
 
 def _focus(findings: list[Finding]) -> Focus:

@@ -17,6 +17,7 @@ const GUTTER = 76;
 const RULER = 22;
 const STEP_ROW = 20;
 const NESTING = 9;
+const FEWEST_LETTERS = 6;
 // With more lanes than this, they are low and have no row for steps.
 const MOST_TALL_LANES = 5;
 // Steps narrower than this many pixels are painted as shares of time, and not as calls.
@@ -51,12 +52,13 @@ class Painter {
 
   /** Cut to `room` pixels, or left out if too little of it would remain. */
   text(color, text, x, y, { room = Infinity, align = "left", weight = 400 } = {}) {
-    if (room < 24) return;
+    if (room < FEWEST_LETTERS) return;
     const { pen } = this;
     Object.assign(pen, { fillStyle: this.colors[color], textAlign: align });
     pen.font = `${weight} 11.5px ${this.family}`;
     const fits = Math.floor((text.length * room) / pen.measureText(text).width);
-    pen.fillText(fits < text.length ? `${text.slice(0, fits - 2)}…` : text, x, y);
+    if (fits >= text.length) pen.fillText(text, x, y);
+    else if (fits >= FEWEST_LETTERS) pen.fillText(`${text.slice(0, fits - 2)}…`, x, y);
   }
 
   /** The left edge and the width of what shows of it. */
@@ -70,6 +72,10 @@ class Painter {
   inView(spans) {
     const { start, end } = this.timeline.view;
     return spans.filter((span) => span.end >= start && span.start <= end);
+  }
+
+  legible(lane, spans) {
+    return this.inView(spans).filter((span) => this.timeline.showsCalls(lane, span));
   }
 
   lane(lane, top) {
@@ -87,8 +93,8 @@ class Painter {
 
     const showsCalls = timeline.showsCalls(lane);
     this.shares(lane, body, showsCalls ? 0.3 : 1);
-    if (showsCalls) this.steps(lane, top, body);
-    else if (isTall) this.stepTicks(lane, top);
+    if (isTall && !showsCalls) this.stepTicks(lane, top);
+    this.steps(lane, top, body);
     const isInvolved = lane.isIn(finding);
     const step = isInvolved && lane.timeOf(finding.step);
     if (step) {
@@ -103,17 +109,12 @@ class Painter {
       );
     }
     for (const call of this.inView(lane.calls)) {
-      if (
-        showsCalls ||
-        call.failed ||
-        call.isOpen ||
-        call.length > NARROWEST_STEP * timeline.perPixel
-      ) {
-        this.call(call, body);
-      }
+      const standsOut =
+        call.failed || call.isOpen || call.length > NARROWEST_STEP * timeline.perPixel;
+      if (standsOut || timeline.showsCalls(lane, call)) this.call(call, body);
     }
-    this.marks(lane, body);
     if (lane.failed) this.ending(lane, body);
+    this.marks(lane, body);
 
     this.box("card", 0, top, GUTTER, laneHeight);
     if (isInvolved) this.box(finding.severity, 0, body.top, 3, body.height);
@@ -138,8 +139,9 @@ class Painter {
   }
 
   steps(lane, top, body) {
-    for (const step of this.inView(lane.steps)) {
+    for (const step of this.legible(lane, lane.steps)) {
       const [left, width] = this.extent(step);
+      this.box("card", left, top, width, body.top - top);
       this.box("inset", Math.floor(left), body.top, Math.ceil(width) + 1, body.height);
       this.box("quiet", left, top + 2, 1, body.top + body.height - top - 2, 0.5);
       if (!this.timeline.isTall) continue;
@@ -155,11 +157,13 @@ class Painter {
     const { view } = this.timeline;
     const [first, last] = [lane.stepAt(view.start), lane.stepAt(view.end)];
     if (first === undefined) return;
+    const labelled = this.legible(lane, lane.steps).map((step) => this.timeline.x(step.start));
     let free = 0;
     const interval = roundUp(Math.max(1, ((last - first) * 120) / (this.width - GUTTER)));
     for (const step of multiples(interval, first, last)) {
       const x = this.timeline.x(lane.timeOf(step)?.start);
-      if (!(x >= free)) continue;
+      const isTaken = labelled.some((edge) => x <= edge && edge < x + 60);
+      if (!(x >= free) || isTaken || this.timeline.showsCalls(lane, { step })) continue;
       this.box("quiet", x, top + 4, 1, STEP_ROW - 4, 0.5);
       this.text("quiet", `step ${count(step)}`, x + 5, top + 10, { room: this.width - x - 5 });
       free = x + 90;
@@ -194,15 +198,15 @@ class Painter {
       Object.assign(pen, { strokeStyle: this.colors[color], lineWidth: 2 });
       pen.strokeRect(...this.frame(call, body));
     };
-    if (lane === timeline.lane && timeline.call) outline(timeline.call, "text");
-    if (!timeline.showsCalls(lane)) return;
+    const shows = (call) => call && this.legible(lane, [call]).length;
+    if (lane === timeline.lane && shows(timeline.call)) outline(timeline.call, "text");
     const blamed = lane.isIn(timeline.finding) && lane.callAt(timeline.finding);
-    if (blamed) outline(blamed, timeline.finding.severity);
+    if (shows(blamed)) outline(blamed, timeline.finding.severity);
     let free = 0;
-    const pins = timeline.pins.filter((pin) => pin.lane === lane && this.inView([pin.call]).length);
+    const pins = timeline.pins.filter((pin) => pin.lane === lane && shows(pin.call));
     for (const { call, letter } of pins.sort((a, b) => a.call.start - b.call.start)) {
       const [left, width] = this.extent(call);
-      const x = Math.max(free, left + width - Math.min(width / 2, 10));
+      const x = Math.max(free, left + width * (timeline.isTall ? 0.5 : 0.85));
       const y = timeline.isTall ? body.top - 5 : body.top + body.height / 2;
       free = x + 17;
       pen.fillStyle = this.colors.text;
@@ -216,10 +220,9 @@ class Painter {
   ending(lane, body) {
     const x = this.timeline.x(lane.end);
     this.box("error", x - 1, body.top, 3, body.height);
-    const [y, align] = this.timeline.isTall
-      ? [body.top - 10, "right"]
-      : [body.top + body.height / 2, "left"];
-    this.text("error", lane.ending, align === "left" ? x + 6 : x, y, { align, weight: 700 });
+    // A low lane has no room for the words. The readout gives them.
+    if (this.timeline.isTall)
+      this.text("error", lane.ending, x, body.top - 10, { align: "right", weight: 700 });
   }
 
   ruler() {

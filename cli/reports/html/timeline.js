@@ -38,8 +38,10 @@ class Timeline {
   timeAt(x) {
     return this.view.start + (x - GUTTER) * this.perPixel;
   }
-  showsCalls(lane) {
-    return lane.usualStep >= NARROWEST_STEP * this.perPixel;
+  /** In a lane's usual step, or in the step of this span, which may be far longer: a hang. */
+  showsCalls(lane, span = undefined) {
+    const length = Math.max(lane.usualStep, lane.stepLengths.get(span?.step) ?? 0);
+    return length >= NARROWEST_STEP * this.perPixel;
   }
 
   /** A canvas cannot read the style sheet, so an element does it. */
@@ -185,7 +187,7 @@ class Timeline {
     const time = this.timeAt(offsetX);
     const near = ({ start, end }) =>
       start - this.perPixel <= time && time <= end + 2 * this.perPixel;
-    const calls = this.showsCalls(lane) ? lane.calls.filter(near) : [];
+    const calls = lane.calls.filter((call) => near(call) && this.showsCalls(lane, call));
     const isLow = down % 1 > 0.7; // where the calls inside others are
     const call = least(calls, ({ depth }) => (isLow ? -depth : depth));
     return { lane, call, stretch: lane.stretches.find(near) };
@@ -195,7 +197,7 @@ class Timeline {
   visit(call) {
     this.call = call;
     const { start, end } = this.view;
-    if (call && !this.showsCalls(this.lane))
+    if (call && !this.showsCalls(this.lane, call))
       this.showMoment({ rank: this.lane.rank, step: call.step }, [], call);
     else if (call && (call.start < start || call.start > end))
       this.pan(call.start - (start + end) / 2);
@@ -217,7 +219,7 @@ class Timeline {
     const inView = this.lane.calls.filter(
       (call) => view.start <= call.start && call.start <= view.end,
     );
-    const calls = this.showsCalls(this.lane) ? inView : [];
+    const calls = inView.filter((call) => this.showsCalls(this.lane, call));
     this.visit(least(calls, (call) => Math.abs(call.start - time)));
   }
 
