@@ -4,7 +4,9 @@ import re
 
 from ..replayer.calls import Failure
 
-_DISTRIBUTED = re.compile(r"gloo|nccl|c10d|tcpstore|\.Dist\w*Error", re.IGNORECASE)
+_DISTRIBUTED = re.compile(
+    r"gloo|nccl|c10d|tcpstore|\.Dist(Backend|Network|Store)?Error", re.IGNORECASE
+)
 _LOST_PEER = re.compile(
     r"connection (closed|reset)|broken pipe|socket closed|remote ?(process|error)|"
     r"failed to recv|connection was likely closed|communicator was aborted",
@@ -12,6 +14,24 @@ _LOST_PEER = re.compile(
 )
 _TIMED_OUT = re.compile(r"timed out|time-?out", re.IGNORECASE)
 _OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|bad_alloc")
+_DEVICE_FAILED = re.compile("CUDA error")
+
+# torch's autograd errors have no classes of their own.
+_OVERWRITTEN = re.compile("modified by an inplace operation")
+_FREED = re.compile("backward through the graph a second time")
+_NO_GRAPH = re.compile("does not require grad and does not have a grad_fn")
+
+# What these match stays in a scrubbed trace, so none may match words of the user's.
+PHRASES = (
+    _DISTRIBUTED,
+    _LOST_PEER,
+    _TIMED_OUT,
+    _OUT_OF_MEMORY,
+    _DEVICE_FAILED,
+    _OVERWRITTEN,
+    _FREED,
+    _NO_GRAPH,
+)
 
 
 def _matches(pattern: re.Pattern[str], failure: Failure) -> bool:
@@ -46,20 +66,17 @@ def is_external(failure: Failure) -> bool:
         or out_of_memory(failure)
         or interrupted(failure)
         or failure.name == "SystemExit"
-        or "CUDA error" in failure.message  # reported at some later call than the one at fault
+        or _matches(_DEVICE_FAILED, failure)  # reported at some later call than the one at fault
     )
 
 
-# torch's autograd errors have no classes of their own.
-
-
 def found_overwritten(failure: Failure) -> bool:
-    return "modified by an inplace operation" in failure.message
+    return _matches(_OVERWRITTEN, failure)
 
 
 def found_freed(failure: Failure) -> bool:
-    return "backward through the graph a second time" in failure.message
+    return _matches(_FREED, failure)
 
 
 def found_no_graph(failure: Failure) -> bool:
-    return "does not require grad and does not have a grad_fn" in failure.message
+    return _matches(_NO_GRAPH, failure)

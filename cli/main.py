@@ -12,7 +12,18 @@ from . import terminal
 
 COULD_NOT = 2
 
-_COMMANDS = ("run", "analyze", "info", "explain")
+_COMMANDS = (
+    "run",
+    "analyze",
+    "info",
+    "replay",
+    "memory",
+    "diff",
+    "export",
+    "scrub",
+    "recover",
+    "explain",
+)
 _INTERRUPTED = 130
 
 

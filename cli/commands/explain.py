@@ -1,6 +1,7 @@
 import difflib
 
 import click
+from click.shell_completion import CompletionItem
 
 from ...analyzers import rules
 from ...analyzers.rule import Documented
@@ -9,8 +10,18 @@ from .. import terminal
 from ..reports import rule_pages
 
 
+def _complete(
+    context: click.Context, parameter: click.Parameter, typed: str
+) -> list[CompletionItem]:
+    """Ids that start so or, failing that, names without their family."""
+    ids = {rule.id: rule.summary().replace("`", "") for rule in rules.ALL}
+    if not any(id.startswith(typed) for id in ids):
+        ids = {id.partition("/")[2]: summary for id, summary in ids.items()}
+    return [CompletionItem(id, help=summary) for id, summary in ids.items() if id.startswith(typed)]
+
+
 @click.command()
-@click.argument("rule", required=False)
+@click.argument("rule", required=False, shell_complete=_complete)
 def explain(rule: str | None) -> None:
     """Show a rule's page, or list the rules.
 

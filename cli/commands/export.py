@@ -1,0 +1,89 @@
+import re
+import sys
+from pathlib import Path
+
+import click
+
+from ...analyzers.locations import Locator
+from ...replayer.selection import select
+from ...traces.errors import TracerecError
+from ...traces.reader import Trace
+from .. import destination, options, terminal
+from ..reports import jsonl_export, perfetto_export
+
+_RENDERERS = {"perfetto": perfetto_export.render, "jsonl": jsonl_export.render}
+_STEPS = re.compile(r"(\d{0,18}):(\d{0,18})")
+_WARNINGS_SHOWN = 5
+
+
+@click.command()
+@options.traces
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(list(_RENDERERS)),
+    help="A timeline for ui.perfetto.dev, or every record as a line of JSON. "
+    "Default: jsonl if FILE ends in .jsonl, and otherwise perfetto.",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Write here instead of to stdout.",
+)
+@click.option("--steps", metavar="A:B", help="Only steps A to B-1. Either may be left out.")
+@click.option(
+    "--rank",
+    "ranks",
+    type=click.IntRange(min=0),
+    multiple=True,
+    metavar="R",
+    help="Only this rank and its loader workers. May be repeated.",
+)
+@click.option(
+    "--user-code",
+    multiple=True,
+    metavar="PACKAGE",
+    help="Count this installed package as your own code. May be repeated.",
+)
+def export(
+    traces: tuple[Path, ...],
+    form: str | None,
+    output: Path | None,
+    steps: str | None,
+    ranks: tuple[int, ...],
+    user_code: tuple[str, ...],
+) -> None:
+    """Write the events for other tools.
+
+    \b
+      tracerec export trace.zst --format perfetto -o timeline.json
+      tracerec export trace.zst --steps 100:110 --rank 0 -o timeline.json
+      tracerec export trace.zst --format jsonl -o events.jsonl
+    """
+    form = form or ("jsonl" if output is not None and output.suffix == ".jsonl" else "perfetto")
+    chosen_steps = None if steps is None else _steps(steps)
+    trace = Trace(traces)
+    selection = select(trace, ranks, chosen_steps)
+    pieces = _RENDERERS[form](selection, Locator(user_code))
+    if output is None:
+        for piece in pieces:
+            # In a log, CI servers obey `##[error]` and its like. In JSON, only text holds a `#`.
+            terminal.write(piece.replace("##", r"\u0023\u0023"))
+    else:
+        with destination.writing(output, [*traces, *trace.files]) as file:
+            file.writelines(piece.encode() for piece in pieces)
+    for doubt in selection.run.doubts():
+        terminal.tell(f"warning: {doubt}")
+    for loss in selection.run.losses()[:_WARNINGS_SHOWN]:
+        terminal.tell(f"warning: the trace is incomplete: {loss}")
+
+
+def _steps(text: str) -> range:
+    match = _STEPS.fullmatch(text)
+    if match is None or not (steps := range(int(match[1] or 0), int(match[2] or sys.maxsize))):
+        raise TracerecError(
+            f"--steps {text} is not a range of steps; 100:102 means steps 100 and 101"
+        )
+    return steps

@@ -1,0 +1,48 @@
+import getpass
+from pathlib import Path
+
+import click
+
+from ...analyzers import scrubbing
+from ...traces.reader import Trace
+from .. import destination, options, terminal
+
+
+@click.command()
+@options.traces
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Write the copy here.",
+)
+def scrub(traces: tuple[Path, ...], output: Path) -> None:
+    """Copy a trace for a public bug report.
+
+    Removes source text, exception text, arguments, and host and user names. The names of files,
+    functions, classes and parameters stay, and findings keep their rules and lines. Several files
+    of one run become one.
+
+    \b
+      tracerec scrub trace.zst -o public.zst
+      tracerec scrub traces/ -o public.zst
+    """
+    trace = Trace(traces)
+    with destination.writing(output, [*traces, *trace.files]) as copy:
+        scrubbing.scrub(trace, copy, _own_names())
+    if trace.losses or any(stream.losses for stream in trace.streams):
+        terminal.tell("warning: the trace is incomplete, and so is the copy")
+    terminal.tell(
+        f"wrote {output}, which still names files, functions, classes and parameters; "
+        "`tracerec export --format jsonl` shows all that it holds"
+    )
+
+
+def _own_names() -> list[str]:
+    """Whoever scrubs a trace has most likely recorded it."""
+    try:
+        return [getpass.getuser()]
+    except (KeyError, OSError):  # a container's user may have no name
+        return []

@@ -1,0 +1,46 @@
+"""The file that a command streams its output into. It appears whole, or not at all."""
+
+import contextlib
+import os
+import secrets
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import BinaryIO
+
+from ..traces.errors import TracerecError
+from ..traces.reader import is_trace
+
+
+@contextlib.contextmanager
+def writing(path: Path, inputs: Sequence[Path]) -> Iterator[BinaryIO]:
+    """Refuses to replace a trace, or one of `inputs`."""
+    try:
+        if path.is_file():
+            if is_trace(path) or any(os.path.exists(i) and path.samefile(i) for i in inputs):
+                raise TracerecError(
+                    f"{path} is a trace, and -o would overwrite it; choose another name"
+                )
+        elif path.exists():  # a pipe or a device, which cannot be replaced
+            with path.open("wb") as file:
+                yield file
+            return
+        with _replacing(path.resolve()) as file:
+            yield file
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise TracerecError(
+            f"cannot write to {path}: {error.strerror}; choose another place"
+        ) from None
+
+
+@contextlib.contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".tracerec-{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("xb") as file:
+            yield file
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,75 @@
+"""Every record of a trace, as one JSON object a line."""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from ...analyzers.locations import Locator
+from ...replayer import readings
+from ...replayer.catalog import Catalog
+from ...replayer.selection import Selection
+from ...traces import events
+from ...traces.frames import SUPERVISOR_STREAM
+from ...traces.reader import Stream
+
+# Real fields are four deep at most, and a forged one could exhaust the stack.
+_DEEPEST = 16
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def render(selection: Selection, locator: Locator) -> Iterator[str]:
+    for stream in selection.trace.streams:
+        if stream.number == SUPERVISOR_STREAM:
+            yield from _definitions(stream, None)
+            if selection.is_whole:
+                yield from _events(stream, None, selection, locator)
+    for process, rank in selection.ranks.items():
+        yield from _definitions(process.stream, rank)
+        yield from _events(process.stream, rank, selection, locator, process.rank is not None)
+
+
+def _strict(value: Any, depth: int = 0) -> Any:
+    """JSON has no NaN and no infinities, so they become text."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else json.dumps(value)
+    if isinstance(value, tuple):
+        return [_strict(item, depth + 1) for item in value] if depth < _DEEPEST else None
+    return value if isinstance(value, int | str) else None
+
+
+def _definitions(stream: Stream, rank: int | None) -> Iterator[str]:
+    context = {**_origin(stream, rank), **dict.fromkeys(("time", "step", "thread", "location"))}
+    for definition in stream.definitions():
+        yield _line(definition, context)
+
+
+def _events(
+    stream: Stream, rank: int | None, selection: Selection, locator: Locator, trains: bool = False
+) -> Iterator[str]:
+    catalog, origin = Catalog(stream.definitions()), _origin(stream, rank)
+    locations: dict[int, dict[str, object] | None] = {0: None}
+    step = thread = 0
+    for time, event in readings.in_order(stream.events()):
+        if isinstance(event, events.Thread):
+            thread = event.id
+        if selection.covers(step):
+            if (stack := getattr(event, "stack", 0)) not in locations:
+                site = locator.line(frames) if (frames := catalog.stack(stack)) else None
+                locations[stack] = {"file": site.file, "line": site.line} if site else None
+            when = {"time": time, "step": step if trains else None, "thread": thread}
+            yield _line(event, {**origin, **when, "location": locations[stack]})
+        if isinstance(event, events.StepEnd):
+            step = event.step
+            if selection.is_past(step):
+                return
+
+
+def _origin(stream: Stream, rank: int | None) -> dict[str, object]:
+    return {"recording": f"{stream.recording:016x}", "stream": stream.number, "rank": rank}
+
+
+def _line(record: Any, context: dict[str, object]) -> str:
+    fields = dict(zip(record._fields, map(_strict, record), strict=True))
+    return _encode({"kind": type(record).__name__, **context, "fields": fields}) + "\n"

@@ -1,0 +1,52 @@
+"""Records the examples into traces/samples/, with nothing of this machine in them.
+
+python examples/record_samples.py
+"""
+
+import subprocess
+import tempfile
+from pathlib import Path
+
+from tracerec.traces import definitions, rewriting
+from tracerec.traces.reader import Trace
+
+ROOT = Path(__file__).resolve().parent.parent
+
+TORCHRUN = ("torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
+LAUNCHERS = {
+    "two_losses": TORCHRUN,
+    "missing_zero_grad": ("python",),
+    "detached_features": ("python",),
+    "left_in_eval": ("python",),
+}
+
+HOST = "example"
+VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+def anonymous(record):
+    """Unlike `tracerec scrub`, this keeps the source lines and messages that a sample is for."""
+    if isinstance(record, definitions.Recording):
+        return record._replace(host=HOST)
+    if isinstance(record, definitions.Process):
+        return record._replace(
+            host=HOST,
+            arguments=tuple(Path(a).name if a.startswith("/") else a for a in record.arguments),
+            environment=tuple(pair for pair in record.environment if pair[0] in VARIABLES),
+        )
+    return record
+
+
+def main():
+    for name, launcher in LAUNCHERS.items():
+        with tempfile.TemporaryDirectory() as folder:
+            raw = Path(folder, "trace.zst")
+            command = ["tracerec", "run", "-o", raw, "--", *launcher, f"examples/{name}.py"]
+            subprocess.run(command, cwd=ROOT, check=False)  # one of them crashes
+            trace = Trace([raw])
+            with (ROOT / "traces" / "samples" / f"{name}.zst").open("wb") as sample:
+                rewriting.rewrite(trace, sample, anonymous)
+
+
+if __name__ == "__main__":
+    main()
