@@ -48,8 +48,8 @@ class Check:
         if self.each:
             runs = [self._judge_one_of_many(group) for group in runs_in(paths)]
         else:
-            trace = Trace(paths)
-            runs = [Judged(self._judge(trace), trace)]
+            whole = Trace(paths)
+            runs = [Judged(self._judge(whole), whole)]
         if self.update_baseline:
             self._accept([run.report for run in runs])
         runs = [Judged(baseline.apply(self._accepted, report), trace) for report, trace in runs]
