@@ -1,5 +1,4 @@
 PYTHON ?= python3
-TORCH ?= 2.13.0
 BIN := $(CURDIR)/.venv/bin
 INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
@@ -33,12 +32,14 @@ proof: $(INSTALLED)
 	$(BIN)/pip install -q -r requirements/test.txt
 	THOROUGH=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/guarantees
 
-# The tests that start real processes, under another PYTHON and TORCH.
-OTHER := $(CURDIR)/build/$(notdir $(PYTHON))-torch-$(TORCH)
+# The tests that start real processes, under other versions. uv finds or fetches that Python.
+TORCH ?= 2.13.0
+ON_PYTHON ?= 3.11
 TESTS ?= tests/integration tests/guarantees
+OTHER := $(CURDIR)/build/python-$(ON_PYTHON)-torch-$(TORCH)
 compatibility: $(INSTALLED)
 	$(BIN)/pip install -q uv
-	$(BIN)/uv venv -q --allow-existing --seed --python $(PYTHON) $(OTHER)
+	$(BIN)/uv venv -q --allow-existing --seed --no-project --python $(ON_PYTHON) $(OTHER)
 	$(BIN)/uv pip install -q --python $(OTHER) torch==$(TORCH) -e . \
 		$$(sed -n '/^torch==/d; s/==.*//p' requirements/base.txt requirements/test.txt)
 	$(OTHER)/bin/pytest $(TESTS)

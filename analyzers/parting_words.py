@@ -79,12 +79,14 @@ def culprit(parting: Parting) -> tuple[Side, Moment]:
         if place is not None and not (ending.script_ended and not ending.failed):
             return absent, place
 
-    def suspicion(side: Side) -> tuple[bool, bool, int, int]:
+    def suspicion(side: Side) -> tuple[bool, bool, int, bool, bool]:
         others = [other for other in present if other is not side]
         lines = {(site.file, site.line) for site in _sites(side)}
         is_unshared = any(not lines <= other.speaker.collectives.lines for other in others)
         is_deeper = any(_is_in_another_loop(side, other) for other in others)
-        return not side.standing.is_training, is_unshared, -len(side.processes), is_deeper
+        # All else being equal, a rank at a barrier is only waiting for the other.
+        acts = "barrier" not in did(side)
+        return not side.standing.is_training, is_unshared, -len(side.processes), is_deeper, acts
 
     side = max(present, key=suspicion)
     assert side.standing.call is not None

@@ -1,5 +1,6 @@
 """Looks at the job's objects without keeping them alive or running their code."""
 
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar
@@ -34,11 +35,13 @@ class Registry(Generic[_Entry]):
 
         def forget(_: object) -> None:
             entries.pop(key, None)
-            if on_death is not None:
-                on_death(entry)
+            assert on_death is not None
+            on_death(entry)
 
         if type(subject).__weakrefoffset__:
-            entries[key] = (weakref.ref(subject, forget), entry)
+            # No Python code where none is needed: a signal's exception would be lost in it.
+            callback = forget if on_death else functools.partial(entries.pop, key)
+            entries[key] = (weakref.ref(subject, callback), entry)
         return entry
 
     def items(self) -> list[tuple[Any, _Entry]]:

@@ -74,6 +74,12 @@ class RunningOp(NamedTuple):
     reads_graph: bool
 
 
+class _Storage(weakref.ref[Any]):
+    __slots__ = ("address", "id")
+    address: int
+    id: int
+
+
 class OpLog:
     def __init__(self, services: Services) -> None:
         self._services = services
@@ -83,9 +89,9 @@ class OpLog:
         self.node_ops: dict[int, int] = {}  # a node's sequence number to the op that made it
         self.hidden_writes: set[int] = set()  # storages written through a detached alias
         self._tensors: dict[int, tuple[int, tuple[Any, ...]]] = {}
-        self._storages: dict[int, tuple[int, weakref.ref[Any]]] = {}
+        self._storages: dict[int, _Storage] = {}  # by address
         self._detached: set[int] = set()
-        self._freed: list[int] = []
+        self._freed: list[Any] = []
         self._tensor_count = 0
         self._storage_count = 0
         self._sampled_writes = 0
@@ -142,8 +148,12 @@ class OpLog:
 
     def write_frees(self) -> None:
         if count := len(self._freed):
-            self._ledger.emit(ops.Free(tuple(self._freed[:count])))
+            freed: list[_Storage] = self._freed[:count]
             del self._freed[:count]
+            self._ledger.emit(ops.Free(tuple([storage.id for storage in freed])))
+            for storage in freed:
+                if self._storages.get(storage.address) is storage:
+                    del self._storages[storage.address]
 
     def name_gradients(self, parameters: Parameters) -> None:
         gradients = {p: self.tensor_id(t.grad) for p, t in parameters.pairs() if t.grad is not None}
@@ -190,18 +200,15 @@ class OpLog:
             return None
         storage = tensor.untyped_storage()
         address = storage._cdata
-        if (known := self._storages.get(address)) is not None:
-            return known[0]
-        storage_id, storages, freed = self._storage_count, self._storages, self._freed
-        self._storage_count += 1
+        if (known := self._storages.get(address)) is not None and known() is not None:
+            return known.id
         self._services.allocations.note_use(address)
-
-        def note_free(_: object) -> None:
-            storages.pop(address, None)
-            freed.append(storage_id)
-
-        storages[address] = (storage_id, weakref.ref(storage, note_free))
-        return storage_id
+        # Python drops what is raised in a callback. One written in Python would thus swallow a
+        # Ctrl-C, or the exception of any signal handler that happened to run in it.
+        known = self._storages[address] = _Storage(storage, self._freed.append)
+        known.address, known.id = address, self._storage_count
+        self._storage_count += 1
+        return known.id
 
     def close(self) -> None:
         self.write_frees()

@@ -91,7 +91,9 @@ def test_export_and_tracing_in_the_first_window():
     fit(model, optimizer, batches(1))
     x, _ = batch()
     print([str(node.target) for node in torch.export.export(model, (x,)).graph.nodes])
-    print(torch.jit.trace(model, x, check_trace=False).code, torch.fx.symbolic_trace(model).code)
+    print(torch.fx.symbolic_trace(model).code)
+    if hasattr(torch.jit, "trace"):  # torch 2.16 lacks it
+        print(torch.jit.trace(model, x, check_trace=False).code)
     fit(model, optimizer)
     show(model)
 

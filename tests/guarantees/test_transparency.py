@@ -88,7 +88,8 @@ def test_pickles_and_copies():
     print(len(pickled) // 100, b"tracerec" in pickled)
     show(copy.deepcopy(pickle.loads(pickled))[0])
     torch.utils.swap_tensors(model.head.bias, nn.Parameter(torch.ones(1)))
-    print(torch.jit.script(model)(batch()[0]).tolist())
+    if hasattr(torch.jit, "script"):  # torch 2.16 lacks it
+        print(torch.jit.script(model)(batch()[0]).tolist())
     show(model)
 
 

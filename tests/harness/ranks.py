@@ -19,7 +19,9 @@ def on_ranks(count=2, hangs=False, backend="gloo"):
             store = f"file://{os.path.abspath('store')}"
             if backend == "nccl":
                 _take_device(rank)
-            dist.init_process_group(backend, store, rank=rank, world_size=count)
+            # In torch 2.6, gloo keeps the time limit that it began with.
+            limit = timedelta(seconds=20 if hangs else 300)
+            dist.init_process_group(backend, store, limit, rank=rank, world_size=count)
             if hangs:
                 dist.barrier()  # so that a slow start is not taken for the hang
                 dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4))
