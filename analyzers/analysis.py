@@ -1,5 +1,6 @@
 """Replays a trace before the rules, and merges what they find into one report."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -160,6 +161,10 @@ class _Merger:
             finding.severity, finding.message, finding.fix = new.severity, new.message, new.fix
             finding.evidence = new.evidence
         finding.subjects |= subjects.layers(rule, diagnosis, process, self._locator)
+        if diagnosis.count > 1:
+            last = math.inf if diagnosis.last_step is None else diagnosis.last_step
+            finding.until = max(finding.until, last)
+        finding.until = max(finding.until, new.step)
         if fails:
             self._failing.add(key)
         finding.ranks = sorted({*finding.ranks, rank, *map(_rank_of, diagnosis.involves)})

@@ -47,6 +47,7 @@ class Finding:
     fatal: bool = False
     ending: "Finding | None" = field(default=None, repr=False)
     subjects: set[str] = field(default_factory=set, repr=False)
+    until: float = field(default=0, repr=False)  # the last step at which it may have happened
 
     @property
     def order(self) -> tuple[bool, bool, Severity, int]:

@@ -40,6 +40,7 @@ class Diagnosis:
     failure: Failure | None = None
     explains_death: bool = False  # by a signal, or another way that raises nothing
     count: int = 1
+    last_step: int | None = None  # of its repeats, if they were counted as they came
     consequences: list[str] = field(default_factory=list)
     involves: list[Process] = field(default_factory=list)  # other processes with the same fault
 
@@ -117,6 +118,7 @@ class Rule(Documented, Observer):
         """Count repeats of what was reported under this key. False if nothing was."""
         if (diagnosis := self._diagnoses.get(key)) is not None:
             diagnosis.count += times
+            diagnosis.last_step = self.state.step
         return diagnosis is not None
 
     def report(self, key: Hashable, diagnosis: Diagnosis) -> None:

@@ -91,8 +91,5 @@ class _Sieve:
 
 
 def _may_fall_in(finding: Finding, steps: range) -> bool:
-    """Only its first step is known, so a fault that repeats may have gone on into the range."""
     known = (finding.step, *(evidence.step for evidence in finding.evidence))
-    return any(step in steps for step in known) or (
-        finding.count > 1 and finding.step < steps.start
-    )
+    return any(step in steps for step in known) or finding.step < steps.start <= finding.until

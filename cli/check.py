@@ -20,7 +20,6 @@ from .progress import progress_bar
 from .workers import workers_for
 
 _FOUND = 1
-_WARNINGS_SHOWN = 5
 
 
 @dataclass
@@ -92,12 +91,7 @@ class Check:
 
     def _warn(self, report: Report) -> None:
         run = f"{report.name}: " if report.name else ""
-        for doubt in report.doubts:
-            terminal.tell(f"warning: {run}{doubt}")
-        for loss in report.losses[:_WARNINGS_SHOWN]:
-            terminal.tell(f"warning: {run}the trace is incomplete: {loss}")
-        if len(report.losses) > _WARNINGS_SHOWN:
-            terminal.tell(f"warning: {run}more is missing; `tracerec info` lists it all")
+        terminal.warn_of(report.losses, report.doubts, run)
         if report.suppressed and Output("text", None) not in self.outputs:
             terminal.tell(run + report.suppression)
 

@@ -19,3 +19,10 @@ form = click.option(
     default="text",
     help="The report's format. Default: text.",
 )
+
+user_code = click.option(
+    "--user-code",
+    multiple=True,
+    metavar="PACKAGE",
+    help="Count this installed package as your own code. May be repeated.",
+)

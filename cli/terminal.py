@@ -5,9 +5,12 @@ import os
 import re
 import sys
 import unicodedata
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..traces.errors import TracerecError
+
+_LOSSES_SHOWN = 5
 
 # Control, formatting (such as a change of direction), separator, surrogate and unassigned
 # characters. XML cannot hold some of the last.
@@ -41,6 +44,19 @@ def tell(message: str) -> None:
     if sys.stderr is not None:
         with contextlib.suppress(OSError):
             print(f"tracerec: {printable(message)}", file=sys.stderr, flush=True)
+
+
+def warn_of(
+    losses: Sequence[str],
+    doubts: Sequence[str] = (),
+    run: str = "",
+    preamble: str = "the trace is incomplete: ",
+) -> None:
+    """What a trace lacks, and why it may not be of one run. `run` tells it from other runs."""
+    for warning in (*doubts, *(preamble + loss for loss in losses[:_LOSSES_SHOWN])):
+        tell(f"warning: {run}{warning}")
+    if len(losses) > _LOSSES_SHOWN:
+        tell(f"warning: {run}more is missing; `tracerec info` lists it all")
 
 
 def write(text: str, destination: Path | None = None) -> None:

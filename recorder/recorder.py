@@ -87,7 +87,8 @@ class Recorder:
         if _raised_by_signal_handler(error):
             raise error
         if probe not in self.off:
-            self._switch_off(probe, f"{type(error).__name__}: {error}")
+            first_line = str(error).strip().partition("\n")[0]
+            self._switch_off(probe, f"{type(error).__name__}: {first_line}")
 
     def notify(self, actions: list[tuple[str, Callable[..., None]]], *args: Any) -> None:
         """Within `guard`, run each probe's action."""

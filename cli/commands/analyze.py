@@ -70,12 +70,7 @@ _RULES = _completing(*(rule.id for rule in rules.ALL))
     help="Read [tool.tracerec] from here. Default: the nearest pyproject.toml that has it.",
 )
 @click.option("--no-config", is_flag=True, help="Read no pyproject.toml.")
-@click.option(
-    "--user-code",
-    multiple=True,
-    metavar="PACKAGE",
-    help="Count this installed package as your own code. May be repeated.",
-)
+@options.user_code
 @click.option(
     "--allow-incomplete", is_flag=True, help="Exit 0 on an incomplete trace with no finding."
 )

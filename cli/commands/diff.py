@@ -11,7 +11,6 @@ from ..main import COULD_NOT
 from ..reports import diff_report
 
 _DIFFERENT = 1
-_WARNINGS_SHOWN = 5
 
 
 @click.command()
@@ -24,12 +23,7 @@ _WARNINGS_SHOWN = 5
     metavar="X",
     help="Let losses and gradient norms differ by this fraction, and ignore weight digests.",
 )
-@click.option(
-    "--user-code",
-    multiple=True,
-    metavar="PACKAGE",
-    help="Count this installed package as your own code. May be repeated.",
-)
+@options.user_code
 @options.form
 def diff(good: Path, bad: Path, tolerance: float, user_code: tuple[str, ...], form: str) -> int:
     """Find the first place where two runs part ways.
@@ -45,8 +39,7 @@ def diff(good: Path, bad: Path, tolerance: float, user_code: tuple[str, ...], fo
         raise TracerecError(f"--tolerance is {tolerance}; give a fraction below 1, such as 1e-4")
     comparison = compare(Trace([good]), Trace([bad]), Locator(user_code), tolerance)
     terminal.write((diff_report.as_json if form == "json" else diff_report.as_text)(comparison))
-    for loss in comparison.losses[:_WARNINGS_SHOWN]:
-        terminal.tell(f"warning: {loss}")
+    terminal.warn_of(comparison.losses, preamble="")
     if comparison.difference is not None:
         return _DIFFERENT
     return COULD_NOT if comparison.losses else 0

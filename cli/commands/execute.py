@@ -12,7 +12,6 @@ from .. import terminal
 from ..reports import execution_report
 
 _REPRODUCED = 1
-_WARNINGS_SHOWN = 5
 
 
 def execute(
@@ -26,8 +25,7 @@ def execute(
 ) -> int:
     """An export is run too, so that no script is written that does not do what it says."""
     excerpt = choose(Trace(traces), rank, step)
-    for loss in excerpt.losses[:_WARNINGS_SHOWN]:
-        terminal.tell(f"warning: the trace is incomplete: {loss}")
+    terminal.warn_of(excerpt.losses)
     _require_torch("--execute" if run else "--export")
     from ...replayer.fx import entry, script
 

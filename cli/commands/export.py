@@ -13,7 +13,6 @@ from ..reports import jsonl_export, perfetto_export
 
 _RENDERERS = {"perfetto": perfetto_export.render, "jsonl": jsonl_export.render}
 _STEPS = re.compile(r"(\d{0,18}):(\d{0,18})")
-_WARNINGS_SHOWN = 5
 
 
 @click.command()
@@ -41,12 +40,7 @@ _WARNINGS_SHOWN = 5
     metavar="R",
     help="Only this rank and its loader workers. May be repeated.",
 )
-@click.option(
-    "--user-code",
-    multiple=True,
-    metavar="PACKAGE",
-    help="Count this installed package as your own code. May be repeated.",
-)
+@options.user_code
 def export(
     traces: tuple[Path, ...],
     form: str | None,
@@ -74,10 +68,7 @@ def export(
     else:
         with destination.writing(output, [*traces, *trace.files]) as file:
             file.writelines(piece.encode() for piece in pieces)
-    for doubt in selection.run.doubts():
-        terminal.tell(f"warning: {doubt}")
-    for loss in selection.run.losses()[:_WARNINGS_SHOWN]:
-        terminal.tell(f"warning: the trace is incomplete: {loss}")
+    terminal.warn_of(selection.run.losses(), selection.run.doubts())
 
 
 def _steps(text: str) -> range:

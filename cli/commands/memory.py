@@ -1,5 +1,3 @@
-import re
-from decimal import Decimal
 from pathlib import Path
 
 import click
@@ -11,10 +9,8 @@ from ...replayer.peak.profile import LARGEST_BATCH
 from ...replayer.run import Run
 from ...traces.errors import TracerecError
 from ...traces.reader import Trace
-from .. import options, terminal
+from .. import options, sizes, terminal
 from ..reports import memory_report
-
-_SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(b|ib?)?|b)?", re.IGNORECASE | re.ASCII)
 
 
 @click.command()
@@ -30,12 +26,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(b|ib?)?|b)?", re.IGN
     help="The batch size that the run had. Default: read from the trace.",
 )
 @click.option("--rank", type=int, metavar="R", help="The rank to look at. Default: the lowest.")
-@click.option(
-    "--user-code",
-    multiple=True,
-    metavar="PACKAGE",
-    help="Count this installed package as your own code. May be repeated.",
-)
+@options.user_code
 @options.form
 def memory(
     traces: tuple[Path, ...],
@@ -58,7 +49,7 @@ def memory(
     """
     _check_batch_size("--batch-size", batch_size)
     _check_batch_size("--recorded-batch-size", recorded_batch_size)
-    limit = None if capacity is None else _bytes_in(capacity)
+    limit = None if capacity is None else sizes.bytes_in(capacity, "--capacity")
     run = Run(Trace(traces))
     for _ in run.replay(lambda state: Observer()):
         pass
@@ -75,12 +66,3 @@ def memory(
 def _check_batch_size(option: str, size: int | None) -> None:
     if size is not None and not 1 <= size <= LARGEST_BATCH:
         raise TracerecError(f"{option} {size} is no batch size; give 1 to {LARGEST_BATCH:,}")
-
-
-def _bytes_in(text: str) -> int:
-    """`GB` is decimal. `GiB` is binary, and so is a bare `G`, as it is for Slurm and Docker."""
-    match = _SIZE.fullmatch(text.strip())
-    if match is None or not Decimal(match[1]):
-        raise TracerecError(f"--capacity {text!r} is no size; write it as 80GiB, 500MB or in bytes")
-    base = 1000 if (match[3] or "").lower() == "b" else 1024
-    return int(Decimal(match[1]) * base ** " kmgt".index((match[2] or " ").lower()))

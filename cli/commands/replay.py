@@ -9,8 +9,6 @@ from ...traces.reader import Trace
 from .. import options, terminal
 from ..reports import replay_json, replay_text
 
-_WARNINGS_SHOWN = 5
-
 
 @click.command()
 @options.traces
@@ -27,12 +25,7 @@ _WARNINGS_SHOWN = 5
     help="Show this rank and its state. Default for a state: the lowest.",
 )
 @click.option("--parameter", metavar="NAME", help="Show this parameter, or those of this module.")
-@click.option(
-    "--user-code",
-    multiple=True,
-    metavar="PACKAGE",
-    help="Count this installed package as your own code. May be repeated.",
-)
+@options.user_code
 @click.option(
     "--execute",
     "run",
@@ -79,8 +72,5 @@ def replay(
 
     inspection = inspect(Trace(traces), Locator(user_code), rank, step, parameter)
     terminal.write((replay_json if form == "json" else replay_text).render(inspection))
-    for doubt in inspection.doubts:
-        terminal.tell(f"warning: {doubt}")
-    for loss in inspection.losses[:_WARNINGS_SHOWN]:
-        terminal.tell(f"warning: the trace is incomplete: {loss}")
+    terminal.warn_of(inspection.losses, inspection.doubts)
     return 0

@@ -8,11 +8,12 @@ import torch
 from ...traces.definitions import ProbeOn
 from ..probe_names import PROBES
 from ..recorder import LEDGER, Recorder
+from .dynamo import SKIPS_CALLEES, WithoutDynamo
 from .job import Job
 
 
 def install(recorder: Recorder) -> None:
-    recorder.isolation = torch._C.DisableTorchFunction
+    recorder.isolation = torch._C.DisableTorchFunction if SKIPS_CALLEES else WithoutDynamo
     job = Job(recorder)
     for name in PROBES:
         recorder.guard(name, functools.partial(_install_probe, job, name))

@@ -5,14 +5,34 @@ from typing import Any
 
 import torch
 
+_FRAMES: Any = torch._C._dynamo.eval_frame
+
+# Torch 2.6 can skip a frame, but not what that calls.
+SKIPS_CALLEES = hasattr(_FRAMES, "set_code_exec_strategy")
+
 
 def never_compile(function: Callable[..., Any], *, nor_callees: bool) -> None:
     """Between graph breaks, dynamo compiles every frame that it is not told to skip."""
-    frames: Any = torch._C._dynamo.eval_frame
-    if not hasattr(frames, "set_code_exec_strategy"):  # torch 2.6
-        frames.skip_code(function.__code__)
+    if not SKIPS_CALLEES:
+        _FRAMES.skip_code(function.__code__)
         return
-    action = frames._FrameAction
+    action = _FRAMES._FrameAction
     callees = action.SKIP if nor_callees else action.DEFAULT
-    strategy = frames._FrameExecStrategy(action.SKIP, callees)
-    frames.set_code_exec_strategy(function.__code__, strategy)
+    strategy = _FRAMES._FrameExecStrategy(action.SKIP, callees)
+    _FRAMES.set_code_exec_strategy(function.__code__, strategy)
+
+
+class WithoutDynamo:
+    """Hides what runs inside it from dynamo, and from torch function overrides."""
+
+    def __enter__(self) -> None:
+        self._callback = _FRAMES.set_eval_frame(None)
+        self._overrides = torch._C.DisableTorchFunction()
+        self._overrides.__enter__()
+
+    def __exit__(self, *error: object) -> None:
+        self._overrides.__exit__(None, None, None)
+        _FRAMES.set_eval_frame(self._callback)
+
+
+never_compile(WithoutDynamo.__enter__, nor_callees=False)

@@ -76,7 +76,8 @@ class Hooks:
         self.recorder = job.recorder
         self.before_call: _Watchers = {kind: [] for kind in get_args(CallEvent)}
         self.after_call: _Watchers = {kind: [] for kind in get_args(CallEvent)}
-        for entry in (_Hook.enter, _Hook.leave, _Hook.finish_routine, Recorder.guard):
+        entries = (_Hook.enter, _Hook.leave, _Hook.finish_routine, Invocation.__init__)
+        for entry in (*entries, Probe.guard, Recorder.guard):
             never_compile(entry, nor_callees=True)
 
     def probe(self, name: str) -> "Probe":

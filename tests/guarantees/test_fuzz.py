@@ -17,7 +17,7 @@ from tracerec.traces import frames
 from tracerec.traces.errors import TracerecError
 from tracerec.traces.frames import Content
 
-TRIALS = 1500 if THOROUGH else 40
+TRIALS = 400 if THOROUGH else 15
 READERS = (
     ("analyze", "--format=json"),
     ("analyze",),

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import pytest
 from harness.commands import ROOT, places, tracerec, write
+from harness.models import batches, mse, trainable
 from tracerec.analyzers import baseline
 from tracerec.analyzers.analysis import analyze
 from tracerec.analyzers.fingerprints import fingerprints
@@ -300,3 +301,18 @@ def test_run_check_fails_if_either_does(tmp_path):
     (tmp_path / "pyproject.toml").write_text("[tool.tracerec]\nignroe = []\n")
     assert check("touch", "ran").returncode == 2
     assert not (tmp_path / "ran").exists()
+
+
+def clears_only_from_step_five():
+    model, optimizer = trainable()
+    for step, (x, y) in enumerate(batches(12)):
+        if step >= 5:
+            optimizer.zero_grad()
+        mse(model(x), y).backward()
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("steps", "status"), [("3:4", 1), ("7:12", 0)])
+def test_steps_leave_out_a_fault_that_had_stopped(studio, tmp_path, steps, status):
+    studio.call(clears_only_from_step_five, tmp_path)
+    assert tracerec(tmp_path, "analyze", "trace.zst", f"--steps={steps}").returncode == status
