@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..replayer import collectives
-from ..replayer.calls import Call, Moment
+from ..replayer.calls import TRAINING_CALLS, Call, Moment
 from ..replayer.collectives import Group, GroupKey
 from ..replayer.observer import Observer
 from ..replayer.run import Process, Run
@@ -21,8 +21,6 @@ from . import failures
 
 # Ranks with the same history are replayed again through one of them. So many histories are.
 _MOST_REVISITS = 8
-
-_TRAINING = (events.Forward, events.Backward, events.Step)
 
 
 @dataclass(eq=False)
@@ -40,7 +38,7 @@ class Standing:
     @property
     def is_training(self) -> bool:
         """Whether the collective is part of a step, and not of logging or validation."""
-        around = [self.call.enclosing(kind) for kind in _TRAINING] if self.call else []
+        around = [self.call.enclosing(kind) for kind in TRAINING_CALLS] if self.call else []
         return any(call and getattr(call.event, "grad_enabled", True) for call in around)
 
 

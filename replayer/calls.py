@@ -6,6 +6,8 @@ from typing import Any, Generic, TypeVar
 from ..traces import events
 from .catalog import Stack
 
+TRAINING_CALLS = (events.Forward, events.Backward, events.Step)
+
 _Event = TypeVar("_Event", covariant=True)
 
 
@@ -87,13 +89,17 @@ class CallStacks:
         return stack + host.stack if host is not None else stack
 
     def begin(self, event: Any, stack: Stack, step: int, order: int) -> Call[Any]:
-        call = Call(self.full_stack(stack), step, order, event, self.innermost)
+        thread = self.thread
+        calls = self._open.get(thread) or self._open.setdefault(thread, [])
+        host = None if thread in self._independent else self._host()
+        stack = stack if host is None else stack + host.stack
+        call = Call(stack, step, order, event, calls[-1] if calls else host)
         if call.parent is None:
             self._independent.add(self.thread)
             if type(event) in (events.Backward, events.Step):
                 self.concurrent |= bool(self._trainers)
                 self._trainers.add(self.thread)
-        self._open.setdefault(self.thread, []).append(call)
+        calls.append(call)
         return call
 
     def end(self) -> Call[Any] | None:

@@ -1,6 +1,6 @@
 """Follows each gradient from the backward that wrote it to the step or clear that ends it."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..traces import events
@@ -53,7 +53,7 @@ class Clipping:
         return self.call.event.limit >= _NO_LIMIT
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False)
 class Contribution:
     """What `count` passes from one line added to some gradients. No `source`: it was set by hand.
 
@@ -76,7 +76,9 @@ class Contribution:
     added_to: bool = False  # by a backward, since the first use
 
     def part(self, parameters: Mask) -> "Contribution":
-        return replace(self, parameters=parameters, used=dict(self.used))
+        part = object.__new__(Contribution)  # every step needs one, and `replace` is slow
+        part.__dict__.update(self.__dict__, parameters=parameters, used=dict(self.used))
+        return part
 
 
 class Gradients:

@@ -1,6 +1,6 @@
 """What a replay tells those who watch it."""
 
-from typing import Any
+from typing import Any, ClassVar, get_args
 
 from ..traces import events
 from .calls import Call, Moment
@@ -16,11 +16,17 @@ from .windows import Window
 class Observer:
     """Each method is called once the state shows what it reports."""
 
+    # The kinds of call that `on_call` and `on_call_end` are for. A broadcast skips it for others.
+    hears_of: ClassVar[tuple[type, ...]] = get_args(events.CallEvent)
+
     def on_call(self, call: Call[Any]) -> None:
         """A call began."""
 
     def on_call_end(self, call: Call[Any]) -> None:
         """A call returned, or raised `call.failure`."""
+
+    def on_failure(self, call: Call[Any]) -> None:
+        """A call raised `call.failure`."""
 
     def on_backward(self, backward: BackwardPass) -> None:
         """An outermost backward ended."""
@@ -85,10 +91,19 @@ class Broadcast(Observer):
     @staticmethod
     def _fan_out(name: str, observers: list[Observer]) -> Any:
         default = getattr(Observer, name)
-        methods = [getattr(o, name) for o in observers if getattr(type(o), name) is not default]
+        listeners = [o for o in observers if getattr(type(o), name) is not default]
+        methods = [getattr(listener, name) for listener in listeners]
+        by_kind = {
+            kind: [getattr(o, name) for o in listeners if kind in o.hears_of]
+            for kind in Observer.hears_of
+        }
 
         def report(*facts: Any) -> None:
             for method in methods:
                 method(*facts)
 
-        return report
+        def report_call(call: Call[Any]) -> None:
+            for method in by_kind[type(call.event)]:
+                method(call)
+
+        return report_call if name in ("on_call", "on_call_end") else report

@@ -63,25 +63,17 @@ class Update:
     through_scaler: bool
     skipped: bool = False
 
-    @property
-    def fresh(self) -> list[Contribution]:
-        """The contributions that this optimizer has not stepped on before."""
-        return [c for c in self.contributions if self.optimizer.id not in c.used]
-
-    @property
-    def parameters(self) -> Mask:
-        return union(self.contributions)
+    def __post_init__(self) -> None:
+        # Those that this optimizer has not stepped on before, and their passes, oldest first.
+        self.fresh = [c for c in self.contributions if self.optimizer.id not in c.used]
+        self.sources = list({c.source: None for c in self.fresh if c.source is not None})
+        self.parameters = union(self.contributions)
 
     def unreduced(self, replicated: Mask) -> BackwardPass | None:
         """The last pass into these gradients, if nothing reduced them over the ranks."""
         last = next((c for c in reversed(self.fresh) if c.parameters & replicated), None)
         source = last.source if last is not None and not self.skipped else None
         return source if source is not None and not source.reduced else None
-
-    @property
-    def sources(self) -> list[BackwardPass]:
-        """The passes behind its fresh contributions, oldest first."""
-        return list(dict.fromkeys(c.source for c in self.fresh if c.source is not None))
 
 
 @dataclass(eq=False)

@@ -35,7 +35,7 @@ def in_order(stream: Iterable[_Timed]) -> Iterator[_Timed]:
         if not held and type(event) not in _READINGS:
             yield timed
             continue
-        if isinstance(event, Scalar | Values) and event.ticket:
+        if isinstance(event, (Scalar, Values)) and event.ticket:
             if event.ticket in arrived:
                 arrived[event.ticket] = event
         elif isinstance(event, Placeholder):

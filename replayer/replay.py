@@ -6,7 +6,7 @@ from typing import Any, get_args
 from ..traces import definitions, events, ops
 from ..traces.kinds import Record
 from . import readings
-from .calls import Failure, Moment
+from .calls import TRAINING_CALLS, Failure, Moment
 from .observer import Observer
 from .resources import Resources
 from .state import ModeChange, State
@@ -28,8 +28,8 @@ class Replay:
         self._step_failure: events.StepFailure | None = None
         self._handlers: dict[type, Callable[[Any], None]] = {
             **dict.fromkeys(get_args(events.CallEvent), self._begin_call),
-            events.Return: lambda event: self._end_call(None),
-            events.Raise: lambda event: self._end_call(self._failures.get(event.failure)),
+            events.Return: self._end_call,
+            events.Raise: self._end_call,
             events.Thread: self._switch_thread,
             events.Gap: self._gap,
             events.ProbeOff: self._probe_off,
@@ -92,30 +92,32 @@ class Replay:
     def _begin_call(self, event: Any) -> None:
         state = self._state
         call = state.calls.begin(event, self._catalog.stack(event.stack), state.step, state.order)
-        state.counts[type(event)] += 1
+        state.counts[kind := type(event)] += 1
         state.time_of_last_call = state.time
         state.ending.last_seen, state.ending.stall = call, None
-        if isinstance(event, events.Forward | events.Backward | events.Step):
+        if kind in TRAINING_CALLS:
             state.ending.exit_call = None  # the job caught that SystemExit
-        elif isinstance(event, events.LoadWeights):
-            state.parameters.loaded |= self._catalog.mask(event.parameters)
-        if isinstance(event, events.Forward):
+        if kind is events.Forward:
             contents = state.contents.get(event.module, 0)
             state.parameters.called |= contents
             if not event.training:
                 state.parameters.in_eval |= contents
-        if isinstance(event, events.Collective):
+        elif kind is events.Collective:
             call.handling = self._failures.get(event.handling)
+        elif kind is events.LoadWeights:
+            state.parameters.loaded |= self._catalog.mask(event.parameters)
         self._resources.begin(call)
         self._training.begin(call)
         self._observer.on_call(call)
-        state.last[type(event)] = call
+        state.last[kind] = call
 
-    def _end_call(self, failure: Failure | None) -> None:
+    def _end_call(self, event: events.Return | events.Raise) -> None:
         call = self._state.calls.end()
         if call is None:
             return
-        call.failure = failure
+        failure = call.failure = (
+            self._failures.get(event.failure) if type(event) is events.Raise else None
+        )
         if failure is not None and failure.raised_in is None:
             failure.raised_in = call
             if self._step_failure is not None:
@@ -123,6 +125,8 @@ class Replay:
         self._step_failure = None
         self._training.end(call)
         self._observer.on_call_end(call)
+        if failure is not None:
+            self._observer.on_failure(call)
 
     def _switch_thread(self, event: events.Thread) -> None:
         self._state.calls.thread = event.id

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..traces import definitions, events
-from .calls import Call, Moment
+from .calls import TRAINING_CALLS, Call, Moment
 from .memory import Site
 from .observer import Observer
 from .replicas import Wrapper
@@ -45,7 +45,7 @@ class Resources:
 
     def begin(self, call: Call[Any]) -> None:
         state, event = self._state, call.event
-        if isinstance(event, events.Forward | events.Backward | events.Step):
+        if type(event) in TRAINING_CALLS:
             state.data.note_training()
         elif isinstance(event, events.LoaderPass):
             state.data.begin_pass(call)

@@ -286,7 +286,7 @@ def _after(order: int, recent: Any, order_of: Callable[[Any], int]) -> list[Any]
 
 def _outermost_step(call: Call[Any]) -> Call[Any]:
     while call.parent is not None and isinstance(
-        call.parent.event, events.Step | events.ScalerCall
+        call.parent.event, (events.Step, events.ScalerCall)
     ):
         call = call.parent
     return call

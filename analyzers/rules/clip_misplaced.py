@@ -67,7 +67,7 @@ class ClipMisplaced(Rule):
     def nothing_to_check(self) -> str | None:
         return super().nothing_to_check() if self.state.clippings else "nothing was clipped"
 
-    def on_call_end(self, call: Call[Any]) -> None:
+    def on_failure(self, call: Call[Any]) -> None:
         """`clip_grad_value_` raises if it finds no gradient at all."""
         state, failure = self.state, call.failure
         if isinstance(call.event, events.Clip) and failure and not failures.is_external(failure):

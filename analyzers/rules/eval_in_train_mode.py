@@ -64,6 +64,7 @@ class EvalInTrainMode(Rule):
 
     id = "optimizer/eval-in-train-mode"
     probes = ("optimizers", "backward", "modules", "loaders")
+    hears_of = (events.Forward, events.Backward)
     reads_gradients = False
     needs_every_call = True
 

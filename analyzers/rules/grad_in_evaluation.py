@@ -57,6 +57,7 @@ class GradInEvaluation(Rule):
 
     id = "memory/grad-in-evaluation"
     probes = ("lifetimes", "backward", "modules")
+    hears_of = (events.Forward,)
     reads_gradients = False
     needs_every_call = True
     causes = ("memory/graph-retained", "memory/growth", "memory/out-of-memory")

@@ -67,7 +67,7 @@ class ScalerOrder(Rule):
     def nothing_to_check(self) -> str | None:
         return None if self.state.counts[events.ScalerCall] else "no GradScaler was enabled"
 
-    def on_call_end(self, call: Call[Any]) -> None:
+    def on_failure(self, call: Call[Any]) -> None:
         failure = call.failure
         if failure is None or call.enclosing(events.ScalerCall) is not call:
             return

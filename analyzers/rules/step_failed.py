@@ -45,7 +45,7 @@ class StepFailed(Rule):
     def nothing_to_check(self) -> str | None:
         return None if self.state.counts[events.Step] else "no optimizer stepped"
 
-    def on_call_end(self, call: Call[Any]) -> None:
+    def on_failure(self, call: Call[Any]) -> None:
         failure = call.failure
         if failure is None or failure.raised_in is not call or failures.is_external(failure):
             return

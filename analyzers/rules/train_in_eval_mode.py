@@ -76,6 +76,7 @@ class TrainInEvalMode(Rule):
 
     id = "optimizer/train-in-eval-mode"
     probes = ("optimizers", "backward", "modules")
+    hears_of = (events.Forward,)
     needs_every_call = True
 
     def prepare(self) -> None:

@@ -41,6 +41,7 @@ class UnsyncedStep(Rule):
 
     id = "distributed/unsynced-step"
     probes = ("optimizers", "backward", "modules", "collectives")
+    hears_of = (events.Forward,)
 
     def prepare(self) -> None:
         self._wrapped: Call[events.Forward] | None = None  # the last forward through a wrapper

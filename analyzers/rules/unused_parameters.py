@@ -35,6 +35,7 @@ class UnusedParameters(Rule):
 
     id = "distributed/unused-parameters"
     probes = ("backward", "modules", "collectives")
+    hears_of = (events.Forward,)
     causes = ("autograd/no-gradient", "distributed/unsynced-step")
 
     def prepare(self) -> None:
