@@ -95,7 +95,7 @@ class _BackwardPasses:
         if call.accumulates and len(roots) == 1:
             self.read_loss(roots[0])
         # A walk costs microseconds a node, so only a new order of calls is sure to get one.
-        due = self._backoff.is_due((call.stack, *self._route))
+        due = self._backoff.is_due((call.stack, *self._route), job.steps.step)
         self._route.clear()
         if call.stack in self._fruitful and self._repeated_walks < _MOST_REPEATED_WALKS:
             self._repeated_walks += 1

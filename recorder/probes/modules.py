@@ -222,9 +222,6 @@ class _RoutineForward(Routine):
         self._modules.nesting.unwatched = contents.was_routine = True
         return True
 
-    def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
-        self._modules.nesting.unwatched = False
-
 
 def _is_mode_sensitive(layer: Any) -> bool:
     if objects.is_a(layer, _DropoutNd):
@@ -250,7 +247,10 @@ def _quick_inside(
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
         if not nesting.unwatched:
-            return watched(self, *args, **kwargs)
+            try:
+                return watched(self, *args, **kwargs)
+            finally:
+                nesting.unwatched = False  # even if an interrupt lands in the recorder
         if is_known and self._compiled_call_impl is None:
             return self._call_impl(*args, **kwargs)
         return original(self, *args, **kwargs)

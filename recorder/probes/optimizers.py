@@ -53,7 +53,7 @@ class _Optimizers:
     def on_step(self, invocation: Invocation) -> Handling:
         job, optimizer = self._job, invocation.args[0]
         known, stack = self._census.optimizer(optimizer), job.here()
-        due = self._backoff.is_due(known.id)
+        due = self._backoff.is_due(known.id, job.steps.step)
         if due:
             self._census.refresh(optimizer)  # a wrapper gets its inner optimizer after `__init__`
         if not job.backward_passes:

@@ -53,7 +53,9 @@ class Readings:
         self.captures = 0
 
     def forget(self) -> None:
-        self._pending.clear()
+        """In a forked child. Freeing an event or pinned memory calls CUDA, which aborts there."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._pending))
+        self._pending = deque()
 
     def scalar(self, subject: str, tensor: torch.Tensor) -> None:
         """Every step comes here, so a number on the host is read with the least ado."""
@@ -79,10 +81,21 @@ class Readings:
 
     def collect(self) -> None:
         """Record the readings that have arrived."""
-        while self._pending and self._may_read() and self._pending[0].copied.query():
+        if self._pending:
+            self._recorder.attempt(PROBE, self._collect)
+
+    def _collect(self) -> None:
+        while self._pending and self._may_read() and self._has_arrived(self._pending[0]):
             ticket, host, _, report = self._pending.popleft()
             with _no_dispatch():
                 self._recorder.ledger.emit(report(ticket, host.tolist()))
+
+    def _has_arrived(self, reading: _Pending) -> bool:
+        try:
+            return bool(reading.copied.query())
+        except RuntimeError:  # an earlier kernel failed, as the job's own next use will tell it
+            self._recorder.failures.device_failed = True
+            return False
 
     def _may_read(self) -> bool:
         """Our ops must not end up in a CUDA graph, a trace, a transform or the job's profile."""

@@ -63,6 +63,8 @@ class Routines:
             return
         if earlier is not None and earlier.call == routine.call:
             routine.repeats_left = max(0, earlier.repeats_left - 1)
-        elif len(self.known) >= _MOST_ROUTINES:
+        elif earlier is None and routine.is_turning:
+            self.pause(0)  # the calls that follow a new one may mean something new
+        if len(self.known) >= _MOST_ROUTINES:
             self.known.clear()
         self.known[key] = routine

@@ -13,20 +13,22 @@ from .backoff import is_due
 from .hooks import Probe
 from .job import Job
 
-_DUMPS = ("_dump_fr_trace", "_dump_nccl_trace")
+_DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 
 
 def install(job: Job, probe: Probe) -> None:
     def record_progress() -> None:
         if not dist.is_available() or not dist.is_initialized():
             return
-        for name in _DUMPS:
+        for backend, name in _DUMPS.items():
             if dump := getattr(torch._C._distributed_c10d, name, None):
                 # The flight recorder's counters alone, without its entries or their stacks.
                 for group, counts in pickle.loads(dump(False, False, False))["pg_status"].items():
                     enqueued = int(counts["last_enqueued_collective"])
                     completed = int(counts["last_completed_collective"])
-                    job.ledger.emit(GroupProgress(str(group), enqueued, completed))
+                    # Each backend numbers its own groups, which matches their names only for one.
+                    label = str(group) if dist.get_pg_count() == 1 else f"{backend} {group}"
+                    job.ledger.emit(GroupProgress(label, enqueued, completed))
 
     def listen_if_due() -> None:
         if is_due(job.steps.step):

@@ -1,5 +1,6 @@
 """Chooses the trace's file name, and claims it without destroying anything."""
 
+import contextlib
 import itertools
 import mmap
 import os
@@ -57,7 +58,7 @@ class Output:
     def trim(self, size: int) -> dict[int, int]:
         """Replace the file by its two ends, at once. Returns each stream's frames of events."""
         self.file.flush()
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._follow()
         draft = self.path.with_name(f".{self.path.name}.{os.getpid()}")
         copy = draft.open("x+b")
         try:
@@ -75,9 +76,9 @@ class Output:
     def put_back(self) -> bool:
         """Jobs often empty their output folder as they start. Returns whether the file had gone."""
         self.file.flush()
-        if os.fstat(self.file.fileno()).st_nlink or os.path.lexists(self.path):
+        if os.fstat(self.file.fileno()).st_nlink:
             return False
-        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self._follow()
         self.file.seek(0)
         with self.path.open("xb") as copy:
             shutil.copyfileobj(self.file, copy)
@@ -92,6 +93,18 @@ class Output:
         finally:
             self.path.unlink(missing_ok=True)
             self._restore()
+
+    def _follow(self) -> None:
+        """A later run moves this file aside and takes its name. Never write over that one."""
+        ours = os.fstat(self.file.fileno())
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        for path in (self.path, *self.path.parent.iterdir()):
+            with contextlib.suppress(OSError):
+                if os.path.samestat(ours, path.lstat()):
+                    self.path = path
+                    return
+        if os.path.lexists(self.path):
+            self.path = _free_name(self.path)
 
     def _restore(self) -> None:
         if self.moved_to is not None and not os.path.lexists(self.path):

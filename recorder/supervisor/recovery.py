@@ -13,7 +13,7 @@ from ...traces.writer import StreamWriter, TraceWriter, recordings_in
 from .. import journal, notices
 from ..ledger import DROPPED
 from ..resident import is_running
-from . import journal_folder
+from . import journal_folder, nesting
 
 
 class Recovered(NamedTuple):
@@ -35,6 +35,8 @@ def recover(path: Path, parent: Path | None) -> Recovered:
         recording, folder = found
         with journal_folder.taken_over(folder), path.open("ab") as file:
             recovered = _drain(folder, TraceWriter.resume(file, content, recording))
+            if not recovered.running:
+                nesting.append_inner_traces(str(folder), file)
     except OSError as error:
         raise TracerecError(f"cannot recover {path}: {error.strerror} ({error.filename})") from None
     if not recovered.running:

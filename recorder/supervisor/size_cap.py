@@ -1,5 +1,7 @@
 """Holds the trace under `--max-size`."""
 
+import contextlib
+
 from .collector import Collector
 from .output import Output
 
@@ -20,6 +22,8 @@ class SizeCap:
     def enforce(self) -> None:
         output, size = self._output, self._size
         if size is not None and output.file.tell() > max(size, _LEAST_GROWTH * self._trimmed_to):
-            event_frames = output.trim(size)
-            self._collector.move_to(output.file, event_frames)
+            # With no room for the copy, the trace grows for now, which beats losing the rest.
+            with contextlib.suppress(OSError):
+                event_frames = output.trim(size)
+                self._collector.move_to(output.file, event_frames)
             self._trimmed_to = output.file.tell()

@@ -3,7 +3,7 @@
 import threading
 
 import torch
-from harness.models import adam, batches, fit, mlp, mse, show, trainable
+from harness.models import adam, batches, clip, fit, loader, mlp, mse, show, trainable
 from harness.verdicts import is_unchanged
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -29,7 +29,7 @@ def train(model, loss_of, **options):
 
 @is_unchanged
 def test_mixed_precision_never_synchronizes():
-    model, data = mlp(dropout=0.2).cuda(), on_device(40)
+    model, data = mlp(dropout=0.2).cuda(), on_device(200)
     optimizer, scaler = adam(model, fused=True), torch.amp.GradScaler()
     torch.cuda.set_sync_debug_mode("error")
     for x, y in data:
@@ -37,6 +37,8 @@ def test_mixed_precision_never_synchronizes():
         with torch.autocast("cuda"):
             loss = mse(model(x), y)
         scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        clip(model)
         scaler.step(optimizer)
         scaler.update()
     torch.cuda.set_sync_debug_mode("default")
@@ -52,6 +54,15 @@ def test_the_host_runs_ahead_of_a_busy_device():
     finished = torch.cuda.current_stream().record_event()
     fit(model, optimizer, data[2:])
     assert not finished.query()
+    show(model)
+
+
+@is_unchanged
+def test_workers_are_forked_while_readings_are_pending():
+    model, data = mlp().cuda(), loader(30, num_workers=2)
+    optimizer = adam(model)
+    for _ in range(3):
+        fit(model, optimizer, ((x.cuda(), y.cuda()) for x, y in data))
     show(model)
 
 

@@ -1,11 +1,12 @@
 """A routine writes what its handler would have, and stands aside for whatever is new."""
 
 import os
+import signal
 import sys
 
 import pytest
 import torch
-from harness.models import adam, batch, clip, deep, loader, mlp, mse, sgd
+from harness.models import adam, batch, clip, deep, fit, loader, mlp, mse, sgd
 from harness.verdicts import finds
 from tracerec.traces import events
 
@@ -19,7 +20,7 @@ def count_routines():
     routines = sys.modules["_tracerec.recorder.probes.routines"]
     if os.path.basename(os.getcwd()) == "handlers":
         routines._REPEATS = 10**9
-    hook = sys.modules["_tracerec.recorder.probes.hooks"]._Hook
+    hook = sys.modules["_tracerec.recorder.probes.calls"].Hook
     end = hook._end_routine
     hook._end_routine = lambda *args: (print(end="."), end(*args))[1]
 
@@ -103,3 +104,27 @@ def test_a_routine_loss_is_not_finite():
         optimizer.zero_grad()
         mse(model(x), y / (step != LATE)).backward()  # here
         optimizer.step()  # here
+
+
+def interrupted_again_and_again():
+    def interrupt(number, frame):
+        raise KeyboardInterrupt
+
+    model, data = mlp(), [batch()] * 10_000
+    optimizer = sgd(model, lr=1e-4)
+    fit(model, optimizer, data[:LATE])
+    signal.signal(signal.SIGALRM, interrupt)
+    for attempt in range(600):
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.001 + attempt / 1e6)
+            fit(model, optimizer, data)
+        except KeyboardInterrupt:
+            torch.set_grad_enabled(True)  # an optimizer's step may have been left halfway
+    fit(model, optimizer, data[:20])
+
+
+def test_recording_goes_on_after_interrupts(studio, tmp_path):
+    take = studio.call(interrupted_again_and_again, tmp_path)
+    assert (take.status, take.stderr) == (0, "")
+    trip = [events.ZeroGrad, events.Forward, events.Backward, events.Step, events.StepEnd]
+    assert list(map(type, take.events(*trip)))[-50:] == trip * 10

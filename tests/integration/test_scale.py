@@ -129,3 +129,14 @@ def test_a_fault_at_the_end_of_a_capped_run_is_found(tmp_path):
     assert found["optimizer/stale-gradient"] == (line, 2490)
     assert not report["complete"]
     assert "--max-size" in report["warnings"][0]
+
+
+def test_trimming_spares_a_later_run_that_took_the_name(tmp_path):
+    first = Output(tmp_path / "trace.zst")
+    TraceWriter(first.file).open_stream().close()
+    second = Output(tmp_path / "trace.zst")
+    second.file.write(b"the later run")
+    second.file.close()
+    first.trim(10_000)
+    assert (tmp_path / "trace.zst").read_bytes() == b"the later run"
+    assert Trace([second.moved_to]).streams[0].closed
