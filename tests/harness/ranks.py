@@ -21,7 +21,10 @@ def on_ranks(count=2, hangs=False, backend="gloo"):
                 _take_device(rank)
             # In torch 2.6, gloo keeps the time limit that it began with.
             limit = timedelta(seconds=20 if hangs else 300)
+            stdout = os.dup(1)
+            os.dup2(2, 1)  # some versions of gloo greet on stdout
             dist.init_process_group(backend, store, limit, rank=rank, world_size=count)
+            os.dup2(stdout, 1)
             if hangs:
                 dist.barrier()  # so that a slow start is not taken for the hang
                 dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4))
