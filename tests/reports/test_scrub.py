@@ -109,9 +109,10 @@ def test_damage_survives(tmp_path, where, is_cut):
     damaged = tmp_path / "damaged.zst"
     damaged.write_bytes(content[:at] + (b"" if is_cut else b"PRIVATE" + content[at + 7 :]))
     public = scrubbed(damaged, tmp_path)
-    assert Run(Trace([public])).losses() or not verdict(public)[1]
-    if len(Trace([damaged]).streams) > 1:  # or else no process is left to judge
+    if len(Trace([damaged]).streams) > 1:
         assert verdict(public) == verdict(damaged)
+    else:  # no process is left to judge
+        assert Run(Trace([public])).losses()
     assert b"PRIVATE" not in public.read_bytes()
 
 
