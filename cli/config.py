@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from ..analyzers import checkout, rule_names
 from ..analyzers.findings import Severity
 from ..analyzers.suppression import Scope
 from ..traces.errors import TracerecError
-from . import terminal
+from . import quantities, terminal
 
 FAIL_ON = {**{severity.label: severity for severity in Severity}, "never": None}
 
@@ -28,7 +27,6 @@ _KEYS = {
     "allow-incomplete": bool,
 }
 _KINDS = {list: 'a list of strings, such as ["a", "b"]', str: "a string", bool: "true or false"}
-_STEPS = re.compile(r"(\d{0,15}):(\d{0,15})")
 
 # As alike as a slip of one or two letters leaves a name.
 _MISTYPED = 0.87
@@ -67,7 +65,7 @@ class Config:
         ignored = rule_names.resolve(_split(ignore), f"{prefix}ignore")
         scope = replace(scope, ignore=scope.ignore | ignored)
         if steps is not None:
-            scope = replace(scope, steps=_range(steps, f"{prefix}steps"))
+            scope = replace(scope, steps=quantities.steps_in(steps, f"{prefix}steps"))
         if fail_on is not None and fail_on not in FAIL_ON:
             raise TracerecError(f"{prefix}fail-on cannot be {fail_on!r}; {hint(fail_on, FAIL_ON)}")
         return Config(
@@ -146,14 +144,3 @@ def _parse(path: Path, table: Any) -> Config:
 
 def _split(lists: Sequence[str]) -> list[str]:
     return [name for names in lists for name in names.replace(",", " ").split()]
-
-
-def _range(text: str, where: str) -> range:
-    match = _STEPS.fullmatch(text.strip())
-    steps = match and range(int(match[1] or 0), int(match[2] or sys.maxsize))
-    if not steps:
-        raise TracerecError(
-            f"{where} {text} is not a range of steps; 100:102 means steps 100 and 101, "
-            "and either end may be left out"
-        )
-    return steps

@@ -1,18 +1,14 @@
-import re
-import sys
 from pathlib import Path
 
 import click
 
 from ...analyzers.locations import Locator
 from ...replayer.selection import select
-from ...traces.errors import TracerecError
 from ...traces.reader import Trace
-from .. import destination, options, terminal
+from .. import destination, options, quantities, terminal
 from ..reports import jsonl_export, perfetto_export
 
 _RENDERERS = {"perfetto": perfetto_export.render, "jsonl": jsonl_export.render}
-_STEPS = re.compile(r"(\d{0,18}):(\d{0,18})")
 
 
 @click.command()
@@ -57,7 +53,7 @@ def export(
       tracerec export trace.zst --format jsonl -o events.jsonl
     """
     form = form or ("jsonl" if output is not None and output.suffix == ".jsonl" else "perfetto")
-    chosen_steps = None if steps is None else _steps(steps)
+    chosen_steps = None if steps is None else quantities.steps_in(steps, "--steps")
     trace = Trace(traces)
     selection = select(trace, ranks, chosen_steps)
     pieces = _RENDERERS[form](selection, Locator(user_code))
@@ -69,12 +65,3 @@ def export(
         with destination.writing(output, [*traces, *trace.files]) as file:
             file.writelines(piece.encode() for piece in pieces)
     terminal.warn_of(selection.run.losses(), selection.run.doubts())
-
-
-def _steps(text: str) -> range:
-    match = _STEPS.fullmatch(text)
-    if match is None or not (steps := range(int(match[1] or 0), int(match[2] or sys.maxsize))):
-        raise TracerecError(
-            f"--steps {text} is not a range of steps; 100:102 means steps 100 and 101"
-        )
-    return steps

@@ -9,7 +9,7 @@ from ...replayer.peak.profile import LARGEST_BATCH
 from ...replayer.run import Run
 from ...traces.errors import TracerecError
 from ...traces.reader import Trace
-from .. import options, sizes, terminal
+from .. import options, quantities, terminal
 from ..reports import memory_report
 
 
@@ -49,7 +49,7 @@ def memory(
     """
     _check_batch_size("--batch-size", batch_size)
     _check_batch_size("--recorded-batch-size", recorded_batch_size)
-    limit = None if capacity is None else sizes.bytes_in(capacity, "--capacity")
+    limit = None if capacity is None else quantities.bytes_in(capacity, "--capacity")
     run = Run(Trace(traces))
     for _ in run.replay(lambda state: Observer()):
         pass

@@ -12,10 +12,11 @@ from ...recorder.supervisor.output import trace_path
 from ...recorder.supervisor.supervise import STALL_SECONDS, Outcome, Request, supervise
 from ...traces.errors import TracerecError
 from ...traces.summary import why_empty
-from .. import sizes, terminal
+from .. import quantities, terminal
 from ..main import COULD_NOT
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
+_FILES = click.Path().shell_complete
 _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
 
 
@@ -24,6 +25,7 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
     "-o",
     "--output",
     metavar="FILE",
+    shell_complete=_FILES,
     help="Where to write the trace; {host} and {pid} are filled in. Default: trace.zst, or "
     "trace-{host}-{pid}.zst under a scheduler.",
 )
@@ -70,7 +72,9 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
     metavar="PROBE",
     help="Leave out a probe; the rules that need it are then not checked. May be repeated.",
 )
-@click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...")
+@click.argument(
+    "command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...", shell_complete=_FILES
+)
 def run(
     output: str | None,
     check: bool,
@@ -150,7 +154,7 @@ def _steps(text: str) -> tuple[int, int]:
 
 
 def _max_size(text: str) -> int:
-    if (size := sizes.bytes_in(text, "--max-size")) < size_cap.SMALLEST:
+    if (size := quantities.bytes_in(text, "--max-size")) < size_cap.SMALLEST:
         raise TracerecError(f"--max-size {text} is too small for any trace; give 1MB or more")
     return size
 

@@ -89,3 +89,5 @@ def test_the_same_findings_elsewhere_with_no_sources_and_no_torch(tmp_path, whee
     result = call(tmp_path, installed / "tracerec", "analyze", "trace.zst")
     assert (result.returncode, result.stdout) == (1, expected)
     assert "optimizer.step()" in expected
+    page = call(tmp_path, installed / "tracerec", "analyze", "trace.zst", "--format=html").stdout
+    assert "optimizer/stale-gradient" in page

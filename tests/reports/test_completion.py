@@ -19,6 +19,8 @@ def completions(folder, *words):
         (["scr"], "plain,scrub"),
         (["export", "--format", "p"], "plain,perfetto"),
         (["analyze", "tr"], "file,tr"),
+        (["run", "-o", "ru"], "file,ru"),
+        (["run", "--", "python", "tr"], "file,tr"),
         (["explain", "autograd/graph-c"], "plain,autograd/graph-cut"),
         (["explain", "graph-c"], "plain,graph-cut"),
     ],

@@ -1,11 +1,13 @@
-"""Sizes as people write them."""
+"""Sizes and ranges of steps, as people write them."""
 
 import re
+import sys
 from decimal import Decimal
 
 from ..traces.errors import TracerecError
 
 _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(b|ib?)?|b)?", re.IGNORECASE | re.ASCII)
+_STEPS = re.compile(r"(\d{0,15}):(\d{0,15})")
 
 
 def bytes_in(text: str, option: str) -> int:
@@ -15,3 +17,14 @@ def bytes_in(text: str, option: str) -> int:
         raise TracerecError(f"{option} {text!r} is no size; write it as 80GiB, 500MB or in bytes")
     base = 1000 if (match[3] or "").lower() == "b" else 1024
     return int(Decimal(match[1]) * base ** " kmgt".index((match[2] or " ").lower()))
+
+
+def steps_in(text: str, option: str) -> range:
+    match = _STEPS.fullmatch(text.strip())
+    steps = match and range(int(match[1] or 0), int(match[2] or sys.maxsize))
+    if not steps:
+        raise TracerecError(
+            f"{option} {text} is not a range of steps; 100:102 means steps 100 and 101, "
+            "and either end may be left out"
+        )
+    return steps
