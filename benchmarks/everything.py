@@ -4,16 +4,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-OTHER_TOOLS = ("profiler", "anomaly", "traceml")
-
 COMMANDS = [
     "overhead.py transformer --pairs 5",
     "overhead.py mlp",
     *(
         f"overhead.py {model} --tool {tool} --steps {steps} --pairs 1"
         for model, steps in (("transformer", 100), ("mlp", 5000))
-        for tool in OTHER_TOOLS
+        for tool in ("profiler", "anomaly")
     ),
+    "overhead.py transformer --tool traceml",
+    "overhead.py mlp --tool traceml",
     "overhead.py deep",
     "overhead.py transformer --ranks 2",
     "overhead.py mlp --alone",
