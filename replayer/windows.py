@@ -33,7 +33,11 @@ class Use(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Op(Moment):
-    """`name` is bare, as in `add_`. `ancestry` holds the parameters that its result depends on."""
+    """`name` is bare, as in `add_`. `ancestry` holds the parameters that its result depends on.
+
+    Dataflow ends at an op that `updates_weights`: a weight is a new start in every step. That and
+    `reads_attached` are stored, since each of a foreach op's thousands of tensors asks for them.
+    """
 
     number: int
     namespace: str
@@ -42,6 +46,8 @@ class Op(Moment):
     call: Call[Any] | None
     inputs: list[Use]
     ancestry: Mask
+    reads_attached: bool
+    updates_weights: bool
     outputs: list[ops.Tensor] = field(default_factory=list)
     consumers: list["Op"] = field(default_factory=list)
     value: float | None = None
@@ -54,25 +60,9 @@ class Op(Moment):
         return [source for use in self.inputs for source in use.sources]
 
     @property
-    def reads_attached(self) -> bool:
-        return any(use.attached for use in self.inputs)
-
-    @property
     def parameters(self) -> Mask:
         """Those that it reads directly."""
         return mask_of(use.tensor.parameter for use in self.inputs)
-
-    @property
-    def updates_weights(self) -> bool:
-        """Dataflow ends there: a weight is a new start in every step."""
-        writes = self.event.writes
-        if not writes:
-            return False
-        in_step = self.call is not None and isinstance(self.call.event, events.Step)
-        written = (use.tensor for use in self.inputs if use.tensor.id in writes)
-        return (in_step and not self.event.grad_enabled) or any(
-            t.parameter is not None for t in written
-        )
 
     def within(self, kind: type[Any]) -> Call[Any] | None:
         return self.call.enclosing(kind) if self.call is not None else None
@@ -134,6 +124,8 @@ class Window:
             call=call,
             inputs=inputs,
             ancestry=0,
+            reads_attached=any(use.attached for use in inputs),
+            updates_weights=_updates_weights(event, call, inputs),
         )
         op.ancestry = op.parameters
         for parent in op.parents:
@@ -261,6 +253,15 @@ def _reach(start: Iterable[Op], upwards: bool) -> Iterator[Op]:
             if neighbour not in seen:
                 seen.add(neighbour)
                 pending.append(neighbour)
+
+
+def _updates_weights(event: ops.Op, call: Call[Any] | None, inputs: list[Use]) -> bool:
+    if not event.writes:
+        return False
+    if call is not None and isinstance(call.event, events.Step) and not event.grad_enabled:
+        return True
+    weights = {use.tensor.id for use in inputs if use.tensor.parameter is not None}
+    return not weights.isdisjoint(event.writes)
 
 
 def _is_routine(op: Op, clips: bool) -> bool:
