@@ -1,7 +1,8 @@
 """The closer look that follows when memory keeps climbing: who allocates it, and who keeps it.
 
-A window notes the tensors that two trips allocate, and tracemalloc covers NumPy and Python. What is
-still alive a few trips later is recorded.
+A window notes the tensors that two trips allocate, and those still alive a few trips later are
+recorded. Meanwhile tracemalloc covers NumPy and Python. It starts only after the window, which it
+would slow tenfold.
 """
 
 import tracemalloc
@@ -18,8 +19,12 @@ _SAMPLES = 7
 _FEWEST_RISES = 4
 _LEAST_GROWTH = 8 << 20
 
+# Growth counts from this sample. Before it, optimizers and the first windows take what they need.
+_SETTLED = 2
+
 _WATCHED_TRIPS = 2
-_WAITED_TRIPS = 4
+_WARMING_TRIPS = 2  # in which tracemalloc comes to know what every trip replaces
+_TRACED_TRIPS = 2
 
 # Each survey stalls the job for a moment, so another needs twice the growth, and few are made.
 _MOST_SURVEYS = 3
@@ -37,7 +42,7 @@ class Survey:
         self._thresholds: dict[str, int] = {}
         self._trips: int | None = None  # since the survey began
         self._followed: dict[int, Allocation] = {}  # by stack: one of its survivors
-        self._traces = False
+        self._wants_tracing = self._traces = False
         self._earlier: Counter[tracemalloc.Traceback] = Counter()
 
     @property
@@ -52,7 +57,7 @@ class Survey:
         sizes = list(recent)
         rises = [after - before for before, after in pairwise(sizes) if after > before]
         # Slow growth may add up over many samples.
-        threshold = self._thresholds.setdefault(device, sizes[0] + _LEAST_GROWTH)
+        threshold = self._thresholds.setdefault(device, sizes[_SETTLED] + _LEAST_GROWTH)
         if len(rises) >= _FEWEST_RISES and used >= threshold and used > sizes[0]:
             self._thresholds[device] = used + (_LEAST_GROWTH << 2 * (self._surveys + 1))
             self._begin(device)
@@ -66,8 +71,10 @@ class Survey:
         if self._trips == _WATCHED_TRIPS:
             self._job.allocations.watching = False
             self._job.watch_allocations(False)
+            self._start_tracing()
+        elif self._trips == _WATCHED_TRIPS + _WARMING_TRIPS:
             self._earlier = self._traced()
-        elif self._trips == _WATCHED_TRIPS + _WAITED_TRIPS:
+        elif self._trips == _WATCHED_TRIPS + _WARMING_TRIPS + _TRACED_TRIPS:
             grown = self._traced() - self._earlier
             self.stop()
             self._report(grown)
@@ -79,6 +86,7 @@ class Survey:
         self.stop_tracing()
 
     def stop_tracing(self) -> None:
+        self._wants_tracing = False
         if self._traces:
             self._traces = False
             tracemalloc.stop()
@@ -96,7 +104,10 @@ class Survey:
         job.allocations.take_survivors()
         job.watch_allocations(True)
         job.recorder.notify(job.climbing)
-        if device == "cpu" and not tracemalloc.is_tracing():  # if it is, it is the job's own
+        self._wants_tracing = device == "cpu"
+
+    def _start_tracing(self) -> None:
+        if self._wants_tracing and not tracemalloc.is_tracing():  # if it is, it is the job's own
             self._traces = True
             tracemalloc.start(_FRAMES)
 
@@ -119,10 +130,10 @@ class Survey:
             for (stack, device), alive in survivors.items()
         ]
         for traceback, size in grown.most_common(_MOST_SITES):
-            if size // _WAITED_TRIPS >= _SMALLEST_SITE and not _is_ours(traceback):
+            if size // _TRACED_TRIPS >= _SMALLEST_SITE and not _is_ours(traceback):
                 lines = [(frame.filename, frame.lineno) for frame in reversed(traceback)]
                 found.append(
-                    (size // _WAITED_TRIPS, job.recorder.stacks.of_lines(lines), "cpu", set())
+                    (size // _TRACED_TRIPS, job.recorder.stacks.of_lines(lines), "cpu", set())
                 )
         found.sort(key=lambda site: -site[0])
         for number, (size, stack, device, addresses) in enumerate(found[:_MOST_SITES]):
