@@ -22,9 +22,10 @@ _NAMESPACE = "c10d::"
 _PEER_ARGUMENTS = ("root_rank", "src", "dst")
 _MOST_SHAPES = 8
 
-# gloo's threads let go of a collective's tensors just after it completes. If Python is by then
-# shutting down and a tensor has a Python object, as all have that passed through our kernel, the
-# process aborts. This pause at exit lets them finish.
+# gloo's threads let go of a collective's tensors just after it completes. They need the GIL for a
+# tensor with a Python object, as all have that passed through our kernel. If Python is by then
+# shutting down, the process aborts; if torch 2.6 is destroying the group, it hangs. This pause
+# lets them finish.
 _GLOO_DRAIN_SECONDS = 0.1
 
 
@@ -32,7 +33,7 @@ class _Collectives:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._groups: dict[str, int] = {}
-        self._gloo = False
+        self._gloo = self._has_issued = False
         self._sleep = time.sleep
         # Its kernels go when it is collected.
         self.library = torch.library.Library("c10d", "IMPL")
@@ -43,6 +44,12 @@ class _Collectives:
         yield
         if dist.is_initialized():
             self._job.ledger.emit(events.Rank(dist.get_rank(), dist.get_world_size()))
+
+    def on_destroy(self, invocation: Invocation) -> Handling:
+        if self._has_issued:
+            self._has_issued = False
+            self.drain()
+        yield from ()
 
     def on_replicate(self, invocation: Invocation) -> Handling:
         yield
@@ -67,6 +74,7 @@ class _Collectives:
         def on_collective(invocation: Invocation) -> Handling:
             given = dict(zip(arguments, invocation.args[1:], strict=False)) | invocation.kwargs
             tensors = objects.tensors_in(given[inputs], _MOST_SHAPES)
+            self._has_issued = True
             invocation.begin(
                 events.Collective(
                     self._job.here(),
@@ -127,6 +135,7 @@ def install(job: Job, probe: Probe) -> None:
         return
     collectives = _Collectives(job)
     probe.patch(dist.distributed_c10d, "init_process_group", collectives.on_init, dist)
+    probe.patch(dist.distributed_c10d, "destroy_process_group", collectives.on_destroy, dist)
     probe.patch(torch.nn.parallel.DistributedDataParallel, "__init__", collectives.on_replicate)
     for qualified in torch._C._dispatch_get_all_op_names():
         if qualified.startswith(_NAMESPACE) and "." not in qualified:

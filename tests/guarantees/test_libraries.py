@@ -1,7 +1,9 @@
 """Weights and generators are the same through libraries, parallel styles and loader workers."""
 
 import hashlib
+import os
 import random
+import signal
 
 import numpy as np
 import pytest
@@ -164,6 +166,30 @@ def test_data_parallel(rank):
     show_in_turn(model)
 
 
+@on_ranks()
+def destroy_just_after_use(rank):
+    for thread in os.listdir("/proc/self/task"):
+        os.sched_setaffinity(int(thread), {min(os.sched_getaffinity(0))})
+    signal.alarm(60)
+    model, (x, _) = replicate(mlp()), batch()
+    for _ in range(6):
+        model(x).sum().backward()
+    del model
+    dist.destroy_process_group()
+    os._exit(0)
+
+
+@thorough
+def test_a_group_is_destroyed_without_deadlock(studio, tmp_path):
+    """torch 2.6 holds the GIL meanwhile, and on a busy core gloo's thread may still need it."""
+    for trial in range(25):
+        take = studio.call(destroy_just_after_use, tmp_path / str(trial))
+        assert take.status == 0, take.stderr
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 needs a GPU"
+)
 @is_unchanged
 @on_ranks()
 def test_fully_sharded(rank):
