@@ -12,8 +12,8 @@ COMMANDS = [
         for model, steps in (("transformer", 100), ("mlp", 5000))
         for tool in ("profiler", "anomaly")
     ),
-    "overhead.py transformer --tool traceml",
-    "overhead.py mlp --tool traceml",
+    "overhead.py transformer --tool traceml --pairs 2",
+    "overhead.py mlp --tool traceml --pairs 2",
     "overhead.py deep",
     "overhead.py transformer --ranks 2",
     "overhead.py mlp --alone",
