@@ -1,9 +1,14 @@
+import signal
+
 import pytest
 from harness.studio import Studio
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell starts a background command with Ctrl-C ignored, and the jobs under test would inherit it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
