@@ -116,7 +116,7 @@ class _Memory:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
             self._job.ledger.emit(events.HostMemory(resident, peak))
             used["cpu"] = resident
-        if torch.cuda.is_initialized():
+        if torch.cuda.is_initialized() and self._has_counters():
             used["cuda"] = self._sample_devices()
         return used
 
@@ -129,8 +129,15 @@ class _Memory:
             for device, used in self.sample().items():
                 self._survey.note_sample(device, used)
 
+    def _has_counters(self) -> bool:
+        """The native allocator's are on the host, and a pluggable one has none."""
+        backend = torch.cuda.get_allocator_backend()
+        if backend == "cudaMallocAsync":  # it asks the driver
+            return self._job.readings.may_read()
+        return backend == "native"
+
     def _sample_devices(self) -> int:
-        # The allocator's counters live on the host: reading them needs no context and no device.
+        # No allocator starts a context on an unused device to answer.
         sweep, total = not self._devices or is_due(self._job.steps.step), 0
         for device in range(torch.cuda.device_count()) if sweep else sorted(self._devices):
             counters = torch.cuda.memory_stats_as_nested_dict(device)

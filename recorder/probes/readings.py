@@ -85,7 +85,7 @@ class Readings:
             self._recorder.attempt(PROBE, self._collect)
 
     def _collect(self) -> None:
-        while self._pending and self._may_read() and self._has_arrived(self._pending[0]):
+        while self._pending and self.may_read() and self._has_arrived(self._pending[0]):
             ticket, host, _, report = self._pending.popleft()
             with _no_dispatch():
                 self._recorder.ledger.emit(report(ticket, host.tolist()))
@@ -97,7 +97,7 @@ class Readings:
             self._recorder.failures.device_failed = True
             return False
 
-    def _may_read(self) -> bool:
+    def may_read(self) -> bool:
         """Our ops must not end up in a CUDA graph, a trace, a transform or the job's profile."""
         return not (
             self._recorder.failures.device_failed
@@ -109,7 +109,7 @@ class Readings:
         )
 
     def _scalar(self, subject: str, tensor: torch.Tensor) -> None:
-        if tensor.numel() == 1 and self._may_read():
+        if tensor.numel() == 1 and self.may_read():
             with _no_dispatch():
                 if (part := _part(tensor, 1)) is not None:
                     self._read(part, functools.partial(self._scalar_of, subject))
@@ -121,7 +121,7 @@ class Readings:
         return Scalar(ticket, subject, float(elements[0]))
 
     def _values(self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
-        if not self._may_read():
+        if not self.may_read():
             return
         with _no_dispatch():
             alike: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}

@@ -4,7 +4,7 @@ from collections import Counter
 
 from ...traces.events import Backward, CallEvent, Forward, Step, ZeroGrad
 
-# Each op costs some 50 microseconds to record. A window ends at this many, or at fewer that no
+# Each op costs about 0.1 ms to record. A window ends at this many, or at fewer that no
 # call of ours encloses or follows, since by then the job has moved on to something else.
 MOST_OPS = 20_000
 MOST_STRAY_OPS = 3_000

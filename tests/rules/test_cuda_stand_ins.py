@@ -14,8 +14,9 @@ GIB = 1 << 30
 class Allocator:
     """Answers as `torch.cuda.memory_stats_as_nested_dict` does."""
 
-    def __init__(self):
+    def __init__(self, backend="native"):
         self.allocated, self.reserved = GIB, 2 * GIB
+        torch.cuda.get_allocator_backend = lambda: backend
         torch.cuda.is_initialized = lambda: True
         torch.cuda.is_current_stream_capturing = lambda: False
         torch.cuda.device_count = lambda: 1
@@ -61,6 +62,29 @@ def test_the_allocator_only_caches_more():
     for pair in batches(30):
         allocator.reserved += GIB
         fit(model, optimizer, [pair])
+
+
+@passes("memory/growth")
+def test_a_pluggable_allocator_has_no_counters():
+    def refuse(device):
+        raise RuntimeError("this allocator keeps no statistics")
+
+    Allocator("pluggable")
+    torch.cuda.memory_stats_as_nested_dict = refuse
+    fit(*trainable(), batches(30))
+
+
+@finds("memory/growth", "CUDA memory grows by 1.0 GiB a step")
+def test_the_drivers_allocator_is_not_asked_during_a_capture():
+    allocator, (model, optimizer) = Allocator("cudaMallocAsync"), trainable()
+    for step, (x, y) in enumerate(batches(30)):
+        capturing = step == 3
+        torch.cuda.is_current_stream_capturing = lambda capturing=capturing: capturing
+        torch.cuda.memory_stats_as_nested_dict = None if capturing else allocator.counters
+        allocator.allocated += GIB
+        optimizer.zero_grad()
+        mse(model(x), y).backward()  # here
+        optimizer.step()
 
 
 @finds("optimizer/stale-gradient")
