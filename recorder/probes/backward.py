@@ -6,7 +6,7 @@ import torch
 
 from ...traces import events
 from ...traces.ops import Roots
-from . import objects
+from . import objects, saved_tensors
 from .backoff import Backoff
 from .graphs import GraphWalk
 from .hooks import Handling, Invocation, Probe
@@ -21,8 +21,9 @@ _POSITIONAL = 5
 
 
 class _BackwardPasses:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, saved: saved_tensors.SavedTensors) -> None:
         self._job = job
+        self._saved = saved
         self._backoff = Backoff()
         self._route: set[int] = set()  # the forwards and steps since the last backward
         self._fruitful: set[int] = set()  # stacks whose last walk found something
@@ -54,7 +55,7 @@ class _BackwardPasses:
             job.census.update()
             job.gradients.look_before_backward(call.stack)
         invocation.begin(call)
-        self._look_before(call, roots, GraphWalk(job, outputs, inputs))
+        self._look_before(call, roots, GraphWalk(job, self._saved, outputs, inputs))
         is_plain = call.accumulates and not call.limited and call.stack not in self._fruitful
         if is_plain and len(invocation.args) == _POSITIONAL:
             invocation.routine = _RoutineBackward(call, job, self)
@@ -70,14 +71,14 @@ class _BackwardPasses:
         alarms = job.readings.alarms
         job.readings.scalar(events.LOSS, loss)
         if job.readings.alarms > alarms and self._backoff.is_due("non-finite"):
-            GraphWalk(job, [loss], ()).find_non_finite()
+            GraphWalk(job, self._saved, [loss], ()).find_non_finite()
 
     def look_after(
         self, call: events.Backward, outputs: Any, inputs: Any, error: BaseException | None
     ) -> None:
         job = self._job
         if error is not None and isinstance(error, RuntimeError):
-            GraphWalk(job, outputs, inputs).post_mortem()
+            GraphWalk(job, self._saved, outputs, inputs).post_mortem()
         on_device = call.create_graph and not all(getattr(o, "is_cpu", True) for o in outputs)
         job.lineage.note_backward(call.stack, job.steps.step, not call.retain_graph, on_device)
         if call.accumulates:
@@ -134,6 +135,6 @@ def _inside_backward() -> bool:
 
 
 def install(job: Job, probe: Probe) -> None:
-    passes = _BackwardPasses(job)
+    passes = _BackwardPasses(job, saved_tensors.reader(probe))
     probe.patch(torch.autograd, "_engine_run_backward", passes.on_backward)
     probe.before_calls(passes.note_call, events.Forward, events.Step)

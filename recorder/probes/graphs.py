@@ -1,32 +1,27 @@
 """Walks the graph of a backward pass, for what it reaches and what its nodes have saved."""
 
 import functools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from ...traces import events
 from . import objects
 from .job import Job
+from .saved_tensors import Node, Saved, SavedTensors
 
 _MOST_NODES = 200_000
 _MOST_REPORTED = 64
 _ELEMENTS_SEARCHED = 4096
-_SAVED_PREFIX = "_raw_saved_"
-
-Node = Any
-
-
-class _Saved(NamedTuple):
-    node: Node
-    name: str
-    tensor: torch.Tensor
 
 
 class GraphWalk:
-    def __init__(self, job: Job, outputs: Sequence[Any], inputs: Sequence[Any]) -> None:
+    def __init__(
+        self, job: Job, saved: SavedTensors, outputs: Sequence[Any], inputs: Sequence[Any]
+    ) -> None:
         self._job = job
+        self._saved = saved
         self._outputs = outputs
         self._inputs = inputs
 
@@ -55,7 +50,7 @@ class GraphWalk:
             needed = self._needed(nodes)
             suspects = [node for node in suspects if node in needed]
         found = []
-        for saved in _saved_by(suspects):
+        for saved in self._saved.of(suspects):
             described = self._describe(saved)
             if described.stepped or (hidden and self._storage_id(saved.tensor) in hidden):
                 found.append((saved, described))
@@ -64,7 +59,7 @@ class GraphWalk:
     def post_mortem(self) -> None:
         """After a failure: the saved tensors that fail their check, and where the graph is old."""
         nodes = self._nodes()
-        outdated = [saved for saved in _saved_by(nodes) if _is_outdated(saved)]
+        outdated = self._saved.outdated(nodes)
         self._report([(s, self._describe(s)._replace(outdated=True)) for s in outdated])
         lineage = self._job.lineage
         earlier = lineage.last_backward
@@ -73,7 +68,7 @@ class GraphWalk:
         old = [n for n in nodes if not _is_leaf(n) and n._sequence_nr() < earlier.sequence]
         spent: set[Node] = set()  # freed, or leading to a node that is
         for node in sorted(old, key=lambda node: node._sequence_nr()):
-            if _is_freed(node) or any(edge in spent for edge, _ in node.next_functions):
+            if self._saved.is_freed(node) or any(edge in spent for edge, _ in node.next_functions):
                 spent.add(node)
         # Nodes come nearest first, so the first of these is the tensor that was carried over.
         for node in old:
@@ -87,7 +82,7 @@ class GraphWalk:
     def find_non_finite(self) -> None:
         """Record the earliest node that saved a NaN or an infinity."""
         nodes = sorted(self._nodes(), key=lambda node: node._sequence_nr())
-        for saved in _saved_by(nodes):
+        for saved in self._saved.of(nodes):
             if self._job.readings.is_non_finite(saved.tensor, _ELEMENTS_SEARCHED):
                 self._report([(saved, self._describe(saved)._replace(non_finite=True))])
                 return
@@ -124,7 +119,7 @@ class GraphWalk:
                     needed.add(node)
         return needed
 
-    def _report(self, found: list[tuple[_Saved, events.SavedTensor]]) -> bool:
+    def _report(self, found: list[tuple[Saved, events.SavedTensor]]) -> bool:
         window = self._job.window
         for saved, described in found[:_MOST_REPORTED]:
             if window is not None:
@@ -133,7 +128,7 @@ class GraphWalk:
             self._job.ledger.emit(described)
         return bool(found)
 
-    def _describe(self, saved: _Saved) -> events.SavedTensor:
+    def _describe(self, saved: Saved) -> events.SavedTensor:
         lineage, sequence = self._job.lineage, saved.node._sequence_nr()
         parameter = self._parameter_in(saved.tensor)
         stepped: tuple[int, ...] = ()
@@ -173,41 +168,3 @@ def _start(output: Any) -> Node | None:
 
 def _is_leaf(node: Node) -> bool:
     return type(node).__name__ == "AccumulateGrad"
-
-
-def _saved_names(node: Node) -> list[str]:
-    return _saved_names_of(node.__class__)
-
-
-@functools.lru_cache(1024)
-def _saved_names_of(node_type: type) -> list[str]:
-    return [name for name in dir(node_type) if name.startswith(_SAVED_PREFIX)]
-
-
-def _saved_by(nodes: list[Node]) -> Iterator[_Saved]:
-    for node in nodes:
-        for name in _saved_names(node):
-            try:
-                entries = getattr(node, name)
-            except RuntimeError:  # freed
-                continue
-            for entry in entries if isinstance(entries, tuple) else (entries,):
-                # Unpacking through a hook would run checkpointed code again.
-                plain = entry is not None and getattr(entry, "unpack_hook", True) is None
-                if plain and objects.is_a(tensor := entry.data, torch.Tensor):
-                    yield _Saved(node, name.removeprefix(_SAVED_PREFIX), tensor)
-
-
-def _is_outdated(saved: _Saved) -> bool:
-    custom = isinstance(saved.node, torch.autograd.function.BackwardCFunction)
-    try:
-        getattr(saved.node, "saved_tensors" if custom else f"_saved_{saved.name}")
-    except RuntimeError as error:
-        return "inplace operation" in str(error)
-    return False
-
-
-def _is_freed(node: Node) -> bool:
-    """Whether it has places for saved tensors, and nothing in any of them."""
-    names = _saved_names(node)
-    return bool(names) and next(_saved_by([node]), None) is None

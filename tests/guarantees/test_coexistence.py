@@ -19,6 +19,7 @@ from harness.verdicts import is_unchanged
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 # Past the step from which calls are routine.
 STEPS = 36
@@ -158,6 +159,62 @@ def test_hooks_run_as_often_and_in_the_same_order():
     ):
         fit(model, optimizer, batches(STEPS))
     print(calls)
+
+
+def step_before_backward(model, optimizer, forward):
+    """Which makes the recorder look at what the graph has saved."""
+    loss = forward(batch()[0]).square().mean()
+    fit(model, optimizer, batches(1))
+    for _ in range(2):
+        try:
+            loss.backward(retain_graph=True)
+        except RuntimeError as error:
+            print(error)
+    show(model)
+
+
+@is_unchanged
+def test_a_failed_backward_fails_again_in_the_same_way():
+    model, optimizer = trainable()
+    fit(model, optimizer)
+    step_before_backward(model, optimizer, model)
+
+
+@is_unchanged
+def test_a_look_at_the_graph_runs_no_checkpointed_code():
+    model, optimizer = trainable()
+    fit(model, optimizer)
+    model.register_forward_pre_hook(lambda *_: print("forward"))
+    step_before_backward(model, optimizer, lambda x: checkpoint(model, x, use_reentrant=False))
+
+
+@is_unchanged
+def test_a_look_at_the_graph_runs_no_hook_of_one_saved_tensor():
+    def forward(x):
+        output = model(x) * x.sum().requires_grad_()
+        output.grad_fn._raw_saved_self.register_hooks(torch.detach, lambda t: print("unpack") or t)
+        return output
+
+    model, optimizer = trainable()
+    fit(model, optimizer)
+    step_before_backward(model, optimizer, forward)
+
+
+@is_unchanged
+def test_compiled_code_that_sets_saved_tensor_hooks():
+    @torch.compile(backend=counting_backend)
+    def loss_of(x, y):
+        with torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
+            hidden = model(x)
+        return checkpoint(mse, hidden, y, use_reentrant=False)
+
+    model, optimizer = trainable()
+    for x, y in batches(4):
+        optimizer.zero_grad()
+        loss_of(x, y).backward()
+        optimizer.step()
+    show_compilations()
+    show(model)
 
 
 @is_unchanged
