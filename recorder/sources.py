@@ -1,6 +1,5 @@
 """Describes a place in the code: whose file it is, and what the line says."""
 
-import dis
 import functools
 import itertools
 import os
@@ -11,6 +10,7 @@ from types import CodeType
 
 from ..traces import comments
 from ..traces.definitions import Site
+from . import loops
 
 _LONGEST_SOURCE = 400
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
@@ -23,9 +23,9 @@ def describe(id: int, code: CodeType, offset: int, line: int, module: str, proje
     source = _source(code.co_filename, line)
     function = getattr(code, "co_qualname", code.co_name)
     columns = _columns(code, offset, line, source)
-    loops = () if installed else tuple(head for head, body in _loops(code) if offset in body)
+    heads = () if installed else loops.around(code, offset)
     source = _with_ignore_comments(source, code.co_filename, line)
-    return Site(id, file, line, function, module, installed, source, *columns, loops)
+    return Site(id, file, line, function, module, installed, source, *columns, heads)
 
 
 def describe_line(id: int, filename: str, line: int, project: str) -> Site:
@@ -50,21 +50,6 @@ def _with_ignore_comments(source: str, filename: str, line: int) -> str:
 @functools.lru_cache(1024)
 def _ignore_comments(filename: str) -> dict[int, str]:
     return comments.ignore_comments(_lines(filename))
-
-
-@functools.lru_cache(256)
-def _loops(code: CodeType) -> list[tuple[int, range]]:
-    """Each loop's first line and its offsets, from the jumps that go backwards."""
-    ends: dict[int, int] = {}
-    for instruction in dis.get_instructions(code):
-        is_jump = instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs
-        if is_jump and instruction.argval <= instruction.offset:
-            ends[instruction.argval] = instruction.offset
-    spans = [(range(start, end), line) for start, end, line in code.co_lines() if line]
-    return [
-        (next((line for span, line in spans if start in span), 0), range(start, end + 1))
-        for start, end in sorted(ends.items())
-    ]
 
 
 @functools.lru_cache(1024)
