@@ -1,23 +1,16 @@
 """How a process ended, from what it recorded and what the supervisor saw."""
 
-import signal
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..traces import events
+from ..traces.signals import NUMBERS, signal_name
 from .calls import Call, Failure, Moment
 
-# Linux's numbers, which a reader on another system may not share.
-_SIGNALS = (  # noqa: SIM905
-    "HUP INT QUIT ILL TRAP ABRT BUS FPE KILL USR1 SEGV USR2 PIPE ALRM TERM STKFLT CHLD CONT STOP "
-    "TSTP TTIN TTOU URG XCPU XFSZ"
-).split()
-SIGKILL = 9
-INTERRUPTS = (signal.SIGINT, signal.SIGTERM, 1, 3, 10, 12, 24)
-
-
-def signal_name(number: int) -> str:
-    return f"SIG{_SIGNALS[number - 1]}" if 0 < number <= len(_SIGNALS) else f"signal {number}"
+SIGKILL = NUMBERS["SIGKILL"]
+INTERRUPTS = tuple(
+    NUMBERS[f"SIG{name}"] for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "XCPU")
+)
 
 
 @dataclass(eq=False)

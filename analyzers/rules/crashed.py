@@ -3,8 +3,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...replayer.calls import Failure, Moment
-from ...replayer.ending import INTERRUPTS, SIGKILL, Ending, signal_name
+from ...replayer.ending import INTERRUPTS, SIGKILL, Ending
 from ...replayer.run import Process, Run
+from ...traces.signals import signal_name
 from .. import failures, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Documented

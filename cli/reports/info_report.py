@@ -7,8 +7,8 @@ from datetime import datetime, timezone
 from typing import Any
 
 from ...analyzers import words
-from ...replayer.ending import signal_name
 from ...replayer.run import Process, Recording, Run
+from ...traces.signals import signal_name
 from ...traces.summary import why_empty
 from ..terminal import printable
 

@@ -145,7 +145,7 @@ class Collector:
         Path(stalls.bell(source.journal)).unlink(missing_ok=True)
         if (kills := self._cgroup.kills() - self._earlier_kills) > 0:
             self.note(OutOfMemoryKills(kills))
-        status = notices.read_status(self._journals, source.journal.pid)
+        status = journal_folder.status_of(self._journals, source.journal.pid)
         self.note(ProcessEnd(source.stream.id, status))
         if status is None:
             self._awaiting_status[source.stream.id] = source.journal.pid
@@ -153,7 +153,7 @@ class Collector:
     def _read_statuses(self) -> None:
         """A parent may reap its child long after it died. The later event completes the first."""
         for stream, pid in list(self._awaiting_status.items()):
-            if (status := notices.read_status(self._journals, pid)) is not None:
+            if (status := journal_folder.status_of(self._journals, pid)) is not None:
                 self.note(ProcessEnd(stream, status))
                 del self._awaiting_status[stream]
 

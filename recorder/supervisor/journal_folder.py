@@ -8,6 +8,7 @@ from collections.abc import Container, Iterator
 from pathlib import Path
 
 from ...traces.errors import TracerecError
+from ...traces.signals import status_in_trace
 from .. import notices
 
 _PREFIX = "tracerec-"
@@ -59,3 +60,9 @@ def find(parent: Path, recordings: Container[int]) -> tuple[int, Path] | None:
         if text.isdecimal() and int(text) in recordings and folder.stat().st_uid == os.geteuid():
             return int(text), folder
     return None
+
+
+def status_of(folder: str, pid: int) -> int | None:
+    """How a process ended, as a trace states it, if its parent has said."""
+    status = notices.read_status(folder, pid)
+    return None if status is None else status_in_trace(status)

@@ -10,7 +10,7 @@ from ...traces.events import Gap, ProcessEnd
 from ...traces.frames import SUPERVISOR_STREAM
 from ...traces.timing import TimedEncoder
 from ...traces.writer import StreamWriter, TraceWriter, recordings_in
-from .. import journal, notices
+from .. import journal
 from ..ledger import DROPPED
 from ..resident import is_running
 from . import journal_folder, nesting
@@ -60,7 +60,7 @@ def _drain(folder: Path, writer: TraceWriter) -> Recovered:
         if not is_alive:
             stream.append(events=encoder.encode(Gap(DROPPED)) if source.dropping else b"")
             stream.close()
-            end = ProcessEnd(stream.id, notices.read_status(str(folder), source.pid))
+            end = ProcessEnd(stream.id, journal_folder.status_of(str(folder), source.pid))
             own.append(events=encoder.stamp(end))
     (own.flush if running else own.close)()
     return Recovered(len(journals), running)

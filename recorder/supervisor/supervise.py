@@ -15,6 +15,7 @@ from ...traces import timing
 from ...traces.definitions import Recording
 from ...traces.errors import TracerecError
 from ...traces.events import RecordingEnd, Signal
+from ...traces.signals import signal_in_trace, status_in_trace
 from .. import notices, privacy, settings
 from ..resident import resident_bytes
 from . import journal_folder, nesting
@@ -115,7 +116,7 @@ def _collect(
 ) -> RecordingEnd:
     def turn() -> None:
         for number in signals.relay(job):
-            collector.note(Signal(number))
+            collector.note(Signal(signal_in_trace(number)))
         collector.poll()
         cap.enforce()
 
@@ -130,7 +131,7 @@ def _collect(
     while collector.running and time.monotonic() < deadline:
         signals.sleep(_POLL_SECONDS)
         turn()
-    return collector.finish(job.returncode)
+    return collector.finish(status_in_trace(job.returncode))
 
 
 def _start_trace(output: Output, journals: str, request: Request) -> Collector:

@@ -193,6 +193,19 @@ def test_a_system_without_proc(tmp_path, weights):
     assert "memory/growth" in report["checks"]["not_checked"]
 
 
+def test_a_system_that_numbers_signals_otherwise(tmp_path):
+    """On macOS, a bus error is 10."""
+    supervisor = "import signal; signal.SIGBUS, signal.SIGUSR1 = 10, 30"
+    supervisor += "; import tracerec.cli.__main__"
+    write(
+        tmp_path, "import os, torch; torch.nn.Linear(1, 1)(torch.ones(1)); os.kill(os.getpid(), 10)"
+    )
+    call(tmp_path, "python", "-c", supervisor, "run", "--", "python", "train.py")
+    (finding,) = as_json(tmp_path, "analyze")["findings"]
+    assert finding["rule"] == "run/crashed"
+    assert "SIGBUS" in finding["message"]
+
+
 def test_nothing_is_left_running(tmp_path):
     with start(tmp_path, "run", "--", "python", "-c", "pass", start_new_session=True) as run:
         assert run.wait(PATIENCE) == 0
