@@ -1,10 +1,13 @@
 """Records the examples into traces/samples/, with nothing of this machine in them.
 
 python examples/record_samples.py
+python examples/record_samples.py --for-tests    one trace, named after this torch, in tests/traces/
 """
 
 import subprocess
+import sys
 import tempfile
+from importlib.metadata import version
 from pathlib import Path
 
 from tracerec.traces import definitions, rewriting
@@ -37,15 +40,22 @@ def anonymous(record):
     return record
 
 
+def store(name, destination):
+    with tempfile.TemporaryDirectory() as folder:
+        raw = Path(folder, "trace.zst")
+        command = ["tracerec", "run", "-o", raw, "--", *LAUNCHERS[name], f"examples/{name}.py"]
+        subprocess.run(command, cwd=ROOT, check=False)  # one of them crashes
+        with destination.open("wb") as sample:
+            rewriting.rewrite(Trace([raw]), sample, anonymous)
+
+
 def main():
-    for name, launcher in LAUNCHERS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            raw = Path(folder, "trace.zst")
-            command = ["tracerec", "run", "-o", raw, "--", *launcher, f"examples/{name}.py"]
-            subprocess.run(command, cwd=ROOT, check=False)  # one of them crashes
-            trace = Trace([raw])
-            with (ROOT / "traces" / "samples" / f"{name}.zst").open("wb") as sample:
-                rewriting.rewrite(trace, sample, anonymous)
+    if "--for-tests" in sys.argv:
+        release = version("torch").partition("+")[0]
+        store("two_losses", ROOT / "tests" / "traces" / f"torch-{release}.zst")
+    else:
+        for name in LAUNCHERS:
+            store(name, ROOT / "traces" / "samples" / f"{name}.zst")
 
 
 if __name__ == "__main__":

@@ -44,5 +44,5 @@ def _own_names() -> list[str]:
     """Whoever scrubs a trace has most likely recorded it."""
     try:
         return [getpass.getuser()]
-    except (KeyError, OSError):  # a container's user may have no name
+    except (KeyError, OSError, ImportError):  # the user has no name, or the system no `pwd`
         return []

@@ -15,8 +15,11 @@ _FREED = "backward through the graph a second time"
 _NO_GRAPH = "does not require grad and does not have a grad_fn"
 _AUTOGRAD_CHECKS = (_OVERWRITTEN, _FREED, _NO_GRAPH)
 
-# As in "[torch.FloatTensor [32, 55]], which is output 0 of AsStridedBackward0".
-_OVERWRITTEN_TENSOR = re.compile(r"(\[[\d, ]*\])\](?:, which is output \d+ of (\w+))?")
+# As in "[torch.FloatTensor [32, 55]], which is output 0 of AsStridedBackward0". Later releases of
+# torch leave out the "Backward0", and a trace may be replayed under any.
+_OVERWRITTEN_TENSOR = re.compile(
+    r"(\[[\d, ]*\])\](?:, which is output \d+ of (\w+?)(?:Backward\d*)?\b)?"
+)
 
 # Causes that meta tensors lack, by what torch says of them.
 _BEYOND_META = {
