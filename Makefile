@@ -32,15 +32,15 @@ proof: $(INSTALLED)
 	$(BIN)/pip install -q -r requirements/test.txt
 	THOROUGH=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/guarantees
 
-# The tests that start real processes, under other versions. uv finds or fetches that Python.
+# The tests that depend on torch or Python, under other versions. uv finds or fetches that Python.
 TORCH ?= 2.13.0
 ON_PYTHON ?= 3.11
-TESTS ?= tests/integration tests/guarantees
+TESTS ?= tests/integration tests/guarantees tests/rules tests/replay tests/unit
 OTHER := $(CURDIR)/build/python-$(ON_PYTHON)-torch-$(TORCH)
 compatibility: $(INSTALLED)
 	$(BIN)/pip install -q uv
 	$(BIN)/uv venv -q --allow-existing --seed --no-project --python $(ON_PYTHON) $(OTHER)
-	$(BIN)/uv pip install -q --python $(OTHER) torch==$(TORCH) -e . \
+	$(BIN)/uv pip install -q --compile-bytecode --python $(OTHER) torch==$(TORCH) -e . \
 		$$(sed -n '/^torch==/d; s/==.*//p' requirements/base.txt requirements/test.txt)
 	$(OTHER)/bin/pytest $(TESTS)
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from harness.commands import as_json, call, tracerec, write
 from harness.effort import thorough
 from harness.models import adam, batch, batches, clip, fit, loader, mlp, mse, sgd, show
-from harness.ranks import on_ranks, replicate
+from harness.ranks import fsdp_on_cpu, on_ranks, replicate
 from harness.verdicts import is_unchanged
 
 # Past the step from which calls are routine.
@@ -187,9 +187,7 @@ def test_a_group_is_destroyed_without_deadlock(studio, tmp_path):
         assert take.status == 0, take.stderr
 
 
-@pytest.mark.skipif(
-    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 needs a GPU"
-)
+@fsdp_on_cpu
 @is_unchanged
 @on_ranks()
 def test_fully_sharded(rank):

@@ -6,8 +6,17 @@ import os
 import sys
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
+
+# The seconds after which a collective gives up, in a program that hangs.
+# In torch 2.6, gloo keeps the limit that it began with, which must allow for a slow start.
+TIME_LIMIT = 20 if torch.__version__ < "2.9" else 4
+
+fsdp_on_cpu = pytest.mark.skipif(
+    not hasattr(torch.cpu.Stream, "record_event"), reason="this torch's FSDP2 needs a GPU"
+)
 
 
 def on_ranks(count=2, hangs=False, backend="gloo"):
@@ -19,7 +28,6 @@ def on_ranks(count=2, hangs=False, backend="gloo"):
             store = f"file://{os.path.abspath('store')}"
             if backend == "nccl":
                 _take_device(rank)
-            # In torch 2.6, gloo keeps the time limit that it began with.
             limit = timedelta(seconds=20 if hangs else 300)
             stdout = os.dup(1)
             os.dup2(2, 1)  # some versions of gloo greet on stdout
@@ -27,7 +35,7 @@ def on_ranks(count=2, hangs=False, backend="gloo"):
             os.dup2(stdout, 1)
             if hangs:
                 dist.barrier()  # so that a slow start is not taken for the hang
-                dist.distributed_c10d._set_pg_timeout(timedelta(seconds=4))
+                dist.distributed_c10d._set_pg_timeout(timedelta(seconds=TIME_LIMIT))
             program(rank)
             if not hangs:
                 dist.barrier()

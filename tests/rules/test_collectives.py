@@ -3,7 +3,7 @@ import time
 import torch
 import torch.distributed as dist
 from harness.models import batch, batches, fit, loader, mlp, mse, sgd
-from harness.ranks import on_ranks, replicate
+from harness.ranks import TIME_LIMIT, on_ranks, replicate
 from harness.verdicts import finds, passes
 from torch.distributed.algorithms.join import Join
 
@@ -82,7 +82,7 @@ def test_one_rank_is_held_up(rank):
     model = replicate(mlp())
     fit(model, sgd(model))
     model(batch()[0])  # here
-    time.sleep(6 * rank)
+    time.sleep((TIME_LIMIT + 2) * rank)
     raise SystemExit(1) if rank else dist.barrier()
 
 

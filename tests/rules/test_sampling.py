@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 from harness.models import adam, batch, fit, loader, mlp, sgd, trainable
-from harness.ranks import on_ranks, replicate
+from harness.ranks import fsdp_on_cpu, on_ranks, replicate
 from harness.verdicts import does_not_check, finds, notes, passes
 from torch.utils import data
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -77,6 +77,7 @@ def test_no_distributed_sampler(rank):
     fit(model, sgd(model), batches)
 
 
+@fsdp_on_cpu
 @finds(OVERLAP, "same batches")
 @on_ranks()
 def test_stream_is_not_sharded_under_fsdp(rank):
