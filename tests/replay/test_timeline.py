@@ -141,7 +141,8 @@ def test_a_failure_is_shown_where_it_was_raised(studio, tmp_path):
     *_, step, forward, uncaught = outline(studio.call(fails_in_a_closure, tmp_path).path)
     assert step == "  LBFGS.step(closure) raised RuntimeError"
     assert forward == "    Sequential.forward() raised RuntimeError"
-    assert uncaught.startswith("  uncaught RuntimeError: mat1 and mat2")
+    assert uncaught.startswith("  uncaught RuntimeError: ")
+    assert "mat1 and mat2 shapes" in uncaught
 
 
 @on_ranks(3)
