@@ -34,7 +34,9 @@ class SavedTensorOverwritten(Rule):
     The writer's line is known inside an op window, as on the first trips through any path.
     Otherwise the finding names the op that saved the tensor, and the `--ops` that would record the
     rest. A silent write is seen only inside a window, and only if a sample of the values changed.
-    One that a module makes to its own buffer may be a running statistic, and gets a note.
+    One that a module makes to its own buffer may be a running statistic, and gets a note. Up to
+    torch 2.9, saved tensors are not read once the job has used a saved-tensor hook, as
+    non-reentrant checkpointing does.
     """
 
     id = "autograd/saved-tensor-overwritten"

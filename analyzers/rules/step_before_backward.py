@@ -35,8 +35,9 @@ class StepBeforeBackward(Rule):
 
     ## Limits
 
-    Weights that were saved through a hook, as under non-reentrant checkpointing, are not seen. Nor
-    is the silent form once graphs have been built on several threads.
+    Weights that were saved through a hook, as under non-reentrant checkpointing, are not seen. Up
+    to torch 2.9, none are once the job has used such a hook. Nor is the silent form seen once
+    graphs have been built on several threads.
     """
 
     id = "autograd/step-before-backward"
