@@ -2,8 +2,11 @@
 
 import dis
 import functools
+import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from types import CodeType
+from typing import Any
 
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 _NEVER_FALL_THROUGH = (
@@ -25,7 +28,9 @@ def _loops(code: CodeType) -> list[tuple[int, set[int]]]:
     lie at the end of the code, and return by one.
     """
     instructions = list(dis.get_instructions(code))
-    before = _predecessors(code, instructions)
+    guarded = getattr(dis.Bytecode(code), "exception_entries", ())
+    handlers = {entry.target for entry in guarded}
+    before = _predecessors(code, instructions, guarded)
     lines = {at: line for start, end, line in code.co_lines() if line for at in range(start, end)}
     bodies: dict[int, set[int]] = defaultdict(set)
     for head in instructions:
@@ -33,13 +38,19 @@ def _loops(code: CodeType) -> list[tuple[int, set[int]]]:
         if head.opname == "SEND" or not (body := _cycle(head.offset, jumps_back, before)):
             continue  # SEND heads the wait of an `await` or a `yield from`
         first_line = min((lines[offset] for offset in body if offset in lines), default=0)
-        if head.opname == "FOR_ITER":  # with the branches that end in `break`
+        # A branch that ends in `break` is on no cycle, but lies between the loop's other parts.
+        for start, end in itertools.pairwise(sorted(body)):
+            if end not in handlers:
+                body.update(range(start, end, 2))
+        if head.opname == "FOR_ITER":
             body.update(range(head.offset, head.argval, 2))
         bodies[first_line] |= body
     return sorted(bodies.items())
 
 
-def _predecessors(code: CodeType, instructions: list[dis.Instruction]) -> dict[int, list[int]]:
+def _predecessors(
+    code: CodeType, instructions: list[dis.Instruction], guarded: Sequence[Any]
+) -> dict[int, list[int]]:
     """For each offset, those that can lead to it."""
     before: dict[int, list[int]] = defaultdict(list)
     ends = [*(instruction.offset for instruction in instructions[1:]), len(code.co_code)]
@@ -49,7 +60,7 @@ def _predecessors(code: CodeType, instructions: list[dis.Instruction]) -> dict[i
         if instruction.opname not in _NEVER_FALL_THROUGH:
             for offset in range(instruction.offset, end, 2):  # a frame may stand on a cache entry
                 before[offset + 2].append(offset)
-    for entry in getattr(dis.Bytecode(code), "exception_entries", ()):
+    for entry in guarded:
         before[entry.target] += range(entry.start, entry.end, 2)
     return before
 

@@ -76,6 +76,18 @@ def ways_out(at):
     at(0)
 
 
+def a_while_that_breaks(at):
+    step = 0
+    while step < 3:
+        with nullcontext():
+            step += 1
+        if step == 2:
+            at(1)
+            break
+        at(1)
+    at(0)
+
+
 def endless(at):
     while True:
         for _ in range(2):
@@ -93,6 +105,7 @@ def endless(at):
         a_loop_inside_a_handler,
         a_while_that_continues,
         ways_out,
+        a_while_that_breaks,
         endless,
     ],
 )
