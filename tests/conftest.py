@@ -1,6 +1,7 @@
 import signal
 
 import pytest
+from harness.snapshots import TextSnapshot
 from harness.studio import Studio
 from hypothesis import settings
 
@@ -21,3 +22,8 @@ def studio(tmp_path_factory):
 def bare():
     with Studio() as unrecorded:
         yield unrecorded
+
+
+@pytest.fixture
+def snapshot(snapshot):
+    return snapshot.use_extension(TextSnapshot)

@@ -13,6 +13,8 @@ import pytest  # noqa: F401  (test files import it)
 import torch
 import torch._dynamo
 
+import harness.verdicts  # noqa: F401  (likewise)
+
 
 def run(path, function, folder):
     os.chdir(folder)

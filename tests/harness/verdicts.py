@@ -8,6 +8,8 @@ import inspect
 from tracerec.analyzers.findings import Severity
 from tracerec.cli.reports.text_report import render
 
+from harness.snapshots import assert_report_matches
+
 
 def finds(rule, *mentions, severity=None, crashes=False, count=None, step=None):
     """The program gets this one error or warning, which says all the `mentions`."""
@@ -87,10 +89,13 @@ def _check_finding(program, take, finding, mentions):
 
 def _as_test(check):
     def decorate(program):
-        def test(studio, tmp_path):
+        def test(studio, snapshot, tmp_path):
             take = studio.call(program, tmp_path)
             assert "tracerec:" not in take.stderr
             check(program, take)
+            # A correct program has no snapshot, unless it gets a note.
+            if take.report.findings:
+                assert_report_matches(take.report, snapshot)
 
         test.program, test.__name__ = program, program.__name__
         return test
