@@ -50,7 +50,9 @@ def show(what: str, measured: Cost, **more: object) -> None:
 
 def small() -> None:
     show("import torch", min(cost("python", "-c", "import torch") for _ in range(3)))
-    show("a small trace", min(analyze(ROOT / "tests/traces/v1.zst") for _ in range(3)))
+    show(
+        "a small trace", min(analyze(ROOT / "tests/compatibility/traces/v1.zst") for _ in range(3))
+    )
 
 
 def long(folder: Path, most: int) -> None:

@@ -1,7 +1,7 @@
 """Records the examples into traces/samples/, with nothing of this machine in them.
 
 python examples/record_samples.py
-python examples/record_samples.py --for-tests    one trace, named after this torch, in tests/traces/
+python examples/record_samples.py --for-tests    one trace for the tests, named after this torch
 """
 
 import subprocess
@@ -52,7 +52,7 @@ def store(name, destination):
 def main():
     if "--for-tests" in sys.argv:
         release = version("torch").partition("+")[0]
-        store("two_losses", ROOT / "tests" / "traces" / f"torch-{release}.zst")
+        store("two_losses", ROOT / "tests" / "compatibility" / "traces" / f"torch-{release}.zst")
     else:
         for name in LAUNCHERS:
             store(name, ROOT / "traces" / "samples" / f"{name}.zst")

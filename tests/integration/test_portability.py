@@ -3,7 +3,7 @@
 import pytest
 from harness.commands import ROOT, as_json, call, tracerec
 
-STORED = ROOT / "tests" / "traces"
+STORED = ROOT / "tests" / "compatibility" / "traces"
 
 BARE_SYSTEM = """
 import os, signal, sys

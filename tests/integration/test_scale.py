@@ -70,7 +70,10 @@ def test_a_finding_about_an_op_comes_back_from_a_worker(studio, tmp_path):
 
 def test_a_scheduler_that_is_not_there(monkeypatch):
     monkeypatch.setattr(workers, "_CONNECT_SECONDS", 0.5)
-    trace, address = Trace([ROOT / "tests/traces/v1.zst"]), f"tcp://127.0.0.1:{free_port()}"
+    trace, address = (
+        Trace([ROOT / "tests/compatibility/traces/v1.zst"]),
+        f"tcp://127.0.0.1:{free_port()}",
+    )
     with pytest.raises(TracerecError, match="cannot reach a Dask scheduler"):
         workers.workers_for(trace, None, address).__enter__()
 

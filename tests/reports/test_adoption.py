@@ -16,7 +16,7 @@ from tracerec.traces import comments
 from tracerec.traces.errors import TracerecError
 from tracerec.traces.reader import Trace
 
-CRASH = ROOT / "tests" / "traces" / "v1.zst"
+CRASH = ROOT / "tests" / "compatibility" / "traces" / "v1.zst"
 CAUSE = "autograd/step-before-backward"
 UNTRAINED = "optimizer/unoptimized-parameters"
 

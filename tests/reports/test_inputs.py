@@ -13,7 +13,7 @@ from tracerec.traces.errors import TracerecError
 from tracerec.traces.grouping import runs_in
 from tracerec.traces.reader import Trace
 
-CRASH = (ROOT / "tests" / "traces" / "v1.zst").read_bytes()
+CRASH = (ROOT / "tests" / "compatibility" / "traces" / "v1.zst").read_bytes()
 STEP = [events.Batch(0, 0), events.Return(), events.StepEnd(1), events.Exit()]
 CLEAN = trace_bytes(STEP)
 CLUTTER = {

@@ -7,7 +7,7 @@ from tracerec.traces.reader import Trace
 
 def test_version_1():
     """Two ranks of examples/two_losses.py."""
-    report = analyze(Trace([ROOT / "tests" / "traces" / "v1.zst"]))
+    report = analyze(Trace([ROOT / "tests" / "compatibility" / "traces" / "v1.zst"]))
     assert report.complete
     finding = report.findings[0]
     assert (finding.rule, finding.ranks) == ("autograd/step-before-backward", [0, 1])
