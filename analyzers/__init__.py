@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from ..traces.exports import lazily
+from ..traces._lazy import lazily
 
 __all__ = ["Evidence", "Finding", "Report", "Severity", "analyze"]
 

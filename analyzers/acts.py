@@ -15,7 +15,7 @@ from ..replayer.optimizers import Optimizer, Update
 from ..replayer.playback import Timed, Trainer
 from ..replayer.schedules import Schedule
 from ..replayer.state import ModeChange
-from ..traces import events
+from ..traces.records import events
 from . import call_words
 from .act import Act, Digest, Kind, Subject
 from .call_words import CallWords

@@ -7,8 +7,8 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from ..traces import definitions
-from ..traces.kinds import Record
+from ..traces.records import definitions
+from ..traces.records.kinds import Record
 
 _HOME = re.compile(r"(?:^|[/=\s])(?:home\d*|[Uu]sers?)/([^/\s]+)/")
 _GENERATED = re.compile(r"<[\w .-]*>(\.\d+)?")  # such as <string> or <frozen runpy>

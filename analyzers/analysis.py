@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from ..replayer.run import Process, Run
 from ..traces.errors import TracerecError
-from ..traces.reader import Trace
+from ..traces.sources.trace import Trace
 from ..traces.summary import why_empty
 from . import rules, subjects
 from .findings import Evidence, Finding, Report, Severity

@@ -13,7 +13,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..traces import comments
+from ..traces import ignore_comments
 from ..traces.errors import TracerecError
 from .findings import Finding, Reason, Report, Severity, Suppressed
 from .fingerprints import identity
@@ -44,7 +44,7 @@ class Entry:
             site.file,
             site.function,
             finding.rule,
-            comments.split(site.source)[0].strip(),
+            ignore_comments.split(site.source)[0].strip(),
             identity(finding),
             finding.severity.label,
             finding.fatal,

@@ -7,8 +7,8 @@ from ..replayer.calls import Call, Failure, Moment
 from ..replayer.catalog import Stack
 from ..replayer.optimizers import Optimizer
 from ..replayer.state import ModeChange, State
-from ..traces import definitions, events
-from ..traces.definitions import Site
+from ..traces.records import definitions, events
+from ..traces.records.definitions import Site
 from . import words
 from .locations import Locator
 

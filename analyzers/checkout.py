@@ -6,8 +6,8 @@ import tokenize
 import warnings
 from pathlib import Path
 
-from ..traces import comments
-from ..traces.definitions import Site
+from ..traces import ignore_comments
+from ..traces.records.definitions import Site
 
 # A trace may name any file at all.
 _LARGEST_SOURCE = 8 << 20
@@ -24,19 +24,19 @@ def folders_up(start: Path) -> list[Path]:
 
 def comment_at(site: Site, start: Path) -> str | None:
     """The ignore comments on that statement now. None if there is no telling which line it is."""
-    if site.installed or not (code := comments.essence(site.source)):
+    if site.installed or not (code := ignore_comments.essence(site.source)):
         return None
     # The recorder's paths start at the repository's root, or at its own folder if there is none.
     folders = folders_up(start)
     for folder in folders[::-1] if os.path.exists(folders[-1] / ".git") else folders:
         lines = _lines(folder / site.file)
-        numbers = [n for n, line in enumerate(lines, 1) if comments.essence(line) == code]
+        numbers = [n for n, line in enumerate(lines, 1) if ignore_comments.essence(line) == code]
         if len(numbers) > 1:
             numbers = _in_function(numbers, lines, site.function) or numbers
         if site.line in numbers:
             numbers = [site.line]
         if numbers:
-            written = comments.ignore_comments(lines)
+            written = ignore_comments.ignore_comments(lines)
             readings = {written.get(number, "") for number in numbers}
             return readings.pop() if len(readings) == 1 else None
     return None

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ..replayer.calls import Moment
 from ..replayer.playback import Trainer, Trainers
-from ..traces.definitions import Site
-from ..traces.reader import Trace
+from ..traces.records.definitions import Site
+from ..traces.sources.trace import Trace
 from . import words
 from .act import Act, Digest, Kind, Subject
 from .acts import Acts

@@ -2,7 +2,7 @@
 
 from ..replayer.calls import Moment
 from ..replayer.cuts import Cut, Kind
-from ..traces import events
+from ..traces.records import events
 from . import words
 
 _WHAT = {

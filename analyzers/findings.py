@@ -4,7 +4,7 @@ import enum
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..traces.definitions import Site
+from ..traces.records.definitions import Site
 
 
 class Severity(enum.IntEnum):

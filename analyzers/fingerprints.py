@@ -8,7 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 
-from ..traces.comments import essence
+from ..traces.ignore_comments import essence
 from .findings import Finding
 
 _DIGITS = 32

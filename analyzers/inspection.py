@@ -10,7 +10,7 @@ from ..replayer.state import State
 from ..replayer.timeline.builder import TimelineBuilder
 from ..replayer.timeline.entries import Timeline
 from ..traces.errors import TracerecError
-from ..traces.reader import Trace
+from ..traces.sources.trace import Trace
 from .call_words import CallWords
 from .locations import Locator
 

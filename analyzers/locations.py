@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from ..replayer.catalog import Stack
-from ..traces.definitions import Site
+from ..traces.records.definitions import Site
 
 UNKNOWN = Site(0, "<unknown>", 1, "", "", installed=False, source="")
 

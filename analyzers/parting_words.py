@@ -2,7 +2,7 @@
 
 from ..replayer.calls import Moment
 from ..replayer.catalog import Stack
-from ..traces.definitions import Site
+from ..traces.records.definitions import Site
 from . import words
 from .partings import Parting, Side, where
 from .rule import Clue

@@ -16,7 +16,7 @@ from ..replayer.observer import Observer
 from ..replayer.run import Process, Run
 from ..replayer.state import State
 from ..replayer.tallies import first_doubt
-from ..traces import events
+from ..traces.records import events
 from . import failures
 
 # Ranks with the same history are replayed again through one of them. So many histories are.

@@ -10,7 +10,7 @@ from ..replayer.catalog import Mask
 from ..replayer.observer import Observer
 from ..replayer.run import Process, Run
 from ..replayer.state import State
-from ..traces.events import Backward
+from ..traces.records.events import Backward
 from .findings import Severity
 
 # One faulty line is enough to go on, and a job that generates code could have thousands.

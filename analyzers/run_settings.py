@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from ..replayer.catalog import Catalog
 from ..replayer.playback import Trainer
-from ..traces import definitions
+from ..traces.records import definitions
 
 # The rest of the recorded variables only say which job and rank this was.
 _VARIABLES = (

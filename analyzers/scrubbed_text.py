@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from ..traces import comments
+from ..traces import ignore_comments
 from . import failures, rules
 
 REMOVED = "[removed]"
@@ -68,14 +68,14 @@ def holder(text: str) -> str:
 
 def source(line: str) -> str:
     """Only the `# tracerec: ignore[...]` comment, less any name that is no rule's."""
-    ignored = comments.ignored_by(comments.split(line)[1])
+    ignored = ignore_comments.ignored_by(ignore_comments.split(line)[1])
     known = [name for name in ignored if _names_a_rule(name)]
     return f"# tracerec: ignore[{', '.join(known)}]" if known else ""
 
 
 def _names_a_rule(name: str) -> bool:
     """By its id, its family or the part after that."""
-    bare = name.removesuffix(comments.EVERY_RULE).removesuffix("/")
+    bare = name.removesuffix(ignore_comments.EVERY_RULE).removesuffix("/")
     return not bare or any(bare in (rule.id, *rule.id.split("/")) for rule in rules.ALL)
 
 

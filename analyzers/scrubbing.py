@@ -7,9 +7,10 @@ import typing
 from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO
 
-from ..traces import definitions, events, ops, rewriting
-from ..traces.kinds import Plain, Record
-from ..traces.reader import Trace
+from ..traces.format import rewrite
+from ..traces.records import definitions, events, ops
+from ..traces.records.kinds import Plain, Record
+from ..traces.sources.trace import Trace
 from . import scrubbed_text
 from .aliases import Aliases
 from .scrubbed_text import REMOVED
@@ -127,7 +128,12 @@ _RELEASE = re.compile(r"\d+(\.\d+)*((a|b|rc|\.dev|\.post)\d+)*(\+(cpu|xpu|cu\d+|
 def scrub(trace: Trace, copy: BinaryIO, users: Iterable[str] = ()) -> None:
     """`users` are names to hide, besides those that the trace's home folders give away."""
     records = (record for stream in trace.streams for record in stream.definitions())
-    rewriting.rewrite(trace, copy, _Scrubber(Aliases(records, users)).record)
+    rewrite.rewrite(
+        trace.streams,
+        copy,
+        _Scrubber(Aliases(records, users)).record,
+        is_damaged=bool(trace.losses),
+    )
 
 
 @functools.cache

@@ -4,7 +4,8 @@ import re
 
 from ..replayer.catalog import Catalog, members
 from ..replayer.run import Process
-from ..traces import comments, definitions
+from ..traces import ignore_comments
+from ..traces.records import definitions
 from . import words
 from .locations import Locator
 from .rule import Diagnosis
@@ -31,7 +32,7 @@ def layers(rule: str, diagnosis: Diagnosis, process: Process, locator: Locator) 
     found = (catalog.get(definitions.Parameter, id) for id in members(diagnosis.parameters))
     stacks = {parameter.stack for parameter in found if parameter is not None}
     lines = (locator.line(catalog.stack(stack)).source for stack in stacks)
-    return {comments.essence(line).partition("=")[0] for line in lines} - {""}
+    return {ignore_comments.essence(line).partition("=")[0] for line in lines} - {""}
 
 
 def death(diagnosis: Diagnosis, process: Process) -> str:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..traces import comments
+from ..traces import ignore_comments
 from ..traces.errors import TracerecError
 from . import checkout, rule_names
 from .findings import Finding, Reason, Report, Suppressed
@@ -68,7 +68,7 @@ class _Sieve:
         if reason is Reason.IGNORE or (reason is not None and not is_ending):
             return reason
         named = self._named_by_comment(finding)
-        if finding.rule in named or (comments.EVERY_RULE in named and not is_ending):
+        if finding.rule in named or (ignore_comments.EVERY_RULE in named and not is_ending):
             return Reason.COMMENT
         steps = self._scope.steps
         return None if steps is None or is_ending or _may_fall_in(finding, steps) else Reason.STEPS
@@ -77,13 +77,15 @@ class _Sieve:
         site, folder = finding.location, self._scope.checkout
         comment = None if folder is None else checkout.comment_at(site, folder)
         if comment is None:
-            comment = comments.split(site.source)[1]
+            comment = ignore_comments.split(site.source)[1]
         named: set[str] = set()
-        for name in comments.ignored_by(comment):
+        for name in ignore_comments.ignored_by(comment):
             where = f"the comment at {site.file}:{site.line}"
             try:
                 named |= (
-                    {name} if name == comments.EVERY_RULE else rule_names.resolve([name], where)
+                    {name}
+                    if name == ignore_comments.EVERY_RULE
+                    else rule_names.resolve([name], where)
                 )
             except TracerecError as error:
                 self.doubts.append(str(error))

@@ -14,8 +14,8 @@ from ..replayer.replay import Replay
 from ..replayer.run import Process
 from ..replayer.selection import Selection
 from ..replayer.state import ModeChange, State
-from ..traces import definitions, events, ops
-from ..traces.kinds import Record
+from ..traces.records import definitions, events, ops
+from ..traces.records.kinds import Record
 from .call_words import CallWords, shapes
 from .locations import Locator
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ..replayer.calls import Moment
 from ..replayer.run import Process, Recording, Run, replay_process
 from ..replayer.state import State
-from ..traces.reader import Stream
+from ..traces.format.reader import Stream
 from . import rules
 from .panel import Panel
 from .rule import Diagnosis

@@ -9,7 +9,7 @@ from ..replayer.catalog import Mask
 from ..replayer.gradients import Clipping
 from ..replayer.optimizers import Optimizer
 from ..replayer.state import State
-from ..traces import events
+from ..traces.records import events
 from .rule import Clue
 
 _LONGEST_QUOTE = 160

@@ -10,8 +10,8 @@ from ..analyzers import analysis, baseline
 from ..analyzers.findings import Report
 from ..analyzers.words import plural
 from ..traces.errors import TracerecError
-from ..traces.grouping import Group, runs_in
-from ..traces.reader import Trace
+from ..traces.sources.group_runs import Group, runs_in
+from ..traces.sources.trace import Trace
 from . import outputs, terminal
 from .config import Config
 from .main import COULD_NOT

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..traces.errors import TracerecError
-from ..traces.reader import is_trace
+from ..traces.sources.trace import is_trace
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..analyzers.findings import Report
 from ..traces.errors import TracerecError
-from ..traces.reader import Trace, is_trace
+from ..traces.sources.trace import Trace, is_trace
 from . import terminal
 from .config import hint
 from .reports import json_report, text_report

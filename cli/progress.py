@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
-from ..traces.reader import Trace
+from ..traces.sources.trace import Trace
 
 # Fewer compressed bytes take about two seconds at most.
 _LONG = 400_000

@@ -8,7 +8,7 @@ from concurrent.futures import BrokenExecutor
 
 from ..analyzers.verdicts import Workers
 from ..traces.errors import TracerecError
-from ..traces.reader import Trace
+from ..traces.sources.trace import Trace
 
 # A trace of fewer compressed bytes is replayed in less time than it takes to start processes.
 _WORTH_SHARING = 200_000

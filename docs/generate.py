@@ -9,7 +9,7 @@ import click
 from tracerec.analyzers import rules
 from tracerec.cli.main import tracerec
 from tracerec.cli.reports import rule_pages
-from tracerec.traces import codec
+from tracerec.traces.format import codec
 
 DOCS = Path(__file__).parent
 

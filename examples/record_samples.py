@@ -10,8 +10,9 @@ import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
-from tracerec.traces import definitions, rewriting
-from tracerec.traces.reader import Trace
+from tracerec.traces.format import rewrite
+from tracerec.traces.records import definitions
+from tracerec.traces.sources.trace import Trace
 
 ROOT = Path(__file__).resolve().parent.parent
 
@@ -46,7 +47,7 @@ def store(name, destination):
         command = ["tracerec", "run", "-o", raw, "--", *LAUNCHERS[name], f"examples/{name}.py"]
         subprocess.run(command, cwd=ROOT, check=False)  # one of them crashes
         with destination.open("wb") as sample:
-            rewriting.rewrite(Trace([raw]), sample, anonymous)
+            rewrite.rewrite(Trace([raw]).streams, sample, anonymous)
 
 
 def main():

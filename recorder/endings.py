@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
-from ..traces.events import Exit, ExitCall, Uncaught
+from ..traces.records.events import Exit, ExitCall, Uncaught
 from . import stalls
 from .recorder import LEDGER, Recorder
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 
-from ..traces.events import Failure
+from ..traces.records.events import Failure
 from .ledger import Ledger
 from .stacks import Stacks
 

@@ -7,10 +7,10 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 
-from ..traces import timing
-from ..traces.definitions import ParameterSet, Process
-from ..traces.events import Gap, Thread
-from ..traces.kinds import Record
+from ..traces.format import clock
+from ..traces.records.definitions import ParameterSet, Process
+from ..traces.records.events import Gap, Thread
+from ..traces.records.kinds import Record
 from . import notices, privacy
 from .journal import Journal
 
@@ -42,9 +42,9 @@ class Ledger:
 
     def start_process(self) -> None:
         """Begin, or begin again in a forked child."""
-        self._encoder = timing.TimedEncoder()
+        self._encoder = clock.TimedEncoder()
         self._journal: Journal | None = None
-        self._started = timing.now()
+        self._started = clock.now()
         self._definitions_written = 0
         self._dropping = False
         self._is_behind = True  # with definitions, or with a gap

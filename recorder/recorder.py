@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ..traces.events import CallEvent, ProbeOff
+from ..traces.records.events import CallEvent, ProbeOff
 from . import stalls
 from .failures import Failures
 from .ledger import Ledger

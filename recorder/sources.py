@@ -8,8 +8,8 @@ import tokenize
 from pathlib import PurePath
 from types import CodeType
 
-from ..traces import comments
-from ..traces.definitions import Site
+from ..traces import ignore_comments
+from ..traces.records.definitions import Site
 from . import loops
 
 _LONGEST_SOURCE = 400
@@ -49,7 +49,7 @@ def _with_ignore_comments(source: str, filename: str, line: int) -> str:
 
 @functools.lru_cache(1024)
 def _ignore_comments(filename: str) -> dict[int, str]:
-    return comments.ignore_comments(_lines(filename))
+    return ignore_comments.ignore_comments(_lines(filename))
 
 
 @functools.lru_cache(1024)

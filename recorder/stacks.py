@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType, TracebackType
 
-from ..traces.definitions import Stack
+from ..traces.records.definitions import Stack
 from . import sources
 from .ledger import Ledger
 

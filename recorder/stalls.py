@@ -12,7 +12,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from ..traces.events import Stall, ThreadStack
+from ..traces.records.events import Stall, ThreadStack
 from .journal import Journal
 
 if TYPE_CHECKING:

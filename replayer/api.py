@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..traces import events
 from ..traces.api import IncompleteTraceWarning
-from ..traces.definitions import Site
-from ..traces.reader import Trace
+from ..traces.records import events
+from ..traces.records.definitions import Site
+from ..traces.sources.trace import Trace
 from . import readings
 from .catalog import Catalog
 from .observer import Observer

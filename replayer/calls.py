@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from ..traces import events
+from ..traces.records import events
 from .catalog import Stack
 
 TRAINING_CALLS = (events.Forward, events.Backward, events.Step)

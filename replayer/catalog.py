@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from ..traces import definitions
-from ..traces.definitions import Site
-from ..traces.kinds import Record
+from ..traces.records import definitions
+from ..traces.records.definitions import Site
+from ..traces.records.kinds import Record
 
 # Innermost first.
 Stack = tuple[Site, ...]

@@ -5,7 +5,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..traces import definitions, events
+from ..traces.records import definitions, events
 from .calls import Call
 from .catalog import Catalog
 from .tallies import Tally

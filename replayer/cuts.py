@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..traces import events, ops
+from ..traces.records import events, ops
 from .calls import Moment
 from .catalog import Mask, members
 from .windows import Op, Use, Window, behind

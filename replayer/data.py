@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from ..traces import definitions, events
+from ..traces.records import definitions, events
 from .calls import Call, Moment
 from .catalog import Catalog
 

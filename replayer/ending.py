@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..traces import events
+from ..traces.records import events
 from ..traces.signals import NUMBERS, signal_name
 from .calls import Call, Failure, Moment
 

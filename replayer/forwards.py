@@ -3,7 +3,7 @@
 import enum
 import math
 
-from ..traces import events
+from ..traces.records import events
 from .calls import Call
 from .windows import Op, Use, Window, descendants
 

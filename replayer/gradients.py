@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..traces import events
+from ..traces.records import events
 from .calls import Call
 from .catalog import Mask, either, mask_of
 

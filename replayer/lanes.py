@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..traces import events
+from ..traces.records import events
 from .catalog import Catalog
 
 # A plain step has about this many calls. Fewer steps are kept, rather than shreds of many.

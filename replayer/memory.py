@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import NamedTuple
 
-from ..traces import events
+from ..traces.records import events
 from .calls import Moment
 
 HOST, CUDA = "cpu", "cuda"

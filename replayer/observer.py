@@ -2,7 +2,7 @@
 
 from typing import Any, ClassVar, get_args
 
-from ..traces import events
+from ..traces.records import events
 from .calls import Call, Moment
 from .data import Drain
 from .gradients import BackwardPass, Contribution

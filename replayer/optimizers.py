@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from ..traces import definitions, events
+from ..traces.records import definitions, events
 from .calls import Call, Moment
 from .catalog import Catalog, Mask, either
 from .gradients import BackwardPass, Clipping, Contribution, union

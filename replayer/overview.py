@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import islice, tee
 
-from ..traces import definitions, events
-from ..traces.kinds import Record
-from ..traces.reader import Stream, Trace
+from ..traces.format.reader import Stream
+from ..traces.records import definitions, events
+from ..traces.records.kinds import Record
+from ..traces.sources.trace import Trace
 from .catalog import Catalog
 from .curves import Curve
 from .ending import Ending

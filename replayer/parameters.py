@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..traces import definitions, events
+from ..traces.records import definitions, events
 from .catalog import Catalog, Mask, Stack, mask_of, members
 
 # The attributes under which DDP, Opacus, torch.compile and Lightning keep the module they wrap.

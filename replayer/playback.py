@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from ..traces import definitions, events
 from ..traces.errors import TracerecError
-from ..traces.kinds import Record
-from ..traces.reader import Stream, Trace
+from ..traces.format.reader import Stream
+from ..traces.records import definitions, events
+from ..traces.records.kinds import Record
+from ..traces.sources.trace import Trace
 from ..traces.summary import why_empty
 from . import readings
 from .catalog import Catalog

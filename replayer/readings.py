@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 
-from ..traces.events import Placeholder, Scalar, Values
-from ..traces.kinds import Record
+from ..traces.records.events import Placeholder, Scalar, Values
+from ..traces.records.kinds import Record
 
 # A reading that has not arrived this many events later is given up on.
 _LOOKAHEAD = 100_000

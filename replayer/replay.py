@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Any, get_args
 
-from ..traces import definitions, events, ops
-from ..traces.kinds import Record
+from ..traces.records import definitions, events, ops
+from ..traces.records.kinds import Record
 from . import readings
 from .calls import TRAINING_CALLS, Failure, Moment
 from .observer import Observer

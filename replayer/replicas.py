@@ -4,7 +4,7 @@ import math
 import zlib
 from dataclasses import dataclass
 
-from ..traces import events
+from ..traces.records import events
 from .calls import Call, Moment
 from .catalog import Mask, mask_of, members
 from .collectives import elements

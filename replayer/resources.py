@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..traces import definitions, events
+from ..traces.records import definitions, events
 from .calls import TRAINING_CALLS, Call, Moment
 from .memory import Site
 from .observer import Observer

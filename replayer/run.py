@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from ..traces import definitions, events
 from ..traces.errors import TracerecError
-from ..traces.frames import SUPERVISOR_STREAM
-from ..traces.reader import Stream, Trace
+from ..traces.format.frames import SUPERVISOR_STREAM
+from ..traces.format.reader import Stream
+from ..traces.records import definitions, events
+from ..traces.sources.trace import Trace
 from .calls import Moment
 from .catalog import Catalog
 from .collectives import Collectives

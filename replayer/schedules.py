@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ..traces import definitions, events
+from ..traces.records import definitions, events
 from .calls import Call
 from .catalog import Catalog, Stack
 from .optimizers import Optimizer

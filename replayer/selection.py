@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from ..traces.errors import TracerecError
-from ..traces.reader import Trace
+from ..traces.sources.trace import Trace
 from .observer import Observer
 from .run import Process, Run
 

@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from ..traces import definitions, events
-from ..traces.kinds import Record
+from ..traces.records import definitions, events
+from ..traces.records.kinds import Record
 from . import readings
 from .curves import Curve
 from .ending import Ending

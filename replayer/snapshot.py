@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ..traces.definitions import Site
+from ..traces.records.definitions import Site
 
 
 @dataclass(frozen=True)

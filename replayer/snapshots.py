@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from ..traces import events
+from ..traces.records import events
 from .calls import Call, Moment
 from .catalog import Mask, mask_of, members
 from .collectives import Group

@@ -4,7 +4,7 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any
 
-from ..traces import definitions, events
+from ..traces.records import definitions, events
 from .calls import Call, CallStacks, Failure, Moment
 from .catalog import Catalog, Mask
 from .collectives import Collectives

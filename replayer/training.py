@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from ..traces import events, ops
+from ..traces.records import events, ops
 from .calls import Call
 from .collectives import elements
 from .gradients import BackwardPass, Clipping, Contribution, Gradients, union

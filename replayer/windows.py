@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ..traces import events, ops
+from ..traces.records import events, ops
 from .calls import Call, Failure, Moment
 from .catalog import Mask, mask_of
 from .gradients import BackwardPass, Clipping

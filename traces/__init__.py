@@ -2,17 +2,18 @@
 
 from typing import TYPE_CHECKING
 
-from .exports import lazily
+from ._lazy import lazily
 
 __all__ = ["IncompleteTraceWarning", "Site", "Trace", "TracerecError", "open_trace"]
 
 if TYPE_CHECKING:
     from .api import IncompleteTraceWarning, open_trace
-    from .definitions import Site
     from .errors import TracerecError
-    from .reader import Trace
+    from .records.definitions import Site
+    from .sources.trace import Trace
 else:
     __getattr__ = lazily(
         __name__,
-        dict.fromkeys(__all__, ".api") | {"Site": ".definitions", "TracerecError": ".errors"},
+        dict.fromkeys(__all__, ".api")
+        | {"Site": ".records.definitions", "TracerecError": ".errors"},
     )

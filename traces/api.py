@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from .reader import Trace
+from .sources.trace import Trace
 
 
 class IncompleteTraceWarning(UserWarning):

@@ -1,6 +1,6 @@
 """What both `run` and `analyze` say of a recording."""
 
-from .events import RecordingEnd
+from .records.events import RecordingEnd
 
 
 def why_empty(end: RecordingEnd | None) -> str:

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ...replayer.calls import Moment
-from ...traces import events
+from ...traces.records import events
 from .. import memory_words, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

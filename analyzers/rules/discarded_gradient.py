@@ -8,7 +8,7 @@ from ...replayer.catalog import either
 from ...replayer.gradients import BackwardPass, Contribution
 from ...replayer.optimizers import Optimizer, Update
 from ...replayer.windows import GradientUse, Window
-from ...traces import events
+from ...traces.records import events
 from .. import words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

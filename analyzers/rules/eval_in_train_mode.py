@@ -10,7 +10,7 @@ from ...replayer.forwards import Fate
 from ...replayer.optimizers import Update
 from ...replayer.state import ModeChange
 from ...replayer.windows import Window
-from ...traces import events
+from ...traces.records import events
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule
 

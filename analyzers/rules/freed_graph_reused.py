@@ -1,7 +1,7 @@
 from ...replayer.calls import Moment
 from ...replayer.gradients import BackwardPass
 from ...replayer.windows import behind
-from ...traces import ops
+from ...traces.records import ops
 from .. import failures, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

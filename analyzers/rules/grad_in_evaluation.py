@@ -9,7 +9,7 @@ from ...replayer.data import Loader
 from ...replayer.forwards import Fate
 from ...replayer.gradients import BackwardPass
 from ...replayer.windows import Window
-from ...traces import events
+from ...traces.records import events
 from .. import memory_words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

@@ -8,7 +8,7 @@ from ...replayer.cuts import Cut, Kind, Term
 from ...replayer.gradients import BackwardPass
 from ...replayer.optimizers import Optimizer, Update
 from ...replayer.windows import Op, Use, Window, ancestors, behind
-from ...traces import events
+from ...traces.records import events
 from .. import cut_words, failures, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

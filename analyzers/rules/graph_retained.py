@@ -4,7 +4,7 @@ from ...replayer.calls import Moment
 from ...replayer.gradients import BackwardPass
 from ...replayer.memory import CUDA, HOST
 from ...replayer.windows import Op, Window
-from ...traces import events, ops
+from ...traces.records import events, ops
 from .. import memory_words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

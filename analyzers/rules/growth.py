@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from ...replayer.calls import Moment
 from ...replayer.memory import CUDA, HOST, Climb, Site
-from ...traces import events
+from ...traces.records import events
 from .. import memory_words, words
 from ..findings import Severity
 from ..rule import Diagnosis, Rule

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from ...replayer.data import Drain
 from ...replayer.ending import SIGKILL
-from ...traces import definitions, events
+from ...traces.records import definitions, events
 from .. import failures, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

@@ -6,7 +6,7 @@ from ...replayer.catalog import Mask, mask_of, members
 from ...replayer.gradients import BackwardPass, union
 from ...replayer.optimizers import Optimizer, Update
 from ...replayer.parameters import WeightSample
-from ...traces import events
+from ...traces.records import events
 from .. import words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

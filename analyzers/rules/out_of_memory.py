@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from ...replayer.calls import Moment
 from ...replayer.memory import CUDA
-from ...traces import events
+from ...traces.records import events
 from .. import failures, memory_words, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 
 from ...replayer.data import Loader
 from ...replayer.run import Process
-from ...traces import events
+from ...traces.records import events
 from .. import words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, RunRule

@@ -10,7 +10,7 @@ from ...replayer.run import Process, Run
 from ...replayer.schedules import Schedule
 from ...replayer.state import State
 from ...replayer.tallies import first_doubt
-from ...traces import events
+from ...traces.records import events
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, RunRule
 

@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ...replayer.data import Loader, Pass
-from ...traces.definitions import Sampler
+from ...traces.records.definitions import Sampler
 from .. import words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

@@ -2,7 +2,7 @@ from ...replayer.calls import Moment
 from ...replayer.catalog import mask_of
 from ...replayer.gradients import BackwardPass
 from ...replayer.windows import Op
-from ...traces import events, ops
+from ...traces.records import events, ops
 from .. import failures, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

@@ -3,7 +3,7 @@ from typing import Any
 from ...replayer.calls import Call, Failure
 from ...replayer.gradients import Contribution
 from ...replayer.optimizers import Update
-from ...traces import events
+from ...traces.records import events
 from .. import words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ...replayer.calls import Call
 from ...replayer.memory import CUDA, HOST
-from ...traces import events
+from ...traces.records import events
 from .. import memory_words, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

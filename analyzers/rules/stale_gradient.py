@@ -1,6 +1,6 @@
 from ...replayer.gradients import Contribution, union
 from ...replayer.optimizers import PerSampleReuse, Update
-from ...traces import events
+from ...traces.records import events
 from .. import failures, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from ...replayer.calls import Moment
 from ...replayer.run import Process
-from ...traces import events
+from ...traces.records import events
 from .. import failures, partings, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, RunRule

@@ -6,7 +6,7 @@ from ...replayer.calls import Moment
 from ...replayer.catalog import Mask, members
 from ...replayer.optimizers import Optimizer, Update
 from ...replayer.parameters import WeightSample
-from ...traces import events
+from ...traces.records import events
 from .. import words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

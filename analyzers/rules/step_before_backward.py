@@ -2,7 +2,7 @@ from ...replayer.calls import Moment
 from ...replayer.catalog import mask_of
 from ...replayer.gradients import BackwardPass
 from ...replayer.optimizers import Optimizer
-from ...traces import events
+from ...traces.records import events
 from .. import failures
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

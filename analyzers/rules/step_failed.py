@@ -3,7 +3,7 @@ from typing import Any
 from ...replayer.calls import Call, Failure, Moment
 from ...replayer.catalog import mask_of, members
 from ...replayer.optimizers import Optimizer
-from ...traces import events
+from ...traces.records import events
 from .. import failures, words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

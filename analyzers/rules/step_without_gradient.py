@@ -2,7 +2,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ...replayer.optimizers import Optimizer, Update
-from ...traces import events
+from ...traces.records import events
 from .. import words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

@@ -5,7 +5,7 @@ from ...replayer.calls import Call, Moment
 from ...replayer.catalog import Stack
 from ...replayer.optimizers import Update
 from ...replayer.state import ModeChange
-from ...traces import events
+from ...traces.records import events
 from .. import words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

@@ -5,7 +5,7 @@ from ...replayer.catalog import Mask, mask_of, members
 from ...replayer.gradients import BackwardPass
 from ...replayer.optimizers import Update
 from ...replayer.windows import Op, Window, descendants
-from ...traces import ops
+from ...traces.records import ops
 from .. import words
 from ..findings import Severity
 from ..locations import is_built_by_library

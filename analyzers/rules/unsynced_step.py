@@ -4,7 +4,7 @@ from typing import Any
 from ...replayer.calls import Call
 from ...replayer.gradients import BackwardPass
 from ...replayer.optimizers import Update
-from ...traces import events
+from ...traces.records import events
 from .. import words
 from ..findings import Severity
 from ..rule import Clue, Diagnosis, Rule

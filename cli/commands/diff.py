@@ -5,7 +5,7 @@ import click
 from ...analyzers.comparison import compare
 from ...analyzers.locations import Locator
 from ...traces.errors import TracerecError
-from ...traces.reader import Trace
+from ...traces.sources.trace import Trace
 from .. import options, terminal
 from ..main import COULD_NOT
 from ..reports import diff_report

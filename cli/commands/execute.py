@@ -7,7 +7,7 @@ from pathlib import Path
 from ...replayer.fx.choice import choose
 from ...replayer.fx.outcome import Verdict
 from ...traces.errors import TracerecError
-from ...traces.reader import Trace
+from ...traces.sources.trace import Trace
 from .. import terminal
 from ..reports import execution_report
 

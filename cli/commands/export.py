@@ -4,7 +4,7 @@ import click
 
 from ...analyzers.locations import Locator
 from ...replayer.selection import select
-from ...traces.reader import Trace
+from ...traces.sources.trace import Trace
 from .. import destination, options, quantities, terminal
 from ..reports import jsonl_export, perfetto_export
 

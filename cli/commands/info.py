@@ -4,7 +4,7 @@ import click
 
 from ...replayer.observer import Observer
 from ...replayer.run import Run
-from ...traces.reader import Trace
+from ...traces.sources.trace import Trace
 from .. import options, terminal
 from ..reports import info_report
 

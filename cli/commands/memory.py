@@ -8,7 +8,7 @@ from ...replayer.peak.assessment import Question, assess
 from ...replayer.peak.profile import LARGEST_BATCH
 from ...replayer.run import Run
 from ...traces.errors import TracerecError
-from ...traces.reader import Trace
+from ...traces.sources.trace import Trace
 from .. import options, quantities, terminal
 from ..reports import memory_report
 

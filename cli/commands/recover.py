@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from ...recorder.supervisor import recovery
-from ...traces.reader import Trace
+from ...traces.sources.trace import Trace
 from .. import terminal
 
 

@@ -5,7 +5,7 @@ import click
 from ...analyzers.inspection import inspect
 from ...analyzers.locations import Locator
 from ...traces.errors import TracerecError
-from ...traces.reader import Trace
+from ...traces.sources.trace import Trace
 from .. import options, terminal
 from ..reports import replay_json, replay_text
 

@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 
 from ...analyzers import scrubbing
-from ...traces.reader import Trace
+from ...traces.sources.trace import Trace
 from .. import destination, options, terminal
 
 

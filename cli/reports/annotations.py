@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ...analyzers import words
 from ...analyzers.findings import Finding, Report
 from ...analyzers.fingerprints import fingerprints
-from ...traces.definitions import Site
+from ...traces.records.definitions import Site
 from ..terminal import printable
 from .checkout import Checkout
 

@@ -9,9 +9,9 @@ from ...analyzers.locations import Locator
 from ...replayer import readings
 from ...replayer.catalog import Catalog
 from ...replayer.selection import Selection
-from ...traces import events
-from ...traces.frames import SUPERVISOR_STREAM
-from ...traces.reader import Stream
+from ...traces.format.frames import SUPERVISOR_STREAM
+from ...traces.format.reader import Stream
+from ...traces.records import events
 
 # Real fields are four deep at most, and a forged one could exhaust the stack.
 _DEEPEST = 16

@@ -10,7 +10,7 @@ from ...analyzers.locations import Locator
 from ...replayer.snapshot import Place
 from ...replayer.timeline.entries import Calls
 from ...replayer.timeline.folding import Omitted, Repeat, span_of
-from ...traces.definitions import Site
+from ...traces.records.definitions import Site
 from .step_stretches import Stretch, stretches
 
 SCHEMA_VERSION = 1

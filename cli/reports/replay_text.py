@@ -9,7 +9,7 @@ from ...analyzers import words
 from ...analyzers.inspection import Course, Inspection
 from ...replayer.timeline.entries import Calls, Entry
 from ...replayer.timeline.folding import Omitted, Repeat, span_of
-from ...traces.definitions import Site
+from ...traces.records.definitions import Site
 from ..terminal import printable
 from . import state_text
 from .step_stretches import Stretch, stretches

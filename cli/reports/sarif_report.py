@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from ...analyzers import rules
 from ...analyzers.findings import Report
-from ...traces.definitions import Site
+from ...traces.records.definitions import Site
 from ..terminal import printable
 from .annotations import (
     INCOMPLETE,

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from ...analyzers import words
 from ...analyzers.findings import Evidence, Finding, Report, Severity
 from ...analyzers.words import plural
-from ...traces.definitions import Site
+from ...traces.records.definitions import Site
 from ..terminal import printable
 
 _COLORS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.NOTE: "cyan"}

@@ -5,7 +5,7 @@ import importlib
 
 import torch
 
-from ...traces.definitions import ProbeOn
+from ...traces.records.definitions import ProbeOn
 from ..probe_names import PROBES
 from ..recorder import LEDGER, Recorder
 from .dynamo import SKIPS_CALLEES, WithoutDynamo

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...traces import events
+from ...traces.records import events
 from . import holders, objects
 from .allocations import address_of
 from .job import Job

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from ...traces.events import DENSE_STEPS
+from ...traces.records.events import DENSE_STEPS
 
 _MOST_KEYS = 4096
 _SPARSE = max(DENSE_STEPS)

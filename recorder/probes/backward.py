@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from ...traces import events
-from ...traces.ops import Roots
+from ...traces.records import events
+from ...traces.records.ops import Roots
 from . import objects, saved_tensors
 from .backoff import Backoff
 from .graphs import GraphWalk

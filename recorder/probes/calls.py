@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
-from ...traces.events import Backward, CallEvent, Raise, Return
+from ...traces.records.events import Backward, CallEvent, Raise, Return
 from ..recorder import LEDGER
 from .dynamo import never_compile
 from .routines import Arguments, Keywords, Routine

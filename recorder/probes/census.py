@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...traces import definitions, events
+from ...traces.records import definitions, events
 from ..failures import type_name
 from ..recorder import Recorder
 from . import objects

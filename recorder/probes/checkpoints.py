@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ...traces import events
+from ...traces.records import events
 from . import accounting, objects
 from .allocations import Allocation, address_of, follow
 from .hooks import Handling, Invocation, Probe

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.nn.utils import clip_grad
 
-from ...traces import events
+from ...traces.records import events
 from . import objects
 from .hooks import Handler, Handling, Invocation, Probe
 from .job import Job

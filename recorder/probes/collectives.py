@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ...traces import definitions, events
+from ...traces.records import definitions, events
 from . import objects
 from .dynamo import never_compile
 from .hooks import Handling, Invocation, Probe

@@ -2,7 +2,7 @@
 
 import sys
 
-from ...traces.events import Compiled
+from ...traces.records.events import Compiled
 from .hooks import Handling, Invocation, Probe
 from .job import Job
 

@@ -12,7 +12,7 @@ from itertools import compress, repeat
 
 import torch
 
-from ...traces.events import Gradients
+from ...traces.records.events import Gradients
 from .parameters import Parameters
 
 _GRADIENT = operator.attrgetter("grad")

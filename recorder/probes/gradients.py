@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...traces import events
+from ...traces.records import events
 from ..recorder import Recorder
 from . import objects
 from .backoff import Backoff

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...traces import events
+from ...traces.records import events
 from . import objects
 from .job import Job
 from .saved_tensors import Node, Saved, SavedTensors

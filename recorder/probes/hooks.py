@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, get_args
 
-from ...traces.events import CallEvent
+from ...traces.records.events import CallEvent
 from ..imports import when_imported
 from ..recorder import LEDGER, Recorder
 from .calls import MARK, Handler, Handling, Hook, Invocation, wrap

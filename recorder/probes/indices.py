@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ...traces import events
+from ...traces.records import events
 from .dynamo import never_compile
 from .hooks import Probe
 from .job import Job

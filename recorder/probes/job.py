@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ...traces.events import Backward, Forward, ScalerCall, Step
+from ...traces.records.events import Backward, Forward, ScalerCall, Step
 from ..recorder import LEDGER, Recorder
 from .allocations import Allocations
 from .census import Census, KnownOptimizer

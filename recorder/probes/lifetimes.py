@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ...traces import events
+from ...traces.records import events
 from . import objects
 from .hooks import Probe
 from .job import Job

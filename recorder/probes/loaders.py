@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ...traces import definitions, events
+from ...traces.records import definitions, events
 from ..failures import type_name
 from . import objects
 from .backoff import is_due

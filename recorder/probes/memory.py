@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...traces import events
+from ...traces.records import events
 from ..resident import resident_bytes
 from . import accounting, objects
 from .backoff import is_due

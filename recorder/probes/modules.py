@@ -18,7 +18,7 @@ from torch.nn.modules import module as module_hooks
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
-from ...traces import events
+from ...traces.records import events
 from . import census, objects
 from .dynamo import never_compile
 from .hooks import Handling, Invocation, Probe

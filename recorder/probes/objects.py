@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
-from ...traces.kinds import Settings
+from ...traces.records.kinds import Settings
 
 _Entry = TypeVar("_Entry")
 

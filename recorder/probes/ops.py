@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...traces import definitions, events, ops
+from ...traces.records import definitions, events, ops
 from ..recorder import Recorder
 from . import objects
 from .allocations import Allocations

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ...traces import events
+from ...traces.records import events
 from . import objects, step_failure
 from .backoff import Backoff
 from .census import KnownOptimizer

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ...traces.events import Rates
+from ...traces.records.events import Rates
 from ..ledger import Ledger
 from . import objects
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...traces.events import Placeholder, Scalar, Values
-from ...traces.kinds import Record
+from ...traces.records.events import Placeholder, Scalar, Values
+from ...traces.records.kinds import Record
 from ..recorder import Recorder
 from . import objects
 from .routines import Routines

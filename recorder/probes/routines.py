@@ -9,7 +9,7 @@ that wants a closer look, and a regular audit all lead back to the handlers.
 from collections.abc import Hashable
 from typing import Any
 
-from ...traces.events import CallEvent
+from ...traces.records.events import CallEvent
 from .window_policy import TURNING
 
 Arguments = tuple[Any, ...]

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.utils import data
 
-from ...traces import definitions
+from ...traces.records import definitions
 from ..failures import type_name
 from ..ledger import Ledger
 from . import objects

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import Sampler
 
-from ...traces import events
+from ...traces.records import events
 from ..resident import resident_bytes
 from .hooks import Handling, Invocation, Probe
 from .job import Job

@@ -6,7 +6,7 @@ import zlib
 
 import torch
 
-from ...traces import definitions, events
+from ...traces.records import definitions, events
 from .backoff import Backoff, is_due
 from .hooks import Handling, Invocation, Probe
 from .job import Job

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...traces import events
+from ...traces.records import events
 from . import objects
 from .hooks import Handler, Handling, Invocation, Probe
 from .job import Job

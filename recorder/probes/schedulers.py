@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
-from ...traces import definitions, events
+from ...traces.records import definitions, events
 from ..failures import type_name
 from . import objects
 from .hooks import Handling, Invocation, Probe

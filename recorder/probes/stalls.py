@@ -8,7 +8,7 @@ import pickle
 import torch
 import torch.distributed as dist
 
-from ...traces.events import GroupProgress, InitProcessGroup, LoaderPass
+from ...traces.records.events import GroupProgress, InitProcessGroup, LoaderPass
 from .backoff import is_due
 from .hooks import Probe
 from .job import Job

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ...traces.events import StepFailure
+from ...traces.records.events import StepFailure
 
 _MOST_PARAMETERS = 4
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from ...traces.events import STEPS_BETWEEN_GLIMPSES, CallEvent, ScalerCall, Step, StepEnd
+from ...traces.records.events import STEPS_BETWEEN_GLIMPSES, CallEvent, ScalerCall, Step, StepEnd
 from ..recorder import Recorder
 from .census import KnownOptimizer
 from .routines import Routines

@@ -9,7 +9,7 @@ import tracemalloc
 from collections import Counter, deque
 from itertools import pairwise
 
-from ...traces import events
+from ...traces.records import events
 from . import holders
 from .allocations import Allocation
 from .job import Job

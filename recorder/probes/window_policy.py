@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from ...traces.events import Backward, CallEvent, Forward, Step, ZeroGrad
+from ...traces.records.events import Backward, CallEvent, Forward, Step, ZeroGrad
 
 # Each op costs about 0.1 ms to record. A window ends at this many, or at fewer that no
 # call of ours encloses or follows, since by then the job has moved on to something else.

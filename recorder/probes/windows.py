@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ...traces import events, ops
+from ...traces.records import events, ops
 from ..recorder import LEDGER
 from . import window_policy
 from .census import KnownOptimizer

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import fetch
 
-from ...traces import definitions, events
+from ...traces.records import definitions, events
 from ..failures import type_name
 from ..probe_names import PROBES
 from ..recorder import LEDGER

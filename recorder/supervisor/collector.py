@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from ...traces.definitions import Recording
-from ...traces.events import Gap, OutOfMemoryKills, ProcessEnd, RecordingEnd, Resident
-from ...traces.kinds import Record
-from ...traces.timing import TimedEncoder
-from ...traces.writer import StreamWriter, TraceWriter
+from ...traces.format.clock import TimedEncoder
+from ...traces.format.writer import StreamWriter, TraceWriter
+from ...traces.records.definitions import Recording
+from ...traces.records.events import Gap, OutOfMemoryKills, ProcessEnd, RecordingEnd, Resident
+from ...traces.records.kinds import Record
 from .. import journal, notices, stalls
 from ..ledger import DROPPED
 from ..resident import is_running, resident_bytes

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from ...traces.events import MemoryLimit
+from ...traces.records.events import MemoryLimit
 
 _CGROUPS = Path("/sys/fs/cgroup")
 

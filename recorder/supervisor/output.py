@@ -9,8 +9,8 @@ import shutil
 from pathlib import Path
 from typing import BinaryIO
 
-from ...traces import trimming
 from ...traces.errors import TracerecError
+from ...traces.format import trim
 
 # Under these, several supervisors start in the same folder at once.
 _SCHEDULER_VARIABLES = (
@@ -63,7 +63,7 @@ class Output:
         copy = draft.open("x+b")
         try:
             with mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ) as trace:
-                counts = trimming.trim(trace, copy, size // 4, size // 2)
+                counts = trim.trim(trace, copy, size // 4, size // 2)
             copy.flush()
             draft.replace(self.path)
         except OSError:

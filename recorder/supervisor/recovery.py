@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...traces.errors import TracerecError
-from ...traces.events import Gap, ProcessEnd
-from ...traces.frames import SUPERVISOR_STREAM
-from ...traces.timing import TimedEncoder
-from ...traces.writer import StreamWriter, TraceWriter, recordings_in
+from ...traces.format.clock import TimedEncoder
+from ...traces.format.frames import SUPERVISOR_STREAM
+from ...traces.format.writer import StreamWriter, TraceWriter, recordings_in
+from ...traces.records.events import Gap, ProcessEnd
 from .. import journal
 from ..ledger import DROPPED
 from ..resident import is_running

@@ -11,10 +11,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ...traces import timing
-from ...traces.definitions import Recording
 from ...traces.errors import TracerecError
-from ...traces.events import RecordingEnd, Signal
+from ...traces.format import clock
+from ...traces.records.definitions import Recording
+from ...traces.records.events import RecordingEnd, Signal
 from ...traces.signals import signal_in_trace, status_in_trace
 from .. import notices, privacy, settings
 from ..resident import resident_bytes
@@ -140,7 +140,7 @@ def _start_trace(output: Output, journals: str, request: Request) -> Collector:
     recording = Recording(
         command=privacy.redact(request.command),
         host=platform.node(),
-        started=timing.now(),
+        started=clock.now(),
         version=request.version,
         run_id=request.run_id,
         options=(("ops", ops),),

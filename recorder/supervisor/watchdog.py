@@ -6,7 +6,7 @@ import signal
 import subprocess
 import time
 
-from ...traces.events import Silence
+from ...traces.records.events import Silence
 from .collector import Collector
 
 # How long the processes get to write their stacks, and then to obey SIGTERM.

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ...traces import ops
 from ...traces.errors import TracerecError
+from ...traces.records import ops
 
 META = torch.device("meta")
 

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, field
 
-from ...traces import definitions, events
 from ...traces.errors import TracerecError
-from ...traces.reader import Trace
+from ...traces.records import definitions, events
+from ...traces.sources.trace import Trace
 from ...traces.summary import why_empty
 from ..calls import Failure, Moment
 from ..gradients import BackwardPass

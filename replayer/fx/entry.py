@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...traces.reader import Trace
+from ...traces.sources.trace import Trace
 from ..gradients import BackwardPass
 from ..windows import Op
 from . import allowed

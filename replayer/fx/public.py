@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 from ...traces.errors import TracerecError
-from ...traces.reader import Trace
+from ...traces.sources.trace import Trace
 
 if TYPE_CHECKING:
     from torch.fx import GraphModule

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from ...traces import ops
+from ...traces.records import ops
 from ..windows import Op, Use
 from . import runtime
 from .arguments import layout_of

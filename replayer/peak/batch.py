@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...traces.ops import Tensor
+from ...traces.records.ops import Tensor
 from . import dimensions
 from .dimensions import Dimension, Link
 from .lifetimes import MODEL_STATE, Block, Lifetimes

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
-from ...traces.ops import Tensor
+from ...traces.records.ops import Tensor
 from .lifetimes import Operation
 
 

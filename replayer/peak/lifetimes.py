@@ -4,7 +4,7 @@ import enum
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ...traces import ops
+from ...traces.records import ops
 from ..catalog import Stack
 
 Shape = tuple[int, ...]

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from typing import Any, get_args
 
-from ...traces import definitions, events, ops
-from ...traces.reader import Stream
+from ...traces.format.reader import Stream
+from ...traces.records import definitions, events, ops
 from ..calls import CallStacks
 from ..catalog import Catalog
 from .lifetimes import Block, Category, Lifetimes, Operation, Shape, Stage

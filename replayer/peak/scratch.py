@@ -6,7 +6,7 @@ they can be a third of the peak. These formulas follow the allocator's events in
 
 import math
 
-from ...traces.ops import Tensor
+from ...traces.records.ops import Tensor
 from .lifetimes import Operation
 
 _ITEM_SIZES = {"float32": 4, "bfloat16": 2}  # other types take other kernels

@@ -2,7 +2,7 @@
 
 from typing import Any, Protocol
 
-from ...traces.definitions import Site
+from ...traces.records.definitions import Site
 from ..calls import Call, Failure, Moment
 from ..observer import Observer
 from ..optimizers import Optimizer

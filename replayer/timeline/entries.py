@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, TypeAlias
 
-from ...traces.definitions import Site
+from ...traces.records.definitions import Site
 from .folding import Omitted, Repeat, lines_of
 
 Calls: TypeAlias = "tuple[Entry | Repeat[Entry] | Omitted, ...]"

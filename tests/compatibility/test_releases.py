@@ -7,8 +7,8 @@ import pytest
 import yaml
 from compatibility.surface import TRACES, run, surface
 from harness.commands import ROOT
-from tracerec.traces import codec, frames
-from tracerec.traces.kinds import NUMBERS
+from tracerec.traces.format import codec, frames
+from tracerec.traces.records.kinds import NUMBERS
 
 RELEASES = sorted((Path(__file__).parent / "releases").glob("*.txt"))
 CRASH = TRACES / "v1.zst"

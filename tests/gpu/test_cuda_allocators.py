@@ -1,8 +1,8 @@
 """The allocator is chosen as torch loads, so this takes a process of its own."""
 
 from harness.commands import tracerec, write
-from tracerec.traces.events import DeviceMemory
-from tracerec.traces.reader import Trace
+from tracerec.traces.records.events import DeviceMemory
+from tracerec.traces.sources.trace import Trace
 
 
 def test_a_capture_under_the_drivers_allocator(tmp_path):

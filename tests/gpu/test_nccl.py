@@ -6,8 +6,8 @@ from harness.commands import TORCHRUN, as_json, places, tracerec, write
 from harness.models import adam, batches, fit, mlp, mse, sgd, show
 from harness.ranks import on_ranks, replicate
 from harness.verdicts import finds, is_unchanged
-from tracerec.traces.events import Collective, GroupProgress
-from tracerec.traces.reader import Trace
+from tracerec.traces.records.events import Collective, GroupProgress
+from tracerec.traces.sources.trace import Trace
 
 
 def on_device(count=8):

@@ -13,9 +13,9 @@ from harness.effort import THOROUGH
 from harness.models import adam, clip, loader, mlp, mse
 from harness.ranks import on_ranks, replicate
 from tracerec.cli.main import tracerec
-from tracerec.traces import frames
 from tracerec.traces.errors import TracerecError
-from tracerec.traces.frames import Content
+from tracerec.traces.format import frames
+from tracerec.traces.format.frames import Content
 
 TRIALS = 400 if THOROUGH else 15
 READERS = (
@@ -85,7 +85,8 @@ def forge(content, chance):
 
 
 def is_readable(row):
-    from tracerec.traces import codec, errors
+    from tracerec.traces import errors
+    from tracerec.traces.format import codec
 
     with contextlib.suppress(errors.DamagedFrame):
         return bool(codec.decode(row))

@@ -13,8 +13,8 @@ from harness.commands import PATIENCE, as_json, start, tracerec, wait_until, wri
 from harness.effort import THOROUGH
 from harness.models import batch, clip, mse, trainable
 from tracerec.recorder.resident import is_running
-from tracerec.traces import events
-from tracerec.traces.reader import Trace
+from tracerec.traces.records import events
+from tracerec.traces.sources.trace import Trace
 
 SIGNALS = (signal.SIGKILL, signal.SIGSEGV, signal.SIGABRT, signal.SIGTERM, signal.SIGINT)
 DEATHS = 100 if THOROUGH else 10

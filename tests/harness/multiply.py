@@ -1,8 +1,9 @@
 """Makes a trace of many ranks out of a real recording of two."""
 
-from tracerec.traces import codec, definitions, events
-from tracerec.traces.reader import Trace
-from tracerec.traces.writer import TraceWriter
+from tracerec.traces.format import codec
+from tracerec.traces.format.writer import TraceWriter
+from tracerec.traces.records import definitions, events
+from tracerec.traces.sources.trace import Trace
 
 # The first losses tell whether ranks train on the same data, so each copy gets its own.
 _FIRST_LOSSES = 8

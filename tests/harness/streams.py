@@ -2,9 +2,9 @@
 
 import io
 
-from tracerec.traces import definitions, events
-from tracerec.traces.codec import Encoder
-from tracerec.traces.writer import TraceWriter
+from tracerec.traces.format.codec import Encoder
+from tracerec.traces.format.writer import TraceWriter
+from tracerec.traces.records import definitions, events
 
 
 def trace_bytes(*streams, per_frame=1000, status=0):

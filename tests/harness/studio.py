@@ -14,8 +14,8 @@ from tracerec.analyzers.analysis import analyze
 from tracerec.analyzers.findings import Severity
 from tracerec.recorder.supervisor.collector import Collector
 from tracerec.recorder.supervisor.supervise import Request, job_environment
-from tracerec.traces.definitions import Recording
-from tracerec.traces.reader import Trace
+from tracerec.traces.records.definitions import Recording
+from tracerec.traces.sources.trace import Trace
 
 TESTS = Path(__file__).parent.parent
 

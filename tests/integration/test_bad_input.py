@@ -1,7 +1,7 @@
 import pytest
 from harness.commands import as_json, tracerec
 from harness.streams import trace_bytes
-from tracerec.traces import events
+from tracerec.traces.records import events
 
 TRAINED = trace_bytes([events.Batch(0, 0), events.Return(), events.StepEnd(1), events.Exit()])
 

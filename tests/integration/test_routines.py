@@ -8,7 +8,7 @@ import pytest
 import torch
 from harness.models import adam, batch, clip, deep, fit, loader, mlp, mse, sgd
 from harness.verdicts import finds
-from tracerec.traces import events
+from tracerec.traces.records import events
 
 LEDGER = (events.CallEvent, events.Return, events.Raise, events.StepEnd, events.LoaderEnd)
 EFFECTS = (events.Gradients, events.Scalar, events.Rates, events.GradientSync)

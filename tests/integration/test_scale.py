@@ -16,11 +16,11 @@ from tracerec.analyzers.analysis import analyze
 from tracerec.analyzers.verdicts import Workers
 from tracerec.cli import workers
 from tracerec.recorder.supervisor.output import Output
-from tracerec.traces import events
-from tracerec.traces.codec import Encoder
 from tracerec.traces.errors import TracerecError
-from tracerec.traces.reader import Trace
-from tracerec.traces.writer import TraceWriter
+from tracerec.traces.format.codec import Encoder
+from tracerec.traces.format.writer import TraceWriter
+from tracerec.traces.records import events
+from tracerec.traces.sources.trace import Trace
 
 
 @on_ranks(hangs=True)

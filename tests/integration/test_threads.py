@@ -9,8 +9,8 @@ from harness.models import batches, mse, trainable
 from tracerec.analyzers.locations import Locator
 from tracerec.replayer.observer import Observer
 from tracerec.replayer.run import Run
-from tracerec.traces import events
-from tracerec.traces.reader import Trace
+from tracerec.traces.records import events
+from tracerec.traces.sources.trace import Trace
 
 
 def reduces_on_another_thread():

@@ -8,7 +8,8 @@ from harness import models
 from harness.commands import ROOT, call
 from harness.streams import line, trace_bytes
 from tracerec.replayer import iter_events, state_at
-from tracerec.traces import IncompleteTraceWarning, TracerecError, events, open_trace
+from tracerec.traces import IncompleteTraceWarning, TracerecError, open_trace
+from tracerec.traces.records import events
 
 PAGE = (ROOT / "docs" / "api.md").read_text()
 PACKAGES = ("traces", "replayer", "analyzers")

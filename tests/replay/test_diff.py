@@ -6,7 +6,8 @@ from harness.streams import line, trace_bytes
 from tracerec.analyzers.act import Kind
 from tracerec.analyzers.comparison import compare
 from tracerec.analyzers.locations import Locator
-from tracerec.traces import events, open_trace
+from tracerec.traces import open_trace
+from tracerec.traces.records import events
 
 PROGRAM = """
 import torch

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from tracerec.cli.commands.execute import execute
 from tracerec.replayer.fx.entry import graph_module
 from tracerec.traces.errors import TracerecError
-from tracerec.traces.reader import Trace
+from tracerec.traces.sources.trace import Trace
 
 
 class RowScaled(torch.optim.Optimizer):

@@ -9,8 +9,8 @@ from torch import nn
 from tracerec.replayer.fx.choice import choose
 from tracerec.replayer.fx.entry import re_execute
 from tracerec.replayer.fx.outcome import Verdict
-from tracerec.traces import events
-from tracerec.traces.reader import Trace
+from tracerec.traces.records import events
+from tracerec.traces.sources.trace import Trace
 
 # They read values or reach other ranks, or their kernels' workspaces are of another size on meta.
 NOT_ON_META = ("aten._local_scalar_dense.", "c10d.")

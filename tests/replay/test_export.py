@@ -13,9 +13,9 @@ from harness.streams import line, trace_bytes
 from torch.utils._python_dispatch import TorchDispatchMode
 from tracerec.cli.commands.execute import execute
 from tracerec.replayer.fx.entry import graph_module
-from tracerec.traces import definitions, events, ops
 from tracerec.traces.errors import TracerecError
-from tracerec.traces.reader import Trace
+from tracerec.traces.records import definitions, events, ops
+from tracerec.traces.sources.trace import Trace
 
 PAYLOAD = "x'\"\"\")\nopen('owned','w')#\x1b[2J"
 ON_CUDA = {"dtype": ("torch", "float16"), "device": ("device", "cuda:0"), "pin_memory": True}

@@ -15,7 +15,7 @@ from tracerec.replayer.observer import Observer
 from tracerec.replayer.peak.assessment import Question, assess
 from tracerec.replayer.peak.lifetimes import Category
 from tracerec.replayer.run import Run
-from tracerec.traces.reader import Trace
+from tracerec.traces.sources.trace import Trace
 
 # Every width, length and class count below is this too, so that sizes say nothing.
 SIZE = 32

@@ -9,7 +9,7 @@ from harness.commands import call, tracerec
 from harness.ranks import on_ranks, replicate
 from harness.streams import line, trace_bytes
 from torch import nn
-from tracerec.traces import definitions, events, ops
+from tracerec.traces.records import definitions, events, ops
 
 
 @on_ranks()

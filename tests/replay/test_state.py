@@ -8,7 +8,8 @@ from harness import models
 from harness.streams import line, trace_bytes
 from tracerec.cli.commands.replay import replay
 from tracerec.replayer import state_at
-from tracerec.traces import TracerecError, definitions, events, open_trace
+from tracerec.traces import TracerecError, open_trace
+from tracerec.traces.records import definitions, events
 
 RETURN = events.Return()
 

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from tracerec.cli.commands.replay import replay
 from tracerec.replayer.timeline.entries import Entry
 from tracerec.replayer.timeline.folding import Folder, Omitted, Repeat, lines_of, span_of
-from tracerec.traces import events, frames
+from tracerec.traces.format import frames
+from tracerec.traces.records import events
 
 RETURN = events.Return()
 

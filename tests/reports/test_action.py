@@ -6,7 +6,7 @@ import pytest
 import yaml
 from harness.commands import BIN, ROOT, call
 from harness.streams import line, trace_bytes
-from tracerec.traces import events
+from tracerec.traces.records import events
 
 ACTION = yaml.safe_load((ROOT / "action.yml").read_text())
 STEPS = {step.get("id"): step for step in ACTION["runs"]["steps"]}

@@ -12,9 +12,9 @@ from tracerec.analyzers import baseline
 from tracerec.analyzers.analysis import analyze
 from tracerec.analyzers.fingerprints import fingerprints
 from tracerec.analyzers.suppression import Scope
-from tracerec.traces import comments
+from tracerec.traces import ignore_comments
 from tracerec.traces.errors import TracerecError
-from tracerec.traces.reader import Trace
+from tracerec.traces.sources.trace import Trace
 
 CRASH = ROOT / "tests" / "compatibility" / "traces" / "v1.zst"
 CAUSE = "autograd/step-before-backward"
@@ -195,9 +195,9 @@ for x in (  # noqa  # tracerec: ignore[head]
     f(x)  # tracerec: ignored
     g(x)  # tracerec: ignore[unclosed
 """
-    found = comments.ignore_comments(source.splitlines(keepends=True))
+    found = ignore_comments.ignore_comments(source.splitlines(keepends=True))
     assert found == dict.fromkeys([3, 4, 5], "# tracerec: ignore[head]")
-    assert comments.split(source.splitlines()[1])[1] == ""
+    assert ignore_comments.split(source.splitlines()[1])[1] == ""
 
 
 def test_a_baseline_survives_edits_and_lets_new_faults_through(record, tmp_path):

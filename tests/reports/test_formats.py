@@ -15,7 +15,7 @@ from tracerec.cli.reports import (
     markdown_report,
     sarif_report,
 )
-from tracerec.traces.definitions import Site
+from tracerec.traces.records.definitions import Site
 
 RULE = "optimizer/stale-gradient"
 RENDERERS = [sarif_report, junit_report, github_report, gitlab_report, markdown_report]

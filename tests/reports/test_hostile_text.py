@@ -20,8 +20,8 @@ from tracerec.cli.reports import (
     sarif_report,
 )
 from tracerec.cli.terminal import printable
-from tracerec.traces import events
-from tracerec.traces.definitions import Site
+from tracerec.traces.records import events
+from tracerec.traces.records.definitions import Site
 
 SCRIPT = "a <b></script>\"q' 100%0A,x=1: 学习\x1b[31m\n::error::##[group].py"
 PARAMETER = "</script>\"'%25 вес\x07\r\n::warning::`x`"

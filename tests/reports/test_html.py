@@ -15,8 +15,8 @@ from tracerec.replayer.curves import Curve
 from tracerec.replayer.lanes import Focus
 from tracerec.replayer.overview import Overview
 from tracerec.replayer.skim import Quantity
-from tracerec.traces import definitions, events
-from tracerec.traces.reader import Trace
+from tracerec.traces.records import definitions, events
+from tracerec.traces.sources.trace import Trace
 
 FORWARD, BACKWARD, STEP = 10, 11, 12
 START = 1_700_000_000_000_000

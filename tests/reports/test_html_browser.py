@@ -12,8 +12,8 @@ from playwright.sync_api import expect, sync_playwright
 from tracerec.analyzers.analysis import analyze
 from tracerec.analyzers.findings import Evidence, Finding, Report, Severity
 from tracerec.cli.reports.html.page import render
-from tracerec.traces import definitions, events
-from tracerec.traces.reader import Trace
+from tracerec.traces.records import definitions, events
+from tracerec.traces.sources.trace import Trace
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH")

@@ -8,10 +8,11 @@ import pytest
 import zstandard
 from harness.commands import ROOT, as_json, tracerec
 from harness.streams import trace_bytes
-from tracerec.traces import definitions, events, frames
 from tracerec.traces.errors import TracerecError
-from tracerec.traces.grouping import runs_in
-from tracerec.traces.reader import Trace
+from tracerec.traces.format import frames
+from tracerec.traces.records import definitions, events
+from tracerec.traces.sources.group_runs import runs_in
+from tracerec.traces.sources.trace import Trace
 
 CRASH = (ROOT / "tests" / "compatibility" / "traces" / "v1.zst").read_bytes()
 STEP = [events.Batch(0, 0), events.Return(), events.StepEnd(1), events.Exit()]

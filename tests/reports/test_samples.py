@@ -1,7 +1,7 @@
 import pytest
 from harness.commands import ROOT
 from tracerec.analyzers.analysis import analyze
-from tracerec.traces.reader import Trace
+from tracerec.traces.sources.trace import Trace
 
 SAMPLES = ROOT / "traces" / "samples"
 FAULTS = {

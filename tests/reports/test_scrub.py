@@ -6,9 +6,10 @@ from tracerec.analyzers.rules import scaler_order
 from tracerec.replayer.fx import arguments
 from tracerec.replayer.fx.outcome import Verdict
 from tracerec.replayer.run import Run
-from tracerec.traces import codec, definitions, events, frames, ops
-from tracerec.traces.reader import Trace
-from tracerec.traces.writer import TraceWriter
+from tracerec.traces.format import codec, frames
+from tracerec.traces.format.writer import TraceWriter
+from tracerec.traces.records import definitions, events, ops
+from tracerec.traces.sources.trace import Trace
 
 SAMPLES = sorted((ROOT / "traces" / "samples").glob("*.zst"))
 

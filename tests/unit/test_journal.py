@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tracerec.recorder.journal import Journal, Ring
 from tracerec.recorder.ledger import Ledger
-from tracerec.traces import codec, events
+from tracerec.traces.format import codec
+from tracerec.traces.records import events
 
 
 @given(st.lists(st.binary(min_size=1, max_size=20) | st.none()))

@@ -1,5 +1,5 @@
 from tracerec.recorder.supervisor.limits import Cgroup
-from tracerec.traces.events import MemoryLimit
+from tracerec.traces.records.events import MemoryLimit
 
 
 def cgroup(root, membership, files):

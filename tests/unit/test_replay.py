@@ -5,7 +5,7 @@ from tracerec.replayer.observer import Observer
 from tracerec.replayer.readings import in_order
 from tracerec.replayer.replay import Replay
 from tracerec.replayer.state import State
-from tracerec.traces import events
+from tracerec.traces.records import events
 
 CATALOG = [*line(10), *line(20), *line(30, file="torch/utils/checkpoint.py", installed=True)]
 BACKWARD = events.Backward(10, True, False, False, False, True)

@@ -6,8 +6,8 @@ from tracerec.analyzers import words
 from tracerec.analyzers.analysis import analyze
 from tracerec.cli.reports import json_report, text_report
 from tracerec.recorder.probe_names import PROBES
-from tracerec.traces import definitions, events
-from tracerec.traces.reader import Trace
+from tracerec.traces.records import definitions, events
+from tracerec.traces.sources.trace import Trace
 
 PROBES_ON = [definitions.ProbeOn(name) for name in (*PROBES, "ledger")]
 FORWARD = [events.Forward(5, 0, True, True, 0), events.Return()]

@@ -2,7 +2,7 @@
 
 from harness.commands import ROOT
 from tracerec.analyzers.analysis import analyze
-from tracerec.traces.reader import Trace
+from tracerec.traces.sources.trace import Trace
 
 
 def test_version_1():

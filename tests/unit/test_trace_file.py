@@ -8,10 +8,11 @@ import zstandard
 from harness.streams import line, trace_bytes
 from hypothesis import given
 from hypothesis import strategies as st
-from tracerec.traces import codec, definitions, events, frames
 from tracerec.traces.errors import DamagedFrame, TracerecError
-from tracerec.traces.kinds import NUMBERS, TYPES
-from tracerec.traces.reader import Trace
+from tracerec.traces.format import codec, frames
+from tracerec.traces.records import definitions, events
+from tracerec.traces.records.kinds import NUMBERS, TYPES
+from tracerec.traces.sources.trace import Trace
 
 STEPS = [events.StepEnd(step) for step in range(60)]
 WHOLE = trace_bytes([*line(7), *STEPS], per_frame=10)

@@ -8,7 +8,7 @@ from importlib import resources
 from ....analyzers.findings import Finding, Report
 from ....replayer.lanes import Focus
 from ....replayer.overview import Overview
-from ....traces.reader import Trace
+from ....traces.sources.trace import Trace
 from . import chart_data, sections, timeline_data
 from .text import embedded, escaped
 

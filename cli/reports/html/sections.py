@@ -8,7 +8,7 @@ from ....analyzers import rules, words
 from ....analyzers.findings import Evidence, Finding, Report
 from ....analyzers.words import plural
 from ....replayer.overview import Overview
-from ....traces.definitions import Site
+from ....traces.records.definitions import Site
 from .text import escaped
 
 _WARNINGS_SHOWN = 8

@@ -8,8 +8,8 @@ from ....analyzers.locations import Locator
 from ....replayer.catalog import Catalog
 from ....replayer.lanes import PHASES, Focus, Lane, Phase, Span, Stretch
 from ....replayer.overview import Overview
-from ....traces import definitions, events
-from ....traces.definitions import Site
+from ....traces.records import definitions, events
+from ....traces.records.definitions import Site
 from .text import shown
 
 _LONGEST_TEXT = 160

@@ -5,10 +5,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from . import definitions, inputs
-from .errors import TracerecError
-from .inputs import TraceFile
-from .reader import Trace, refuse_bombs
+from ..errors import TracerecError
+from ..records import definitions
+from . import discover
+from .files import TraceFile
+from .trace import Trace, refuse_bombs
 
 # The hosts of one job agree on these.
 _JOB_VARIABLES = ("WORLD_SIZE", "MASTER_PORT", "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
@@ -28,7 +29,7 @@ class _Part(NamedTuple):
 
 
 def runs_in(paths: Sequence[Path]) -> list[Group]:
-    files = inputs.find(list(dict.fromkeys(paths)))
+    files = discover.find(list(dict.fromkeys(paths)))
     refuse_bombs(files)
     jobs: dict[Hashable, list[_Part]] = defaultdict(list)
     for number, part in enumerate(map(_part, files)):

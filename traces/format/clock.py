@@ -2,9 +2,9 @@
 
 import time
 
+from ..records.events import Clock, Gradients, Rates, Scalar, StepEnd
+from ..records.kinds import NUMBERS, Record
 from .codec import TICK_MICROSECONDS, Encoder
-from .events import Clock, Gradients, Rates, Scalar, StepEnd
-from .kinds import NUMBERS, Record
 
 _TICK_NANOSECONDS = TICK_MICROSECONDS * 1000
 

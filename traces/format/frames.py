@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import zstandard
 
-from .errors import DamagedFrame
+from ..errors import DamagedFrame
 
 MAJOR_VERSION = 1
 MINOR_VERSION = 0

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from typing import BinaryIO
 
+from ..records.events import Gap, StepEnd
 from . import codec, frames
-from .events import Gap, StepEnd
 from .frames import SUPERVISOR_STREAM, Buffer, Content, Frame
 
 _Frames = dict[int, list[Frame]]  # by stream

@@ -3,8 +3,8 @@
 import secrets
 from typing import BinaryIO
 
+from ..errors import DamagedFrame
 from . import frames
-from .errors import DamagedFrame
 from .frames import Buffer, Content, Frame
 
 # Large enough to compress well, small enough that damage costs little.

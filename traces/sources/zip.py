@@ -7,17 +7,9 @@ import zipfile
 import zlib
 from pathlib import Path
 
-from .errors import TracerecError
-from .frames import Buffer
-from .inputs import (
-    FOREIGN_MAGIC,
-    LARGEST_READ,
-    SUFFIX,
-    Archive,
-    TraceFile,
-    contents_of,
-    is_metadata,
-)
+from ..errors import TracerecError
+from ..format.frames import Buffer
+from .files import FOREIGN_MAGIC, LARGEST_READ, SUFFIX, Archive, TraceFile, contents_of, is_metadata
 
 # A trace is compressed already, so a zip shrinks only its headers and repeated definitions.
 _MOST_EXPANSION = 20

@@ -1,40 +1,17 @@
 """Finds the trace files in what a user names: files, folders, and zips as CI servers make them."""
 
-import mmap
 import os
-import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
 
-from .errors import TracerecError
-from .frames import Buffer
+from ..errors import TracerecError
+from ..format.frames import Buffer
+from .files import FOREIGN_MAGIC, SUFFIX, ZIP_MAGIC, TraceFile, contents_of, is_metadata
 
-ZIP_MAGIC = b"PK\x03\x04"
 _EMPTY_ZIP = b"PK\x05\x06"
-SUFFIX = ".zst"
-
-# How every other .zst file begins, such as a dataset's shard or a packed log. No trace does.
-FOREIGN_MAGIC = b"\x28\xb5\x2f\xfd"
-
-# A mapping holds a descriptor open, and a run may have more files than a process has descriptors.
-LARGEST_READ = 1 << 20
 
 # An environment holds the sample traces, which are no part of anyone's run.
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages", "__MACOSX")
-
-
-class TraceFile(NamedTuple):
-    """`path` is for people: that of a zip's member is nowhere on disk. `archive` is its zip."""
-
-    path: Path
-    contents: Buffer
-    archive: "Archive | None" = None
-
-
-class Archive(NamedTuple):
-    path: Path
-    size: int
 
 
 def find(paths: Sequence[Path]) -> list[TraceFile]:
@@ -43,18 +20,6 @@ def find(paths: Sequence[Path]) -> list[TraceFile]:
         for path in paths
         for file in (_in_folder(path) if os.path.isdir(path) else _in_file(path))
     ]
-
-
-def contents_of(file: BinaryIO) -> Buffer:
-    status = os.fstat(file.fileno())
-    if stat.S_ISREG(status.st_mode) and status.st_size > LARGEST_READ:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return file.read() if stat.S_ISREG(status.st_mode) or stat.S_ISFIFO(status.st_mode) else b""
-
-
-def is_metadata(name: str) -> bool:
-    """macOS leaves one such file beside each that it copies or zips."""
-    return name.startswith("._")
 
 
 def _in_file(path: Path) -> list[TraceFile]:
@@ -97,7 +62,7 @@ def _walk(folder: Path) -> Iterator[Path]:
 
 
 def _in_zip(path: Path, contents: Buffer) -> list[TraceFile]:
-    from .archives import traces_in  # most commands never need zipfile
+    from .zip import traces_in  # most commands never need zipfile
 
     return traces_in(path, contents)
 

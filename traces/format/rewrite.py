@@ -3,13 +3,13 @@
 Only what the reader understood is copied: no unknown kind or field, and no byte of a damaged frame.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import BinaryIO
 
+from ..records.events import Clock, Gap
+from ..records.kinds import Record
 from .codec import TICK_MICROSECONDS, Encoder
-from .events import Clock, Gap
-from .kinds import Record
-from .reader import Stream, Trace
+from .reader import Stream
 from .writer import StreamWriter
 
 # As when recording, since times are off from a lost frame to the next clock.
@@ -22,9 +22,18 @@ _LATEST = (1 << 63) - 1
 _DAMAGE = b"\x50\x2a\x4d\x18\x00\x00\x00\x00"
 
 
-def rewrite(trace: Trace, copy: BinaryIO, edit: Callable[[Record], Record]) -> None:
-    is_damage_hidden = bool(trace.losses)
-    for stream in trace.streams:
+def rewrite(
+    streams: Iterable[Stream],
+    copy: BinaryIO,
+    edit: Callable[[Record], Record],
+    is_damaged: bool = False,
+) -> None:
+    """Write the streams to `copy`, passing each record through `edit`.
+
+    `is_damaged` says that the original had damage between its frames, which the copy must show too.
+    """
+    is_damage_hidden = is_damaged
+    for stream in streams:
         writer = StreamWriter(copy, stream.recording, stream.number)
         has_gaps = _copy(stream, writer, edit)
         if stream.closed:

@@ -9,9 +9,9 @@ from typing import Any
 
 import msgpack
 
-from . import definitions, events, ops  # noqa: F401  (importing them registers their kinds)
-from .errors import DamagedFrame
-from .kinds import NUMBERS, TYPES, Record
+from ..errors import DamagedFrame
+from ..records import definitions, events, ops  # noqa: F401  (importing them registers their kinds)
+from ..records.kinds import NUMBERS, TYPES, Record
 
 # Finer times would be noise, and noise does not compress.
 TICK_MICROSECONDS = 10

@@ -1,0 +1,1 @@
+"""How a trace is stored: frames, the row codec, and the reader and writer of a stream."""

@@ -1,0 +1,1 @@
+"""What a trace can say: the types of its definitions and events, and their numbers."""
