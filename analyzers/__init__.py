@@ -8,6 +8,8 @@ __all__ = ["Evidence", "Finding", "Report", "Severity", "analyze"]
 
 if TYPE_CHECKING:
     from .analysis import analyze
-    from .findings import Evidence, Finding, Report, Severity
+    from .engine.findings import Evidence, Finding, Report, Severity
 else:
-    __getattr__ = lazily(__name__, dict.fromkeys(__all__, ".findings") | {"analyze": ".analysis"})
+    __getattr__ = lazily(
+        __name__, dict.fromkeys(__all__, ".engine.findings") | {"analyze": ".analysis"}
+    )

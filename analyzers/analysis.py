@@ -4,17 +4,18 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from ..replayer.run import Process, Run
+from ..replayer.engine.run import Process, Run
+from ..replayer.locations import UNKNOWN, Locator
 from ..traces.errors import TracerecError
 from ..traces.sources.trace import Trace
 from ..traces.summary import why_empty
-from . import rules, subjects
-from .findings import Evidence, Finding, Report, Severity
-from .locations import UNKNOWN, Locator
-from .rule import Clue, Diagnosis, RunRule
-from .rules.crashed import Crash, Crashed
-from .suppression import Scope, narrow
-from .verdicts import Verdict, Workers, verdicts
+from . import rules
+from .engine import subjects
+from .engine.findings import Evidence, Finding, Report, Severity
+from .engine.processes import Verdict, Workers, verdicts
+from .engine.rule import Clue, Diagnosis, RunRule
+from .filters.suppression import Scope, narrow
+from .rules.run.crashed import Crash, Crashed
 
 # Of the ranks that failed because another did, so many are shown.
 _CONSEQUENCES_SHOWN = 3

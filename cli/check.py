@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..analyzers import analysis, baseline
-from ..analyzers.findings import Report
-from ..analyzers.words import plural
+from ..analyzers import analysis
+from ..analyzers.engine.findings import Report
+from ..analyzers.filters import baseline
+from ..replayer.formatting import plural
 from ..traces.errors import TracerecError
 from ..traces.sources.group_runs import Group, runs_in
 from ..traces.sources.trace import Trace

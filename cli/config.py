@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..analyzers import checkout, rule_names
-from ..analyzers.findings import Severity
-from ..analyzers.suppression import Scope
+from ..analyzers.engine.findings import Severity
+from ..analyzers.filters import current_source, rule_names
+from ..analyzers.filters.suppression import Scope
 from ..traces.errors import TracerecError
 from . import quantities, terminal
 
@@ -85,7 +85,7 @@ def load(path: Path | None = None) -> Config:
                 f"{path} has no [tool.{_TOOL}] table; add one, or name another file"
             )
         return _parse(path, table)
-    for folder in checkout.folders_up(Path.cwd()):
+    for folder in current_source.folders_up(Path.cwd()):
         path = Path(os.path.relpath(folder / "pyproject.toml"))
         # One that cannot concern us is not ours to find fault with.
         is_ours = os.path.isfile(path) and b"trac" in (data := _bytes(path)).lower()

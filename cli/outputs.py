@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..analyzers.findings import Report
+from ..analyzers.engine.findings import Report
 from ..traces.errors import TracerecError
 from ..traces.sources.trace import Trace, is_trace
 from . import terminal

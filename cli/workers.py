@@ -6,7 +6,7 @@ import signal
 from collections.abc import Iterator
 from concurrent.futures import BrokenExecutor
 
-from ..analyzers.verdicts import Workers
+from ..analyzers.engine.processes import Workers
 from ..traces.errors import TracerecError
 from ..traces.sources.trace import Trace
 

@@ -23,8 +23,8 @@ __all__ = [
 
 if TYPE_CHECKING:
     from .api import Event, iter_events, state_at
-    from .fx.public import graph_module
-    from .snapshot import (
+    from .reexecute.api import graph_module
+    from .snapshot.types import (
         CollectiveCall,
         GradientSource,
         GroupState,
@@ -39,7 +39,7 @@ if TYPE_CHECKING:
 else:
     __getattr__ = lazily(
         __name__,
-        dict.fromkeys(__all__, ".snapshot")
+        dict.fromkeys(__all__, ".snapshot.types")
         | dict.fromkeys(("Event", "iter_events", "state_at"), ".api")
-        | {"graph_module": ".fx.public"},
+        | {"graph_module": ".reexecute.api"},
     )

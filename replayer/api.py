@@ -9,12 +9,12 @@ from ..traces.api import IncompleteTraceWarning
 from ..traces.records import events
 from ..traces.records.definitions import Site
 from ..traces.sources.trace import Trace
-from . import readings
-from .catalog import Catalog
-from .observer import Observer
-from .playback import Trainer, Trainers
-from .seeking import seek
-from .snapshot import Snapshot
+from .engine import reorder_async
+from .engine.observer import Observer
+from .engine.ranks import Trainer, Trainers
+from .snapshot.seek import seek
+from .snapshot.types import Snapshot
+from .state.definitions import Catalog
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def state_at(trace: Trace, step: int | None = None, *, rank: int | None = None) 
 def _events(trainer: Trainer) -> Iterator[Event]:
     catalog, step = Catalog(trainer.stream.definitions()), 0
     record: Any
-    for time, record in readings.in_order(trainer.stream.events()):
+    for time, record in reorder_async.in_order(trainer.stream.events()):
         fields = record._asdict()
         stack = catalog.stack(fields.pop("stack", 0))
         yield Event(trainer.rank, step, time / 1e6, type(record).__name__, fields, stack)

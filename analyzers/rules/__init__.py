@@ -3,12 +3,12 @@
 import importlib
 import pkgutil
 
-from ..rule import Documented, Rule, RunRule
+from ..engine.rule import Documented, Rule, RunRule
 
 
 def _discover() -> list[type[Documented]]:
     modules = [
-        importlib.import_module(f"{__name__}.{m.name}") for m in pkgutil.iter_modules(__path__)
+        importlib.import_module(m.name) for m in pkgutil.walk_packages(__path__, f"{__name__}.")
     ]
     found = [
         value

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
-from ...analyzers.comparison import compare
-from ...analyzers.locations import Locator
+from ...analyzers.diff.compare import compare
+from ...replayer.locations import Locator
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
 from .. import options, terminal

@@ -4,8 +4,8 @@ import importlib
 import os
 from pathlib import Path
 
-from ...replayer.fx.choice import choose
-from ...replayer.fx.outcome import Verdict
+from ...replayer.reexecute.outcome import Verdict
+from ...replayer.reexecute.select_window import choose
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
 from .. import terminal
@@ -27,11 +27,11 @@ def execute(
     excerpt = choose(Trace(traces), rank, step)
     terminal.warn_of(excerpt.losses)
     _require_torch("--execute" if run else "--export")
-    from ...replayer.fx import entry, script
+    from ...replayer.reexecute import interpreter, script
 
     if export is not None:
         _refuse_to_overwrite(export, script.FIRST_LINE)
-    module, outcome = entry.re_execute(excerpt)
+    module, outcome = interpreter.re_execute(excerpt)
     is_decided = outcome.verdict is not Verdict.NOT_REPRODUCED
     fails = outcome.verdict is Verdict.REPRODUCED
     written = export if is_decided else None

@@ -4,7 +4,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from ...analyzers import rules
-from ...analyzers.rule import Documented
+from ...analyzers.engine.rule import Documented
 from ...traces.errors import TracerecError
 from .. import terminal
 from ..reports import rule_pages

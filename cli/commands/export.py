@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
-from ...analyzers.locations import Locator
-from ...replayer.selection import select
+from ...replayer.engine.selection import select
+from ...replayer.locations import Locator
 from ...traces.sources.trace import Trace
 from .. import destination, options, quantities, terminal
 from ..reports import jsonl_export, perfetto_export

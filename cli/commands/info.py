@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
-from ...replayer.observer import Observer
-from ...replayer.run import Run
+from ...replayer.engine.observer import Observer
+from ...replayer.engine.run import Run
 from ...traces.sources.trace import Trace
 from .. import options, terminal
 from ..reports import info_report

@@ -2,11 +2,11 @@ from pathlib import Path
 
 import click
 
-from ...analyzers.locations import Locator
-from ...replayer.observer import Observer
-from ...replayer.peak.assessment import Question, assess
-from ...replayer.peak.profile import LARGEST_BATCH
-from ...replayer.run import Run
+from ...replayer.engine.observer import Observer
+from ...replayer.engine.run import Run
+from ...replayer.locations import Locator
+from ...replayer.peak_memory.estimate import Question, assess
+from ...replayer.peak_memory.profile import LARGEST_BATCH
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
 from .. import options, quantities, terminal

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import click
 
-from ...analyzers.inspection import inspect
-from ...analyzers.locations import Locator
+from ...replayer.locations import Locator
+from ...replayer.timeline.view import inspect
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
 from .. import options, terminal

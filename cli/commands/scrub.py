@@ -3,7 +3,7 @@ from pathlib import Path
 
 import click
 
-from ...analyzers import scrubbing
+from ...analyzers.scrub import records
 from ...traces.sources.trace import Trace
 from .. import destination, options, terminal
 
@@ -31,7 +31,7 @@ def scrub(traces: tuple[Path, ...], output: Path) -> None:
     """
     trace = Trace(traces)
     with destination.writing(output, [*traces, *trace.files]) as copy:
-        scrubbing.scrub(trace, copy, _own_names())
+        records.scrub(trace, copy, _own_names())
     if trace.losses or any(stream.losses for stream in trace.streams):
         terminal.tell("warning: the trace is incomplete, and so is the copy")
     terminal.tell(

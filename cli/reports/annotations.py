@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...analyzers import words
-from ...analyzers.findings import Finding, Report
-from ...analyzers.fingerprints import fingerprints
+from ...analyzers.engine.findings import Finding, Report
+from ...analyzers.filters.fingerprints import fingerprints
+from ...replayer import formatting
 from ...traces.records.definitions import Site
 from ..terminal import printable
 from .checkout import Checkout
@@ -86,16 +86,16 @@ def incompleteness(report: Report) -> str:
 def tally(reports: Sequence[Report]) -> str:
     """The verdict in a line, which holds no text from a trace."""
     counts = Counter(finding.severity for report in reports for finding in report.findings)
-    found = ", ".join(words.plural(counts[level], level.label) for level in sorted(counts))
+    found = ", ".join(formatting.plural(counts[level], level.label) for level in sorted(counts))
     verdict = found or "No findings"
     incomplete = sum(not report.complete for report in reports)
     if len(reports) == 1:
         return _tally_of_one(reports[0], verdict)
-    line = f"{verdict} in {words.plural(len(reports), 'run')}."
+    line = f"{verdict} in {formatting.plural(len(reports), 'run')}."
     if incomplete:
-        line = f"{words.plural(incomplete, 'trace is', 'traces are')} incomplete. {line}"
+        line = f"{formatting.plural(incomplete, 'trace is', 'traces are')} incomplete. {line}"
     if suppressed := sum(len(report.suppressed) for report in reports):
-        line += f" {words.plural(suppressed, 'finding')} suppressed."
+        line += f" {formatting.plural(suppressed, 'finding')} suppressed."
     return line
 
 
@@ -109,11 +109,13 @@ def trace_path(report: Report) -> str:
 
 
 def _tally_of_one(report: Report, verdict: str) -> str:
-    extent = f"{words.plural(report.steps, 'step')} on {words.plural(report.ranks, 'rank')}"
+    extent = (
+        f"{formatting.plural(report.steps, 'step')} on {formatting.plural(report.ranks, 'rank')}"
+    )
     line = f"{verdict} in {extent}."
     if not report.complete:
         line = f"The trace is incomplete. {verdict} in the intact part: {extent}."
-    line += f" {words.plural(len(report.passed), 'rule')} passed"
+    line += f" {formatting.plural(len(report.passed), 'rule')} passed"
     if report.not_checked:
         line += f", {len(report.not_checked)} not checked"
     return f"{line}. {report.suppression}".rstrip()
@@ -151,7 +153,7 @@ def _when(finding: Finding, report: Report) -> str:
     when = f"step {finding.step}"
     if finding.count > 1:
         when = f"{finding.count:,} times from {when}"
-    return f"{when}, {words.ranks(finding.ranks)}" if report.ranks > 1 else when
+    return f"{when}, {formatting.ranks(finding.ranks)}" if report.ranks > 1 else when
 
 
 def _listed(items: Sequence[str], most: int, separator: str) -> str:

@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from ...analyzers import words
-from ...analyzers.comparison import Comparison, Difference, Side
+from ...analyzers.diff.compare import Comparison, Difference, Side
+from ...replayer import formatting
 from ..terminal import printable
 from .replay_json import location
 
@@ -30,7 +30,10 @@ def as_text(comparison: Comparison) -> str:
         lines = list(_parting(comparison.difference, comparison.ranks))
     else:
         verdict = "No difference in the intact part" if comparison.losses else "The runs match"
-        extent = words.plural(comparison.steps, "step"), words.plural(comparison.ranks, "rank")
+        extent = (
+            formatting.plural(comparison.steps, "step"),
+            formatting.plural(comparison.ranks, "rank"),
+        )
         lines = [f"{verdict}: {extent[0]} on {extent[1]}."]
     if comparison.settings:
         lines += ["", "versions and settings that differ (good -> bad):"]
@@ -43,7 +46,7 @@ def as_text(comparison: Comparison) -> str:
 
 
 def _parting(difference: Difference, ranks: int) -> Iterator[str]:
-    where = f", {words.ranks(difference.ranks)}" if ranks > 1 and difference.ranks else ""
+    where = f", {formatting.ranks(difference.ranks)}" if ranks > 1 and difference.ranks else ""
     yield f"step {difference.step}{where}: {difference.message}"
     sides = {"both": difference.after, "good": difference.good, "bad": difference.bad}
     for label, side in sides.items():

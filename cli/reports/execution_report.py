@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...analyzers.locations import Locator
-from ...replayer.calls import Moment
-from ...replayer.fx.choice import Action, Excerpt, moment_of
-from ...replayer.fx.outcome import Outcome, Verdict
-from ...replayer.windows import Op
+from ...replayer.locations import Locator
+from ...replayer.reexecute.outcome import Outcome, Verdict
+from ...replayer.reexecute.select_window import Action, Excerpt, moment_of
+from ...replayer.state.calls import Moment
+from ...replayer.state.op_window import Op
 from ..terminal import printable
 
 SCHEMA_VERSION = 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...analyzers.findings import Report, Severity
+from ...analyzers.engine.findings import Report, Severity
 from ..terminal import printable
 from .annotations import INCOMPLETE, Annotation, annotate, incompleteness, tally
 from .checkout import Checkout

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ...analyzers.findings import Report, Severity
+from ...analyzers.engine.findings import Report, Severity
 from .annotations import (
     INCOMPLETE,
     Annotation,

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from datetime import datetime, timezone
 from typing import Any
 
-from ...analyzers import words
-from ...replayer.run import Process, Recording, Run
+from ...replayer import formatting
+from ...replayer.engine.run import Process, Recording, Run
 from ...traces.signals import signal_name
 from ...traces.summary import why_empty
 from ..terminal import printable
@@ -110,16 +110,16 @@ def _recording_rows(recording: Recording) -> Iterator[tuple[str, str]]:
 def _extent(run: Run) -> str:
     if not run.ranks:
         return f"nothing: {why_empty(run.recordings[0].end)}"
-    return f"{words.plural(run.steps, 'step')} on {words.plural(len(run.ranks), 'rank')}"
+    return f"{formatting.plural(run.steps, 'step')} on {formatting.plural(len(run.ranks), 'rank')}"
 
 
 def _fate(process: Process) -> str:
     parts = [process.ending.describe()]
     if process.rank is not None:
-        parts[0] += f" after {words.plural(process.steps, 'step')}"
-        parts.append(words.plural(process.windows, "op window"))
+        parts[0] += f" after {formatting.plural(process.steps, 'step')}"
+        parts.append(formatting.plural(process.windows, "op window"))
     if process.ending.peak_resident:
-        parts.append(f"{words.size(process.ending.peak_resident)} resident at most")
+        parts.append(f"{formatting.size(process.ending.peak_resident)} resident at most")
     for device, memory in process.memory.devices.items():
-        parts.append(f"{words.size(memory.peak)} allocated at most on cuda:{device}")
+        parts.append(f"{formatting.size(memory.peak)} allocated at most on cuda:{device}")
     return ", ".join(parts)

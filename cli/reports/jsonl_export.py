@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ...analyzers.locations import Locator
-from ...replayer import readings
-from ...replayer.catalog import Catalog
-from ...replayer.selection import Selection
+from ...replayer.engine import reorder_async
+from ...replayer.engine.selection import Selection
+from ...replayer.locations import Locator
+from ...replayer.state.definitions import Catalog
 from ...traces.format.frames import SUPERVISOR_STREAM
 from ...traces.format.reader import Stream
 from ...traces.records import events
@@ -51,7 +51,7 @@ def _events(
     catalog, origin = Catalog(stream.definitions()), _origin(stream, rank)
     locations: dict[int, dict[str, object] | None] = {0: None}
     step = thread = 0
-    for time, event in readings.in_order(stream.events()):
+    for time, event in reorder_async.in_order(stream.events()):
         if isinstance(event, events.Thread):
             thread = event.id
         if selection.covers(step):

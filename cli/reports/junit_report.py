@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from ...analyzers.findings import Report, Severity
+from ...analyzers.engine.findings import Report, Severity
 from ..terminal import printable
 from .annotations import INCOMPLETE, Annotation, annotate, incompleteness
 from .checkout import Checkout

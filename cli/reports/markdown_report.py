@@ -4,8 +4,8 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from ...analyzers.findings import Report
-from ...analyzers.words import plural
+from ...analyzers.engine.findings import Report
+from ...replayer.formatting import plural
 from ..terminal import printable
 from .annotations import Annotation, annotate, incompleteness, tally
 from .checkout import Checkout

@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from ...analyzers import words
-from ...analyzers.locations import UNKNOWN, Locator
-from ...replayer.catalog import Stack
-from ...replayer.memory import CUDA, HOST
-from ...replayer.peak.assessment import Assessment
-from ...replayer.peak.lifetimes import Block
-from ...replayer.peak.profile import LARGEST_BATCH
-from ...replayer.run import Run
+from ...replayer import formatting
+from ...replayer.engine.run import Run
+from ...replayer.locations import UNKNOWN, Locator
+from ...replayer.peak_memory.estimate import Assessment
+from ...replayer.peak_memory.lifetimes import Block
+from ...replayer.peak_memory.profile import LARGEST_BATCH
+from ...replayer.state.definitions import Stack
+from ...replayer.state.memory import CUDA, HOST
 from ..terminal import printable
 
 SCHEMA_VERSION = 1
@@ -94,26 +94,26 @@ class MemoryReport:
         found, question, scaling = self._found, self._question, self._profile.scaling
         bound = "at least " if found.blind_spots else ""
         where = f"of live tensors on {self._profile.device}, {found.process.name}"
-        yield f"peak: {bound}{words.size(self._profile.recorded_peak)} {where}"
+        yield f"peak: {bound}{formatting.size(self._profile.recorded_peak)} {where}"
         if scaling is not None:
             shape, position = list(scaling.source.tensor.shape), scaling.source.position
             along = f"along dimension {position} of the input {shape}"
             yield f"  batch size {scaling.batch_size:,}, {along}"
         if question.batch_size is not None:
-            size = words.size(self._peak.size)
+            size = formatting.size(self._peak.size)
             yield f"predicted peak at batch size {question.batch_size:,}: {bound}{size}"
         if (op := self._peak.operation) is not None:
             file, line, _ = self._line(op.stack)
             stage = self._peak.stage
             yield f"  in step {stage.step} ({stage.phase}), after {op.name} at {file}:{line}"
         if question.capacity is not None:
-            yield f"largest batch that fits in {words.size(question.capacity)}: {self._largest()}"
+            yield f"largest batch that fits in {formatting.size(question.capacity)}: {self._largest()}"
         yield from (f"lower bound: {reason}" for reason in found.blind_spots)
 
     def _largest(self) -> str:
         largest = self._found.largest_batch
         if not largest:
-            return f"none; one sample needs {words.size(self._profile.peak(1).size)}"
+            return f"none; one sample needs {formatting.size(self._profile.peak(1).size)}"
         if largest == LARGEST_BATCH:
             return f"more than {largest:,}"
         return f"at most {largest:,}" if self._found.blind_spots else f"{largest:,}"
@@ -126,13 +126,13 @@ class MemoryReport:
             steps, sizes = list(series.points), list(series.points.values())
             yield (
                 f"  {_SAMPLED[device]} between steps, {_steps(steps[0], steps[-1])}: "
-                f"{words.size(sizes[0])} at first, {words.size(sizes[-1])} at last; "
-                f"{words.size(max(memory.peaks[device], *sizes))} at most"
+                f"{formatting.size(sizes[0])} at first, {formatting.size(sizes[-1])} at last; "
+                f"{formatting.size(max(memory.peaks[device], *sizes))} at most"
             )
             yield f"    {_sparkline(_thinned(sizes))}"
         if operations:
             steps_shown = _steps(operations[0].step, operations[-1].step)
-            yield f"  live tensors op by op, {steps_shown}: up to {words.size(self._peak.size)}"
+            yield f"  live tensors op by op, {steps_shown}: up to {formatting.size(self._peak.size)}"
             yield f"    {_sparkline(self._window_curve())}"
 
     def _table(self, title: str, rows: list[tuple[str, int]]) -> list[str]:
@@ -140,7 +140,9 @@ class MemoryReport:
             rest = sum(size for _, size in rows[_ROWS:])
             rows = [*rows[:_ROWS], (f"{len(rows) - _ROWS:,} more", rest)]
         total = self._peak.size
-        lines = [f"  {words.size(size):>10}  {size / total:4.0%}  {name}" for name, size in rows]
+        lines = [
+            f"  {formatting.size(size):>10}  {size / total:4.0%}  {name}" for name, size in rows
+        ]
         return [title, *lines] if lines else []
 
     def _by(self, key: Callable[[Block], _Key]) -> list[tuple[_Key, int]]:

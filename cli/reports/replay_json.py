@@ -5,11 +5,11 @@ import json
 import math
 from typing import Any
 
-from ...analyzers.inspection import Course, Inspection
-from ...analyzers.locations import Locator
-from ...replayer.snapshot import Place
+from ...replayer.locations import Locator
+from ...replayer.snapshot.types import Place
 from ...replayer.timeline.entries import Calls
 from ...replayer.timeline.folding import Omitted, Repeat, span_of
+from ...replayer.timeline.view import Course, Inspection
 from ...traces.records.definitions import Site
 from .step_stretches import Stretch, stretches
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from ...analyzers import words
-from ...analyzers.inspection import Course, Inspection
+from ...replayer import formatting
 from ...replayer.timeline.entries import Calls, Entry
 from ...replayer.timeline.folding import Omitted, Repeat, span_of
+from ...replayer.timeline.view import Course, Inspection
 from ...traces.records.definitions import Site
 from ..terminal import printable
 from . import state_text
@@ -33,7 +33,7 @@ def render(inspection: Inspection) -> str:
     courses = inspection.courses
     blocks = ["\n".join(_aligned(list(_course(course)))) for course in courses[:_COURSES_SHOWN]]
     if others := [rank for course in courses[_COURSES_SHOWN:] for rank in course.ranks]:
-        blocks.append(f"Not shown: {words.ranks(others)}. Choose one with --rank.")
+        blocks.append(f"Not shown: {formatting.ranks(others)}. Choose one with --rank.")
     if inspection.snapshot is not None:
         blocks.append(
             state_text.render(inspection.snapshot, inspection.locator, inspection.narrowed)
@@ -44,9 +44,9 @@ def render(inspection: Inspection) -> str:
 def _course(course: Course) -> Iterator[_Row]:
     timeline = course.timeline
     end = timeline.first + span_of(timeline.steps)
-    title = words.ranks(course.ranks)
+    title = formatting.ranks(course.ranks)
     if course.ending is not None:
-        title += f": {course.ending} after {words.plural(end, 'step')}"
+        title += f": {course.ending} after {formatting.plural(end, 'step')}"
     yield _Row(0, title)
     yield from _steps(stretches(timeline), 0)
     if timeline.rest:
@@ -74,7 +74,7 @@ def _steps(found: Iterable[Stretch], depth: int) -> Iterator[_Row]:
 def _calls(calls: Calls, depth: int) -> Iterator[_Row]:
     for piece in calls:
         if isinstance(piece, Omitted):
-            yield _Row(depth, f"({words.plural(piece.span, 'call')} left out)")
+            yield _Row(depth, f"({formatting.plural(piece.span, 'call')} left out)")
         elif not isinstance(piece, Repeat):
             yield from _entry(piece, depth, "")
         elif len(piece.body) == 1 and isinstance(only := piece.body[0], Entry):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...analyzers.rule import Documented
+from ...analyzers.engine.rule import Documented
 
 
 def page(rule: type[Documented]) -> str:

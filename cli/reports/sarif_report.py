@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from ...analyzers import rules
-from ...analyzers.findings import Report
+from ...analyzers.engine.findings import Report
 from ...traces.records.definitions import Site
 from ..terminal import printable
 from .annotations import (

@@ -3,10 +3,17 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...analyzers import call_words, words
-from ...analyzers.locations import Locator
-from ...analyzers.words import plural
-from ...replayer.snapshot import CollectiveCall, GradientSource, ParameterState, Place, Snapshot
+from ...replayer import formatting
+from ...replayer.formatting import plural
+from ...replayer.locations import Locator
+from ...replayer.snapshot.types import (
+    CollectiveCall,
+    GradientSource,
+    ParameterState,
+    Place,
+    Snapshot,
+)
+from ...replayer.timeline import labels
 from ..terminal import printable
 
 _NAMES_LISTED = 3
@@ -62,7 +69,7 @@ class _Page:
         yield from self._collectives()
         for memory in snapshot.memory:
             kind = "resident" if memory.device == "cpu" else "allocated"
-            sizes = f"{words.size(memory.used)} {kind}, {words.size(memory.peak)} at most"
+            sizes = f"{formatting.size(memory.used)} {kind}, {formatting.size(memory.peak)} at most"
             yield "memory", f"{memory.device}: {sizes} (sampled in step {memory.sampled_at_step})"
 
     def parameter(self, parameter: ParameterState) -> _Rows:
@@ -75,7 +82,7 @@ class _Page:
         if not parameter.optimizers:
             yield "optimizer", "none holds it"
         if parameter.learning_rate is not None:
-            yield "lr", call_words.rates([parameter.learning_rate])
+            yield "lr", labels.rates([parameter.learning_rate])
         passes = plural(parameter.backward_passes, "backward pass", "backward passes")
         last = f", the last at {self._when(parameter.last_update)}" if parameter.last_update else ""
         yield "so far", f"{passes} and {plural(parameter.updates, 'update')}{last}"
@@ -121,7 +128,7 @@ class _Page:
         optimizer = self._snapshot.optimizers[number]
         parts = [plural(optimizer.parameters, "parameter"), plural(optimizer.updates, "update")]
         if optimizer.learning_rates:
-            parts.append(f"lr {call_words.rates(optimizer.learning_rates)}")
+            parts.append(f"lr {labels.rates(optimizer.learning_rates)}")
         if optimizer.scheduler is not None:
             parts.append(f"{plural(optimizer.scheduler_steps, 'step')} of {optimizer.scheduler}")
         built = f" ({self._line(optimizer.built_at)})" if optimizer.built_at else ""
@@ -130,7 +137,7 @@ class _Page:
     def _collectives(self) -> _Rows:
         for group in self._snapshot.groups:
             last = f", the last {self._collective(group.last)}" if group.last else ""
-            name = f"group {group.name} ({words.ranks(group.ranks)})"
+            name = f"group {group.name} ({formatting.ranks(group.ranks)})"
             yield "collectives", f"{name}: {group.issued:,} issued{last}"
             for call in group.pending:
                 yield "collectives", f"  pending: {self._collective(call)}"
@@ -138,8 +145,8 @@ class _Page:
                 yield "collectives", "  none is known to be pending"
 
     def _collective(self, call: CollectiveCall) -> str:
-        name = words.collective(call.operation)
-        return f"{name}({call_words.shapes(call.shapes)}) at {self._when(call.at)}"
+        name = formatting.collective(call.operation)
+        return f"{name}({labels.shapes(call.shapes)}) at {self._when(call.at)}"
 
     def _line(self, place: Place) -> str:
         site = self._locator.line(place.stack)

@@ -7,9 +7,9 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
-from ...analyzers import words
-from ...analyzers.findings import Evidence, Finding, Report, Severity
-from ...analyzers.words import plural
+from ...analyzers.engine.findings import Evidence, Finding, Report, Severity
+from ...replayer import formatting
+from ...replayer.formatting import plural
 from ...traces.records.definitions import Site
 from ..terminal import printable
 
@@ -100,7 +100,7 @@ def _when(finding: Finding, ranks: int) -> str:
     when = f"step {finding.step}"
     if finding.count > 1:
         when = f"{finding.count:,} times from {when}"
-    return f"{when}, {words.ranks(finding.ranks)}" if ranks > 1 else when
+    return f"{when}, {formatting.ranks(finding.ranks)}" if ranks > 1 else when
 
 
 def _place(site: Site) -> str:

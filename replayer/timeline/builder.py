@@ -3,10 +3,10 @@
 from typing import Any, Protocol
 
 from ...traces.records.definitions import Site
-from ..calls import Call, Failure, Moment
-from ..observer import Observer
-from ..optimizers import Optimizer
-from ..state import ModeChange, State
+from ..engine.observer import Observer
+from ..state.calls import Call, Failure, Moment
+from ..state.optimizers import Optimizer
+from ..state.training_state import ModeChange, State
 from .entries import Entry, Step, Timeline
 from .folding import Folder
 

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from tracerec.analyzers.analysis import analyze
-from tracerec.analyzers.findings import Severity
+from tracerec.analyzers.engine.findings import Severity
 from tracerec.recorder.supervisor.collector import Collector
 from tracerec.recorder.supervisor.supervise import Request, job_environment
 from tracerec.traces.records.definitions import Recording

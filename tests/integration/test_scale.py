@@ -13,7 +13,7 @@ from harness.models import batches, mlp, mse, sgd
 from harness.multiply import multiply
 from harness.ranks import on_ranks, replicate
 from tracerec.analyzers.analysis import analyze
-from tracerec.analyzers.verdicts import Workers
+from tracerec.analyzers.engine.processes import Workers
 from tracerec.cli import workers
 from tracerec.recorder.supervisor.output import Output
 from tracerec.traces.errors import TracerecError

@@ -6,9 +6,9 @@ import threading
 
 import torch.distributed as dist
 from harness.models import batches, mse, trainable
-from tracerec.analyzers.locations import Locator
-from tracerec.replayer.observer import Observer
-from tracerec.replayer.run import Run
+from tracerec.replayer.engine.observer import Observer
+from tracerec.replayer.engine.run import Run
+from tracerec.replayer.locations import Locator
 from tracerec.traces.records import events
 from tracerec.traces.sources.trace import Trace
 

@@ -3,9 +3,9 @@ import json
 import pytest
 from harness.commands import tracerec, write
 from harness.streams import line, trace_bytes
-from tracerec.analyzers.act import Kind
-from tracerec.analyzers.comparison import compare
-from tracerec.analyzers.locations import Locator
+from tracerec.analyzers.diff.compare import compare
+from tracerec.analyzers.diff.compared_call import Kind
+from tracerec.replayer.locations import Locator
 from tracerec.traces import open_trace
 from tracerec.traces.records import events
 

@@ -12,7 +12,7 @@ from harness.ranks import on_ranks, replicate
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from tracerec.cli.commands.execute import execute
-from tracerec.replayer.fx.entry import graph_module
+from tracerec.replayer.reexecute.interpreter import graph_module
 from tracerec.traces.errors import TracerecError
 from tracerec.traces.sources.trace import Trace
 

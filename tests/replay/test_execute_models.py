@@ -6,9 +6,9 @@ from harness.models import adam, batches, fit, mlp
 from harness.ranks import on_ranks, replicate
 from harness.studio import Studio
 from torch import nn
-from tracerec.replayer.fx.choice import choose
-from tracerec.replayer.fx.entry import re_execute
-from tracerec.replayer.fx.outcome import Verdict
+from tracerec.replayer.reexecute.interpreter import re_execute
+from tracerec.replayer.reexecute.outcome import Verdict
+from tracerec.replayer.reexecute.select_window import choose
 from tracerec.traces.records import events
 from tracerec.traces.sources.trace import Trace
 

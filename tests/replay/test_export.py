@@ -12,7 +12,7 @@ from harness.commands import call
 from harness.streams import line, trace_bytes
 from torch.utils._python_dispatch import TorchDispatchMode
 from tracerec.cli.commands.execute import execute
-from tracerec.replayer.fx.entry import graph_module
+from tracerec.replayer.reexecute.interpreter import graph_module
 from tracerec.traces.errors import TracerecError
 from tracerec.traces.records import definitions, events, ops
 from tracerec.traces.sources.trace import Trace

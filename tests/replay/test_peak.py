@@ -11,10 +11,10 @@ from harness.studio import Studio
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
-from tracerec.replayer.observer import Observer
-from tracerec.replayer.peak.assessment import Question, assess
-from tracerec.replayer.peak.lifetimes import Category
-from tracerec.replayer.run import Run
+from tracerec.replayer.engine.observer import Observer
+from tracerec.replayer.engine.run import Run
+from tracerec.replayer.peak_memory.estimate import Question, assess
+from tracerec.replayer.peak_memory.lifetimes import Category
 from tracerec.traces.sources.trace import Trace
 
 # Every width, length and class count below is this too, so that sizes say nothing.

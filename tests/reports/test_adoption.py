@@ -8,10 +8,10 @@ from dataclasses import replace
 import pytest
 from harness.commands import ROOT, places, tracerec, write
 from harness.models import batches, mse, trainable
-from tracerec.analyzers import baseline
 from tracerec.analyzers.analysis import analyze
-from tracerec.analyzers.fingerprints import fingerprints
-from tracerec.analyzers.suppression import Scope
+from tracerec.analyzers.filters import baseline
+from tracerec.analyzers.filters.fingerprints import fingerprints
+from tracerec.analyzers.filters.suppression import Scope
 from tracerec.traces import ignore_comments
 from tracerec.traces.errors import TracerecError
 from tracerec.traces.sources.trace import Trace

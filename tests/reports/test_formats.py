@@ -6,8 +6,14 @@ from dataclasses import replace
 
 import pytest
 from junitparser import Error, Failure, JUnitXml, Skipped
-from tracerec.analyzers.findings import Evidence, Finding, Reason, Report, Severity, Suppressed
-from tracerec.analyzers.locations import UNKNOWN
+from tracerec.analyzers.engine.findings import (
+    Evidence,
+    Finding,
+    Reason,
+    Report,
+    Severity,
+    Suppressed,
+)
 from tracerec.cli.reports import (
     github_report,
     gitlab_report,
@@ -15,6 +21,7 @@ from tracerec.cli.reports import (
     markdown_report,
     sarif_report,
 )
+from tracerec.replayer.locations import UNKNOWN
 from tracerec.traces.records.definitions import Site
 
 RULE = "optimizer/stale-gradient"

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from junitparser import JUnitXml
 from markdown_it import MarkdownIt
-from tracerec.analyzers.findings import Evidence, Finding, Report, Severity
+from tracerec.analyzers.engine.findings import Evidence, Finding, Report, Severity
 from tracerec.cli.reports import (
     github_report,
     gitlab_report,

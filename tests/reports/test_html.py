@@ -8,13 +8,13 @@ import pytest
 from harness.streams import line, trace_bytes
 from hypothesis import given
 from hypothesis import strategies as st
-from tracerec.analyzers.findings import Finding, Report, Severity
+from tracerec.analyzers.engine.findings import Finding, Report, Severity
 from tracerec.cli.reports.html.page import render
-from tracerec.replayer import overview
-from tracerec.replayer.curves import Curve
-from tracerec.replayer.lanes import Focus
-from tracerec.replayer.overview import Overview
-from tracerec.replayer.skim import Quantity
+from tracerec.replayer.timeline import overview
+from tracerec.replayer.timeline.curves import Curve
+from tracerec.replayer.timeline.lanes import Focus
+from tracerec.replayer.timeline.overview import Overview
+from tracerec.replayer.timeline.summary_pass import Quantity
 from tracerec.traces.records import definitions, events
 from tracerec.traces.sources.trace import Trace
 

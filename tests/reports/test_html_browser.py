@@ -10,7 +10,7 @@ from harness.ranks import on_ranks, replicate
 from harness.streams import line, trace_bytes
 from playwright.sync_api import expect, sync_playwright
 from tracerec.analyzers.analysis import analyze
-from tracerec.analyzers.findings import Evidence, Finding, Report, Severity
+from tracerec.analyzers.engine.findings import Evidence, Finding, Report, Severity
 from tracerec.cli.reports.html.page import render
 from tracerec.traces.records import definitions, events
 from tracerec.traces.sources.trace import Trace

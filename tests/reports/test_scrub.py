@@ -1,11 +1,12 @@
 import pytest
 from harness.commands import ROOT, tracerec, write
-from tracerec.analyzers import scrubbed_text, scrubbing
 from tracerec.analyzers.analysis import analyze
-from tracerec.analyzers.rules import scaler_order
-from tracerec.replayer.fx import arguments
-from tracerec.replayer.fx.outcome import Verdict
-from tracerec.replayer.run import Run
+from tracerec.analyzers.rules.optimizer import scaler_order
+from tracerec.analyzers.scrub import records
+from tracerec.analyzers.scrub import text as scrubbed_text
+from tracerec.replayer.engine.run import Run
+from tracerec.replayer.reexecute import arguments
+from tracerec.replayer.reexecute.outcome import Verdict
 from tracerec.traces.format import codec, frames
 from tracerec.traces.format.writer import TraceWriter
 from tracerec.traces.records import definitions, events, ops
@@ -35,7 +36,7 @@ def unpacked(path):
 
 def scrubbed(path, folder):
     with (folder / "public.zst").open("wb") as copy:
-        scrubbing.scrub(Trace([path]), copy)
+        records.scrub(Trace([path]), copy)
     return folder / "public.zst"
 
 
@@ -64,8 +65,8 @@ def test_secrets_are_never_recorded_and_private_words_are_scrubbed(tmp_path):
 
 
 def test_every_text_field_has_a_fate():
-    fields = {kind: set(scrubbing.text_fields(kind)) for kind in codec.TYPES.values()}
-    decided = {kind: set(fates) for kind, fates in scrubbing.FATES.items()}
+    fields = {kind: set(records.text_fields(kind)) for kind in codec.TYPES.values()}
+    decided = {kind: set(fates) for kind, fates in records.FATES.items()}
     assert {kind: names for kind, names in fields.items() if names} == decided
 
 
@@ -121,7 +122,7 @@ def test_a_failure_still_reproduces(tmp_path):
     public = scrubbed(ROOT / "traces/samples/two_losses.zst", tmp_path)
     result = tracerec(tmp_path, "replay", public, "--execute", "--format", "json")
     assert f'"{Verdict.REPRODUCED.value}"' in result.stdout
-    assert arguments._WORDS <= scrubbing.OP_WORDS
+    assert arguments._WORDS <= records.OP_WORDS
 
 
 def test_messages_keep_what_rules_read():

@@ -1,10 +1,10 @@
 from harness.streams import line
-from tracerec.analyzers.locations import Locator
-from tracerec.replayer.catalog import Catalog
-from tracerec.replayer.observer import Observer
-from tracerec.replayer.readings import in_order
-from tracerec.replayer.replay import Replay
-from tracerec.replayer.state import State
+from tracerec.replayer.engine.observer import Observer
+from tracerec.replayer.engine.reorder_async import in_order
+from tracerec.replayer.engine.replay import Replay
+from tracerec.replayer.locations import Locator
+from tracerec.replayer.state.definitions import Catalog
+from tracerec.replayer.state.training_state import State
 from tracerec.traces.records import events
 
 CATALOG = [*line(10), *line(20), *line(30, file="torch/utils/checkpoint.py", installed=True)]

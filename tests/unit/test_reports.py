@@ -2,10 +2,10 @@ import json
 
 import pytest
 from harness.streams import line, trace_bytes
-from tracerec.analyzers import words
 from tracerec.analyzers.analysis import analyze
 from tracerec.cli.reports import json_report, text_report
 from tracerec.recorder.probe_names import PROBES
+from tracerec.replayer import formatting
 from tracerec.traces.records import definitions, events
 from tracerec.traces.sources.trace import Trace
 
@@ -78,4 +78,4 @@ def test_what_was_not_watched_is_not_passed(report_of, event, reason):
 
 
 def test_ranks_are_folded_into_ranges():
-    assert words.ranks([0, 1, 2, 3, 7]) == "ranks 0-3, 7"
+    assert formatting.ranks([0, 1, 2, 3, 7]) == "ranks 0-3, 7"

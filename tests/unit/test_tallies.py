@@ -1,6 +1,6 @@
 from hypothesis import given
 from hypothesis import strategies as st
-from tracerec.replayer.tallies import Tally, first_doubt
+from tracerec.replayer.state.rolling_hash import Tally, first_doubt
 
 
 def tally_of(items):

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from ....replayer.curves import Curve, Point
-from ....replayer.overview import Overview
-from ....replayer.skim import Group, Quantity
+from ....replayer.timeline.curves import Curve, Point
+from ....replayer.timeline.overview import Overview
+from ....replayer.timeline.summary_pass import Group, Quantity
 from .text import shown
 
 _LONGEST_NAME = 40

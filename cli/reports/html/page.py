@@ -5,9 +5,9 @@ import hashlib
 from dataclasses import replace
 from importlib import resources
 
-from ....analyzers.findings import Finding, Report
-from ....replayer.lanes import Focus
-from ....replayer.overview import Overview
+from ....analyzers.engine.findings import Finding, Report
+from ....replayer.timeline.lanes import Focus
+from ....replayer.timeline.overview import Overview
 from ....traces.sources.trace import Trace
 from . import chart_data, sections, timeline_data
 from .text import embedded, escaped

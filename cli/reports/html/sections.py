@@ -4,10 +4,11 @@ import shlex
 from collections import Counter
 from collections.abc import Iterable
 
-from ....analyzers import rules, words
-from ....analyzers.findings import Evidence, Finding, Report
-from ....analyzers.words import plural
-from ....replayer.overview import Overview
+from ....analyzers import rules
+from ....analyzers.engine.findings import Evidence, Finding, Report
+from ....replayer import formatting
+from ....replayer.formatting import plural
+from ....replayer.timeline.overview import Overview
 from ....traces.records.definitions import Site
 from .text import escaped
 
@@ -91,7 +92,7 @@ def _article(number: int, finding: Finding, ranks: int) -> str:
     if finding.count > 1:
         when = f"{finding.count:,} times from {when}"
     if ranks > 1:
-        when += f" · {words.ranks(finding.ranks)}"
+        when += f" · {formatting.ranks(finding.ranks)}"
     evidence = "".join(
         _evidence(index, evidence, ranks) for index, evidence in enumerate(finding.evidence)
     )

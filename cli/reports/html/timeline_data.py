@@ -3,11 +3,11 @@
 from collections import Counter
 from typing import Any
 
-from ....analyzers import words
-from ....analyzers.locations import Locator
-from ....replayer.catalog import Catalog
-from ....replayer.lanes import PHASES, Focus, Lane, Phase, Span, Stretch
-from ....replayer.overview import Overview
+from ....replayer import formatting
+from ....replayer.locations import Locator
+from ....replayer.state.definitions import Catalog
+from ....replayer.timeline.lanes import PHASES, Focus, Lane, Phase, Span, Stretch
+from ....replayer.timeline.overview import Overview
 from ....traces.records import definitions, events
 from ....traces.records.definitions import Site
 from .text import shown
@@ -123,7 +123,7 @@ def _name(event: Any, catalog: Catalog) -> str:
         case events.ScalerCall():
             return f"scaler.{event.method}"
         case events.Collective():
-            return words.collective(event.operation)
+            return formatting.collective(event.operation)
         case events.SetMode():
             return "train()" if event.training else "eval()"
         case events.Checkpoint():

@@ -1,0 +1,1 @@
+"""Finds the first step at which two runs diverge."""

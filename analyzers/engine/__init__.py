@@ -1,0 +1,1 @@
+"""Runs rules over a replay, and merges what they report into findings."""

@@ -1,0 +1,1 @@
+"""Leaves findings out of a report: by rule, step, ignore comment or baseline."""

@@ -1,0 +1,1 @@
+"""Rules about the autograd graph and the backward pass."""

@@ -1,0 +1,88 @@
+from ....replayer import torch_errors
+from ....replayer.state.calls import Moment
+from ....replayer.state.gradients import BackwardPass
+from ....replayer.state.op_window import behind
+from ....traces.records import ops
+from ...engine import messages
+from ...engine.findings import Severity
+from ...engine.rule import Clue, Diagnosis, Rule
+
+
+class FreedGraphReused(Rule):
+    """Backward reached a graph that an earlier backward had already freed.
+
+    Backward frees what the graph saved. A tensor that outlives its step, such as a recurrent state,
+    a cached encoding or a loss total, still leads into that graph, and the next backward fails when
+    it gets there. torch suggests `retain_graph=True`, which is seldom the fix.
+
+    ## Example
+
+    ```python
+    for chunk in chunks:
+        output, hidden = rnn(chunk, hidden)
+        criterion(output).backward()
+    ```
+
+    Use instead:
+
+    ```python
+    for chunk in chunks:
+        output, hidden = rnn(chunk, hidden)
+        hidden = hidden.detach()
+        criterion(output).backward()
+    ```
+
+    ## Limits
+
+    Outside an op window, the tensor's origin is known only as the forward that came before it.
+    """
+
+    id = "autograd/freed-graph-reused"
+    probes = ("backward",)
+    reads_gradients = False
+
+    def on_backward(self, backward: BackwardPass) -> None:
+        failure = backward.call.failure
+        if failure is not None and torch_errors.found_freed(failure):
+            self.report(backward.call.event.stack, self._describe(backward))
+
+    def _describe(self, backward: BackwardPass) -> Diagnosis:
+        carried, earlier, failure = (
+            backward.carried,
+            self.state.last_backward,
+            backward.call.failure,
+        )
+        assert failure is not None
+        clues = []
+        origin = None
+        if carried is not None and (stack := self.state.catalog.stack(carried.stack)):
+            origin = Moment(stack, carried.step, 0)
+            clues.append(
+                Clue(origin, f"{messages.node_name(carried.node)} made a tensor with a graph")
+            )
+        if earlier is not None:
+            clues.append(Clue(earlier.call, "backward ran through that graph and freed it"))
+        clues += [Clue(forward, "a new forward ran") for forward in backward.forwards[-1:]]
+        clues.append(Clue(backward.call, f"backward reached it again and raised {failure.name}"))
+        is_next_trip = earlier is not None and earlier.call.event.stack == backward.call.event.stack
+        if is_next_trip or backward.forwards:
+            which = "made here" if origin else "made before training began"
+            origin = origin or _first_reader(backward) or backward.call
+            message = f"a tensor {which} is used again after a backward has freed its graph"
+            fix = "detach() it before it is carried on, or compute it anew for each backward"
+            return Diagnosis(Severity.ERROR, message, origin, clues, fix, failure=failure)
+        message = "two backward passes share a graph, and the first has freed it"
+        fix = "add the losses and call backward once, or give the first retain_graph=True"
+        return Diagnosis(Severity.ERROR, message, backward.call, clues, fix, failure=failure)
+
+
+def _first_reader(backward: BackwardPass) -> Moment | None:
+    """The op that brings in a tensor whose history began before the window."""
+    feeding = behind(backward)
+    readers = (
+        op
+        for op in feeding
+        for use in op.inputs
+        if use.standing == ops.HAS_HISTORY and not use.sources
+    )
+    return max(readers, key=lambda op: op.number, default=None)

@@ -1,0 +1,111 @@
+from ....replayer import torch_errors
+from ....replayer.state.calls import Moment
+from ....replayer.state.definitions import mask_of
+from ....replayer.state.gradients import BackwardPass
+from ....replayer.state.optimizers import Optimizer
+from ....traces.records import events
+from ...engine.findings import Severity
+from ...engine.rule import Clue, Diagnosis, Rule
+
+
+class StepBeforeBackward(Rule):
+    """A step overwrote weights that a later backward needs.
+
+    A forward saves weights for its backward by reference. If the optimizer steps in between, the
+    backward finds new values. torch raises an error at the backward, which is not the line at
+    fault. A fused optimizer, or one that writes through `.data`, escapes even that check, and the
+    gradients are silently wrong.
+
+    ## Example
+
+    ```python
+    first_loss.backward(retain_graph=True)
+    optimizer.step()
+    second_loss.backward()
+    optimizer.step()
+    ```
+
+    Use instead:
+
+    ```python
+    first_loss.backward(retain_graph=True)
+    second_loss.backward()
+    optimizer.step()
+    ```
+
+    ## Limits
+
+    Weights that were saved through a hook, as under non-reentrant checkpointing, are not seen. Up
+    to torch 2.9, none are once the job has used such a hook. Nor is the silent form seen once
+    graphs have been built on several threads.
+    """
+
+    id = "autograd/step-before-backward"
+    probes = ("backward", "optimizers")
+    reads_gradients = False
+    causes = (
+        "autograd/saved-tensor-overwritten",
+        "optimizer/discarded-gradient",
+        "optimizer/foreign-gradient",
+        "optimizer/stale-gradient",
+        "optimizer/step-without-gradient",
+    )
+
+    def on_backward(self, backward: BackwardPass) -> None:
+        failure = backward.call.failure
+        if failure is not None and not torch_errors.found_overwritten(failure):
+            return
+        overwritten: dict[Optimizer, list[events.SavedTensor]] = {}
+        for saved in backward.saved:
+            for optimizer in (self.state.optimizers[id] for id in saved.stepped):
+                if saved.outdated == (failure is not None) and _wrote(optimizer, saved):
+                    overwritten.setdefault(optimizer, []).append(saved)
+        for optimizer, saved_weights in overwritten.items():
+            assert optimizer.last_step is not None
+            key = (optimizer.last_step.event.stack, failure is None)
+            if not self.seen_again(key):
+                self.report(key, self._describe(backward, optimizer, saved_weights))
+
+    def _describe(
+        self, backward: BackwardPass, optimizer: Optimizer, overwritten: list[events.SavedTensor]
+    ) -> Diagnosis:
+        state, step, failure = self.state, optimizer.last_step, backward.call.failure
+        first = overwritten[0]
+        assert step is not None
+        assert first.parameter is not None
+        parameters = mask_of(saved.parameter for saved in overwritten)
+        saved_at = Moment(state.catalog.stack(first.stack), step.step, 0)
+        clues = [
+            Clue(saved_at, f"the forward saved {state.parameters.with_shape(first.parameter)}")
+        ]
+        earlier = state.last_backward
+        kept = earlier is not None and earlier.call.event.retain_graph
+        if earlier is not None and kept and earlier.call.order < step.order:
+            clues.append(Clue(earlier.call, "backward(retain_graph=True) kept the graph"))
+        names = state.parameters.names(parameters)
+        clues.append(Clue(step, f"{optimizer.name}.step() wrote {names} in place"))
+        if failure is not None:
+            outcome = f"needed the old value and raised {failure.name}"
+        else:
+            how = "a fused step" if optimizer.settings.get("fused") else "this optimizer"
+            outcome = f"used the new value, so its gradients are wrong; {how} escapes torch's check"
+        clues.append(Clue(backward.call, f"backward {outcome}"))
+        return Diagnosis(
+            Severity.ERROR,
+            "optimizer.step() overwrote weights that a later backward needs",
+            step,
+            clues,
+            "run both backward passes, then step once"
+            if kept
+            else "step after this backward, or run the forward again after the step",
+            optimizer.parameters | backward.written,
+            failure,
+        )
+
+
+def _wrote(optimizer: Optimizer, saved: events.SavedTensor) -> bool:
+    if optimizer.last_step is None:
+        return False
+    # A warm-up's first rate may be 0, and then nothing changes.
+    moved = not optimizer.rates or any(rate != 0 for rate in optimizer.rates)
+    return saved.outdated or (moved and bool(optimizer.last_updated & mask_of([saved.parameter])))

@@ -1,0 +1,1 @@
+"""Rules about memory that grows, spikes or runs out."""

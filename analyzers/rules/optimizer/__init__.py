@@ -1,0 +1,1 @@
+"""Rules about gradients, optimizers, schedulers, scalers and modes."""

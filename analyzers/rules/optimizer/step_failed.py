@@ -1,0 +1,109 @@
+from typing import Any
+
+from ....replayer import formatting, torch_errors
+from ....replayer.state.calls import Call, Failure, Moment
+from ....replayer.state.definitions import mask_of, members
+from ....replayer.state.optimizers import Optimizer
+from ....traces.records import events
+from ...engine.findings import Severity
+from ...engine.rule import Clue, Diagnosis, Rule
+
+_SHAPES_LISTED = 4
+
+
+class StepFailed(Rule):
+    """An optimizer's `step` raised.
+
+    The traceback ends in a loop over anonymous tensors. This rule says which parameter the step was
+    working on, with its shape, dtype and group, and which op failed on what shapes.
+
+    ## Example
+
+    A factored optimizer written for matrices meets a convolution's 3-D weight:
+
+    ```python
+    estimate = torch.mm(rows.unsqueeze(-1), columns.unsqueeze(0))
+    ```
+
+    Use instead:
+
+    ```python
+    estimate = rows.unsqueeze(-1) * columns.unsqueeze(-2)
+    ```
+
+    ## Limits
+
+    The parameter is read from the failed frames, so a foreach or fused kernel that fails on a whole
+    list leaves it unknown. The op is known at an optimizer's first step and under `--ops`. Errors
+    from a closure, from a peer rank and from running out of memory are left to other rules.
+    """
+
+    id = "optimizer/step-failed"
+    probes = ("optimizers",)
+    reads_gradients = False
+
+    def nothing_to_check(self) -> str | None:
+        return None if self.state.counts[events.Step] else "no optimizer stepped"
+
+    def on_failure(self, call: Call[Any]) -> None:
+        failure = call.failure
+        if failure is None or failure.raised_in is not call or torch_errors.is_external(failure):
+            return
+        facts = self.state.step_failures.get(failure)
+        if isinstance(call.event, events.Step) and facts is not None and not facts.in_closure:
+            self.report((call.event.stack, failure.name), self._describe(call, failure, facts))
+
+    def _describe(
+        self, call: Call[events.Step], failure: Failure, facts: events.StepFailure
+    ) -> Diagnosis:
+        state = self.state
+        optimizer = state.optimizers[call.event.optimizer]
+        op = state.window.failed_op(failure) if state.window is not None else None
+        suspects = mask_of(facts.parameters) or (op.parameters if op is not None else 0)
+        parameter = next(members(suspects)) if suspects.bit_count() == 1 else None
+        step = f"{optimizer.name}.step()"
+
+        clues = [] if parameter is None else [self._introduce(parameter, optimizer)]
+        nth = "for the first time" if optimizer.last_step is None else "again"
+        passes = formatting.plural(state.backward_passes, "backward pass", "backward passes")
+        clues.append(Clue(call, f"{step} ran {nth}, {passes} into the run"))
+        culprit = "it"
+        if op is not None:
+            shapes = [str(list(use.tensor.shape)) for use in op.inputs[:_SHAPES_LISTED]]
+            culprit = f"{op.name} on {' and '.join(shapes)}" if shapes else op.name
+        clues.append(Clue(failure, f"{culprit} raised {formatting.quote(failure)}"))
+
+        if parameter is None:
+            message = f"{step} raised {formatting.quote(failure)}"
+            fix = "check that this optimizer supports every parameter and gradient that it is given"
+        else:
+            message = f"{step} failed on {state.parameters.with_shape(parameter)}"
+            fix = (
+                f"make the optimizer handle {self._what_is_special(parameter, optimizer)}, "
+                f"or give {state.parameters.name(parameter)} to another one"
+            )
+        return Diagnosis(Severity.ERROR, message, failure, clues, fix, suspects, failure)
+
+    def _introduce(self, parameter: int, optimizer: Optimizer) -> Clue:
+        parameters = self.state.parameters
+        definition = parameters.definition(parameter)
+        kind = f"{definition.dtype} on {definition.device}" if definition else "a parameter"
+        note = (
+            f"{parameters.name(parameter)} has shape {list(parameters.shape(parameter))}, "
+            f"is {kind}, and is in group {optimizer.group_of(parameter)}"
+        )
+        stack = parameters.made_at(parameter) or (optimizer.built.stack if optimizer.built else ())
+        return Clue(Moment(stack, 0, 0), note)
+
+    def _what_is_special(self, parameter: int, optimizer: Optimizer) -> str:
+        """What sets it apart from the parameters that the step got through before it."""
+        parameters = self.state.parameters
+        this = parameters.definition(parameter)
+        before = optimizer.parameters & ((1 << parameter) - 1)
+        earlier = [d for d in map(parameters.definition, members(before)) if d is not None]
+        if this is not None and earlier:
+            if all(other.dtype != this.dtype for other in earlier):
+                return f"{this.dtype} parameters"
+            if all(len(other.shape) != len(this.shape) for other in earlier):
+                return f"{len(this.shape)}-D parameters"
+        return "this parameter and its gradient"

@@ -1,0 +1,1 @@
+"""Rules that explain a crash or a hang when no specific rule does."""

@@ -1,0 +1,1 @@
+"""Rules about samplers and data loaders."""

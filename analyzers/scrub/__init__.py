@@ -1,0 +1,1 @@
+"""Removes private text from a trace, so that it can be shared."""

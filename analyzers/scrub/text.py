@@ -1,0 +1,90 @@
+"""Cuts free text down to the fixed phrases in it that analysis reads."""
+
+import re
+from collections.abc import Iterable
+
+from ...replayer import torch_errors
+from ...traces import ignore_comments
+from .. import rules
+
+REMOVED = "[removed]"
+
+# All that is read in an exception's message. Each matches only torch's words, and numbers.
+_READ_IN_MESSAGES = (
+    *torch_errors.PHRASES,
+    *map(
+        re.compile,
+        (
+            # memory/out-of-memory
+            r"CUDA",
+            r"[Tt]ried to allocate [\d.]+ (bytes|[KMGTPE]i?B)",
+            # distributed/unused-parameters
+            r"Expected to have finished reduction",
+            # optimizer/scaler-order
+            r"^(unscale_|step)\(\) has already( been called)?",
+            r"^unscale_\(\) is being called after",
+            r"^No inf checks were recorded (prior|for)",
+            r"^Attempted|FP16",
+            # replay --execute: why a failure cannot recur on meta tensors
+            r"/gloo/|same device|CUBLAS_STATUS|CUDNN_STATUS",
+            r"index out of range in self|Target -?\d+ is out of bounds|returned nan values",
+            # replay --execute: whether a backward failed in the same way
+            r"inplace operation: \[[\w.]+ \[[\d, ]*\]\](, which is output \d+ of \w+)?",
+            r"^grad can be implicitly created only for (real )?scalar outputs",
+            r"^Found dtype (Half|BFloat16|Float|Double|Int|Long) but expected "
+            r"(Half|BFloat16|Float|Double)",
+            r"^derivative for aten::\w+ is not implemented",
+        ),
+    ),
+)
+
+# What the recorder says of a holder, short of the names of variables, attributes and classes.
+_HOLDER = re.compile(
+    r"an autograd graph|a reference cycle|objects"
+    r"|a (list|dict|deque|set|defaultdict|OrderedDict) of [\d,]+ items"
+    r"( in (a local variable|itertools\.cycle|the global variable|the attribute))?"
+)
+
+_LEFT_OUT = "..."
+
+
+def message(text: str) -> str:
+    """Such as `... out of memory ... Tried to allocate 2.00 GiB ...`."""
+    found = _merged(m.span() for phrase in _READ_IN_MESSAGES for m in phrase.finditer(text))
+    if not found:
+        return REMOVED if text else ""
+    pieces = dict.fromkeys(text[start:end] for start, end in found)
+    before = f"{_LEFT_OUT} " if found[0][0] > 0 else ""
+    after = f" {_LEFT_OUT}" if found[-1][1] < len(text) else ""
+    return before + f" {_LEFT_OUT} ".join(pieces) + after
+
+
+def holder(text: str) -> str:
+    """Such as `a list of 120 items in the attribute [removed]`."""
+    known = _HOLDER.match(text)
+    if known is None:
+        return REMOVED if text else ""
+    return text if known.end() == len(text) else f"{known[0]} {REMOVED}"
+
+
+def source(line: str) -> str:
+    """Only the `# tracerec: ignore[...]` comment, less any name that is no rule's."""
+    ignored = ignore_comments.ignored_by(ignore_comments.split(line)[1])
+    known = [name for name in ignored if _names_a_rule(name)]
+    return f"# tracerec: ignore[{', '.join(known)}]" if known else ""
+
+
+def _names_a_rule(name: str) -> bool:
+    """By its id, its family or the part after that."""
+    bare = name.removesuffix(ignore_comments.EVERY_RULE).removesuffix("/")
+    return not bare or any(bare in (rule.id, *rule.id.split("/")) for rule in rules.ALL)
+
+
+def _merged(spans: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
+    merged: list[tuple[int, int]] = []
+    for start, end in sorted(spans):
+        if merged and start <= merged[-1][1]:
+            merged[-1] = (merged[-1][0], max(end, merged[-1][1]))
+        else:
+            merged.append((start, end))
+    return merged

@@ -1,0 +1,1 @@
+"""Drives a trace's events through the state, and reports what happens to observers."""

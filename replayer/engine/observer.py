@@ -1,0 +1,109 @@
+"""What a replay tells those who watch it."""
+
+from typing import Any, ClassVar, get_args
+
+from ...traces.records import events
+from ..state.calls import Call, Moment
+from ..state.dataloaders import Drain
+from ..state.gradients import BackwardPass, Contribution
+from ..state.op_window import Window
+from ..state.optimizers import Optimizer, PerSampleReuse, Update
+from ..state.parameters import WeightSample
+from ..state.schedulers import Schedule
+from ..state.training_state import ModeChange
+
+
+class Observer:
+    """Each method is called once the state shows what it reports."""
+
+    # The kinds of call that `on_call` and `on_call_end` are for. A broadcast skips it for others.
+    hears_of: ClassVar[tuple[type, ...]] = get_args(events.CallEvent)
+
+    def on_call(self, call: Call[Any]) -> None:
+        """A call began."""
+
+    def on_call_end(self, call: Call[Any]) -> None:
+        """A call returned, or raised `call.failure`."""
+
+    def on_failure(self, call: Call[Any]) -> None:
+        """A call raised `call.failure`."""
+
+    def on_backward(self, backward: BackwardPass) -> None:
+        """An outermost backward ended."""
+
+    def on_update(self, update: Update) -> None:
+        """An optimizer stepped, or a scaler skipped its step."""
+
+    def on_step_end(self, step: int) -> None:
+        """This step's update finished. After a gap, the next may be any later step."""
+
+    def on_per_sample_reuse(self, reuse: PerSampleReuse) -> None:
+        """A step of the innermost wrapper ended."""
+
+    def on_clear(self, cleared: list[Contribution], call: Call[Any] | None) -> None:
+        """Gradients were dropped or zeroed, within this call if within any."""
+
+    def on_schedule(self, schedule: Schedule, call: Call[Any]) -> None:
+        """A scheduler's step returned or raised."""
+
+    def on_mode_change(self, change: ModeChange) -> None:
+        """`train` or `eval` was called."""
+
+    def on_build(self, optimizer: Optimizer) -> None:
+        """An optimizer was constructed."""
+
+    def on_weights(self, sample: WeightSample, moment: Moment) -> None:
+        """Some weights were sampled."""
+
+    def on_window(self, window: Window) -> None:
+        """An op window closed, or the events ended inside one."""
+
+    def on_drain(self, drain: Drain) -> None:
+        """A sampler or loader was run to its end with no training in between."""
+
+    def on_graphs_alive(self, count: events.GraphsAlive, at: Moment) -> None:
+        """The graphs of earlier calls from a line were counted."""
+
+    def on_input(self, shapes: events.InputShapes) -> None:
+        """The forward that has just begun was given tensors of these shapes."""
+
+    def on_memory(self) -> None:
+        """Memory was sampled."""
+
+    def on_unused(self, unused: events.Unused, at: Moment) -> None:
+        """A checkpoint that was loaded there has outlived its use."""
+
+    def on_values(self, values: events.Values) -> None:
+        """Any sample of digests, as it was recorded."""
+
+    def on_loss_of_sight(self, probe: str | None) -> None:
+        """A probe went off, or (None) events are missing. The state is still as before."""
+
+
+class Broadcast(Observer):
+    """Passes each report to the observers that handle it."""
+
+    def __init__(self, observers: list[Observer]) -> None:
+        for name in vars(Observer):
+            if name.startswith("on_"):
+                setattr(self, name, self._fan_out(name, observers))
+
+    @staticmethod
+    def _fan_out(name: str, observers: list[Observer]) -> Any:
+        default = getattr(Observer, name)
+        listeners = [o for o in observers if getattr(type(o), name) is not default]
+        methods = [getattr(listener, name) for listener in listeners]
+        by_kind = {
+            kind: [getattr(o, name) for o in listeners if kind in o.hears_of]
+            for kind in Observer.hears_of
+        }
+
+        def report(*facts: Any) -> None:
+            for method in methods:
+                method(*facts)
+
+        def report_call(call: Call[Any]) -> None:
+            for method in by_kind[type(call.event)]:
+                method(call)
+
+        return report_call if name in ("on_call", "on_call_end") else report

@@ -1,0 +1,116 @@
+"""Replays one chosen process a stretch at a time, for those who stop early or follow two."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from ...traces.errors import TracerecError
+from ...traces.format.reader import Stream
+from ...traces.records import definitions, events
+from ...traces.records.kinds import Record
+from ...traces.sources.trace import Trace
+from ...traces.summary import why_empty
+from ..state.definitions import Catalog
+from ..state.training_state import State
+from . import reorder_async
+from .observer import Observer
+from .replay import Replay
+from .run import Recording, Run, take_status_from_shell
+
+# Events between two chances to stop.
+_STRETCH = 256
+
+Timed = tuple[int, Record]
+
+
+@dataclass(frozen=True, eq=False)
+class Trainer:
+    """A process that trained. A rank has several if the job was restarted or ran several."""
+
+    rank: int
+    world_size: int
+    recording: Recording
+    stream: Stream
+
+    def new_state(self) -> State:
+        state = State(Catalog(self.stream.definitions()))
+        if (ending := self.recording.endings.get(self.stream.number)) is not None:
+            state.ending = replace(ending, open_calls=[], other_threads=[])
+        return state
+
+    def play(
+        self,
+        state: State,
+        observer: Observer,
+        tap: Callable[[Iterable[Timed]], Iterable[Timed]] = iter,
+    ) -> Iterator[None]:
+        """Pauses after each stretch of events, which pass through `tap` on their way."""
+        replay, stream = Replay(state, observer), reorder_async.in_order(self.stream.events())
+        while stretch := list(islice(stream, _STRETCH)):
+            replay.advance(tap(stretch))
+            yield
+        replay.finish()
+        take_status_from_shell(state.ending, self.recording)
+
+
+class Trainers:
+    """A trace's, by rank and then by age. Only the start of each stream is read to find them."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._run = run = Run(trace)
+        run.refuse_strangers()
+        found = [_identify(r, stream) for r in run.recordings for stream in r.streams]
+        self.all = [trainer for _, trainer in sorted(filter(None, found), key=lambda f: f[0])]
+        if not self.all:
+            if losses := self._damage():
+                raise TracerecError(
+                    f"no training is left intact in {trace.files[0]} ({losses[0]}); copy it again"
+                )
+            reason = why_empty(run.recordings[0].end)
+            raise TracerecError(f"nothing was recorded in {trace.files[0]}: {reason}")
+        self.ranks = sorted({trainer.rank for trainer in self.all})
+        self.world_size = max(trainer.world_size for trainer in self.all)
+
+    def of(self, rank: int | None) -> list[Trainer]:
+        """By default, of the lowest rank."""
+        rank = self.ranks[0] if rank is None else rank
+        if rank not in self.ranks:
+            first, last = self.ranks[0], self.ranks[-1]
+            held = f"only rank {first}" if first == last else f"ranks from {first} to {last}"
+            raise TracerecError(
+                f"the trace has no rank {rank}; it holds {held}. Choose one of those, or pass "
+                "the other hosts' traces too"
+            )
+        return [trainer for trainer in self.all if trainer.rank == rank]
+
+    def losses(self) -> list[str]:
+        """What is missing from the parts that have been read."""
+        losses = self._damage()
+        if (absent := self.world_size - len(self.ranks)) > 0:
+            losses.append(
+                f"{absent} of {self.world_size} ranks recorded nothing here; "
+                "if they ran on other hosts, pass those traces too"
+            )
+        return list(dict.fromkeys(losses))
+
+    def _damage(self) -> list[str]:
+        names = {trainer.stream: f"rank {trainer.rank}" for trainer in self.all}
+        streams = (stream for recording in self._run.recordings for stream in recording.streams)
+        lost = [f"{names.get(s, 'a process')}: {loss}" for s in streams for loss in s.losses]
+        return self._run.losses() + lost
+
+
+def _identify(recording: Recording, stream: Stream) -> tuple[tuple[int, int], Trainer] | None:
+    """With its place in the order."""
+    state = State(Catalog(stream.definitions()))
+    joins_group = bool(state.catalog.all(definitions.ProcessGroup))
+    replay = Replay(state, Observer())
+    for timed in stream.events():
+        replay.advance([timed])
+        joins_group &= not isinstance(timed[1], events.Rank)
+        if state.step and not joins_group:
+            break
+    if not state.trains:
+        return None
+    trainer = Trainer(state.rank or 0, state.world_size or 1, recording, stream)
+    return (trainer.rank, state.catalog.process.started if state.catalog.process else 0), trainer

@@ -1,0 +1,285 @@
+"""Folds one process's events into its `State`, in bounded memory, and reports to an observer."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, get_args
+
+from ...traces.records import definitions, events, ops
+from ...traces.records.kinds import Record
+from ..state.calls import TRAINING_CALLS, Failure, Moment
+from ..state.op_window import Op, Window
+from ..state.training_state import ModeChange, State
+from . import reorder_async
+from .data_memory_events import Resources
+from .observer import Observer
+from .training_events import Training
+
+_REMEMBERED_FAILURES = 64
+
+
+class Replay:
+    def __init__(self, state: State, observer: Observer) -> None:
+        self._state = state
+        self._catalog = state.catalog
+        self._observer = observer
+        self._training = Training(state, observer)
+        self._resources = Resources(state, observer, self._moment)
+        self._failures: dict[int, Failure] = {}
+        self._trained_from = -1  # the step of the last `train`
+        self._step_failure: events.StepFailure | None = None
+        self._handlers: dict[type, Callable[[Any], None]] = {
+            **dict.fromkeys(get_args(events.CallEvent), self._begin_call),
+            events.Return: self._end_call,
+            events.Raise: self._end_call,
+            events.Thread: self._switch_thread,
+            events.Gap: self._gap,
+            events.ProbeOff: self._probe_off,
+            events.Compiled: self._compiled,
+            events.StepEnd: self._step_end,
+            events.Rank: self._rank,
+            events.Census: state.parameters.take_census,
+            events.Trainable: self._trainable,
+            events.Contains: self._contains,
+            events.SetMode: self._set_mode,
+            events.Holds: state.optimizers.take_holds,
+            events.Attachments: state.optimizers.take_attachments,
+            events.OptimizerBuilt: self._optimizer_built,
+            events.Values: self._values,
+            events.SamplerPass: lambda e: state.data.begin_sampling(e, self._seen(e.stack)),
+            events.Failure: self._failure,
+            events.StepFailure: self._note_step_failure,
+            events.Uncaught: self._uncaught,
+            events.ExitCall: self._exit_call,
+            events.Exit: self._exit,
+            events.Stall: self._stall,
+            events.ThreadStack: self._thread_stack,
+            ops.WindowOpen: self._open_window,
+            ops.WindowClose: lambda event: self._close_window(event.reason),
+            **dict.fromkeys(
+                (ops.Tensor, ops.Op, ops.OpResult, ops.OpFailure, ops.Free), self._in_window
+            ),
+            **self._training.handlers,
+            **self._resources.handlers,
+        }
+
+    def run(self, stream: Iterable[tuple[int, Record]]) -> None:
+        self.advance(reorder_async.in_order(stream))
+        self.finish()
+
+    def advance(self, stretch: Iterable[tuple[int, Record]]) -> None:
+        """Take the next events, whose late readings are already back in order."""
+        state, handlers = self._state, self._handlers
+        for state.time, event in stretch:
+            state.order += 1
+            if (handler := handlers.get(type(event))) is not None:
+                handler(event)
+
+    def finish(self) -> None:
+        state = self._state
+        self._close_window("the end of the trace")
+        state.data.close()
+        state.ending.open_calls = state.calls.still_open()
+
+    def _moment(self, stack: int) -> Moment:
+        state = self._state
+        return Moment(state.calls.full_stack(self._catalog.stack(stack)), state.step, state.order)
+
+    def _seen(self, stack: int) -> Moment:
+        self._state.ending.last_seen = moment = self._moment(stack)
+        return moment
+
+    # Calls
+
+    def _begin_call(self, event: Any) -> None:
+        state = self._state
+        call = state.calls.begin(event, self._catalog.stack(event.stack), state.step, state.order)
+        state.counts[kind := type(event)] += 1
+        state.time_of_last_call = state.time
+        state.ending.last_seen, state.ending.stall = call, None
+        if kind in TRAINING_CALLS:
+            state.ending.exit_call = None  # the job caught that SystemExit
+        if kind is events.Forward:
+            contents = state.contents.get(event.module, 0)
+            state.parameters.called |= contents
+            if not event.training:
+                state.parameters.in_eval |= contents
+        elif kind is events.Collective:
+            call.handling = self._failures.get(event.handling)
+        elif kind is events.LoadWeights:
+            state.parameters.loaded |= self._catalog.mask(event.parameters)
+        self._resources.begin(call)
+        self._training.begin(call)
+        self._observer.on_call(call)
+        state.last[kind] = call
+
+    def _end_call(self, event: events.Return | events.Raise) -> None:
+        call = self._state.calls.end()
+        if call is None:
+            return
+        failure = call.failure = (
+            self._failures.get(event.failure) if type(event) is events.Raise else None
+        )
+        if failure is not None and failure.raised_in is None:
+            failure.raised_in = call
+            if self._step_failure is not None:
+                self._state.step_failures = {failure: self._step_failure}
+        self._step_failure = None
+        self._training.end(call)
+        self._observer.on_call_end(call)
+        if failure is not None:
+            self._observer.on_failure(call)
+
+    def _switch_thread(self, event: events.Thread) -> None:
+        self._state.calls.thread = event.id
+
+    # What could be seen
+
+    def _gap(self, event: events.Gap) -> None:
+        self._close_window("a gap")
+        self._observer.on_loss_of_sight(None)
+        self._state.gaps += 1
+        self._state.calls.forget()
+        self._state.data.note_training()
+        self._training.forget()
+
+    def _probe_off(self, event: events.ProbeOff) -> None:
+        if event.probe == "windows":
+            self._close_window("a failed probe")
+        self._observer.on_loss_of_sight(event.probe)
+        self._state.probes_off[event.probe] = event.reason
+
+    def _compiled(self, event: events.Compiled) -> None:
+        self._state.compiled = True
+        call = self._state.calls.innermost
+        self._state.compiled_loop |= call is None or getattr(call.event, "closure", False)
+
+    # State
+
+    def _step_end(self, event: events.StepEnd) -> None:
+        ended, self._state.step = self._state.step, event.step
+        self._observer.on_step_end(ended)
+
+    def _rank(self, event: events.Rank) -> None:
+        self._state.rank, self._state.world_size = event
+
+    def _trainable(self, event: events.Trainable) -> None:
+        self._state.parameters.trainable = self._catalog.mask(event.parameters)
+
+    def _contains(self, event: events.Contains) -> None:
+        self._state.contents[event.module] = self._catalog.mask(event.parameters)
+
+    def _set_mode(self, event: events.SetMode) -> None:
+        state = self._state
+        moment, parameters = self._seen(event.stack), self._catalog.mask(event.parameters)
+        change = ModeChange(
+            moment.stack, moment.step, moment.order, event.module, parameters, event.training
+        )
+        if event.training:
+            state.parameters.in_eval &= ~parameters
+            state.returns_to_training += self._trained_from != state.step
+            self._trained_from = state.step
+        else:
+            state.parameters.in_eval |= parameters
+        state.mode_changes.append(change)
+        self._observer.on_mode_change(change)
+
+    def _optimizer_built(self, event: events.OptimizerBuilt) -> None:
+        optimizer = self._state.optimizers[event.optimizer]
+        optimizer.built = self._seen(event.stack)
+        self._observer.on_build(optimizer)
+
+    def _values(self, values: events.Values) -> None:
+        state = self._state
+        self._observer.on_values(values)
+        if values.subject == events.BATCH:
+            state.data.take_batch_sample(values)
+        elif values.subject == events.WEIGHTS:
+            if state.replicas.parameters and events.is_scheduled(state.step):
+                state.replicas.take_weights(state.step, values)
+            self._observer.on_weights(state.parameters.take_sample(values), self._moment(0))
+        elif values.subject == events.USED_GRADIENTS:
+            state.gradients.take_used_sample(values)
+        elif values.subject == events.CARRIED_GRADIENTS:
+            state.gradients.take_carried_sample(values)
+        elif values.subject in (events.BEFORE_WRITE, events.AFTER_WRITE) and state.window:
+            state.window.take_write_sample(values)
+
+    # Failures and endings
+
+    def _failure(self, event: events.Failure) -> None:
+        moment = self._moment(event.stack)
+        self._failures[event.id] = Failure(
+            *(moment.stack, moment.step, moment.order),
+            type_name=event.type_name,
+            message=event.message,
+            time=self._state.time,
+            cause=self._failures.get(event.cause),
+        )
+        if len(self._failures) > _REMEMBERED_FAILURES:
+            del self._failures[next(iter(self._failures))]
+
+    def _note_step_failure(self, event: events.StepFailure) -> None:
+        self._step_failure = event
+
+    def _uncaught(self, event: events.Uncaught) -> None:
+        self._state.ending.uncaught = self._failures.get(event.failure)
+
+    def _exit_call(self, event: events.ExitCall) -> None:
+        ending = self._state.ending
+        ending.exit_call, ending.exit_status = self._moment(event.stack), event.status
+        ending.uncaught = ending.uncaught or self._failures.get(event.failure)
+
+    def _exit(self, event: events.Exit) -> None:
+        self._state.ending.script_ended = True
+
+    def _stall(self, event: events.Stall) -> None:
+        # Not `_moment`: the thread that reports it works for no backward.
+        state = self._state
+        state.ending.stall = Moment(self._catalog.stack(event.stack), state.step, state.order)
+        state.ending.other_threads.clear()
+
+    def _thread_stack(self, event: events.ThreadStack) -> None:
+        self._state.ending.other_threads.append((event.name, self._moment(event.stack)))
+
+    # Op windows
+
+    def _open_window(self, event: ops.WindowOpen) -> None:
+        self._close_window("a gap")
+        self._state.window = Window(event)
+        self._state.windows += 1
+
+    def _close_window(self, reason: str) -> None:
+        window, self._state.window = self._state.window, None
+        if window is not None:
+            window.closed_by = reason
+            self._resources.take_window(window)
+            self._observer.on_window(window)
+
+    def _note_dropout(self, op: Op) -> None:
+        forward = op.within(events.Forward)
+        is_dropout = any("dropout" in site.function for site in op.stack[:1])
+        if (
+            is_dropout
+            and forward is not None
+            and forward.event.training
+            and not forward.event.active
+        ):
+            self._state.call_dropout.add(forward.event.module)
+
+    def _in_window(self, event: Record) -> None:
+        window, calls = self._state.window, self._state.calls
+        if window is None:
+            return
+        if isinstance(event, ops.Tensor):
+            window.tensors[event.id] = event
+        elif isinstance(event, ops.Op):
+            operator = self._catalog.get(definitions.Operator, event.operator)
+            name = operator.name if operator else "unknown"
+            window.begin_op(event, name, self._seen(event.stack), calls.innermost, calls.thread)
+            if "dropout" in name or name.startswith("aten.bernoulli_."):
+                self._note_dropout(window.ops[-1])
+        elif isinstance(event, ops.OpResult):
+            window.end_op(event, calls.thread)
+        elif isinstance(event, ops.OpFailure):
+            window.fail_op(self._failures.get(event.failure), calls.thread)
+        elif isinstance(event, ops.Free):
+            window.note_freed(event)

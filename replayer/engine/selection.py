@@ -1,0 +1,54 @@
+"""The part of a run that is to be exported."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from ...traces.errors import TracerecError
+from ...traces.sources.trace import Trace
+from .observer import Observer
+from .run import Process, Run
+
+
+@dataclass(frozen=True)
+class Selection:
+    """`ranks` gives each chosen process its rank, which for a loader's worker is its parent's."""
+
+    trace: Trace
+    run: Run
+    ranks: dict[Process, int | None]
+    steps: range | None
+    is_whole: bool
+
+    def covers(self, step: int) -> bool:
+        return self.steps is None or step in self.steps
+
+    def is_past(self, step: int) -> bool:
+        return self.steps is not None and step >= self.steps.stop
+
+
+def select(trace: Trace, ranks: Collection[int] = (), steps: range | None = None) -> Selection:
+    """Replays the run once, since only that tells who each process was and how it ended."""
+    run = Run(trace)
+    for _ in run.replay(lambda state: Observer()):
+        pass
+    if absent := sorted(set(ranks) - set(run.ranks)):
+        raise TracerecError(f"the trace has no rank {absent[0]}; `tracerec info` lists its ranks")
+    by_pid = {(p.recording, p.definition.pid): p.rank for p in run.processes if p.definition}
+
+    def rank_of(process: Process) -> int | None:
+        if process.rank is None and process.data.worker and process.definition:
+            return by_pid.get((process.recording, process.definition.parent))
+        return process.rank
+
+    # Only a process that trains counts steps.
+    chosen = {
+        process: rank_of(process)
+        for process in run.processes
+        if (not ranks or rank_of(process) in ranks) and (steps is None or process.rank is not None)
+    }
+    last = max((process.steps for process in chosen), default=0)
+    if steps is not None and steps.start > last:
+        raise TracerecError(
+            f"--steps starts at {steps.start}, and the trace ends in step {last}; give earlier ones"
+        )
+    return Selection(trace, run, chosen, steps, is_whole=not ranks and steps is None)

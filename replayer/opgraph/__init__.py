@@ -1,0 +1,1 @@
+"""Questions about the dataflow graph of an op window."""

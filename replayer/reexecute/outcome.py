@@ -1,0 +1,121 @@
+"""What came of re-executing a window, and whether an error is the recorded one."""
+
+import enum
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+
+from ..state.calls import Failure
+from ..state.gradients import BackwardPass
+from ..state.op_window import Op
+from .select_window import Excerpt, involves_peers
+
+_OVERWRITTEN = "modified by an inplace operation"
+_FREED = "backward through the graph a second time"
+_NO_GRAPH = "does not require grad and does not have a grad_fn"
+_AUTOGRAD_CHECKS = (_OVERWRITTEN, _FREED, _NO_GRAPH)
+
+# As in "[torch.FloatTensor [32, 55]], which is output 0 of AsStridedBackward0". Later releases of
+# torch leave out the "Backward0", and a trace may be replayed under any.
+_OVERWRITTEN_TENSOR = re.compile(
+    r"(\[[\d, ]*\])\](?:, which is output \d+ of (\w+?)(?:Backward\d*)?\b)?"
+)
+
+# Causes that meta tensors lack, by what torch says of them.
+_BEYOND_META = {
+    "out of memory|can't allocate memory": "meta tensors take no memory",
+    "same device|CUDA error|CUBLAS_STATUS|CUDNN_STATUS": "meta tensors have no real device",
+    "index out of range in self|Target -?\\d+ is out of bounds|returned nan values": (
+        "it depends on values, which a trace does not hold"
+    ),
+}
+_NO_META_KERNEL = re.compile(r"\bmeta\b|data-dependent|data-independent", re.IGNORECASE)
+
+
+class Verdict(enum.Enum):
+    CLEAN = "clean"
+    REPRODUCED = "reproduced"
+    NOT_REPRODUCED = "not_reproduced"
+
+
+@dataclass
+class Tally:
+    """`substituted` and `adjusted` count by operator.
+
+    An op is substituted if it did not run, and took its recorded outputs. It is adjusted if it
+    ran, but some output had to be given its recorded shape or dtype.
+    """
+
+    executed: int = 0
+    substituted: Counter[str] = field(default_factory=Counter)
+    adjusted: Counter[str] = field(default_factory=Counter)
+    backward_passes: int = 0
+    skipped_passes: int = 0
+    caught: int = 0  # actions left out, since they raised and the job went on
+
+
+@dataclass
+class Outcome:
+    """`error` is what the replay raised, and `reason` why a failure did not reproduce.
+
+    When a backward fails, `node_op` made the node at which it did, and `writer` had overwritten
+    what that node saved.
+    """
+
+    excerpt: Excerpt
+    verdict: Verdict
+    tally: Tally
+    error: Exception | None = None
+    reason: str = ""
+    node_op: Op | None = None
+    writer: Op | None = None
+
+
+def is_autograd_check(error: Exception) -> bool:
+    return any(check in str(error) for check in _AUTOGRAD_CHECKS)
+
+
+def is_about_freed_graph(failure: Failure | None) -> bool:
+    return failure is not None and _FREED in failure.message
+
+
+def beyond_meta(failure: Failure) -> str | None:
+    """Why no replay can show this failure, if its message tells."""
+    if involves_peers(failure):
+        return "it came of communicating with other ranks, which a replay never does"
+    return next(
+        (why for words, why in _BEYOND_META.items() if re.search(words, failure.message)), None
+    )
+
+
+def is_same_op_failure(failure: Failure, error: Exception) -> bool:
+    """At the same op. Meta kernels word their checks differently, so only excuses are read."""
+    is_excuse = isinstance(error, NotImplementedError) or _NO_META_KERNEL.search(str(error))
+    return not is_excuse and beyond_meta(failure) is None
+
+
+def is_same_backward_failure(backward: BackwardPass, error: Exception, node_op: Op | None) -> bool:
+    if backward.call.failure is None:
+        return False
+    recorded, replayed = backward.call.failure.message, str(error)
+    if _OVERWRITTEN in recorded and _OVERWRITTEN in replayed:
+        then, now = _OVERWRITTEN_TENSOR.search(recorded), _OVERWRITTEN_TENSOR.search(replayed)
+        if then is None or now is None or then[1] != now[1]:
+            return False
+        savers = {saved.op for saved in backward.saved if saved.outdated}
+        return then[2] == now[2] or (node_op is not None and node_op.number in savers)
+    if any(check in recorded and check in replayed for check in _AUTOGRAD_CHECKS):
+        return True
+    return bool(replayed) and recorded.partition("\n")[0] == replayed.partition("\n")[0]
+
+
+def overwriter(backward: BackwardPass, node_op: Op | None) -> Op | None:
+    """The first op to write to what `node_op` saved."""
+    window = backward.window
+    if window is None or node_op is None:
+        return None
+    for saved in backward.saved:
+        if saved.outdated and saved.op == node_op.number and saved.tensor in window.tensors:
+            writers = window.writers(window.tensors[saved.tensor])
+            return next((op for op in writers if op.number > node_op.number), None)
+    return None

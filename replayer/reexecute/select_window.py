@@ -1,0 +1,183 @@
+"""Chooses the op window to re-execute."""
+
+import re
+from dataclasses import dataclass, field
+
+from ...traces.errors import TracerecError
+from ...traces.records import definitions, events
+from ...traces.sources.trace import Trace
+from ...traces.summary import why_empty
+from ..engine.observer import Observer
+from ..engine.run import Process, Run
+from ..state.calls import Failure, Moment
+from ..state.gradients import BackwardPass
+from ..state.op_window import Op, Window
+from ..state.training_state import State
+
+Action = Op | BackwardPass
+
+# These mark time or answer a question about a tensor, and compute nothing.
+_BOOKKEEPING = ("profiler", "prim")
+
+# How a backward fails when the reduction inside it does.
+_FROM_A_BACKEND = re.compile(r"/gloo/|NCCL|Connection (closed|reset) by peer")
+
+
+@dataclass(eq=False)
+class Excerpt:
+    """What one process did in one window, in order. `operators` holds full names by id.
+
+    `failure` ended the process while the window was open. `failing` is the action that raised it,
+    and the last one, unless Python code did.
+    """
+
+    process: Process
+    window: Window
+    actions: list[Action]
+    operators: dict[int, str]
+    failure: Failure | None = None
+    failing: Action | None = None
+    losses: list[str] = field(default_factory=list)
+    other_endings: list[Process] = field(default_factory=list)  # failures that it does not hold
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """The first and the last."""
+        return moment_of(self.actions[0]).step, moment_of(self.actions[-1]).step
+
+    def operator(self, op: Op) -> str:
+        return self.operators.get(op.event.operator, "unknown")
+
+
+def moment_of(action: Action) -> Moment:
+    return action if isinstance(action, Op) else action.call
+
+
+def failure_of(action: Action) -> Failure | None:
+    return action.failure if isinstance(action, Op) else action.call.failure
+
+
+def involves_peers(failure: Failure) -> bool:
+    call = failure.raised_in
+    in_collective = call is not None and isinstance(call.event, events.Collective)
+    return in_collective or _FROM_A_BACKEND.search(failure.message) is not None
+
+
+def how_to_record(step: int) -> str:
+    return f"record again with `tracerec run --ops {step}:{step + 1}`"
+
+
+def choose(trace: Trace, rank: int | None = None, step: int | None = None) -> Excerpt:
+    """The window of `step`, or else the failing one, a full one or the first."""
+    run, shelves = Run(trace), dict[State, _Shelf]()
+    found: list[Excerpt] = []
+    for process, state in run.replay(lambda s: shelves.setdefault(s, _Shelf(s, step))):
+        shelf = shelves.pop(state)
+        if rank in (None, process.rank):
+            found = sorted([*found, *shelf.excerpts(process)], key=_preference)[:1]
+    run.refuse_strangers()
+    if not run.processes:
+        raise TracerecError(why_empty(run.recordings[0].end))
+    if rank is not None and rank not in run.ranks:
+        held = ", ".join(map(str, run.ranks)) or "none"
+        raise TracerecError(f"the trace has no rank {rank}; its ranks are: {held}")
+    asked = [p for p in run.processes if p.rank is not None and rank in (None, p.rank)]
+    seen = found[0].failure if found else None
+    if step is None and seen is None:
+        _refuse_unseen_failure(asked)
+    elif step is None and seen is not None and involves_peers(seen):
+        _refuse_unseen_failure([p for p in asked if (f := _fatal(p)) and not involves_peers(f)])
+    if not found:
+        raise TracerecError(_why_none(asked, step))
+    excerpt = found[0]
+    excerpt.losses = run.losses()
+    if excerpt.failure is None:
+        excerpt.other_endings = [process for process in asked if process.ending.failed]
+    return excerpt
+
+
+class _Shelf(Observer):
+    """Keeps the few windows that may be chosen, since a long run has many."""
+
+    def __init__(self, state: State, step: int | None) -> None:
+        self._state, self._step = state, step
+        self._best: Window | None = None
+        self._raising: Window | None = None  # the latest in which an action raised
+        self._last: Window | None = None
+        self._last_closed = 0
+
+    def on_window(self, window: Window) -> None:
+        actions = _actions(window)
+        if not any(self._step in (None, moment_of(action).step) for action in actions):
+            return
+        if self._best is None or (window.full and not self._best.full):
+            self._best = window
+        if any(map(failure_of, actions)):
+            self._raising = window
+        self._last, self._last_closed = window, self._state.order
+
+    def excerpts(self, process: Process) -> list[Excerpt]:
+        names = {o.id: o.name for o in self._state.catalog.all(definitions.Operator)}
+        windows = dict.fromkeys((self._best, self._raising, self._last))
+        return [self._excerpt(process, window, names) for window in windows if window is not None]
+
+    def _excerpt(self, process: Process, window: Window, names: dict[int, str]) -> Excerpt:
+        last = self._step
+        actions = [a for a in _actions(window) if last is None or moment_of(a).step <= last]
+        excerpt = Excerpt(process, window, actions, names)
+        if (fatal := _fatal(process)) is None:
+            return excerpt
+        # Backwards, so that an op comes before the backward pass that it ran in.
+        chain = fatal.chain()
+        for position in reversed(range(len(actions))):
+            if (failure := failure_of(actions[position])) in chain:
+                excerpt.failure, excerpt.failing = failure, actions[position]
+                del actions[position + 1 :]
+                return excerpt
+        is_open = window is self._last and fatal.order <= self._last_closed
+        if is_open and last in (None, fatal.step):
+            excerpt.failure = fatal
+        return excerpt
+
+
+def _actions(window: Window) -> list[Action]:
+    ops: list[Action] = [op for op in window.ops if op.namespace not in _BOOKKEEPING]
+    return sorted([*ops, *window.passes], key=lambda action: moment_of(action).order)
+
+
+def _fatal(process: Process) -> Failure | None:
+    failure = process.ending.failure
+    return None if failure is None or failure.name == "KeyboardInterrupt" else failure
+
+
+def _preference(excerpt: Excerpt) -> tuple[int, ...]:
+    """A collective fails when a peer does, so any other failure is nearer the cause."""
+    return (
+        excerpt.failure is None,
+        excerpt.failure is not None and involves_peers(excerpt.failure),
+        excerpt.failing is None,
+        not excerpt.window.full,
+        excerpt.process.rank is None,
+        excerpt.process.rank or 0,
+        moment_of(excerpt.actions[0]).order,
+    )
+
+
+def _refuse_unseen_failure(processes: list[Process]) -> None:
+    """To run some other window, and call it clean, would answer a question nobody asked."""
+    failures = [(failure, p) for p in processes if (failure := _fatal(p)) is not None]
+    if failures:
+        failure, process = min(failures, key=lambda pair: (involves_peers(pair[0]), pair[0].time))
+        raise TracerecError(
+            f"{process.name} raised {failure.name} in step {failure.step}, where no op window was "
+            f"open; {how_to_record(failure.step)}, or choose another window with --step"
+        )
+
+
+def _why_none(processes: list[Process], step: int | None) -> str:
+    if step is None:
+        return f"the trace holds no op window; {how_to_record(0)}"
+    steps = max((process.steps for process in processes), default=0)
+    if not 0 <= step <= steps:
+        return f"the trace has no step {step}; it ends after {steps} steps"
+    return f"no op window covers step {step}; {how_to_record(step)}"

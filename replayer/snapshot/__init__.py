@@ -1,0 +1,1 @@
+"""The public, frozen view of the state at one step."""

@@ -1,0 +1,249 @@
+"""Where each loader stands, and the passes over samplers that no loader made."""
+
+import math
+from dataclasses import dataclass, field
+
+from ...traces.records import definitions, events
+from .calls import Call, Moment
+from .definitions import Catalog
+
+_FIRST_PASSES = 4
+_FIRST_BATCHES = 16
+_DEEPEST_SAMPLER = 8
+_MOST_SAVES = 64
+
+
+@dataclass(eq=False)
+class Pass:
+    """One iteration over a loader. `orders` holds a digest of its indices by number of batches.
+
+    `optimizer` made the last update during it, and `first_trained` is the position of the first
+    batch that a backward followed.
+    """
+
+    began: Call[events.LoaderPass]
+    number: int
+    taken: int = 0
+    ended: bool = False
+    orders: dict[int, int] = field(default_factory=dict)
+    indices: events.Indices | None = None  # the latest
+    first_trained: int | None = None
+    optimizer: int = 0
+
+    def repeats(self, other: "Pass", fewest_batches: int = 1) -> bool:
+        """Whether they drew the same indices in the same order, as far as both are known."""
+        shared = max(self.orders.keys() & other.orders.keys(), default=0)
+        return shared >= fewest_batches and self.orders[shared] == other.orders[shared]
+
+
+@dataclass(eq=False)
+class Loader:
+    """It `trains` if a backward ever followed one of its batches, before any other loader's.
+
+    `samplers` run from its own to the innermost. `samples` hold the digests of its first batches.
+    """
+
+    id: int
+    definition: definitions.Loader | None
+    built: Moment
+    samplers: list[tuple[definitions.Sampler, Moment]]
+    passes: int = 0
+    position: int = 0  # batches taken in the current pass
+    batches: int = 0
+    trains: bool = False
+    current: Pass | None = None
+    first_passes: list[Pass] = field(default_factory=list)
+    samples: list[events.Values] = field(default_factory=list)
+    shapes: tuple[tuple[int, ...], ...] = ()  # of its first batch
+    is_used_whole: bool | None = None  # whether a forward was given a tensor of such a shape
+
+    def setting(self, name: str) -> object:
+        """Of the outermost sampler that has it."""
+        found = (dict(sampler.settings).get(name) for sampler, _ in self.samplers)
+        return next((value for value in found if value is not None), None)
+
+    @property
+    def chooser(self) -> Moment:
+        """Where the user built the sampler that picks the samples, or else the loader."""
+        return next((at for _, at in reversed(self.samplers) if at.stack), self.built)
+
+
+@dataclass(eq=False)
+class Save:
+    """A checkpoint was written, `taken` batches into a pass over a loader that trains."""
+
+    at: Moment
+    during: Pass
+    taken: int
+    time: int
+
+
+@dataclass(eq=False)
+class Resumption:
+    """A checkpoint was read, its weights were loaded, and training went on in pass `then`."""
+
+    at: Moment
+    file: int
+    time: int
+    has_weights: bool = False
+    then: tuple[Loader, Pass] | None = None
+
+
+@dataclass(eq=False)
+class Drain:
+    """Items being drawn from a sampler or a loader, with no training in between.
+
+    The sizes are the process's resident bytes: at the start, after the first item, and lately.
+    """
+
+    began: Moment
+    sampler: int = 0
+    loader: int = 0
+    items: int = 0
+    size_at_start: int | None = None
+    size_at_first: int | None = None
+    size: int = 0
+    done: bool = False
+
+    def measure(self, items: int, resident: int) -> None:
+        self.items, self.size = items, resident
+        if self.size_at_start is None:
+            self.size_at_start = resident
+        if self.size_at_first is None and items:
+            self.size_at_first = resident
+
+
+class Data:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog: Catalog | None = catalog
+        self.loaders: dict[int, Loader] = {}
+        self.last_loader: Loader | None = None  # the one whose batch is being worked on
+        self.training: Loader | None = None  # the last that a backward followed
+        self.sampler_passes = 0
+        self.drains: dict[tuple[str, int], Drain] = {}
+        self.saves: list[tuple[int, Save]] = []  # with each one's file
+        self.resumptions: list[Resumption] = []
+        # In a loader's worker.
+        self.worker: events.Worker | None = None
+        self.fetches = 0
+        self.generators: list[events.WorkerRandom] = []
+
+    def close(self) -> None:
+        """Let go of the catalog, so that what is left is small."""
+        self._catalog = None
+
+    def loader(self, id: int) -> Loader:
+        return self.loaders.get(id) or self.loaders.setdefault(id, self._new_loader(id))
+
+    def begin_pass(self, call: Call[events.LoaderPass]) -> None:
+        loader = self.loader(call.event.loader)
+        loader.passes += 1
+        loader.position, loader.current = 0, Pass(call, loader.passes)
+        if len(loader.first_passes) < _FIRST_PASSES:
+            loader.first_passes.append(loader.current)
+        self.drains["loader", loader.id] = Drain(call, loader=loader.id)
+
+    def take_batch(self, call: Call[events.Batch]) -> None:
+        self.last_loader = loader = self.loader(call.event.loader)
+        loader.position += 1
+        loader.batches += 1
+        if loader.current is not None:
+            loader.current.taken = loader.position
+
+    def end_pass(self, call: Call[events.Batch]) -> Drain | None:
+        loader = self.loader(call.event.loader)
+        loader.position -= 1
+        loader.batches -= 1
+        if loader.current is not None:
+            loader.current.taken, loader.current.ended = loader.position, True
+        self.last_loader = None
+        if (drain := self.drains.pop(("loader", loader.id), None)) is not None:
+            drain.items, drain.done = loader.position, True
+        return drain
+
+    def take_indices(self, event: events.Indices) -> None:
+        current = self.loader(event.loader).current
+        if current is not None:
+            current.orders[event.batches], current.indices = event.order, event
+
+    def take_batch_shapes(self, event: events.BatchShapes) -> None:
+        if (loader := self.last_loader) is not None:
+            loader.shapes = loader.shapes or event.shapes
+
+    def take_batch_sample(self, values: events.Values) -> None:
+        """A batch of several dtypes is sampled in several parts."""
+        loader = self.last_loader
+        if loader is None or loader.batches > _FIRST_BATCHES:
+            return
+        if len(loader.samples) == loader.batches:
+            other = loader.samples.pop()
+            parts = (a + b for a, b in zip(other[2:], values[2:], strict=True))
+            values = events.Values(0, values.subject, *parts)
+        if len(loader.samples) == loader.batches - 1:
+            loader.samples.append(values._replace(ticket=0))
+
+    def take_input_shapes(self, event: events.InputShapes) -> None:
+        loader = self.last_loader
+        if loader is not None and loader.is_used_whole is None and loader.shapes:
+            sizes = set(map(math.prod, loader.shapes))
+            loader.is_used_whole = any(math.prod(shape) in sizes for shape in event.shapes[:1])
+
+    def take_checkpoint(self, event: events.Checkpoint, at: Moment, time: int) -> None:
+        if not event.saved:
+            self.resumptions = [*self.resumptions[-_MOST_SAVES:], Resumption(at, event.file, time)]
+        elif self.training is not None and (during := self.training.current) is not None:
+            save = Save(at, during, 0 if during.ended else during.taken, time)
+            self.saves = [*self.saves[-_MOST_SAVES:], (event.file, save)]
+
+    def note_weights_loaded(self) -> None:
+        for resumption in self.resumptions[-1:]:
+            resumption.has_weights |= resumption.then is None
+
+    def note_backward(self) -> None:
+        if (loader := self.last_loader) is None:
+            return
+        self.training, loader.trains = loader, True
+        if (current := loader.current) is not None and current.first_trained is None:
+            current.first_trained = loader.position
+            for resumption in self.resumptions[-1:]:
+                if resumption.then is None and resumption.at.order < current.began.order:
+                    resumption.then = (loader, current)
+
+    def note_update(self, optimizer: int) -> None:
+        if self.training is not None and (current := self.training.current) is not None:
+            current.optimizer = optimizer
+
+    def _new_loader(self, id: int) -> Loader:
+        catalog = self._catalog
+        assert catalog is not None
+        found = catalog.get(definitions.Loader, id)
+        samplers: list[tuple[definitions.Sampler, Moment]] = []
+        sampler = catalog.get(definitions.Sampler, found.sampler) if found else None
+        while sampler is not None and len(samplers) < _DEEPEST_SAMPLER:
+            samplers.append((sampler, Moment(catalog.stack(sampler.stack), 0, 0)))
+            sampler = catalog.get(definitions.Sampler, sampler.inner)
+        return Loader(
+            id, found, Moment(catalog.stack(found.stack) if found else (), 0, 0), samplers
+        )
+
+    def begin_sampling(self, event: events.SamplerPass, moment: Moment) -> None:
+        self.sampler_passes += 1
+        self.drains["sampler", event.id] = Drain(moment, sampler=event.sampler)
+
+    def take_progress(self, progress: events.SamplerProgress) -> Drain | None:
+        """Returns the drain if this ends it."""
+        drain = self.drains.get(("sampler", progress.id))
+        if drain is None:
+            return None
+        drain.measure(progress.items, progress.resident)
+        drain.done = progress.done
+        return self.drains.pop(("sampler", progress.id)) if progress.done else None
+
+    def take_memory(self, resident: int) -> None:
+        for drain in self.drains.values():
+            if drain.loader:
+                drain.measure(self.loader(drain.loader).position, resident)
+
+    def note_training(self) -> None:
+        """What is being drawn is being used."""
+        self.drains.clear()

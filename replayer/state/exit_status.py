@@ -1,0 +1,77 @@
+"""How a process ended, from what it recorded and what the supervisor saw."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...traces.records import events
+from ...traces.signals import NUMBERS, signal_name
+from .calls import Call, Failure, Moment
+
+SIGKILL = NUMBERS["SIGKILL"]
+INTERRUPTS = tuple(
+    NUMBERS[f"SIG{name}"] for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "XCPU")
+)
+
+
+@dataclass(eq=False)
+class Ending:
+    """`status` is an exit code or minus a signal's number, and None if nobody reported it.
+
+    `last_seen` is the last event with a stack, and `open_calls` never returned.
+    """
+
+    uncaught: Failure | None = None
+    exit_call: Moment | None = None
+    exit_status: int | None = None
+    script_ended: bool = False
+    last_seen: Moment | None = None
+    open_calls: list[Call[Any]] = field(default_factory=list)
+    other_threads: list[tuple[str, Moment]] = field(default_factory=list)
+    stall: Moment | None = None  # where it stood in a stall, if it made no call after that
+    fell_silent: bool = False  # after its last call, the supervisor found nothing moving
+    # From the supervisor.
+    memory_limit: events.MemoryLimit | None = None
+    kernel_killed: bool = False  # something in its cgroup, for memory, as it ended
+    last_rise: int = 0  # of its resident memory, in its last seconds
+    ended_at: int | None = None
+    status: int | None = None
+    peak_resident: int = 0
+    last_resident: int = 0
+
+    @property
+    def failure(self) -> Failure | None:
+        """The exception that ended it. A test runner leaves one behind and may still succeed."""
+        return self.uncaught if self.status != 0 else None
+
+    @property
+    def signal(self) -> int | None:
+        return -self.status if self.status is not None and self.status < 0 else None
+
+    @property
+    def vanished(self) -> bool:
+        """It stopped short, and nobody says why."""
+        return self.ended_at is not None and self.status is None and not self.said_why
+
+    @property
+    def said_why(self) -> bool:
+        return self.script_ended or self.uncaught is not None or self.exit_call is not None
+
+    @property
+    def failed(self) -> bool:
+        if self.status is not None:
+            return self.status != 0
+        return self.uncaught is not None or self.exit_call is not None or self.vanished
+
+    def describe(self) -> str:
+        if self.failure is not None:
+            return f"raised {self.failure.name}"
+        if self.signal is not None:
+            late = " after its script had ended" if self.script_ended else ""
+            return f"was killed by {signal_name(self.signal)}{late}"
+        if self.vanished:
+            return "died without a word"
+        if self.failed:
+            return f"exited with status {self.status or self.exit_status}"
+        if self.status == 0 or self.script_ended:
+            return "finished"
+        return "has no recorded end"

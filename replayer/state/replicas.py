@@ -1,0 +1,102 @@
+"""Which parameters other ranks hold copies of, and enough of their history to compare."""
+
+import math
+import zlib
+from dataclasses import dataclass
+
+from ...traces.records import events
+from .calls import Call, Moment
+from .collectives import elements
+from .definitions import Mask, mask_of, members
+from .gradients import BackwardPass
+from .op_window import Window
+from .parameters import Parameters
+from .rolling_hash import Tally
+
+_MOST_SAMPLES = 256
+_MOST_LOSSES = 8
+
+
+@dataclass(eq=False)
+class Wrapper:
+    """A DistributedDataParallel."""
+
+    built: Moment
+    parameters: Mask
+    finds_unused: bool
+    syncs: bool = True
+
+
+class Replicas:
+    """`peers` train on other data for the same weights, of which this rank may hold a shard.
+
+    `parameters` should be equal on all of them. `weights` holds their digest at some steps, and
+    `rates` every update's learning rates.
+    """
+
+    def __init__(self) -> None:
+        self.peers: tuple[int, ...] = ()
+        self.parameters: Mask = 0
+        self.wrappers: dict[int, Wrapper] = {}  # by module
+        self.weights: dict[int, int] = {}
+        self.rates = Tally()
+        self.losses: list[float] = []  # the first few
+        self.first_backward: Moment | None = None
+        self.unsynced = 0  # updates on gradients that were not reduced
+        self.averagings = 0  # collectives, outside any call, on tensors the size of weights
+
+    def take_wrapper(
+        self, event: events.Replicated, wrapper: Wrapper, ranks: tuple[int, ...]
+    ) -> None:
+        if len(ranks) > 1:
+            self.wrappers[event.module] = wrapper
+            self._add(wrapper.parameters, ranks)
+
+    def take_collective(
+        self, call: Call[events.Collective], ranks: tuple[int, ...], parameters: Parameters
+    ) -> None:
+        event = call.event
+        if "reduce_scatter" in event.operation and not self.peers and len(ranks) > 1:
+            if any("fsdp" in site.module for site in call.stack):
+                self.peers = ranks
+        elif self.unsynced and call.parent is None and event.operation.startswith("allreduce"):
+            sizes = [math.prod(parameters.shape(p)) for p in members(self.parameters)]
+            self.averagings += elements(event) > 1 and elements(event) in (*sizes, sum(sizes))
+
+    def take_window(
+        self, window: Window, ranks_of: dict[int, tuple[int, ...]], parameters: Parameters
+    ) -> None:
+        """Gradients that the job all-reduces itself, one by one or in one piece, are replicas'."""
+        for backward in window.passes:
+            sizes = [math.prod(parameters.shape(p)) for p in members(backward.written)]
+            reductions = window.reductions_of(backward)
+            reduced = sum(size for size in map(elements, reductions) if size > 1 or 1 in sizes)
+            if reductions and backward.served and reduced >= sum(sizes):
+                ranks = ranks_of.get(reductions[0].group, ())
+                if len(ranks) > 1:
+                    self._add(backward.written, ranks)
+
+    def take_backward(self, backward: BackwardPass) -> None:
+        self.first_backward = self.first_backward or backward.call
+        if backward.loss is not None and len(self.losses) < _MOST_LOSSES:
+            self.losses.append(backward.loss)
+
+    def take_weights(self, step: int, values: events.Values) -> None:
+        """Only a step's first sample is on the schedule that all ranks share."""
+        digests = replicated_digests(values, self.parameters)
+        if digests and step not in self.weights:
+            self.weights[step] = zlib.crc32(repr(list(digests.values())).encode())
+        if len(self.weights) >= _MOST_SAMPLES:
+            # The same steps are kept on every rank that got this far.
+            unit = 1 << max(0, step.bit_length() - 6)
+            self.weights = {s: d for s, d in self.weights.items() if s <= 16 or s % unit == 0}
+
+    def _add(self, parameters: Mask, ranks: tuple[int, ...]) -> None:
+        if not self.parameters or ranks == self.peers:
+            self.peers = ranks
+            self.parameters |= parameters
+
+
+def replicated_digests(values: events.Values, parameters: Mask) -> dict[int, int]:
+    pairs = zip(values.keys, values.digests, strict=False)
+    return {key: digest for key, digest in pairs if mask_of([key]) & parameters}

@@ -1,0 +1,84 @@
+"""Where each learning-rate scheduler stands."""
+
+from dataclasses import dataclass, field
+
+from ...traces.records import definitions, events
+from .calls import Call
+from .definitions import Catalog, Stack
+from .optimizers import Optimizer
+
+
+@dataclass(eq=False)
+class Turn:
+    """Steps of a scheduler from one line with no other call between them, as accelerate makes.
+
+    `updates` is how many its optimizer had made by then, and `all_updates` how many any had.
+    """
+
+    call: Call[events.SchedulerStep]
+    updates: int
+    all_updates: int
+    steps: int = 1
+
+
+@dataclass(eq=False)
+class Schedule:
+    """`horizon` is the number of steps it was sized for, or 0 if that is not known."""
+
+    name: str
+    built_at: Stack
+    horizon: int
+    settings: dict[str, float]
+    optimizer: Optimizer
+    first: Turn
+    last: Turn
+    previous: Turn | None = None
+    steps: int = 1
+    turns: int = 1
+    changes_rate: bool = False
+    calls_before: int = field(default=0, repr=False)
+
+
+class Schedules:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._by_id: dict[int, Schedule] = {}
+
+    def all(self) -> list[Schedule]:
+        return list(self._by_id.values())
+
+    def of(self, call: Call[events.SchedulerStep]) -> Schedule:
+        return self._by_id[call.event.scheduler]
+
+    def take_step(
+        self, call: Call[events.SchedulerStep], optimizer: Optimizer, all_updates: int, calls: int
+    ) -> None:
+        """`calls` counts those of every kind so far."""
+        schedule = self._by_id.get(call.event.scheduler)
+        turn = Turn(call, optimizer.updates, all_updates)
+        if schedule is None:
+            schedule = self._by_id[call.event.scheduler] = self._new(turn, optimizer)
+        else:
+            schedule.steps += 1
+            schedule.optimizer = optimizer
+            same_line = schedule.last.call.event.stack == call.event.stack
+            if same_line and calls == schedule.calls_before + 1:
+                schedule.last.steps += 1
+            else:
+                schedule.previous, schedule.last = schedule.last, turn
+                schedule.turns += 1
+        schedule.calls_before = calls
+        optimizer.schedule = schedule
+
+    def _new(self, turn: Turn, optimizer: Optimizer) -> Schedule:
+        scheduler = turn.call.event.scheduler
+        found = self._catalog.get(definitions.Scheduler, scheduler)
+        return Schedule(
+            self._catalog.class_name(definitions.Scheduler, scheduler),
+            self._catalog.stack(found.stack) if found else (),
+            found.horizon if found else 0,
+            {k: v for k, v in found.settings if isinstance(v, int | float)} if found else {},
+            optimizer,
+            first=turn,
+            last=turn,
+        )

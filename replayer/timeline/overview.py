@@ -1,0 +1,103 @@
+"""A picture of a whole run, whose size depends on neither its steps nor its ranks."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import islice, tee
+
+from ...traces.format.reader import Stream
+from ...traces.records import definitions, events
+from ...traces.records.kinds import Record
+from ...traces.sources.trace import Trace
+from ..engine.run import Recording, Run
+from ..state.definitions import Catalog
+from ..state.exit_status import Ending
+from .curves import Curve
+from .lanes import PHASES, Focus, Lane, Spans, Stretches
+from .summary_pass import Group, Quantity, Skim
+
+# Featured ranks have curves of their own, and as many as a chart can tell apart.
+_MOST_FEATURED = 4
+
+# A rank has another lane for each restart.
+_MOST_LARGE_LANES = 2 * _MOST_FEATURED
+
+# Spans and stretches: for each featured rank, and for all the others together.
+_FEATURED_SPANS, _OTHER_SPANS = 6_000, 52_000
+_FEATURED_STRETCHES, _OTHER_STRETCHES = 1_024, 12_500
+
+# The other ranks are read until their compressed events add up to this: some 40 seconds of work.
+_MOST_BYTES_OF_OTHERS = 32 << 20
+
+# A process has shown within so many events whether it trains, and as which rank.
+_EVENTS_TO_IDENTIFY = 200_000
+
+
+class Overview:
+    """The first few of the ranks in `featured`, and then the lowest, are shown in most detail.
+
+    `curves` are by featured rank, and all other ranks share those under None. `rates` are those of
+    one featured rank.
+    """
+
+    def __init__(self, trace: Trace, featured: Sequence[int], focus: Focus) -> None:
+        run = Run(trace)
+        self.headers = [recording.header for recording in run.recordings if recording.header]
+        self.lanes: list[Lane] = []
+        self.curves: dict[int | None, dict[Quantity, Curve]] = defaultdict(
+            lambda: defaultdict(Curve)
+        )
+        self.rates: dict[Group, Curve] = {}
+        self._featured = list(dict.fromkeys([*featured, *range(_MOST_FEATURED)]))[:_MOST_FEATURED]
+        self._focus = focus
+        self._bytes_left = _MOST_BYTES_OF_OTHERS
+        self._large_lanes = 0
+        streams = run.streams()
+        self._processes = len(streams)
+        for recording, stream in streams:
+            self._add(recording, stream)
+        self.lanes.sort(key=lambda lane: (lane.rank, lane.start))
+
+    def _add(self, recording: Recording, stream: Stream) -> None:
+        catalog = Catalog(stream.definitions())
+        opening, whole = tee(stream.events())
+        identity = _identify(opening, joins_group=bool(catalog.all(definitions.ProcessGroup)))
+        del opening  # or `tee` would keep every event for it
+        if identity is None:
+            return
+        rank, start = identity
+        ending = recording.endings.get(stream.number) or Ending()
+        end = max(start, ending.ended_at or 0)
+        lane = Lane(rank, catalog, start, end, ending.describe(), ending.failed)
+        self.lanes.append(lane)
+
+        is_featured = rank in self._featured
+        if not is_featured:
+            if stream.size > self._bytes_left:
+                return
+            self._bytes_left -= stream.size
+        spans = min(_FEATURED_SPANS, _OTHER_SPANS // self._processes)
+        stretches = min(_FEATURED_STRETCHES, _OTHER_STRETCHES // self._processes)
+        if is_featured and self._large_lanes < _MOST_LARGE_LANES:
+            self._large_lanes += 1
+            spans, stretches = _FEATURED_SPANS, _FEATURED_STRETCHES
+        curves = self.curves[rank if is_featured else None]
+        skim = Skim(lane, curves, Spans(spans, self._focus, catalog), Stretches(stretches))
+        skim.run(whole, ending)
+        if is_featured and (not self.rates or rank == self._featured[0]):
+            self.rates = skim.rates or self.rates
+
+
+def _identify(stream: Iterable[tuple[int, Record]], joins_group: bool) -> tuple[int, int] | None:
+    """The rank of a process and the time of its first event, or None if it did not train."""
+    start, trains = 0, False
+    for time, event in islice(stream, _EVENTS_TO_IDENTIFY):
+        start = start or time
+        if isinstance(event, events.Worker):
+            return None
+        if isinstance(event, events.Rank):
+            return event.rank, start
+        trains |= type(event) in PHASES and type(event) is not events.LoadWeights
+        trains |= type(event) is events.SamplerPass
+        if trains and not joins_group:
+            break
+    return (0, start) if trains else None

@@ -1,0 +1,269 @@
+"""One process as a trace viewer draws it: slices that nest on each track, marks and counters."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ...traces.records import definitions, events, ops
+from ...traces.records.kinds import Record
+from ..engine import reorder_async
+from ..engine.observer import Observer
+from ..engine.replay import Replay
+from ..engine.run import Process
+from ..engine.selection import Selection
+from ..locations import Locator
+from ..state.calls import Call, Moment
+from ..state.definitions import Catalog
+from ..state.optimizers import Optimizer
+from ..state.training_state import ModeChange, State
+from .labels import CallWords, shapes
+
+Details = dict[str, str | int | float]
+
+_MEBIBYTE = 1 << 20
+_OP = "op"
+
+
+class Track(NamedTuple):
+    """A thread, or with a negative id, a lane of our own."""
+
+    id: int
+    name: str
+
+
+_STEPS = Track(-2, "steps")
+_WINDOWS = Track(-1, "op windows")
+_MAIN = Track(0, "MainThread")
+
+
+class Begin(NamedTuple):
+    time: int
+    track: Track
+    name: str
+    category: str
+    details: Details
+
+
+class End(NamedTuple):
+    """Of the innermost slice on its track."""
+
+    time: int
+    track: Track
+    details: Details
+
+
+class Mark(NamedTuple):
+    time: int
+    track: Track
+    name: str
+    details: Details
+
+
+class Reading(NamedTuple):
+    time: int
+    counter: str
+    value: float
+
+
+Drawn = Begin | End | Mark | Reading
+
+
+class _Slice(NamedTuple):
+    category: str
+    is_shown: bool
+
+
+def draw(process: Process, selection: Selection, locator: Locator) -> Iterator[Drawn]:
+    """In order of time. Every slice ends, and one that begins in a chosen step is shown whole."""
+    state = State(Catalog(process.stream.definitions()))
+    pen = _Pen(state, process, selection, locator)
+    replay = Replay(state, pen)
+    for time, event in reorder_async.in_order(process.stream.events()):
+        pen.move_to(time)
+        replay.advance(((time, event),))
+        pen.take(event)
+        yield from pen.drawn
+        pen.drawn.clear()
+        if selection.is_past(state.step) and not pen.has_unfinished():
+            return
+    pen.finish()
+    yield from pen.drawn
+
+
+class _Pen(Observer):
+    def __init__(
+        self, state: State, process: Process, selection: Selection, locator: Locator
+    ) -> None:
+        self.drawn: list[Drawn] = []
+        self._state = state
+        self._process = process
+        self._selection = selection
+        self._words = CallWords(state, locator)
+        self._time = process.definition.started if process.definition else 0
+        self._threads = {_MAIN.id: _MAIN}
+        self._thread = _MAIN
+        self._open: dict[Track, list[_Slice]] = defaultdict(list)
+        self._held: dict[str, float] = {}  # counters as they stood before the chosen steps
+        self._unfinished = {call.order for call in process.ending.open_calls}
+        self._why_unfinished = "never returned" if process.stream.closed else "end not recorded"
+
+    def move_to(self, time: int) -> None:
+        # Times go back after a lost frame, and a viewer would then nest the slices wrongly.
+        self._time = max(self._time, time)
+        if self._process.rank is not None and not self._open[_STEPS]:
+            self._begin_step()
+
+    def has_unfinished(self) -> bool:
+        return any(slice.is_shown for slices in self._open.values() for slice in slices)
+
+    def finish(self) -> None:
+        ending = self._process.ending
+        self._time = max(self._time, ending.ended_at or 0)
+        self._end_all({"outcome": self._why_unfinished})
+        self._end(_STEPS, {})
+        self._thread = _MAIN
+        self._mark(f"the process {ending.describe()}")
+
+    def on_call(self, call: Call[Any]) -> None:
+        name = self._words.call(call)
+        if call.order in self._unfinished:
+            name += f" ({self._why_unfinished})"
+        details = self._place(call)
+        if isinstance(call.event, events.Collective) and call.event.shapes:
+            details["tensors"] = f"{call.event.dtype} {shapes(call.event.shapes)}"
+        self._begin(self._thread, name, type(call.event).__name__, details)
+
+    def on_call_end(self, call: Call[Any]) -> None:
+        self._end_op({})
+        failure = call.failure
+        self._end(self._thread, {"raised": self._words.failure(failure)} if failure else {})
+
+    def on_step_end(self, step: int) -> None:
+        self._end(_STEPS, {})
+        self._begin_step()
+
+    def on_mode_change(self, change: ModeChange) -> None:
+        self._mark(self._words.mode_change(change), self._place(change))
+
+    def on_build(self, optimizer: Optimizer) -> None:
+        self._mark(self._words.build(optimizer), self._place(optimizer.built))
+
+    def take(self, event: Record) -> None:
+        """What no observer is told of."""
+        match event:
+            case events.Thread():
+                track = Track(event.id, event.name or f"thread {event.id}")
+                self._thread = self._threads.setdefault(event.id, track)
+            case events.Gap():
+                self._end_all({"outcome": "end not recorded"})
+                self._mark("events are missing", {"reason": event.reason})
+            case ops.WindowOpen():
+                self._end(_WINDOWS, {})
+                self._begin(_WINDOWS, "op window", "window", {"opened by": event.reason})
+            case ops.WindowClose():
+                self._end_op({})
+                self._end(_WINDOWS, {"closed by": event.reason})
+            case ops.Op():
+                self._begin_op(event)
+            case ops.OpResult():
+                self._end_op(self._tensors("outputs", event.outputs))
+            case ops.OpFailure():
+                self._end_op({"outcome": "raised"})
+            case _:
+                self._take_reading(event)
+                self._take_incident(event)
+
+    def _take_reading(self, event: Record) -> None:
+        match event:
+            case events.Scalar():
+                self._count(event.subject, event.value)
+            case events.Rates():
+                owner = f"{self._state.optimizers[event.optimizer].name} #{event.optimizer}"
+                for group, rate in enumerate(event.rates):
+                    if rate is not None:
+                        self._count(f"learning rate, {owner}, group {group}", rate)
+            case events.HostMemory():
+                self._count("resident MiB", event.resident / _MEBIBYTE)
+            case events.DeviceMemory():
+                self._count(f"cuda:{event.device} allocated MiB", event.allocated / _MEBIBYTE)
+                self._count(f"cuda:{event.device} reserved MiB", event.reserved / _MEBIBYTE)
+
+    def _take_incident(self, event: Record) -> None:
+        match event:
+            case events.Failure():
+                details = {**self._place_of(event.stack), "message": event.message}
+                self._mark(event.type_name, details)
+            case events.Checkpoint():
+                self._mark(
+                    "torch.save" if event.saved else "torch.load", self._place_of(event.stack)
+                )
+            case events.Compiled():
+                self._mark("torch.compile", self._place_of(event.stack))
+            case events.Stall():
+                self._mark("stalled", self._place_of(event.stack))
+            case events.ProbeOff():
+                self._mark(f"the {event.probe} probe went off", {"reason": event.reason})
+
+    def _begin_step(self) -> None:
+        self._begin(_STEPS, f"step {self._state.step}", "step", {"step": self._state.step})
+        held, self._held = self._held, {}
+        for counter, value in held.items():
+            self._count(counter, value)
+
+    def _begin_op(self, op: ops.Op) -> None:
+        self._end_op({})
+        operator = self._state.catalog.get(definitions.Operator, op.operator)
+        details = self._place_of(op.stack) | self._tensors("inputs", [id for id, _ in op.inputs])
+        if op.module:
+            details["module"] = op.module
+        self._begin(self._thread, operator.name if operator else "unknown op", _OP, details)
+
+    def _end_op(self, details: Details) -> None:
+        """If one is innermost. An op has no result when its window closes under it."""
+        slices = self._open[self._thread]
+        if slices and slices[-1].category == _OP:
+            self._end(self._thread, details)
+
+    def _begin(self, track: Track, name: str, category: str, details: Details) -> None:
+        is_shown = self._selection.covers(self._state.step)
+        self._open[track].append(_Slice(category, is_shown))
+        if is_shown:
+            self.drawn.append(Begin(self._time, track, name, category, details))
+
+    def _end(self, track: Track, details: Details) -> None:
+        if self._open[track] and self._open[track].pop().is_shown:
+            self.drawn.append(End(self._time, track, details))
+
+    def _end_all(self, details: Details) -> None:
+        for track, slices in self._open.items():
+            while slices and track != _STEPS:
+                self._end(track, {} if track == _WINDOWS else details)
+
+    def _mark(self, name: str, details: Details | None = None) -> None:
+        if self._selection.covers(self._state.step):
+            self.drawn.append(Mark(self._time, self._thread, name, details or {}))
+
+    def _count(self, counter: str, value: float) -> None:
+        if not math.isfinite(value):  # a counter cannot draw it
+            self._mark(f"{counter} is {value}")
+        elif self._selection.covers(self._state.step):
+            self.drawn.append(Reading(self._time, counter, value))
+        else:
+            self._held[counter] = value
+
+    def _place_of(self, stack: int) -> Details:
+        state = self._state
+        frames = state.calls.full_stack(state.catalog.stack(stack))
+        return self._place(Moment(frames, state.step, state.order))
+
+    def _place(self, moment: Moment | None) -> Details:
+        details: Details = {"step": self._state.step} if self._process.rank is not None else {}
+        if moment is not None and (site := self._words.site(moment)) is not None:
+            details["line"] = f"{site.file}:{site.line}"
+        return details
+
+    def _tensors(self, label: str, ids: Iterable[int]) -> Details:
+        known = self._state.window.tensors if self._state.window else {}
+        listed = shapes(known[id].shape for id in ids if id in known)
+        return {label: listed} if listed else {}
