@@ -12,7 +12,7 @@ from ..analyzers.engine.findings import Severity
 from ..analyzers.filters import current_source, rule_names
 from ..analyzers.filters.suppression import Scope
 from ..traces.errors import TracerecError
-from . import quantities, terminal
+from . import param_types, terminal
 
 FAIL_ON = {**{severity.label: severity for severity in Severity}, "never": None}
 
@@ -65,7 +65,7 @@ class Config:
         ignored = rule_names.resolve(_split(ignore), f"{prefix}ignore")
         scope = replace(scope, ignore=scope.ignore | ignored)
         if steps is not None:
-            scope = replace(scope, steps=quantities.steps_in(steps, f"{prefix}steps"))
+            scope = replace(scope, steps=param_types.steps_in(steps, f"{prefix}steps"))
         if fail_on is not None and fail_on not in FAIL_ON:
             raise TracerecError(f"{prefix}fail-on cannot be {fail_on!r}; {hint(fail_on, FAIL_ON)}")
         return Config(

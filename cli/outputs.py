@@ -12,7 +12,8 @@ from ..traces.errors import TracerecError
 from ..traces.sources.trace import Trace, is_trace
 from . import terminal
 from .config import hint
-from .reports import json_report, text_report
+from .reports.findings import json as json_report
+from .reports.findings import text as text_report
 
 FORMATS = ("text", "json", "sarif", "junit", "github", "gitlab", "markdown", "html")
 
@@ -99,7 +100,7 @@ def _rendered(
         text = json_report.render_each(reports) if reports[0].name else json_report.render(*reports)
         yield text, output.path
     else:
-        renderer = importlib.import_module(f".reports.{output.form}_report", __package__)
+        renderer = importlib.import_module(f".reports.findings.{output.form}", __package__)
         yield renderer.render(reports), output.path
 
 

@@ -6,7 +6,7 @@ from click.shell_completion import CompletionItem
 from ...analyzers import rules
 from ...traces.errors import TracerecError
 from .. import config, options, outputs
-from ..check import Check
+from ..run_analysis import Check
 
 _FILE = click.Path(path_type=Path)
 

@@ -8,7 +8,7 @@ from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
 from .. import options, terminal
 from ..main import COULD_NOT
-from ..reports import diff_report
+from ..reports import diff as diff_report
 
 _DIFFERENT = 1
 

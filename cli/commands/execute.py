@@ -9,7 +9,7 @@ from ...replayer.reexecute.select_window import choose
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
 from .. import terminal
-from ..reports import execution_report
+from ..reports.replay import execution
 
 _REPRODUCED = 1
 
@@ -37,7 +37,7 @@ def execute(
     written = export if is_decided else None
     if written is not None:
         terminal.write(script.render(module, fails), written)
-    render = execution_report.as_json if form == "json" else execution_report.as_text
+    render = execution.as_json if form == "json" else execution.as_text
     terminal.write(render(outcome, written))
     if not is_decided:
         unwritten = f", so {export} was not written" if export is not None else ""

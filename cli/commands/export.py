@@ -5,10 +5,10 @@ import click
 from ...replayer.engine.selection import select
 from ...replayer.locations import Locator
 from ...traces.sources.trace import Trace
-from .. import destination, options, quantities, terminal
-from ..reports import jsonl_export, perfetto_export
+from .. import atomic_file, options, param_types, terminal
+from ..reports.export import jsonl, perfetto
 
-_RENDERERS = {"perfetto": perfetto_export.render, "jsonl": jsonl_export.render}
+_RENDERERS = {"perfetto": perfetto.render, "jsonl": jsonl.render}
 
 
 @click.command()
@@ -53,7 +53,7 @@ def export(
       tracerec export trace.zst --format jsonl -o events.jsonl
     """
     form = form or ("jsonl" if output is not None and output.suffix == ".jsonl" else "perfetto")
-    chosen_steps = None if steps is None else quantities.steps_in(steps, "--steps")
+    chosen_steps = None if steps is None else param_types.steps_in(steps, "--steps")
     trace = Trace(traces)
     selection = select(trace, ranks, chosen_steps)
     pieces = _RENDERERS[form](selection, Locator(user_code))
@@ -62,6 +62,6 @@ def export(
             # In a log, CI servers obey `##[error]` and its like. In JSON, only text holds a `#`.
             terminal.write(piece.replace("##", r"\u0023\u0023"))
     else:
-        with destination.writing(output, [*traces, *trace.files]) as file:
+        with atomic_file.writing(output, [*traces, *trace.files]) as file:
             file.writelines(piece.encode() for piece in pieces)
     terminal.warn_of(selection.run.losses(), selection.run.doubts())

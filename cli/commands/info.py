@@ -6,7 +6,7 @@ from ...replayer.engine.observer import Observer
 from ...replayer.engine.run import Run
 from ...traces.sources.trace import Trace
 from .. import options, terminal
-from ..reports import info_report
+from ..reports import info as info_report
 
 
 @click.command()

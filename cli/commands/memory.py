@@ -9,8 +9,8 @@ from ...replayer.peak_memory.estimate import Question, assess
 from ...replayer.peak_memory.profile import LARGEST_BATCH
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
-from .. import options, quantities, terminal
-from ..reports import memory_report
+from .. import options, param_types, terminal
+from ..reports import memory as memory_report
 
 
 @click.command()
@@ -49,7 +49,7 @@ def memory(
     """
     _check_batch_size("--batch-size", batch_size)
     _check_batch_size("--recorded-batch-size", recorded_batch_size)
-    limit = None if capacity is None else quantities.bytes_in(capacity, "--capacity")
+    limit = None if capacity is None else param_types.bytes_in(capacity, "--capacity")
     run = Run(Trace(traces))
     for _ in run.replay(lambda state: Observer()):
         pass

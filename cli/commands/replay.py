@@ -7,7 +7,8 @@ from ...replayer.timeline.view import inspect
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
 from .. import options, terminal
-from ..reports import replay_json, replay_text
+from ..reports.replay import json as replay_json
+from ..reports.replay import text as replay_text
 
 
 @click.command()

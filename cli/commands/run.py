@@ -12,7 +12,7 @@ from ...recorder.supervisor.output import trace_path
 from ...recorder.supervisor.supervise import STALL_SECONDS, Outcome, Request, supervise
 from ...traces.errors import TracerecError
 from ...traces.summary import why_empty
-from .. import quantities, terminal
+from .. import param_types, terminal
 from ..main import COULD_NOT
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
@@ -133,7 +133,7 @@ def run(
 def _judge() -> Callable[[list[Path]], int]:
     # A plain `run` does not pay for importing the analyzers.
     from .. import config
-    from ..check import Check
+    from ..run_analysis import Check
 
     return Check(config.load()).run
 
@@ -154,7 +154,7 @@ def _steps(text: str) -> tuple[int, int]:
 
 
 def _max_size(text: str) -> int:
-    if (size := quantities.bytes_in(text, "--max-size")) < size_cap.SMALLEST:
+    if (size := param_types.bytes_in(text, "--max-size")) < size_cap.SMALLEST:
         raise TracerecError(f"--max-size {text} is too small for any trace; give 1MB or more")
     return size
 

@@ -5,7 +5,7 @@ import click
 
 from ...analyzers.scrub import records
 from ...traces.sources.trace import Trace
-from .. import destination, options, terminal
+from .. import atomic_file, options, terminal
 
 
 @click.command()
@@ -30,7 +30,7 @@ def scrub(traces: tuple[Path, ...], output: Path) -> None:
       tracerec scrub traces/ -o public.zst
     """
     trace = Trace(traces)
-    with destination.writing(output, [*traces, *trace.files]) as copy:
+    with atomic_file.writing(output, [*traces, *trace.files]) as copy:
         records.scrub(trace, copy, _own_names())
     if trace.losses or any(stream.losses for stream in trace.streams):
         terminal.tell("warning: the trace is incomplete, and so is the copy")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
-from tracerec.cli.reports.text_report import render
+from tracerec.cli.reports.findings.text import render
 
 from harness.commands import ROOT
 

@@ -6,7 +6,7 @@ The function's body is the program. `# here` marks the line that the finding mus
 import inspect
 
 from tracerec.analyzers.engine.findings import Severity
-from tracerec.cli.reports.text_report import render
+from tracerec.cli.reports.findings.text import render
 
 from harness.snapshots import assert_report_matches
 

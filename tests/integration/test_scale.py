@@ -14,7 +14,7 @@ from harness.multiply import multiply
 from harness.ranks import on_ranks, replicate
 from tracerec.analyzers.analysis import analyze
 from tracerec.analyzers.engine.processes import Workers
-from tracerec.cli import workers
+from tracerec.cli import executors
 from tracerec.recorder.supervisor.output import Output
 from tracerec.traces.errors import TracerecError
 from tracerec.traces.format.codec import Encoder
@@ -69,13 +69,13 @@ def test_a_finding_about_an_op_comes_back_from_a_worker(studio, tmp_path):
 
 
 def test_a_scheduler_that_is_not_there(monkeypatch):
-    monkeypatch.setattr(workers, "_CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr(executors, "_CONNECT_SECONDS", 0.5)
     trace, address = (
         Trace([ROOT / "tests/compatibility/traces/v1.zst"]),
         f"tcp://127.0.0.1:{free_port()}",
     )
     with pytest.raises(TracerecError, match="cannot reach a Dask scheduler"):
-        workers.workers_for(trace, None, address).__enter__()
+        executors.workers_for(trace, None, address).__enter__()
 
 
 def test_trimming_keeps_both_ends_and_says_what_went(tmp_path):

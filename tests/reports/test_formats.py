@@ -14,13 +14,11 @@ from tracerec.analyzers.engine.findings import (
     Severity,
     Suppressed,
 )
-from tracerec.cli.reports import (
-    github_report,
-    gitlab_report,
-    junit_report,
-    markdown_report,
-    sarif_report,
-)
+from tracerec.cli.reports.findings import github as github_report
+from tracerec.cli.reports.findings import gitlab as gitlab_report
+from tracerec.cli.reports.findings import junit as junit_report
+from tracerec.cli.reports.findings import markdown as markdown_report
+from tracerec.cli.reports.findings import sarif as sarif_report
 from tracerec.replayer.locations import UNKNOWN
 from tracerec.traces.records.definitions import Site
 

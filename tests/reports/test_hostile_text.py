@@ -12,13 +12,11 @@ from hypothesis import strategies as st
 from junitparser import JUnitXml
 from markdown_it import MarkdownIt
 from tracerec.analyzers.engine.findings import Evidence, Finding, Report, Severity
-from tracerec.cli.reports import (
-    github_report,
-    gitlab_report,
-    junit_report,
-    markdown_report,
-    sarif_report,
-)
+from tracerec.cli.reports.findings import github as github_report
+from tracerec.cli.reports.findings import gitlab as gitlab_report
+from tracerec.cli.reports.findings import junit as junit_report
+from tracerec.cli.reports.findings import markdown as markdown_report
+from tracerec.cli.reports.findings import sarif as sarif_report
 from tracerec.cli.terminal import printable
 from tracerec.traces.records import events
 from tracerec.traces.records.definitions import Site

@@ -4,11 +4,11 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from ...analyzers.engine.findings import Report
-from ...replayer.formatting import plural
-from ..terminal import printable
+from ....analyzers.engine.findings import Report
+from ....replayer.formatting import plural
+from ...terminal import printable
 from .annotations import Annotation, annotate, incompleteness, tally
-from .checkout import Checkout
+from .repo_paths import Checkout
 
 # A comment on GitHub holds 65,536 characters. The rest is room for the closing line.
 _LONGEST_PAGE = 65_000

@@ -6,10 +6,10 @@ from importlib import metadata
 from typing import Any
 from urllib.parse import quote
 
-from ...analyzers import rules
-from ...analyzers.engine.findings import Report
-from ...traces.records.definitions import Site
-from ..terminal import printable
+from ....analyzers import rules
+from ....analyzers.engine.findings import Report
+from ....traces.records.definitions import Site
+from ...terminal import printable
 from .annotations import (
     INCOMPLETE,
     Annotation,
@@ -18,7 +18,7 @@ from .annotations import (
     incompleteness,
     trace_path,
 )
-from .checkout import Checkout
+from .repo_paths import Checkout
 
 _SCHEMA = (
     "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"

@@ -4,10 +4,10 @@ import itertools
 import json
 from collections.abc import Iterator
 
-from ...replayer.engine.run import Process
-from ...replayer.engine.selection import Selection
-from ...replayer.locations import Locator
-from ...replayer.timeline import tracks
+from ....replayer.engine.run import Process
+from ....replayer.engine.selection import Selection
+from ....replayer.locations import Locator
+from ....replayer.timeline import tracks
 
 _Event = dict[str, object]
 

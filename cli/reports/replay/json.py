@@ -5,13 +5,13 @@ import json
 import math
 from typing import Any
 
-from ...replayer.locations import Locator
-from ...replayer.snapshot.types import Place
-from ...replayer.timeline.entries import Calls
-from ...replayer.timeline.folding import Omitted, Repeat, span_of
-from ...replayer.timeline.view import Course, Inspection
-from ...traces.records.definitions import Site
-from .step_stretches import Stretch, stretches
+from ....replayer.locations import Locator
+from ....replayer.snapshot.types import Place
+from ....replayer.timeline.entries import Calls
+from ....replayer.timeline.folding import Omitted, Repeat, span_of
+from ....replayer.timeline.view import Course, Inspection
+from ....traces.records.definitions import Site
+from .step_ranges import Stretch, stretches
 
 SCHEMA_VERSION = 1
 

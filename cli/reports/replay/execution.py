@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...replayer.locations import Locator
-from ...replayer.reexecute.outcome import Outcome, Verdict
-from ...replayer.reexecute.select_window import Action, Excerpt, moment_of
-from ...replayer.state.calls import Moment
-from ...replayer.state.op_window import Op
-from ..terminal import printable
+from ....replayer.locations import Locator
+from ....replayer.reexecute.outcome import Outcome, Verdict
+from ....replayer.reexecute.select_window import Action, Excerpt, moment_of
+from ....replayer.state.calls import Moment
+from ....replayer.state.op_window import Op
+from ...terminal import printable
 
 SCHEMA_VERSION = 1
 

@@ -7,11 +7,11 @@ from typing import Any
 import click
 from rich.cells import cell_len
 
-from ...analyzers.engine.findings import Evidence, Finding, Report, Severity
-from ...replayer import formatting
-from ...replayer.formatting import plural
-from ...traces.records.definitions import Site
-from ..terminal import printable
+from ....analyzers.engine.findings import Evidence, Finding, Report, Severity
+from ....replayer import formatting
+from ....replayer.formatting import plural
+from ....traces.records.definitions import Site
+from ...terminal import printable
 
 _COLORS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.NOTE: "cyan"}
 _GUTTER = "blue"

@@ -7,7 +7,7 @@ from typing import Any
 from ...analyzers.diff.compare import Comparison, Difference, Side
 from ...replayer import formatting
 from ..terminal import printable
-from .replay_json import location
+from .replay.json import location
 
 SCHEMA_VERSION = 1
 

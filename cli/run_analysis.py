@@ -15,10 +15,10 @@ from ..traces.sources.group_runs import Group, runs_in
 from ..traces.sources.trace import Trace
 from . import outputs, terminal
 from .config import Config
+from .executors import workers_for
 from .main import COULD_NOT
 from .outputs import Judged, Output
 from .progress import progress_bar
-from .workers import workers_for
 
 _FOUND = 1
 

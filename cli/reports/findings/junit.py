@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from ...analyzers.engine.findings import Report, Severity
-from ..terminal import printable
+from ....analyzers.engine.findings import Report, Severity
+from ...terminal import printable
 from .annotations import INCOMPLETE, Annotation, annotate, incompleteness
-from .checkout import Checkout
+from .repo_paths import Checkout
 
 _COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 

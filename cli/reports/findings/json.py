@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ...analyzers.engine.findings import Finding, Report
-from ...analyzers.filters.fingerprints import fingerprints
+from ....analyzers.engine.findings import Finding, Report
+from ....analyzers.filters.fingerprints import fingerprints
 
 SCHEMA_VERSION = 1
 

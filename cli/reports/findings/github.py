@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from ...analyzers.engine.findings import Report, Severity
-from ..terminal import printable
+from ....analyzers.engine.findings import Report, Severity
+from ...terminal import printable
 from .annotations import INCOMPLETE, Annotation, annotate, incompleteness, tally
-from .checkout import Checkout
+from .repo_paths import Checkout
 
 _LEVELS = {Severity.ERROR: "error", Severity.WARNING: "warning", Severity.NOTE: "notice"}
 _LONGEST_MESSAGE = 4096  # GitHub's limit

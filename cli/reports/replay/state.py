@@ -3,18 +3,18 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from ...replayer import formatting
-from ...replayer.formatting import plural
-from ...replayer.locations import Locator
-from ...replayer.snapshot.types import (
+from ....replayer import formatting
+from ....replayer.formatting import plural
+from ....replayer.locations import Locator
+from ....replayer.snapshot.types import (
     CollectiveCall,
     GradientSource,
     ParameterState,
     Place,
     Snapshot,
 )
-from ...replayer.timeline import labels
-from ..terminal import printable
+from ....replayer.timeline import labels
+from ...terminal import printable
 
 _NAMES_LISTED = 3
 

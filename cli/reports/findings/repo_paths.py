@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-from ...traces.records.definitions import Site
+from ....traces.records.definitions import Site
 
 # Where a package that is installed from the repository has its sources.
 _SOURCE_ROOTS = ("", "src")

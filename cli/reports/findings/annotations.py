@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...analyzers.engine.findings import Finding, Report
-from ...analyzers.filters.fingerprints import fingerprints
-from ...replayer import formatting
-from ...traces.records.definitions import Site
-from ..terminal import printable
-from .checkout import Checkout
+from ....analyzers.engine.findings import Finding, Report
+from ....analyzers.filters.fingerprints import fingerprints
+from ....replayer import formatting
+from ....traces.records.definitions import Site
+from ...terminal import printable
+from .repo_paths import Checkout
 
 # No rule has this id. It stands where a format would otherwise be empty, and so read as a pass.
 INCOMPLETE = "trace/incomplete"

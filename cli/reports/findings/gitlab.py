@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from ...analyzers.engine.findings import Report, Severity
+from ....analyzers.engine.findings import Report, Severity
 from .annotations import (
     INCOMPLETE,
     Annotation,
@@ -13,7 +13,7 @@ from .annotations import (
     incompleteness,
     trace_path,
 )
-from .checkout import Checkout
+from .repo_paths import Checkout
 
 _SEVERITIES = {Severity.ERROR: "critical", Severity.WARNING: "major", Severity.NOTE: "info"}
 

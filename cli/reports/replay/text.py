@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
-from ...replayer import formatting
-from ...replayer.timeline.entries import Calls, Entry
-from ...replayer.timeline.folding import Omitted, Repeat, span_of
-from ...replayer.timeline.view import Course, Inspection
-from ...traces.records.definitions import Site
-from ..terminal import printable
-from . import state_text
-from .step_stretches import Stretch, stretches
+from ....replayer import formatting
+from ....replayer.timeline.entries import Calls, Entry
+from ....replayer.timeline.folding import Omitted, Repeat, span_of
+from ....replayer.timeline.view import Course, Inspection
+from ....traces.records.definitions import Site
+from ...terminal import printable
+from . import state
+from .step_ranges import Stretch, stretches
 
 _INDENT = "  "
 
@@ -35,9 +35,7 @@ def render(inspection: Inspection) -> str:
     if others := [rank for course in courses[_COURSES_SHOWN:] for rank in course.ranks]:
         blocks.append(f"Not shown: {formatting.ranks(others)}. Choose one with --rank.")
     if inspection.snapshot is not None:
-        blocks.append(
-            state_text.render(inspection.snapshot, inspection.locator, inspection.narrowed)
-        )
+        blocks.append(state.render(inspection.snapshot, inspection.locator, inspection.narrowed))
     return "\n\n".join(blocks) + "\n"
 
 

@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ...replayer.engine import reorder_async
-from ...replayer.engine.selection import Selection
-from ...replayer.locations import Locator
-from ...replayer.state.definitions import Catalog
-from ...traces.format.frames import SUPERVISOR_STREAM
-from ...traces.format.reader import Stream
-from ...traces.records import events
+from ....replayer.engine import reorder_async
+from ....replayer.engine.selection import Selection
+from ....replayer.locations import Locator
+from ....replayer.state.definitions import Catalog
+from ....traces.format.frames import SUPERVISOR_STREAM
+from ....traces.format.reader import Stream
+from ....traces.records import events
 
 # Real fields are four deep at most, and a forged one could exhaust the stack.
 _DEEPEST = 16

@@ -1,0 +1,1 @@
+"""The formats of `tracerec analyze`, apart from HTML: one module for each."""

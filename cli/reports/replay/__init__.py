@@ -1,0 +1,1 @@
+"""What `tracerec replay` prints."""
