@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
-from tracerec.recorder.probes.dispatch_mode import WindowMode
+from tracerec.recorder.probes.ops.dispatch_mode import WindowMode
 
 _SAMPLES_OF_EACH = 12
 

@@ -6,6 +6,29 @@ from typing import NamedTuple
 
 VARIABLE = "TRACEREC_RECORDING"
 
+# Each probe's module under `probes/`, in the order of installation. The names are public: traces
+# and `run --disable` use them.
+PROBES = {
+    "compilation": "training.compile",
+    "modules": "training.modules",
+    "optimizers": "training.optimizers",
+    "backward": "training.backward",
+    "clipping": "training.clipping",
+    "scalers": "training.grad_scaler",
+    "schedulers": "training.schedulers",
+    "loaders": "data.dataloader",
+    "samplers": "data.samplers",
+    "indices": "data.index_digests",
+    "workers": "data.workers",
+    "checkpoints": "memory.checkpoints",
+    "collectives": "distributed.collectives",
+    "memory": "memory.counters",
+    "lifetimes": "memory.retained_graphs",
+    "samples": "training.weight_samples",
+    "windows": "ops.window",
+    "stalls": "distributed.backend_progress",
+}
+
 
 class Settings(NamedTuple):
     """`package` and `libraries` are the folders that hold tracerec and its msgpack.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from ...recorder.probe_names import PROBES
+from ...recorder.settings import PROBES
 from ...recorder.supervisor import size_cap
 from ...recorder.supervisor.output import trace_path
 from ...recorder.supervisor.supervise import STALL_SECONDS, Outcome, Request, supervise

@@ -20,7 +20,7 @@ def _boot() -> None:
     package = sys.modules[_PACKAGE] = types.ModuleType(_PACKAGE)
     try:
         package.__path__ = [json.loads(encoded)["package"]]
-        importlib.import_module(f"{_PACKAGE}.recorder.startup").start()
+        importlib.import_module(f"{_PACKAGE}.recorder.boot.startup").start()
     except Exception as error:
         print(f"tracerec: not recording this process: {error!r}", file=sys.stderr)
 

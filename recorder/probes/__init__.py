@@ -6,10 +6,10 @@ import importlib
 import torch
 
 from ...traces.records.definitions import ProbeOn
-from ..probe_names import PROBES
-from ..recorder import LEDGER, Recorder
-from .dynamo import SKIPS_CALLEES, WithoutDynamo
-from .job import Job
+from ..core.guard import LEDGER, Recorder
+from ..settings import PROBES
+from ..torch_compat import SKIPS_CALLEES, WithoutDynamo
+from ..tracking.job import Job
 
 
 def install(recorder: Recorder) -> None:
@@ -21,5 +21,5 @@ def install(recorder: Recorder) -> None:
 
 
 def _install_probe(job: Job, name: str) -> None:
-    importlib.import_module(f"{__name__}.{name}").install(job, job.hooks.probe(name))
+    importlib.import_module(f"{__name__}.{PROBES[name]}").install(job, job.hooks.probe(name))
     job.ledger.define(ProbeOn(name))

@@ -11,11 +11,12 @@ from ...traces.format.writer import StreamWriter, TraceWriter
 from ...traces.records.definitions import Recording
 from ...traces.records.events import Gap, OutOfMemoryKills, ProcessEnd, RecordingEnd, Resident
 from ...traces.records.kinds import Record
-from .. import journal, notices, stalls
-from ..ledger import DROPPED
-from ..resident import is_running, resident_bytes
+from ..core import ring_buffer
+from ..core.event_writer import DROPPED
+from ..process import stall_listener, status_files
+from ..process.rss import is_running, resident_bytes
 from . import journal_folder
-from .limits import Cgroup
+from .memory_limit import Cgroup
 
 # If everything is killed at once, the file lacks about this much.
 _FLUSH_SECONDS = 1.0
@@ -29,7 +30,7 @@ _RESIDENT_CHANGE = 0.01
 
 @dataclass
 class _Source:
-    journal: journal.Journal
+    journal: ring_buffer.Journal
     stream: StreamWriter
     resident: int = 0
     end: int = 0  # of its events, when last drained
@@ -66,7 +67,7 @@ class Collector:
 
     def ask_for_stacks(self) -> None:
         for source in self._sources.values():
-            if stalls.ask(source.journal):
+            if stall_listener.ask(source.journal):
                 source.asked_at = time.monotonic()
 
     def note(self, event: Record) -> None:
@@ -95,8 +96,10 @@ class Collector:
         end = RecordingEnd(
             status,
             self.streams,
-            started_python=notices.read(self._journals, notices.STARTED_PYTHON) is not None,
-            imported_torch=notices.read(self._journals, notices.IMPORTED_TORCH) is not None,
+            started_python=status_files.read(self._journals, status_files.STARTED_PYTHON)
+            is not None,
+            imported_torch=status_files.read(self._journals, status_files.IMPORTED_TORCH)
+            is not None,
         )
         self.note(end)
         self._flush()
@@ -109,8 +112,8 @@ class Collector:
         except FileNotFoundError:
             return  # a cleaner of temporary files took the folder; the open journals still work
         for name in sorted(names):
-            if name.endswith(journal.SUFFIX) and name not in self._sources:
-                opened = journal.Journal(Path(self._journals, name))
+            if name.endswith(ring_buffer.SUFFIX) and name not in self._sources:
+                opened = ring_buffer.Journal(Path(self._journals, name))
                 source = self._sources[name] = _Source(opened, self._writer.open_stream())
                 opened.stream = source.stream.id
 
@@ -142,7 +145,7 @@ class Collector:
         source.stream.close()
         self._writer.forget(source.stream)
         source.journal.path.unlink(missing_ok=True)
-        Path(stalls.bell(source.journal)).unlink(missing_ok=True)
+        Path(stall_listener.bell(source.journal)).unlink(missing_ok=True)
         if (kills := self._cgroup.kills() - self._earlier_kills) > 0:
             self.note(OutOfMemoryKills(kills))
         status = journal_folder.status_of(self._journals, source.journal.pid)

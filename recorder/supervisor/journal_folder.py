@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...traces.errors import TracerecError
 from ...traces.signals import status_in_trace
-from .. import notices
+from ..process import status_files
 
 _PREFIX = "tracerec-"
 _RECORDING = "recording"
@@ -50,13 +50,13 @@ def taken_over(folder: Path) -> Iterator[None]:
 
 
 def label(folder: str, recording: int) -> None:
-    notices.post(folder, _RECORDING, str(recording))
+    status_files.post(folder, _RECORDING, str(recording))
 
 
 def find(parent: Path, recordings: Container[int]) -> tuple[int, Path] | None:
     """This user's folder for one of these recordings."""
     for folder in sorted(parent.glob(f"{_PREFIX}*")):
-        text = notices.read(str(folder), _RECORDING) or ""
+        text = status_files.read(str(folder), _RECORDING) or ""
         if text.isdecimal() and int(text) in recordings and folder.stat().st_uid == os.geteuid():
             return int(text), folder
     return None
@@ -64,5 +64,5 @@ def find(parent: Path, recordings: Container[int]) -> tuple[int, Path] | None:
 
 def status_of(folder: str, pid: int) -> int | None:
     """How a process ended, as a trace states it, if its parent has said."""
-    status = notices.read_status(folder, pid)
+    status = status_files.read_status(folder, pid)
     return None if status is None else status_in_trace(status)

@@ -10,9 +10,9 @@ from ...traces.format.clock import TimedEncoder
 from ...traces.format.frames import SUPERVISOR_STREAM
 from ...traces.format.writer import StreamWriter, TraceWriter, recordings_in
 from ...traces.records.events import Gap, ProcessEnd
-from .. import journal
-from ..ledger import DROPPED
-from ..resident import is_running
+from ..core import ring_buffer
+from ..core.event_writer import DROPPED
+from ..process.rss import is_running
 from . import journal_folder, nesting
 
 
@@ -46,7 +46,7 @@ def recover(path: Path, parent: Path | None) -> Recovered:
 
 def _drain(folder: Path, writer: TraceWriter) -> Recovered:
     own, encoder = writer.stream(SUPERVISOR_STREAM), TimedEncoder()
-    journals = [journal.Journal(path) for path in sorted(folder.glob(f"*{journal.SUFFIX}"))]
+    journals = [ring_buffer.Journal(path) for path in sorted(folder.glob(f"*{ring_buffer.SUFFIX}"))]
     # A stream may have been given out with none of its frames written yet.
     writer.streams = max([writer.streams, *(source.stream + 1 for source in journals)])
     running = 0
@@ -66,7 +66,7 @@ def _drain(folder: Path, writer: TraceWriter) -> Recovered:
     return Recovered(len(journals), running)
 
 
-def _copy(source: journal.Journal, stream: StreamWriter) -> None:
+def _copy(source: ring_buffer.Journal, stream: StreamWriter) -> None:
     # The supervisor may have died between writing a frame and releasing its rows.
     events = source.events.read().removeprefix(stream.last_events)
     stream.append(source.definitions.read(), events)

@@ -16,8 +16,9 @@ from ...traces.format import clock
 from ...traces.records.definitions import Recording
 from ...traces.records.events import RecordingEnd, Signal
 from ...traces.signals import signal_in_trace, status_in_trace
-from .. import notices, privacy, settings
-from ..resident import resident_bytes
+from .. import settings
+from ..process import privacy, status_files
+from ..process.rss import resident_bytes
 from . import journal_folder, nesting
 from .collector import Collector
 from .output import Output
@@ -125,7 +126,7 @@ def _collect(
         watchdog.check()
         signals.sleep(_POLL_SECONDS)
     watchdog.finish()
-    notices.post_status(journals, job.pid, job.returncode)
+    status_files.post_status(journals, job.pid, job.returncode)
     turn()
     deadline = time.monotonic() + _STRAGGLER_SECONDS
     while collector.running and time.monotonic() < deadline:

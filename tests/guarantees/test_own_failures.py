@@ -15,14 +15,14 @@ from harness.effort import THOROUGH
 from harness.models import adam, batches, clip, loader, mlp, mse, show
 from harness.studio import Studio
 from tracerec.analyzers import rules
-from tracerec.recorder.probe_names import PROBES
+from tracerec.recorder.settings import PROBES
 
 BROKEN_AT = (2, 30)  # inside an op window, and once calls are routine
 
 
 def break_probe(name):
     """From now on, whatever the recorder runs for that probe raises."""
-    recorder = sys.modules["_tracerec.recorder.recorder"].Recorder
+    recorder = sys.modules["_tracerec.recorder.core.guard"].Recorder
 
     def fail(*args):
         raise ValueError("injected")
@@ -91,7 +91,9 @@ def test_a_probe_raises(studio, tmp_path, expected, probe, step):
     assert_not_checked(take.report, probe)
 
 
-@pytest.mark.parametrize("probes", [(probe,) for probe in PROBES] if THOROUGH else [PROBES[1::2]])
+@pytest.mark.parametrize(
+    "probes", [(probe,) for probe in PROBES] if THOROUGH else [tuple(PROBES)[1::2]]
+)
 def test_a_probe_is_disabled(tmp_path, expected, probes):
     with Studio(tmp_path, disabled=probes) as studio:
         take = studio.call(meets_every_probe, tmp_path / "job")
@@ -178,12 +180,12 @@ def test_there_is_no_room_for_a_journal(tmp_path, weights):
 
 
 def test_a_system_without_proc(tmp_path, weights):
-    hide = "import sys; sys.modules['{}.recorder.resident']._PROC = '/nowhere'"
+    hide = "import sys; sys.modules['{}.recorder.process.rss']._PROC = '/nowhere'"
     write(
         tmp_path,
         JOB.replace("torch.manual_seed(0)", f"torch.manual_seed(0); {hide.format('_tracerec')}"),
     )
-    supervisor = f"import tracerec.recorder.resident; {hide.format('tracerec')}"
+    supervisor = f"import tracerec.recorder.process.rss; {hide.format('tracerec')}"
     supervisor += "; import tracerec.cli.__main__"
     result = call(tmp_path, "python", "-c", supervisor, "run", "--", "python", "train.py")
     assert (result.returncode, result.stdout) == (0, weights)

@@ -12,7 +12,7 @@ import pytest
 from harness.commands import PATIENCE, as_json, start, tracerec, wait_until, write
 from harness.effort import THOROUGH
 from harness.models import batch, clip, mse, trainable
-from tracerec.recorder.resident import is_running
+from tracerec.recorder.process.rss import is_running
 from tracerec.traces.records import events
 from tracerec.traces.sources.trace import Trace
 

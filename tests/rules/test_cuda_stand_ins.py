@@ -106,7 +106,7 @@ def test_readings_that_arrive_late():
 
 
 def read_through(event):
-    readings = sys.modules["_tracerec.recorder.probes.readings"]
+    readings = sys.modules["_tracerec.recorder.tracking.tensor_reader"]
     readings.on_device, readings.host_float = lambda _: True, lambda _: None
     readings.copy_to_host = lambda flat: (flat.clone(), event())
 

@@ -1,6 +1,6 @@
 import torch
-from tracerec.recorder.probes.gradient_changes import Change, ChangeFinder
-from tracerec.recorder.probes.parameters import Parameters
+from tracerec.recorder.tracking.gradient_changes import Change, ChangeFinder
+from tracerec.recorder.tracking.parameters import Parameters
 
 IDS = tuple(range(200))
 

@@ -2,8 +2,8 @@ import stat
 
 from hypothesis import given
 from hypothesis import strategies as st
-from tracerec.recorder.journal import Journal, Ring
-from tracerec.recorder.ledger import Ledger
+from tracerec.recorder.core.event_writer import Ledger
+from tracerec.recorder.core.ring_buffer import Journal, Ring
 from tracerec.traces.format import codec
 from tracerec.traces.records import events
 

@@ -1,4 +1,4 @@
-from tracerec.recorder.supervisor.limits import Cgroup
+from tracerec.recorder.supervisor.memory_limit import Cgroup
 from tracerec.traces.records.events import MemoryLimit
 
 

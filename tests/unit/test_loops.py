@@ -4,7 +4,7 @@ import sys
 from contextlib import nullcontext
 
 import pytest
-from tracerec.recorder import loops
+from tracerec.recorder.core import enclosing_loops
 
 
 def handlers_outside_a_loop(at):
@@ -115,7 +115,7 @@ def test_the_loops_around_a_call(program):
     def at(depth):
         frame = sys._getframe(1)
         expected[frame.f_lineno] = depth
-        found[frame.f_lineno] = len(loops.around(frame.f_code, frame.f_lasti))
+        found[frame.f_lineno] = len(enclosing_loops.around(frame.f_code, frame.f_lasti))
 
     program(at)
 

@@ -5,7 +5,7 @@ from harness.streams import line, trace_bytes
 from tracerec.analyzers.analysis import analyze
 from tracerec.cli.reports.findings import json as json_report
 from tracerec.cli.reports.findings import text as text_report
-from tracerec.recorder.probe_names import PROBES
+from tracerec.recorder.settings import PROBES
 from tracerec.replayer import formatting
 from tracerec.traces.records import definitions, events
 from tracerec.traces.sources.trace import Trace

@@ -1,0 +1,1 @@
+"""Probes for data loaders, their samplers and their workers."""

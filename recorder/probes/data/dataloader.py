@@ -1,0 +1,130 @@
+"""DataLoaders: each pass over one, and each batch."""
+
+from collections import Counter
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ....traces.records import definitions, events
+from ...process.exceptions import type_name
+from ...schedule import is_due
+from ...tracking import safe_inspect
+from ...tracking.job import Job
+from ...tracking.patching import Handling, Invocation, Probe
+from ...tracking.routines import Arguments, Keywords, Routine
+from ...tracking.safe_inspect import Registry
+from ...tracking.sampler_registry import inner_sampler
+
+_MOST_TENSORS = 8
+_DEEPEST_SAMPLER = 8
+
+# Enough of a loader's batches for two from each of eight workers.
+_FIRST_BATCHES = 16
+_MOST_LOADERS = 256
+
+
+class _Loaders:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._built_at: Registry[int] = Registry()
+        self._loaders = job.loader_ids
+        self._iterators = job.iterators
+        self._batches: Counter[int] = Counter()
+        self._sampled_step = -1
+
+    def on_init(self, invocation: Invocation) -> Handling:
+        yield
+        if invocation.error is None:
+            loader = invocation.args[0]
+            self._built_at.add(loader, self._job.here())
+            for name in ("sampler", "batch_sampler"):
+                self._job.samplers.adopt(safe_inspect.attributes(loader).get(name))
+
+    def on_iter(self, invocation: Invocation) -> Handling:
+        loader = invocation.args[0]
+        loader_id = self._id(loader)
+        invocation.begin(events.LoaderPass(self._job.here(), loader_id, _epoch(_sampler(loader))))
+        yield
+        if invocation.error is None and self._iterators.get(invocation.result) is None:
+            self._iterators.add(invocation.result, loader_id)
+
+    def on_next(self, invocation: Invocation) -> Handling:
+        job = self._job
+        loader = self._iterators.get(invocation.args[0]) or 0
+        invocation.begin(call := events.Batch(job.here(), loader))
+        invocation.routine = _RoutineBatch(call, job)
+        yield
+        if isinstance(invocation.error, StopIteration):
+            job.ledger.emit(events.LoaderEnd())
+        elif invocation.error is None and self._is_due(loader):
+            self._sampled_step = job.steps.step
+            tensors = safe_inspect.tensors_in(invocation.result, _MOST_TENSORS)
+            job.ledger.emit(events.BatchShapes(tuple(map(safe_inspect.shape_of, tensors))))
+            job.readings.values(events.BATCH, enumerate(tensors))
+
+    def _is_due(self, loader: int) -> bool:
+        if loader in self._batches or len(self._batches) < _MOST_LOADERS:
+            self._batches[loader] += 1
+        step = self._job.steps.step
+        is_early = 0 < self._batches[loader] <= _FIRST_BATCHES
+        return is_early or (self._sampled_step != step and is_due(step))
+
+    def _id(self, loader: Any) -> int:
+        if (known := self._loaders.get(loader)) is not None:
+            return known
+        known = self._loaders.add(loader, self._job.ledger.new_id())
+        sampler = _sampler(loader)
+        self._job.ledger.define(
+            definitions.Loader(
+                known,
+                self._built_at.get(loader) or 0,
+                type_name(type(loader)),
+                type_name(type(loader.dataset)),
+                self._job.samplers.id(sampler) if sampler is not None else 0,
+                safe_inspect.integer(loader.batch_size),
+                safe_inspect.integer(loader.num_workers) or 0,
+                bool(loader.drop_last),
+            )
+        )
+        return known
+
+
+class _RoutineBatch(Routine):
+    def __init__(self, call: events.Batch, job: Job) -> None:
+        super().__init__(call)
+        self._job, self._step = job, -1
+
+    def fits(self, args: Arguments, kwargs: Keywords) -> bool:
+        return bool(self._job.iterators.get(args[0]) == self.call.loader)
+
+    def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
+        job = self._job
+        if error is not None and isinstance(error, StopIteration):
+            job.ledger.emit(events.LoaderEnd())
+        if self._step == job.steps.step:  # with no steps, only batches tell that time passes
+            job.recorder.notify(job.hooks.after_call[events.Batch], self.call)
+        self._step = job.steps.step
+
+
+def _sampler(loader: Any) -> Any:
+    if safe_inspect.is_a(loader.dataset, IterableDataset):
+        return None
+    return loader.batch_sampler if loader.batch_sampler is not None else loader.sampler
+
+
+def _epoch(sampler: Any) -> int | None:
+    for _ in range(_DEEPEST_SAMPLER):
+        if (
+            epoch := safe_inspect.integer(safe_inspect.attributes(sampler).get("epoch"))
+        ) is not None:
+            return epoch
+        sampler = inner_sampler(sampler)
+    return None
+
+
+def install(job: Job, probe: Probe) -> None:
+    loaders = _Loaders(job)
+    probe.patch(DataLoader, "__init__", loaders.on_init)
+    probe.patch(DataLoader, "__iter__", loaders.on_iter)
+    probe.patch(_BaseDataLoaderIter, "__next__", loaders.on_next)

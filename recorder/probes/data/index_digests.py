@@ -1,0 +1,140 @@
+"""What each loader draws from its sampler, as digests whose size does not grow with the dataset."""
+
+import functools
+import heapq
+import zlib
+from array import array
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from ....traces.records import events
+from ...torch_compat import never_compile
+from ...tracking.job import Job
+from ...tracking.patching import Probe
+
+_SKETCH_SIZE = 48
+
+# The order is recorded after 1, 2, 4, ... batches. In between, so many wait to be digested.
+_MOST_WAITING = 256
+
+_MOST_LOADERS = 256
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+
+
+class _Pass:
+    def __init__(self, loader: int, number: int) -> None:
+        self.waiting: list[Any] = []
+        self.due = 1  # the length of `waiting` at which to digest it
+        self.summary = events.Indices(loader, number, 0, 0, 0, True, -1, (), False)
+        self.is_numeric = True
+        self._sketch: list[int] = []
+
+    def digest(self) -> bool:
+        """Returns whether the number of batches is now a power of two."""
+        old, waiting, self.waiting = self.summary, self.waiting, []
+        batches = old.batches + len(waiting)
+        self.due = min(_MOST_WAITING, (1 << batches.bit_length()) - batches)
+        indices = _flatten(waiting)
+        if indices is None:
+            self.is_numeric = False
+        elif indices:
+            hashes = ((index + 1) * _GOLDEN_RATIO >> 32 & 0xFFFFFFFF for index in indices)
+            self._sketch = heapq.nsmallest(_SKETCH_SIZE, {*self._sketch, *hashes})
+            is_sorted = indices[0] >= old.largest and indices.tolist() == sorted(indices)
+            self.summary = old._replace(
+                batches=batches,
+                items=old.items + len(indices),
+                order=zlib.crc32(indices, old.order),
+                ascending=old.ascending and is_sorted,
+                largest=max(old.largest, max(indices)),
+            )
+        return batches & (batches - 1) == 0
+
+    def final(self, done: bool) -> events.Indices:
+        self.digest()
+        return self.summary._replace(sketch=tuple(self._sketch), done=done)
+
+
+def _flatten(batches: list[Any]) -> "array[int] | None":
+    """None if a sampler yields keys of another type, or a dataset is iterable and yields None."""
+    indices = array("q")
+    try:
+        for batch in batches:
+            if type(batch) is torch.Tensor and batch.is_cpu:
+                with torch._C._DisableTorchDispatch():
+                    batch = batch.tolist()
+            indices.extend(batch if type(batch) in (list, tuple) else [batch])
+    except (TypeError, OverflowError):
+        return None
+    return indices
+
+
+class _Indices:
+    def __init__(self, job: Job, probe: Probe) -> None:
+        self._job = job
+        self._probe = probe
+        self._passes: dict[int, _Pass] = {}  # by loader
+        self._numbers: Counter[int] = Counter()
+        # A loader draws ahead while its pass begins, before its iterator is known to be its own.
+        self._beginning = 0
+
+    def before_pass(self, call: Any) -> None:
+        self.finish(call.loader, done=False)
+        if len(self._passes) >= _MOST_LOADERS:
+            self.finish(next(iter(self._passes)), done=False)
+        self._numbers[call.loader] += 1
+        self._passes[call.loader] = _Pass(call.loader, self._numbers[call.loader])
+        self._beginning = call.loader
+
+    def watch(self, next_index: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        """Every batch comes through here, so it enters the recorder only when there is work."""
+
+        @functools.wraps(next_index)
+        def watched(iterator: Any) -> Any:
+            loader = self._job.iterators.get(iterator) or self._beginning
+            try:
+                batch = next_index(iterator)
+            except StopIteration:
+                self._probe.guard(self.finish, loader, True)
+                raise
+            current = self._passes.get(loader)
+            if current is not None and current.is_numeric:
+                # A sampler may fill the same list again.
+                current.waiting.append(batch[:] if type(batch) is list else batch)
+                if len(current.waiting) >= current.due:
+                    self._probe.guard(self._digest, current)
+                    current.is_numeric &= self._probe.is_on
+            return batch
+
+        never_compile(watched, nor_callees=False)
+        return watched
+
+    def finish(self, loader: int, done: bool) -> None:
+        if (ended := self._passes.pop(loader, None)) is not None:
+            summary = ended.final(done)
+            if ended.is_numeric and summary.items:
+                self._job.ledger.emit(summary)
+
+    def finish_all(self) -> None:
+        for loader in list(self._passes):
+            self.finish(loader, done=False)
+
+    def forget(self) -> None:
+        self._passes.clear()
+
+    def _digest(self, current: _Pass) -> None:
+        if current.digest() and current.is_numeric:
+            self._job.ledger.emit(current.summary)
+
+
+def install(job: Job, probe: Probe) -> None:
+    indices = _Indices(job, probe)
+    watched = indices.watch(_BaseDataLoaderIter._next_index)
+    _BaseDataLoaderIter._next_index = watched  # type: ignore[method-assign]
+    probe.before_calls(indices.before_pass, events.LoaderPass)
+    probe.at_exit(indices.finish_all)
+    probe.at_fork(indices.forget)

@@ -1,0 +1,121 @@
+"""Inside a loader's worker: who it is, how far it has got, and which generators it draws from."""
+
+import functools
+import random
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data._utils import fetch
+
+from ....traces.records import definitions, events
+from ...core.guard import LEDGER
+from ...process.exceptions import type_name
+from ...schedule import Backoff
+from ...settings import PROBES
+from ...tracking import safe_inspect
+from ...tracking.job import Job
+from ...tracking.patching import Probe
+
+# How far into a dataset's attributes, such as its transforms, to look for generators.
+_DEPTH = 4
+_MOST_OBJECTS = 256
+_MOST_MEMBERS = 16
+
+
+class _Workers:
+    def __init__(self, job: Job, probe: Probe) -> None:
+        self._job = job
+        self._probe = probe
+        self._backoff = Backoff()
+        self._fetches = 0
+        # Workers are started for every pass. Those that are forked learn here whether to record.
+        self._is_wanted = True
+
+    def before_pass(self, call: Any) -> None:
+        self._is_wanted = self._backoff.is_due(call.stack)
+
+    def watch(self, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+        @functools.wraps(original)
+        def watched_fetch(fetcher: Any, index: Any) -> Any:
+            if get_worker_info() is None or not self._is_wanted:
+                return original(fetcher, index)
+            before = None if self._fetches else self._probe.guard(self._begin, fetcher.dataset)
+            batch = original(fetcher, index)
+            self._fetches += 1
+            self._probe.guard(self._fetched, fetcher.dataset, before)
+            return batch
+
+        return watched_fetch
+
+    def _begin(self, dataset: Any) -> dict[str, int]:
+        job, info = self._job, get_worker_info()
+        assert info is not None
+        if not job.ledger.is_open:
+            job.ledger.start_worker()
+            job.recorder.stacks.forget()
+            job.recorder.at_exit.clear()  # the model is the parent's
+            for name in {*PROBES, LEDGER}.difference(job.recorder.off):
+                job.ledger.define(definitions.ProbeOn(name))
+        iterable = safe_inspect.is_a(dataset, IterableDataset)
+        job.ledger.emit(
+            events.Worker(info.id, info.num_workers, type_name(type(dataset)), iterable)
+        )
+        job.recorder.notify(job.fetched, 0)
+        return dict(_generator_states(dataset))
+
+    def _fetched(self, dataset: Any, before: dict[str, int] | None) -> None:
+        for name, after in _generator_states(dataset) if before else ():
+            if before and before.get(name, after) != after:
+                self._job.ledger.emit(events.WorkerRandom(name, before[name], after))
+        self._job.recorder.notify(self._job.fetched, self._fetches)
+
+
+def _generator_states(dataset: Any) -> Iterator[tuple[str, int]]:
+    yield "torch's global generator", _state_of(torch.default_generator) or 0
+    yield "the random module", zlib.crc32(repr(random.getstate()).encode())
+    if (module := sys.modules.get("numpy.random")) is not None:
+        yield "numpy.random", _state_of(module.mtrand._rand) or 0
+    pending = [("dataset", dataset, 0)]
+    for path, value, depth in pending:
+        if (state := _state_of(value)) is not None:
+            yield path, state
+        elif depth < _DEPTH and len(pending) < _MOST_OBJECTS:
+            pending += [(path + step, member, depth + 1) for step, member in _members(value)]
+
+
+def _members(value: Any) -> list[tuple[str, Any]]:
+    if type(value) in (list, tuple):
+        return (
+            [(f"[{n}]", item) for n, item in enumerate(value)]
+            if len(value) <= _MOST_MEMBERS
+            else []
+        )
+    is_instance = not safe_inspect.is_a(value, (type, type(sys), torch.Tensor))
+    fields = safe_inspect.attributes(value) if is_instance else {}
+    return [(f".{name}", member) for name, member in list(fields.items())[: 4 * _MOST_MEMBERS]]
+
+
+def _state_of(value: Any) -> int | None:
+    if type(value) is torch.Generator and value.device.type == "cpu":
+        return zlib.crc32(bytes(value.get_state().tolist()))
+    if type(value) is random.Random:
+        return zlib.crc32(repr(value.getstate()).encode())
+    numpy = sys.modules.get("numpy.random")
+    if numpy is not None and type(value) in (numpy.Generator, numpy.RandomState):
+        state = (
+            value.bit_generator.state if type(value) is numpy.Generator else value.get_state(False)
+        )
+        parts = (getattr(part, "tolist", lambda p=part: p)() for part in state["state"].values())
+        return zlib.crc32(repr(list(parts)).encode())
+    return None
+
+
+def install(job: Job, probe: Probe) -> None:
+    workers = _Workers(job, probe)
+    for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
+        fetcher.fetch = workers.watch(fetcher.fetch)  # type: ignore[method-assign]
+    probe.before_calls(workers.before_pass, events.LoaderPass)

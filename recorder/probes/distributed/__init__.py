@@ -1,0 +1,1 @@
+"""Probes for process groups and collectives."""

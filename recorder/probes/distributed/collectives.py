@@ -1,0 +1,149 @@
+"""Process groups and collectives.
+
+A kernel on each `c10d::` op sees them all, those of DDP's reducer and of compiled code included.
+Patching Python's functions would miss both.
+"""
+
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ....traces.records import definitions, events
+from ...torch_compat import never_compile
+from ...tracking import safe_inspect
+from ...tracking.job import Job
+from ...tracking.patching import Handling, Invocation, Probe
+
+_NAMESPACE = "c10d::"
+_PEER_ARGUMENTS = ("root_rank", "src", "dst")
+_MOST_SHAPES = 8
+
+# gloo's threads let go of a collective's tensors just after it completes. They need the GIL for a
+# tensor with a Python object, as all have that passed through our kernel. If Python is by then
+# shutting down, the process aborts; if torch 2.6 is destroying the group, it hangs. This pause
+# lets them finish.
+_GLOO_DRAIN_SECONDS = 0.1
+
+
+class _Collectives:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._groups: dict[str, int] = {}
+        self._gloo = self._has_issued = False
+        self._sleep = time.sleep
+        # Its kernels go when it is collected.
+        self.library = torch.library.Library("c10d", "IMPL")
+
+    def on_init(self, invocation: Invocation) -> Handling:
+        invocation.begin(events.InitProcessGroup(self._job.here()))
+        self._groups.clear()  # names start again with each default group
+        yield
+        if dist.is_initialized():
+            self._job.ledger.emit(events.Rank(dist.get_rank(), dist.get_world_size()))
+
+    def on_destroy(self, invocation: Invocation) -> Handling:
+        if self._has_issued:
+            self._has_issued = False
+            self.drain()
+        yield from ()
+
+    def on_replicate(self, invocation: Invocation) -> Handling:
+        yield
+        if invocation.error is None:
+            job, wrapper = self._job, invocation.args[0]
+            job.census.update()
+            parameters = job.census.among(list(wrapper._module_parameters)).ids
+            job.ledger.emit(
+                events.Replicated(
+                    job.here(),
+                    job.census.module_id(wrapper),
+                    job.ledger.parameter_set(parameters),
+                    self._group(wrapper.process_group),
+                    bool(wrapper.find_unused_parameters or wrapper.static_graph),
+                )
+            )
+
+    def handler(self, name: str, arguments: list[str]) -> Callable[[Invocation], Handling]:
+        operation = name.strip("_")
+        inputs = next((a for a in arguments if a.startswith("input")), arguments[0])
+
+        def on_collective(invocation: Invocation) -> Handling:
+            given = dict(zip(arguments, invocation.args[1:], strict=False)) | invocation.kwargs
+            tensors = safe_inspect.tensors_in(given[inputs], _MOST_SHAPES)
+            self._has_issued = True
+            invocation.begin(
+                events.Collective(
+                    self._job.here(),
+                    self._group(dist.ProcessGroup.unbox(given["process_group"])),
+                    operation,
+                    tuple(map(safe_inspect.shape_of, tensors)),
+                    safe_inspect.dtype_of(tensors[0]) if tensors else "",
+                    next((given.get(a, 0) for a in _PEER_ARGUMENTS if a in arguments), None),
+                    bool(given.get("async_op", True)),
+                    self._handling(),
+                )
+            )
+            yield
+
+        return on_collective
+
+    def drain(self) -> None:
+        if self._gloo:
+            self._sleep(_GLOO_DRAIN_SECONDS)
+
+    def forget(self) -> None:
+        self._gloo = False
+
+    def _handling(self) -> int:
+        """A rank that cleans up after an error often calls a barrier that its peers never reach."""
+        error = sys.exc_info()[1]
+        is_failure = isinstance(error, Exception) and not isinstance(error, StopIteration)
+        return self._job.recorder.failures.record(error) if error and is_failure else 0
+
+    def _group(self, group: Any) -> int:
+        try:
+            name = group.group_name
+        except RuntimeError:  # built by hand, outside `new_group`
+            return 0
+        if name not in self._groups:
+            try:
+                backend, ranks = str(dist.get_backend(group)), dist.get_process_group_ranks(group)
+            except (KeyError, ValueError):  # not registered yet, or no longer
+                return 0
+            self._gloo |= "gloo" in backend or backend == "undefined"
+            self._groups[name] = group_id = self._job.ledger.new_id()
+            self._job.ledger.define(definitions.ProcessGroup(group_id, name, backend, tuple(ranks)))
+        return self._groups[name]
+
+
+def _redispatch(op: Any) -> Callable[..., Any]:
+    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return op._handle.redispatch_boxed(keys & below, *args, **kwargs)
+
+    never_compile(kernel, nor_callees=True)
+    return kernel
+
+
+def install(job: Job, probe: Probe) -> None:
+    if not dist.is_available():
+        return
+    collectives = _Collectives(job)
+    probe.patch(dist.distributed_c10d, "init_process_group", collectives.on_init, dist)
+    probe.patch(dist.distributed_c10d, "destroy_process_group", collectives.on_destroy, dist)
+    probe.patch(torch.nn.parallel.DistributedDataParallel, "__init__", collectives.on_replicate)
+    for qualified in torch._C._dispatch_get_all_op_names():
+        if qualified.startswith(_NAMESPACE) and "." not in qualified:
+            name = qualified.removeprefix(_NAMESPACE)
+            op = getattr(torch.ops.c10d, name).default
+            arguments = [argument.name for argument in op._schema.arguments]
+            if "process_group" in arguments:
+                kernel = probe.wrap(_redispatch(op), collectives.handler(name, arguments))
+                collectives.library.impl(name, kernel, "BackendSelect", with_keyset=True)
+    probe.at_exit(collectives.drain)
+    probe.at_fork(collectives.forget)

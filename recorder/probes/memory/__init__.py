@@ -1,0 +1,1 @@
+"""Probes for memory counters, leaks and what keeps memory alive."""

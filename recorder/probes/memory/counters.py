@@ -1,0 +1,177 @@
+"""Host and CUDA memory counters, and the moments at which to read them."""
+
+import resource
+import sys
+import time
+import tracemalloc
+from typing import Any
+
+import torch
+
+from ....traces.records import events
+from ...process.rss import resident_bytes
+from ...schedule import is_due
+from ...tracking import safe_inspect
+from ...tracking.job import Job
+from ...tracking.patching import Handling, Invocation, Probe
+from ...tracking.step_counter import FIRST_STEPS
+from . import breakdown
+from .leak_search import Survey
+
+# A trip is a step, or a batch that a loader's worker fetches. The first are all sampled, since a
+# short run may show a leak too. After that, short trips share their samples.
+_FIRST_TRIPS = FIRST_STEPS
+_STEP_SECONDS = 0.25
+_BATCH_SECONDS = 0.05  # a loader that is being read into memory can fill it quickly
+
+# An input this much larger than any before has its step's memory sampled on both sides.
+_LARGER = 1.5
+
+_MOST_POST_MORTEMS = 3
+
+_MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
+
+
+class _Memory:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._clock = time.monotonic
+        self._post_mortems = 0
+        job.ordinary_input = 0
+        self._shapes_due = 0  # through this step
+        self._shaped = (-1, 0)  # the step and stack of the last shapes
+        self._has_inventory = False
+        self._survey = Survey(job)
+        self.forget()
+
+    def forget(self) -> None:
+        self._survey.stop()
+        self._survey = Survey(self._job)
+        self._sampled = 0.0
+        self._devices: dict[int, int] = {}  # to their capacities
+        self._step_at_batch = 0
+
+    def after_step(self) -> None:
+        step = self._job.steps.step
+        if step == 1:
+            breakdown.record_use(self._job)
+        is_wanted = step <= max(_FIRST_TRIPS, self._shapes_due) or is_due(step)
+        self._trip(is_wanted, _STEP_SECONDS)
+        if self._survey.is_running:
+            self._job.routines.pause(0)
+
+    def after_batch(self, call: events.CallEvent) -> None:
+        """Evaluation and data loading take no steps, and may still fill memory."""
+        step, self._step_at_batch = self._step_at_batch, self._job.steps.step
+        if step == self._step_at_batch and self._clock() - self._sampled >= _BATCH_SECONDS:
+            self.sample()
+
+    def after_fetch(self, batches: int) -> None:
+        if self._is_time(batches <= _FIRST_TRIPS, _STEP_SECONDS):
+            self._job.ledger.emit(events.Fetched(batches))
+        self._trip(batches <= _FIRST_TRIPS, _STEP_SECONDS)
+
+    def on_forward(self, call: events.Forward, arguments: Any) -> None:
+        if not call.grad_enabled:
+            return
+        tensors, step = safe_inspect.inputs_of(*arguments), self._job.steps.step
+        elements = sum(map(torch.numel, tensors))
+        if elements > self._job.ordinary_input:
+            self._job.ordinary_input, self._shapes_due = _LARGER * elements, step + 2
+            self._job.routines.pause(2)
+            self.sample()
+        elif step > self._shapes_due or self._shaped == (step, call.stack):
+            return
+        self._shaped = (step, call.stack)
+        self._job.ledger.emit(events.InputShapes(tuple(map(safe_inspect.shape_of, tensors))))
+
+    def take_inventory(self, *call: object) -> None:
+        """Once, as soon as the window that `--ops` asked for is open: it searches the heap."""
+        job, steps = self._job, self._job.recorder.settings.full_window
+        is_inside = steps is not None and steps[0] <= job.steps.step < steps[1]
+        if is_inside and job.window is not None and not self._has_inventory:
+            self._has_inventory = True
+            breakdown.record_held(job, job.window)
+
+    def post_mortem(self) -> None:
+        """A search for the largest batch size runs out many times, and is not slowed for each."""
+        self.sample()
+        self._post_mortems += 1
+        if self._post_mortems <= _MOST_POST_MORTEMS:
+            breakdown.record_use(self._job)
+            breakdown.record_largest(self._job)
+
+    def on_tracemalloc(self, invocation: Invocation) -> Handling:
+        """The job has a use for it, and must find it as it left it."""
+        self._survey.stop_tracing()
+        yield from ()
+
+    def at_exit(self) -> None:
+        self._survey.stop()
+        self.sample()
+
+    def sample(self) -> dict[str, int]:
+        """Returns the bytes in use, by kind of device."""
+        self._sampled, used = self._clock(), {}
+        if resident := resident_bytes():
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
+            self._job.ledger.emit(events.HostMemory(resident, peak))
+            used["cpu"] = resident
+        if torch.cuda.is_initialized() and self._has_counters():
+            used["cuda"] = self._sample_devices()
+        return used
+
+    def _is_time(self, is_wanted: bool, seconds: float) -> bool:
+        return is_wanted or self._clock() - self._sampled >= seconds
+
+    def _trip(self, is_wanted: bool, seconds: float) -> None:
+        self._survey.note_trip()
+        if self._is_time(is_wanted, seconds):
+            for device, used in self.sample().items():
+                self._survey.note_sample(device, used)
+
+    def _has_counters(self) -> bool:
+        """The native allocator's are on the host, and a pluggable one has none."""
+        backend = torch.cuda.get_allocator_backend()
+        if backend == "cudaMallocAsync":  # it asks the driver
+            return self._job.readings.may_read()
+        return backend == "native"
+
+    def _sample_devices(self) -> int:
+        # No allocator starts a context on an unused device to answer.
+        sweep, total = not self._devices or is_due(self._job.steps.step), 0
+        for device in range(torch.cuda.device_count()) if sweep else sorted(self._devices):
+            counters = torch.cuda.memory_stats_as_nested_dict(device)
+            if counters and counters["reserved_bytes"]["all"]["peak"]:
+                if device not in self._devices:
+                    self._devices[device] = torch.cuda.get_device_properties(device).total_memory
+                allocated = counters["allocated_bytes"]["all"]
+                total += allocated["current"]
+                self._job.ledger.emit(
+                    events.DeviceMemory(
+                        device,
+                        allocated["current"],
+                        counters["reserved_bytes"]["all"]["current"],
+                        allocated["peak"],
+                        counters.get("num_alloc_retries", 0),
+                        counters.get("num_ooms", 0),
+                        self._devices[device],
+                    )
+                )
+        return total
+
+
+def install(job: Job, probe: Probe) -> None:
+    memory, recorder = _Memory(job), job.recorder
+    job.steps.listeners.append((probe.name, memory.after_step))
+    job.fetched.append((probe.name, memory.after_fetch))
+    job.forwarding.append((probe.name, memory.on_forward))
+    recorder.failures.on_out_of_memory = lambda: recorder.attempt(probe.name, memory.post_mortem)
+    probe.after_calls(memory.after_batch, events.Batch)
+    if recorder.settings.full_window:
+        job.forwarding.append((probe.name, memory.take_inventory))
+        probe.after_calls(memory.take_inventory)
+    for name in ("start", "is_tracing"):
+        probe.patch(tracemalloc, name, memory.on_tracemalloc)
+    probe.at_exit(memory.at_exit)
+    probe.at_fork(memory.forget)

@@ -1,0 +1,165 @@
+"""Searches the heap for what keeps some memory alive. That stalls the job, so it has a deadline."""
+
+import gc
+import itertools
+import time
+import types
+from collections import deque
+from collections.abc import Container, Iterable
+from typing import Any, NamedTuple
+
+import torch
+
+from ...tracking import safe_inspect
+from ...tracking.live_storages import address_of
+
+_SECONDS = 2.0
+_MOST_HOPS = 6
+
+# A shorter container is taken for one record, and not for the pile of them.
+_FEWEST_ITEMS = 4
+
+_CONTAINERS = frozenset({list, dict, deque, set})
+
+
+class Holder(NamedTuple):
+    description: str = ""
+    in_graph: bool = False
+    bounded: bool = False
+
+
+def _objects_of(classes: Container[type]) -> list[Any]:
+    """Chosen in one call into C, so that no other thread runs while we refer to the whole heap.
+
+    One that is still building a tuple would fail if anything else referred to that.
+    """
+    heap: list[Any] = []
+    fill: Iterable[Any] = filter(None, map(heap.extend, itertools.starmap(gc.get_objects, [()])))
+    choose = itertools.compress(heap, map(classes.__contains__, map(type, heap)))
+    return list(itertools.chain(fill, choose, iter(heap.clear, None)))
+
+
+def _family(base: type) -> set[type]:
+    family, pending = {base}, [base]
+    while pending:
+        new: set[type] = set(type.__subclasses__(pending.pop())) - family
+        family |= new
+        pending += new
+    return family
+
+
+def live_tensors() -> list[torch.Tensor]:
+    return _objects_of(_family(torch.Tensor))
+
+
+def of_storages(addresses: set[int]) -> Holder:
+    deadline = time.monotonic() + _SECONDS
+    tensors = live_tensors()
+    found = [
+        t
+        for t in itertools.takewhile(lambda _: time.monotonic() < deadline, tensors)
+        if address_of(t) in addresses
+    ]
+    del tensors
+    if not found:
+        return (
+            Holder("an autograd graph", in_graph=True) if time.monotonic() < deadline else Holder()
+        )
+    in_graph = found[0].requires_grad and not found[0]._is_view() and not found[0].is_leaf
+    del found[1:]
+    return _climb(found, deadline)._replace(in_graph=in_graph)
+
+
+def of_plain_memory() -> Holder:
+    """The container that holds most in arrays, bytes or tensors, going by its newest item."""
+    deadline = time.monotonic() + _SECONDS
+    # A dictionary of numbers and arrays is not tracked, and shows only as a referent.
+    tracked = _objects_of(_family(object) - _family(tuple))
+    referents = itertools.chain.from_iterable(map(gc.get_referents, tracked))
+    large = (r for r in referents if type(r) in _CONTAINERS and len(r) >= _FEWEST_ITEMS)
+    in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, large)
+    piles = [r for r in tracked if type(r) in _CONTAINERS and len(r) >= _FEWEST_ITEMS]
+    found = [max(itertools.chain(piles, in_time), key=_weight, default=None)]
+    tracked.clear()  # it holds itself, and would keep everything until the next collection
+    del tracked, referents, large, in_time, piles
+    return _climb(found, deadline) if found[0] and _weight(found[0]) else Holder()
+
+
+def _weight(container: Any) -> int:
+    try:
+        items = container.values() if type(container) is dict else container
+        newest = next(iter(items) if type(container) is set else reversed(items))
+    except (RuntimeError, StopIteration):  # another thread is changing it
+        return 0
+    parts = newest[:8] if type(newest) in (tuple, list) else [newest]
+    return len(container) * sum(map(_bytes_in, parts))
+
+
+def _bytes_in(value: Any) -> int:
+    if type(value) in (bytes, bytearray):
+        return len(value)
+    is_array = type(value) is torch.Tensor or type(value).__name__ == "ndarray"
+    return int(value.nbytes) if is_array and not getattr(value, "is_sparse", False) else 0
+
+
+def _climb(chain: list[Any], deadline: float) -> Holder:
+    """Extends the chain by referrers, until it passes a pile and reaches a name."""
+    pile = chain[0] if _is_pile(chain[0]) else None
+    while len(chain) <= _MOST_HOPS and time.monotonic() < deadline:
+        referrers = [
+            r
+            for r in gc.get_referrers(chain[-1])
+            if r is not chain and not safe_inspect.is_a(r, (types.FrameType, types.CellType))
+        ]
+        fresh = [r for r in referrers if id(r) not in map(id, chain)]
+        if not fresh:
+            if referrers and pile is None:
+                off = "" if gc.isenabled() else ", and the garbage collector is disabled"
+                return Holder(f"a reference cycle through {_class_names(chain)}{off}")
+            break
+        parent = next(filter(_is_pile, fresh), fresh[0])
+        if pile is not None and (name := _name_in(parent, chain[-1])):
+            return Holder(f"{_kind(pile)} in {name}", bounded=_is_bounded(pile))
+        pile = parent if pile is None and _is_pile(parent) else pile
+        chain.append(parent)
+        del referrers, fresh
+    if pile is None:
+        return Holder(f"objects of {_class_names(chain)}" if _class_names(chain) else "")
+    return Holder(f"{_kind(pile)} in a local variable", bounded=_is_bounded(pile))
+
+
+def _is_pile(value: Any) -> bool:
+    if not safe_inspect.is_a(value, tuple(_CONTAINERS)) or len(value) < _FEWEST_ITEMS:
+        return False
+    # A namespace has names for keys.
+    return not safe_inspect.is_a(value, dict) or not all(
+        type(key) is str and key.isidentifier() for key in itertools.islice(value, _FEWEST_ITEMS)
+    )
+
+
+def _is_bounded(pile: Any) -> bool:
+    return type(pile) is deque and pile.maxlen is not None
+
+
+def _kind(pile: Any) -> str:
+    return f"a {type(pile).__name__} of {len(pile):,} items"
+
+
+def _name_in(parent: Any, child: Any) -> str:
+    if type(parent) is itertools.cycle:
+        return "itertools.cycle"
+    fields = parent if type(parent) is dict else safe_inspect.attributes(parent)
+    name = next((key for key, value in list(fields.items()) if value is child), None)
+    if type(name) is not str:
+        return ""
+    if "__name__" in fields:
+        return f"the global variable `{name}`"
+    owners = gc.get_referrers(parent) if type(parent) is dict else [parent]
+    classes = (type(o).__name__ for o in owners if getattr(type(o), "__dictoffset__", 0))
+    owner = next((f" of {cls}" for cls in classes), "")
+    return f"the attribute `{name}`{owner}"
+
+
+def _class_names(chain: list[Any]) -> str:
+    classes = (type(link) for link in chain[1:] if type(link).__module__ != "builtins")
+    return " and ".join(dict.fromkeys(cls.__name__ for cls in classes))

@@ -1,0 +1,1 @@
+"""The probe that records every dispatcher op for a short window."""

@@ -1,0 +1,1 @@
+"""Probes for modules, backward passes, optimizers and what surrounds a step."""

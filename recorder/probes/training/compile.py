@@ -1,0 +1,37 @@
+"""Notices torch.compile, behind which the other probes see nothing."""
+
+import sys
+
+from ....traces.records.events import Compiled
+from ...tracking.job import Job
+from ...tracking.patching import Handling, Invocation, Probe
+
+_EVAL_FRAME = "torch._dynamo.eval_frame"
+_OUTPUT_GRAPH = "torch._dynamo.output_graph"
+
+
+def install(job: Job, probe: Probe) -> None:
+    def on_request(invocation: Invocation) -> Handling:
+        job.compiles = True
+        job.step_aside("torch.compile")
+        yield
+
+    def record_compiled() -> None:
+        job.ledger.emit(Compiled(job.here()))
+
+    def patch_request() -> None:
+        probe.patch(sys.modules[_EVAL_FRAME].OptimizeContext, "__init__", on_request)
+
+    def patch_tracing() -> None:
+        # Not a handler: those stand down while a compiler runs, and this runs only then.
+        graph = sys.modules[_OUTPUT_GRAPH].OutputGraph
+        original = graph.__init__
+
+        def __init__(*args: object, **kwargs: object) -> None:
+            probe.guard(record_compiled)
+            original(*args, **kwargs)
+
+        graph.__init__ = __init__
+
+    for module, patch in ((_EVAL_FRAME, patch_request), (_OUTPUT_GRAPH, patch_tracing)):
+        probe.when_imported(module, patch)

@@ -1,0 +1,170 @@
+"""Walks the graph of a backward pass, for what it reaches and what its nodes have saved."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ....traces.records import events
+from ...tracking import safe_inspect
+from ...tracking.job import Job
+from .saved_tensors import Node, Saved, SavedTensors
+
+_MOST_NODES = 200_000
+_MOST_REPORTED = 64
+_ELEMENTS_SEARCHED = 4096
+
+
+class GraphWalk:
+    def __init__(
+        self, job: Job, saved: SavedTensors, outputs: Sequence[Any], inputs: Sequence[Any]
+    ) -> None:
+        self._job = job
+        self._saved = saved
+        self._outputs = outputs
+        self._inputs = inputs
+
+    def survey(self) -> bool:
+        """Record the graph's leaves, and any saved tensor that was written to behind its back.
+
+        Returns whether there was such a tensor.
+        """
+        job = self._job
+        nodes = self._nodes()
+        leaves = [node.variable for node in nodes if _is_leaf(node)]
+        leaves += [o for o in self._outputs if _start(o) is None and o.requires_grad]
+        ids = [job.census.parameter_id(leaf) for leaf in leaves]
+        weights = sum(
+            known is not None or isinstance(leaf, torch.nn.Parameter)
+            for leaf, known in zip(leaves, ids, strict=True)
+        )
+        reached = job.ledger.parameter_set(sorted(known for known in ids if known is not None))
+        if len(nodes) < _MOST_NODES:
+            job.ledger.emit(events.Graph(len(nodes), reached, weights, len(leaves) - weights))
+
+        last_step = max(job.lineage.last_steps.values(), default=0) if job.lineage.ages_hold else 0
+        hidden = job.window.hidden_writes if job.window is not None else set()
+        suspects = [node for node in nodes if hidden or node._sequence_nr() < last_step]
+        if suspects and self._inputs:
+            needed = self._needed(nodes)
+            suspects = [node for node in suspects if node in needed]
+        found = []
+        for saved in self._saved.of(suspects):
+            described = self._describe(saved)
+            if described.stepped or (hidden and self._storage_id(saved.tensor) in hidden):
+                found.append((saved, described))
+        return self._report(found)
+
+    def post_mortem(self) -> None:
+        """After a failure: the saved tensors that fail their check, and where the graph is old."""
+        nodes = self._nodes()
+        outdated = self._saved.outdated(nodes)
+        self._report([(s, self._describe(s)._replace(outdated=True)) for s in outdated])
+        lineage = self._job.lineage
+        earlier = lineage.last_backward
+        if earlier is None or not lineage.ages_hold:
+            return
+        old = [n for n in nodes if not _is_leaf(n) and n._sequence_nr() < earlier.sequence]
+        spent: set[Node] = set()  # freed, or leading to a node that is
+        for node in sorted(old, key=lambda node: node._sequence_nr()):
+            if self._saved.is_freed(node) or any(edge in spent for edge, _ in node.next_functions):
+                spent.add(node)
+        # Nodes come nearest first, so the first of these is the tensor that was carried over.
+        for node in old:
+            if node in spent:
+                origin = lineage.origin(node._sequence_nr())
+                forwards = lineage.forwards - earlier.forwards
+                carried = events.CarriedNode(node.name(), origin.stack, origin.step, forwards)
+                self._job.ledger.emit(carried)
+                return
+
+    def find_non_finite(self) -> None:
+        """Record the earliest node that saved a NaN or an infinity."""
+        nodes = sorted(self._nodes(), key=lambda node: node._sequence_nr())
+        for saved in self._saved.of(nodes):
+            if self._job.readings.is_non_finite(saved.tensor, _ELEMENTS_SEARCHED):
+                self._report([(saved, self._describe(saved)._replace(non_finite=True))])
+                return
+
+    def _nodes(self) -> list[Node]:
+        """Breadth first from the roots."""
+        nodes = list(dict.fromkeys(filter(None, map(_start, self._outputs))))
+        seen = set(nodes)
+        for node in nodes:
+            for following, _ in node.next_functions:
+                if following is not None and following not in seen and len(nodes) < _MOST_NODES:
+                    seen.add(following)
+                    nodes.append(following)
+        return nodes
+
+    def _needed(self, nodes: list[Node]) -> set[Node]:
+        """With `inputs`, the nodes that must pass a gradient on through an activation.
+
+        Only there does a layer's saved weight enter the result.
+        """
+        leaves = {id(target) for target in self._inputs}
+        leading = set(filter(None, map(_start, self._inputs)))
+        leading.update(node for node in nodes if _is_leaf(node) and id(node.variable) in leaves)
+        # A parameter, or a transpose or cast of one.
+        weights = {n for n in nodes if _is_leaf(n) and isinstance(n.variable, torch.nn.Parameter)}
+        needed = set()
+        for node in sorted(nodes, key=lambda node: node._sequence_nr()):
+            following = [edge for edge, _ in node.next_functions if edge is not None]
+            if len(following) == 1 and following[0] in weights:
+                weights.add(node)
+            if onward := [edge for edge in following if edge in leading]:
+                leading.add(node)
+                if not weights.issuperset(onward):
+                    needed.add(node)
+        return needed
+
+    def _report(self, found: list[tuple[Saved, events.SavedTensor]]) -> bool:
+        window = self._job.window
+        for saved, described in found[:_MOST_REPORTED]:
+            if window is not None:
+                op = window.node_ops.get(saved.node._sequence_nr())
+                described = described._replace(op=op, tensor=window.tensor_id(saved.tensor))
+            self._job.ledger.emit(described)
+        return bool(found)
+
+    def _describe(self, saved: Saved) -> events.SavedTensor:
+        lineage, sequence = self._job.lineage, saved.node._sequence_nr()
+        parameter = self._parameter_in(saved.tensor)
+        stepped: tuple[int, ...] = ()
+        if parameter is not None and lineage.ages_hold:
+            stepped = tuple(
+                known.id
+                for _, known in self._job.census.optimizers.items()
+                if lineage.last_steps.get(known.id, 0) > sequence and parameter in known.parameters
+            )
+        stack, shape = lineage.origin(sequence).stack, safe_inspect.shape_of(saved.tensor)
+        return events.SavedTensor(saved.node.name(), stack, shape, parameter, stepped)
+
+    def _parameter_in(self, tensor: torch.Tensor) -> int | None:
+        """The parameter that a saved tensor is, or is a view of."""
+        if not safe_inspect.has_own_storage(tensor):
+            return self._job.census.parameter_id(tensor)
+        sharing = self._parameters_by_storage.get(tensor.untyped_storage()._cdata, [])
+        inside = [(start, p) for start, p in sharing if start <= tensor.storage_offset()]
+        return max(inside)[1] if inside else None
+
+    @functools.cached_property
+    def _parameters_by_storage(self) -> dict[int, list[tuple[int, int]]]:
+        found: dict[int, list[tuple[int, int]]] = {}
+        for parameter, tensor in self._job.census.everything().pairs():
+            if safe_inspect.has_own_storage(tensor):
+                place = (int(tensor.storage_offset()), parameter)
+                found.setdefault(tensor.untyped_storage()._cdata, []).append(place)
+        return found
+
+    def _storage_id(self, tensor: torch.Tensor) -> int | None:
+        return self._job.window.storage_id(tensor) if self._job.window is not None else None
+
+
+def _start(output: Any) -> Node | None:
+    return output.grad_fn if safe_inspect.is_a(output, torch.Tensor) else output.node
+
+
+def _is_leaf(node: Node) -> bool:
+    return type(node).__name__ == "AccumulateGrad"

@@ -1,0 +1,1 @@
+"""Records how the process itself ends, fails or stalls."""

@@ -1,0 +1,81 @@
+"""Records how a program ends: by an exception, through `sys.exit`, or by running out.
+
+`sys.excepthook` is left alone, since libraries act differently when it is not the default.
+"""
+
+import functools
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import Any, NoReturn
+
+from ...traces.records.events import Exit, ExitCall, Uncaught
+from ..core.guard import LEDGER, Recorder
+from . import stall_listener
+
+
+class Endings:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self._failed = False
+
+    def install(self) -> None:
+        sys.exit = self._watch_exit(sys.exit)  # type: ignore[assignment]
+        BaseProcess.run = self._watch_run(BaseProcess.run)  # type: ignore[method-assign,assignment]
+        # Unlike atexit, this runs before Python waits for other threads, which may never end.
+        if register := getattr(threading, "_register_atexit", None):
+            register(self._look_for_uncaught)
+
+    def interpreter_exits(self) -> None:
+        self._look_for_uncaught()
+        self.recorder.guard(LEDGER, self._record_exit)
+
+    def _look_for_uncaught(self) -> None:
+        error = getattr(sys, "last_value", None)
+        if isinstance(error, BaseException) and not hasattr(sys, "ps1"):
+            self.recorder.guard(LEDGER, self._record_uncaught, error)
+
+    def _watch_exit(self, exit: Callable[[Any], NoReturn]) -> Callable[[Any], NoReturn]:
+        """Launchers and frameworks catch the exception, print it and call `sys.exit(1)`."""
+
+        @functools.wraps(exit)
+        def watched_exit(status: Any = None, /) -> NoReturn:
+            if status is not None and not (isinstance(status, int) and status == 0):
+                self.recorder.guard(LEDGER, self._record_exit_call, status, sys.exc_info()[1])
+            exit(status)
+
+        return watched_exit
+
+    def _watch_run(self, run: Callable[[BaseProcess], None]) -> Callable[[BaseProcess], None]:
+        """A multiprocessing child catches its own exception, and a forked one skips atexit."""
+
+        @functools.wraps(run)
+        def watched_run(process: BaseProcess) -> None:
+            try:
+                run(process)
+            except (Exception, KeyboardInterrupt) as error:
+                self.recorder.guard(LEDGER, self._record_uncaught, error)
+                raise
+            finally:
+                self.recorder.guard(LEDGER, self._record_exit)
+
+        return watched_run
+
+    def _record_uncaught(self, error: BaseException) -> None:
+        if not self._failed:
+            self._failed = True
+            self.recorder.ledger.emit(Uncaught(self.recorder.failures.record(error)))
+            stall_listener.record_other_threads(self.recorder, threading.get_ident())
+
+    def _record_exit_call(self, status: object, error: BaseException | None) -> None:
+        recorder = self.recorder
+        if error is not None or recorder.ledger.is_open:
+            failure = recorder.failures.record(error) if error is not None else 0
+            code = int(status) % 256 if isinstance(status, int) else 1
+            recorder.ledger.emit(ExitCall(recorder.stacks.here(), code, failure))
+
+    def _record_exit(self) -> None:
+        if self.recorder.ledger.is_open:
+            self.recorder.notify(self.recorder.at_exit)
+            self.recorder.ledger.emit(Exit())

@@ -1,0 +1,1 @@
+"""State that several probes share: models, gradients, steps and tensor reads."""

@@ -1,0 +1,139 @@
+"""Records what happened to gradients, whoever did it.
+
+Calls alone would mislead: wrappers swallow them, and users write `p.grad = None`.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from ...traces.records import events
+from ..core.guard import Recorder
+from ..schedule import Backoff
+from . import safe_inspect
+from .gradient_changes import ChangeFinder
+from .model_registry import Census
+from .parameters import Parameters
+from .tensor_reader import Readings
+
+_Gradients = list[tuple[int, torch.Tensor]]
+
+# How many gradients stand for all of them in a sample.
+_WITNESSES = 8
+
+# After gradients were found carried, so many steps note what they leave, for comparison.
+_WATCHFUL_STEPS = 2
+
+
+class GradientWatch:
+    def __init__(self, recorder: Recorder, census: Census, readings: Readings) -> None:
+        self._ledger = recorder.ledger
+        self._census = census
+        self._readings = readings
+        self._backoff = Backoff()
+        self.forget()
+
+    def forget(self) -> None:
+        self._changes = ChangeFinder()
+        self._used: frozenset[int] = frozenset()  # not seen to be cleared since a step
+        self._all_used: tuple[list[int], frozenset[int]] = ([], frozenset())
+        self._witnesses: set[int] = set()
+        self._watchful = _WATCHFUL_STEPS
+        self._attachments: dict[int, tuple[str, ...]] = {}
+
+    @property
+    def has_attachments(self) -> bool:
+        return bool(self._attachments)
+
+    def are_fresh(self, parameters: list[int]) -> bool:
+        """Whether some of their gradients exist, and none has been through a step."""
+        is_used = self._watchful or (self._used and not self._used.isdisjoint(parameters))
+        return not is_used and self._changes.any_exists(parameters)
+
+    def any_present(self, parameters: list[int]) -> bool:
+        return self._changes.any_exists(parameters)
+
+    def look(
+        self, parameters: Parameters, place: Hashable, by_call: bool, accumulating: bool = False
+    ) -> bool:
+        """Returns whether anything had changed.
+
+        With `accumulating`, a write keeps what was there, as a backward's or a clip's does.
+        """
+        change = self._changes.find(parameters, (place, by_call))
+        if not change.written and not change.removed:
+            return False
+        if not self._changes.count:
+            self._used = frozenset()
+        elif self._used:
+            self._used = self._used.difference(
+                change.removed, () if accumulating else change.written
+            )
+        if change.event is None:
+            as_set = self._ledger.parameter_set
+            change.event = events.Gradients(as_set(change.written), as_set(change.removed), by_call)
+        self._ledger.emit(change.event)
+        return True
+
+    def look_at_attachments(self, optimizer: Any, parameters: Parameters) -> None:
+        first = next((tensor for tensor in parameters.tensors() if tensor.requires_grad), None)
+        fields = safe_inspect.attributes(first)
+        if not fields and not self._attachments:
+            return
+        names = tuple(name for name, value in fields.items() if safe_inspect.tensors_in(value, 1))
+        known = self._census.optimizer(optimizer)
+        if names != self._attachments.get(known.id, ()):
+            self._attachments[known.id] = names
+            self._ledger.emit(events.Attachments(known.id, names))
+
+    def look_everywhere(self, stack: int, by_call: bool, accumulating: bool = False) -> Parameters:
+        parameters = self._census.everything()
+        self.look(parameters, stack, by_call, accumulating)
+        if self._attachments:
+            for optimizer, known in self._census.optimizers.items():
+                if self._attachments.get(known.id):
+                    self.look_at_attachments(optimizer, self._census.held_by(optimizer))
+        return parameters
+
+    def look_before_backward(self, stack: int) -> None:
+        """With none on record, one that was set by hand may as well count as the backward's."""
+        if self._changes.count or self._attachments:
+            self.sample_carried(self.look_everywhere(stack, by_call=False), stack)
+
+    def note_used(self, ids: list[int]) -> None:
+        """A step has ended, and left these parameters' gradients as they now are."""
+        # A loop that steps on every gradient that exists does so every time.
+        last_ids, used = self._all_used
+        if last_ids is not ids or len(used) != self._changes.count or len(used) != len(ids):
+            used = frozenset(self._changes.existing(ids))
+            self._all_used = (ids, used)
+        self._used = self._used | used if self._used else used
+
+    def sample_used(self, parameters: Parameters) -> None:
+        if self._watchful:
+            self._watchful -= 1
+            present = _gradients(parameters, self._used)
+            watched = [pair for pair in present if pair[0] in self._witnesses]
+            self._readings.values(events.USED_GRADIENTS, watched or _spread(present))
+
+    def sample_carried(self, parameters: Parameters, stack: int) -> None:
+        """Read gradients that seem to have outlived their step: `.data` may have zeroed them."""
+        if not self._used:
+            return
+        carried = _gradients(parameters, self._used)
+        if carried and self._backoff.is_due((stack, carried[0][0], len(carried))):
+            witnesses = _spread(carried)
+            self._witnesses = {parameter for parameter, _ in witnesses}
+            self._watchful = _WATCHFUL_STEPS
+            self._readings.values(events.CARRIED_GRADIENTS, witnesses)
+
+
+def _gradients(parameters: Parameters, among: frozenset[int]) -> _Gradients:
+    found = {p: t.grad for p, t in parameters.pairs() if p in among and t.grad is not None}
+    return list(found.items())
+
+
+def _spread(gradients: _Gradients) -> _Gradients:
+    """Counted from the end, where the output layer's gradients are seldom zero."""
+    return gradients[:: -max(1, len(gradients) // _WITNESSES)][:_WITNESSES]

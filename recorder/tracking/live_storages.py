@@ -1,0 +1,54 @@
+"""Follows storages beyond the op window that saw them, without keeping any alive."""
+
+import weakref
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+import torch
+
+from . import safe_inspect
+
+# Smaller allocations do not fill a machine before a later look finds the larger ones.
+_SMALLEST = 1024
+
+
+class Allocation(NamedTuple):
+    storage: "weakref.ref[Any]"
+    address: int
+    size: int
+
+
+class Allocations:
+    """`idle` holds the addresses of storages whose first use in a window is worth knowing of."""
+
+    def __init__(self) -> None:
+        self.watching = False
+        self.idle: set[int] = set()
+        self._made: dict[tuple[int, str], list[Allocation]] = defaultdict(list)
+
+    def note(self, stack: int, tensors: list[torch.Tensor]) -> None:
+        for tensor in tensors:
+            if (allocation := follow(tensor)) is not None and allocation.size >= _SMALLEST:
+                self._made[stack, tensor.device.type].append(allocation)
+
+    def note_use(self, address: int) -> None:
+        self.idle.discard(address)
+
+    def take_survivors(self) -> dict[tuple[int, str], list[Allocation]]:
+        """By stack and kind of device."""
+        made, self._made = self._made, defaultdict(list)
+        alive = {
+            site: [a for a in found if a.storage() is not None] for site, found in made.items()
+        }
+        return {site: found for site, found in alive.items() if found}
+
+
+def follow(tensor: torch.Tensor) -> Allocation | None:
+    if not safe_inspect.has_own_storage(tensor) or tensor.is_meta:
+        return None
+    storage = tensor.untyped_storage()
+    return Allocation(weakref.ref(storage), storage._cdata, storage.nbytes())
+
+
+def address_of(tensor: torch.Tensor) -> int | None:
+    return tensor.untyped_storage()._cdata if safe_inspect.has_own_storage(tensor) else None

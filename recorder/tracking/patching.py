@@ -1,0 +1,123 @@
+"""The one way in which probes patch torch.
+
+A handler is a generator. It runs up to its `yield` before the patched function and from there after
+it, and it may return without yielding to ignore the call. Nothing that it raises reaches the job.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, get_args
+
+from ...traces.records.events import CallEvent
+from ..core.guard import LEDGER, Recorder
+from ..core.import_hooks import when_imported
+from ..torch_compat import never_compile
+from .call_path import MARK, Handler, Handling, Hook, Invocation, wrap
+
+if TYPE_CHECKING:
+    from .job import Job
+
+__all__ = ["Handler", "Handling", "Hooks", "Invocation", "Probe"]
+
+Watcher = Callable[[CallEvent], None]
+_Watchers = dict[type, list[tuple[str, Watcher]]]
+
+
+class Hooks:
+    """`before_call` hears of a call before it is written, and `after_call` once it is closed."""
+
+    def __init__(self, job: "Job") -> None:
+        self.job = job
+        self.recorder = job.recorder
+        self.before_call: _Watchers = {kind: [] for kind in get_args(CallEvent)}
+        self.after_call: _Watchers = {kind: [] for kind in get_args(CallEvent)}
+        entries = (Hook.enter, Hook.leave, Hook.finish_routine, Hook.settle)
+        for entry in (*entries, Invocation.__init__, Probe.guard, Recorder.guard):
+            never_compile(entry, nor_callees=True)
+
+    def probe(self, name: str) -> "Probe":
+        return Probe(self, name)
+
+
+class Probe:
+    """What a probe attaches itself with. All of it stops if the probe is switched off."""
+
+    def __init__(self, hooks: Hooks, name: str) -> None:
+        self._hooks = hooks
+        self.name = name
+
+    def wrap(self, function: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
+        return wrap(function, Hook(self._hooks, self.name, handler))
+
+    def patch(self, owner: Any, name: str, handler: Handler, *aliases: Any) -> None:
+        """Replace `owner.name`, and the same function where `aliases` export it too."""
+        original = getattr(owner, name)
+        wrapper = self.wrap(original, handler)
+        for holder in (owner, *aliases):
+            if getattr(holder, name, None) is original:
+                setattr(holder, name, wrapper)
+
+    def patch_family(self, base: type, handlers: dict[str, Handler]) -> Callable[[type], None]:
+        """Patch methods on a class and all its subclasses, present and future.
+
+        A call through `super()` is not handled again. Returns a function that patches a class which
+        got its methods some other way: from a mixin, by assignment, or by duck typing.
+        """
+        hooks = {name: Hook(self._hooks, self.name, handler) for name, handler in handlers.items()}
+
+        def adopt(cls: type, inherited: bool = True) -> None:
+            for name, hook in hooks.items():
+                if not inherited and name not in vars(cls):
+                    continue
+                method = inspect.getattr_static(cls, name, None)
+                if inspect.isfunction(method) and not hasattr(method, MARK):
+                    setattr(cls, name, wrap(method, hook))
+
+        family = [base]
+        for cls in family:
+            adopt(cls, inherited=False)
+            family += type.__subclasses__(cls)
+
+        earlier = vars(base).get("__init_subclass__")
+
+        def init_subclass(cls: type, /, **kwargs: Any) -> None:
+            if earlier is not None:
+                earlier.__get__(None, cls)(**kwargs)
+            else:
+                super(base, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
+            self.guard(adopt, cls, False)
+
+        base.__init_subclass__ = classmethod(init_subclass)  # type: ignore
+        return adopt
+
+    @property
+    def is_on(self) -> bool:
+        return self._hooks.recorder.off.keys().isdisjoint((self.name, LEDGER))
+
+    def guard(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Run recorder code from a callback that is not a handler."""
+        return self._hooks.recorder.guard(self.name, function, *args)
+
+    def when_imported(self, module: str, action: Callable[[], None]) -> None:
+        recorder = self._hooks.recorder
+
+        def run() -> None:
+            enter = recorder.attempt if recorder.thread.in_recorder else recorder.guard
+            enter(self.name, action)
+
+        when_imported(module, run)
+
+    def before_calls(self, watcher: Watcher, *kinds: type) -> None:
+        """Calls of these kinds, or of all."""
+        for kind in kinds or self._hooks.before_call:
+            self._hooks.before_call[kind].append((self.name, watcher))
+
+    def after_calls(self, watcher: Watcher, *kinds: type) -> None:
+        for kind in kinds or self._hooks.after_call:
+            self._hooks.after_call[kind].append((self.name, watcher))
+
+    def at_fork(self, action: Callable[[], None]) -> None:
+        self._hooks.recorder.at_fork.append((self.name, action))
+
+    def at_exit(self, action: Callable[[], None]) -> None:
+        self._hooks.recorder.at_exit.append((self.name, action))

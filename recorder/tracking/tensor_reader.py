@@ -1,0 +1,211 @@
+"""Reads a few elements of a tensor, without ever waiting for a device."""
+
+import ctypes
+import functools
+import math
+import zlib
+from array import array
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ...traces.records.events import Placeholder, Scalar, Values
+from ...traces.records.kinds import Record
+from ..core.guard import Recorder
+from . import safe_inspect
+from .routines import Routines
+
+PROBE = "samples"
+
+# Enough to tell whether a tensor has changed, and far too few to rebuild it.
+_ELEMENTS = 32
+
+# A host that is this far ahead of its device skips readings until the device catches up.
+_MOST_PENDING = 256
+
+_READABLE = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32)
+
+_no_dispatch = torch._C._DisableTorchDispatch
+
+_Report = Callable[[int, list[float]], Record]  # from a ticket and the elements
+
+
+class _Pending(NamedTuple):
+    ticket: int
+    host: torch.Tensor
+    copied: Any  # a CUDA event
+    report: _Report
+
+
+class Readings:
+    """A reading that cannot be taken safely is left out. A failure here costs only the samples."""
+
+    def __init__(self, recorder: Recorder, routines: Routines) -> None:
+        self._recorder = recorder
+        self._routines = routines
+        self._pending: deque[_Pending] = deque()
+        self._tickets = 0
+        # Set when a non-finite scalar is read, for those who then look closer.
+        self.alarms = 0
+        # CUDA graphs being captured. Asking after an event on any thread would spoil a capture.
+        self.captures = 0
+
+    def forget(self) -> None:
+        """In a forked child. Freeing an event or pinned memory calls CUDA, which aborts there."""
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._pending))
+        self._pending = deque()
+
+    def scalar(self, subject: str, tensor: torch.Tensor) -> None:
+        """Every step comes here, so a number on the host is read with the least ado."""
+        recorder = self._recorder
+        if PROBE in recorder.off:
+            return
+        try:
+            if (value := host_float(tensor)) is None:
+                self._scalar(subject, tensor)
+            else:
+                recorder.ledger.emit(self._scalar_of(subject, 0, (value,)))
+        except Exception as error:
+            recorder.fail(PROBE, error)
+
+    def values(self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
+        self._recorder.attempt(PROBE, self._values, subject, tensors)
+
+    def is_non_finite(self, tensor: torch.Tensor, elements: int) -> bool:
+        """An answer at once, so False for anything on a device."""
+        with _no_dispatch():
+            part = _part(tensor, elements) if tensor.is_cpu else None
+            return part is not None and not all(map(math.isfinite, part.tolist()))
+
+    def collect(self) -> None:
+        """Record the readings that have arrived."""
+        if self._pending:
+            self._recorder.attempt(PROBE, self._collect)
+
+    def _collect(self) -> None:
+        while self._pending and self.may_read() and self._has_arrived(self._pending[0]):
+            ticket, host, _, report = self._pending.popleft()
+            with _no_dispatch():
+                self._recorder.ledger.emit(report(ticket, host.tolist()))
+
+    def _has_arrived(self, reading: _Pending) -> bool:
+        try:
+            return bool(reading.copied.query())
+        except RuntimeError:  # an earlier kernel failed, as the job's own next use will tell it
+            self._recorder.failures.device_failed = True
+            return False
+
+    def may_read(self) -> bool:
+        """Our ops must not end up in a CUDA graph, a trace, a transform or the job's profile."""
+        return not (
+            self._recorder.failures.device_failed
+            or self.captures
+            or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+            or torch.autograd._profiler_enabled()
+            or torch._C._is_tracing()
+            or torch._C._are_functorch_transforms_active()
+        )
+
+    def _scalar(self, subject: str, tensor: torch.Tensor) -> None:
+        if tensor.numel() == 1 and self.may_read():
+            with _no_dispatch():
+                if (part := _part(tensor, 1)) is not None:
+                    self._read(part, functools.partial(self._scalar_of, subject))
+
+    def _scalar_of(self, subject: str, ticket: int, elements: Sequence[Any]) -> Record:
+        if not math.isfinite(elements[0]):
+            self.alarms += 1
+            self._routines.pause()
+        return Scalar(ticket, subject, float(elements[0]))
+
+    def _values(self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
+        if not self.may_read():
+            return
+        with _no_dispatch():
+            alike: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
+            for key, tensor in tensors:
+                if (part := _part(tensor, _ELEMENTS)) is not None:
+                    alike.setdefault((part.device, part.dtype), {})[key] = part
+            for parts in alike.values():
+                lengths = {key: len(part) for key, part in parts.items()}
+                self._read(torch.cat(list(parts.values())), _digests(subject, lengths))
+
+    def _read(self, flat: torch.Tensor, report: _Report) -> None:
+        if not on_device(flat):
+            self._recorder.ledger.emit(report(0, flat.tolist()))
+        elif len(self._pending) < _MOST_PENDING:
+            self._tickets += 1
+            self._pending.append(_Pending(self._tickets, *copy_to_host(flat), report))
+            self._recorder.ledger.emit(Placeholder(self._tickets))
+
+
+def on_device(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def copy_to_host(flat: torch.Tensor) -> tuple[torch.Tensor, Any]:
+    """The copy, and the event that says when it is complete."""
+    with torch.cuda.device(flat.device):
+        # Only a copy into pinned memory returns before the device has reached it.
+        host = torch.empty(flat.shape, dtype=flat.dtype, device="cpu", pin_memory=True)
+        host.copy_(flat, non_blocking=True)
+        copied = torch.cuda.Event()
+        copied.record()
+    return host, copied
+
+
+def host_float(tensor: torch.Tensor) -> float | None:
+    """Straight from memory: `item` and `tolist` run ops, at a cost that every step would pay."""
+    if type(tensor) is not torch.Tensor or tensor.dtype is not torch.float32 or not tensor.is_cpu:
+        return None
+    try:
+        # A storage that was freed, or never had memory, has the address 0.
+        address = 0 if tensor.ndim or tensor.storage_offset() else tensor.data_ptr()
+    except RuntimeError:  # a transform's wrapper, or sparse
+        return None
+    return ctypes.c_float.from_address(address).value if address else None
+
+
+def _part(tensor: torch.Tensor, elements: int) -> torch.Tensor | None:
+    """A view of evenly spaced elements of the local shard, if that can be read."""
+    if type(tensor).__name__ == "DTensor":
+        tensor = tensor._local_tensor  # type: ignore[attr-defined]
+    if tensor.is_sparse:
+        tensor = tensor._values()
+    if not safe_inspect.has_own_storage(tensor) or tensor.dtype not in _READABLE:
+        return None
+    if not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
+        return None
+    if tensor.is_contiguous():
+        length, stride = tensor.numel(), 1
+    else:
+        length, stride = max(zip(tensor.shape, tensor.stride(), strict=True))
+    # An odd spacing visits different columns of a matrix, whose width is nearly always even.
+    spacing = (length // elements) | 1
+    count = min(elements, (length - 1) // spacing + 1)
+    last = int(tensor.storage_offset()) + (count - 1) * spacing * stride
+    # Sharding engines free a parameter's storage and leave its shape.
+    if (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
+        return None
+    return tensor.detach().as_strided((count,), (spacing * stride,))
+
+
+def _digests(subject: str, lengths: dict[int, int]) -> _Report:
+    def report(ticket: int, elements: list[float]) -> Record:
+        digests, zero, non_finite = [], [], []
+        start = 0
+        for key, length in lengths.items():
+            part = elements[start : start + length]
+            start += length
+            digests.append(zlib.crc32(array("d", part)))
+            if not any(part):
+                zero.append(key)
+            if not all(map(math.isfinite, part)):
+                non_finite.append(key)
+        return Values(
+            ticket, subject, tuple(lengths), tuple(digests), tuple(zero), tuple(non_finite)
+        )
+
+    return report
