@@ -30,12 +30,12 @@ lint: $(INSTALLED)
 # The tests of the guarantees, with those that take too long for `make test`.
 proof: $(INSTALLED)
 	$(BIN)/pip install -q -r requirements/test.txt
-	THOROUGH=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/guarantees
+	THOROUGH=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/recorder tests/cli/test_fuzz.py
 
 # The tests that depend on torch or Python, under other versions. uv finds or fetches that Python.
 TORCH ?= 2.13.0
 ON_PYTHON ?= 3.11
-TESTS ?= tests/integration tests/guarantees tests/rules tests/replay tests/unit
+TESTS ?= tests/recorder tests/replayer tests/analyzers tests/traces tests/compatibility
 OTHER := $(CURDIR)/build/python-$(ON_PYTHON)-torch-$(TORCH)
 compatibility: $(INSTALLED)
 	$(BIN)/pip install -q uv

@@ -1,8 +1,8 @@
 import signal
 
 import pytest
+from harness.runner import ProgramRunner
 from harness.snapshots import TextSnapshot
-from harness.studio import Studio
 from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -13,14 +13,14 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
-def studio(tmp_path_factory):
-    with Studio(tmp_path_factory.mktemp("journals")) as recording:
+def recorder(tmp_path_factory):
+    with ProgramRunner(tmp_path_factory.mktemp("journals")) as recording:
         yield recording
 
 
 @pytest.fixture(scope="session")
 def bare():
-    with Studio() as unrecorded:
+    with ProgramRunner() as unrecorded:
         yield unrecorded
 
 

@@ -1,8 +1,8 @@
 """Faults whose evidence comes from the device, its allocator or autograd's device thread."""
 
 import torch
+from harness.expect import finds, passes
 from harness.models import adam, batches, mlp, mse, sgd
-from harness.verdicts import finds, passes
 from torch import nn
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from harness.commands import as_json, tracerec
 from harness.models import adam
-from harness.studio import Studio
+from harness.runner import ProgramRunner
 from torch import nn
 
 
@@ -41,14 +41,14 @@ def attention():
 
 @pytest.fixture(scope="module")
 def in_full(tmp_path_factory):
-    with Studio(tmp_path_factory.mktemp("journals"), full_window=(2, 3)) as studio:
-        yield studio
+    with ProgramRunner(tmp_path_factory.mktemp("journals"), full_window=(2, 3)) as recorder:
+        yield recorder
 
 
 @pytest.mark.parametrize("program", [convolutional, recurrent, attention])
 def test_a_full_step_executes_without_the_device(in_full, tmp_path, program):
-    take = in_full.call(program, tmp_path)
-    assert take.status == 0, take.stderr
+    run = in_full.call(program, tmp_path)
+    assert run.status == 0, run.stderr
     result = tracerec(
         tmp_path, "replay", "trace.zst", "--execute", env={"CUDA_VISIBLE_DEVICES": ""}
     )

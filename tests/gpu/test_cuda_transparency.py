@@ -3,8 +3,8 @@
 import threading
 
 import torch
+from harness.expect import is_unchanged
 from harness.models import adam, batches, clip, fit, loader, mlp, mse, show, trainable
-from harness.verdicts import is_unchanged
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 

@@ -3,9 +3,9 @@
 import torch
 import torch.distributed as dist
 from harness.commands import TORCHRUN, as_json, places, tracerec, write
+from harness.expect import finds, is_unchanged
 from harness.models import adam, batches, fit, mlp, mse, sgd, show
 from harness.ranks import on_ranks, replicate
-from harness.verdicts import finds, is_unchanged
 from tracerec.traces.records.events import Collective, GroupProgress
 from tracerec.traces.sources.trace import Trace
 

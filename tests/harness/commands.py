@@ -20,7 +20,7 @@ ENVIRONMENT = {
 TORCHRUN = ("torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 
 # Generous, since it only stops a hang.
-PATIENCE = 300
+TIMEOUT_SECONDS = 300
 
 
 def call(folder, *command, env=None, **options):
@@ -30,7 +30,7 @@ def call(folder, *command, env=None, **options):
         env={**ENVIRONMENT, **(env or {})},
         capture_output=True,
         text=True,
-        timeout=PATIENCE,
+        timeout=TIMEOUT_SECONDS,
         **options,
     )
 
@@ -69,7 +69,7 @@ def free_port():
 
 
 def wait_until(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.3)

@@ -13,7 +13,8 @@ from tracerec.cli.reports.findings.text import render
 
 from harness.commands import ROOT
 
-# Reports quote torch's messages, and underline columns that Python 3.10 does not have.
+# Snapshots hold for the pinned CPU build only. Reports quote torch's messages and name its device,
+# and they underline columns that Python 3.10 does not have.
 _PINNED_TORCH = re.search(r"torch==(\S+)", (ROOT / "requirements" / "base.txt").read_text())[1]
 _IS_COMPARABLE = torch.__version__.split("+")[0] == _PINNED_TORCH and sys.version_info[:2] == (
     3,
@@ -41,7 +42,7 @@ class TextSnapshot(SingleFileSnapshotExtension):
 
 def assert_report_matches(report, snapshot):
     """Compare the whole text report with the test's snapshot. `make snapshots` rewrites those."""
-    if _IS_COMPARABLE:
+    if _IS_COMPARABLE and not torch.cuda.is_available():
         assert _stable_text(report) == snapshot
 
 

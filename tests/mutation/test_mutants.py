@@ -3,8 +3,8 @@
 from mutation.trial import try_all
 
 
-def test_findings_follow_the_final_weights(studio, tmp_path):
-    outcomes = list(try_all(studio, tmp_path))
+def test_findings_follow_the_final_weights(recorder, tmp_path):
+    outcomes = list(try_all(recorder, tmp_path))
     changed = [outcome for outcome in outcomes if outcome.changed]
     false_alarms = [str(outcome) for outcome in outcomes if outcome.is_false_alarm]
     misses = [str(outcome) for outcome in outcomes if outcome.is_miss]

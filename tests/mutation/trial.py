@@ -38,22 +38,22 @@ class Outcome(NamedTuple):
         return f"{self.mutant.loop}: {self.mutant.change} {self.rules or ''}".strip()
 
 
-def try_all(studio, folder):
+def try_all(recorder, folder):
     for loop in loops.LOOPS:
-        original = _record(studio, folder, inspect.getsource(loop), loop.__name__)[0]
+        original = _record(recorder, folder, inspect.getsource(loop), loop.__name__)[0]
         assert original.status == 0, original.stderr
         assert not original.alarms
         weights = original.stdout
         for mutant in mutants.mutants_of(loop):
-            take, lines = _record(studio, folder, mutant.source, mutant.loop)
-            named = any(_names(finding, lines, mutant.kind) for finding in take.alarms)
-            yield Outcome(mutant, take.stdout != weights, [f.rule for f in take.alarms], named)
+            run, lines = _record(recorder, folder, mutant.source, mutant.loop)
+            named = any(_names(finding, lines, mutant.kind) for finding in run.alarms)
+            yield Outcome(mutant, run.stdout != weights, [f.rule for f in run.alarms], named)
 
 
-def _record(studio, folder, source, name):
+def _record(recorder, folder, source, name):
     script = folder / "mutant.py"
     script.write_text(text := mutants.program(source, name, SEED))
-    return studio.run(script, None, folder), text.splitlines()
+    return recorder.run(script, None, folder), text.splitlines()
 
 
 def _names(finding, lines, kind):

@@ -1,0 +1,55 @@
+import torch
+import torch.distributed as dist
+from harness.expect import finds, passes
+from harness.models import batches, fit, loader, mlp, mse, sgd
+from harness.ranks import on_ranks, replicate
+from torch.distributed.algorithms.join import Join
+
+RULE = "distributed/uneven-steps"
+
+
+@finds(RULE, "rank 0 ran out of batches after 5 steps", crashes=True)
+@on_ranks(hangs=True)
+def test_uneven_data(rank):
+    model = replicate(mlp())
+    optimizer = sgd(model)
+    for x, y in loader(5 + rank):
+        optimizer.zero_grad()
+        mse(model(x), y).backward()  # here
+        optimizer.step()
+    dist.all_reduce(torch.ones(1))
+
+
+@finds(RULE, "rank 1 left the loop", crashes=True)
+@on_ranks(hangs=True)
+def test_one_rank_stops_early_and_exits(rank):
+    model = replicate(mlp())
+    optimizer = sgd(model)
+    for step, (x, y) in enumerate(batches()):
+        optimizer.zero_grad()
+        mse(model(x), y).backward()  # here
+        optimizer.step()
+        if (rank, step) == (1, 6):
+            break
+
+
+@finds(RULE, "skipped a backward", "no backward followed", crashes=True)
+@on_ranks(hangs=True)
+def test_one_rank_skips_a_batch(rank):
+    model = replicate(mlp())
+    optimizer = sgd(model)
+    for step, (x, y) in enumerate(batches()):
+        loss = mse(model(x), y)
+        if (rank, step) != (0, 3):
+            loss.backward()  # here
+            optimizer.step()
+            optimizer.zero_grad()
+    dist.barrier()
+
+
+@passes(RULE)
+@on_ranks()
+def test_join(rank):
+    model = replicate(mlp(norm=True))
+    with Join([model]):
+        fit(model, sgd(model), batches(5 + 15 * rank))

@@ -1,0 +1,103 @@
+import torch
+from harness.expect import finds, passes
+from harness.models import adam, batches, fit, mlp, mse, sgd, trainable
+
+RULE = "optimizer/step-without-gradient"
+
+
+@finds(RULE, "backward() was not called", severity="error", count=12)
+def test_no_backward():
+    model, optimizer = trainable()
+    for x, y in batches(12):
+        optimizer.zero_grad()
+        mse(model(x), y)
+        optimizer.step()  # here
+
+
+@finds(RULE, "no backward reached")
+def test_one_of_two_networks_has_no_backward():
+    actor, critic = mlp(), mlp()
+    for_actor, for_critic = adam(actor), adam(critic)
+    for x, y in batches():
+        losses = mse(actor(x), y), mse(critic(x), y)
+        for_actor.zero_grad()
+        for_critic.zero_grad()
+        losses[0].backward()
+        for_actor.step()
+        for_critic.step()  # here
+
+
+@finds(RULE, step=20)
+def test_backward_stops_for_good():
+    model, optimizer = trainable()
+    for step, (x, y) in enumerate(batches(40)):
+        optimizer.zero_grad()
+        loss = mse(model(x), y)
+        if step < 20:
+            loss.backward()
+        optimizer.step()  # here
+
+
+@finds(RULE, "previous batch")
+def test_step_comes_first():
+    model, optimizer = trainable()
+    for x, y in batches():
+        optimizer.step()  # here
+        optimizer.zero_grad()
+        mse(model(x), y).backward()
+
+
+@passes(RULE)
+def test_scaler_skips_steps():
+    model, optimizer = trainable()
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+    for x, y in batches(20):
+        optimizer.zero_grad()
+        scaler.scale(mse(model(x), 1000 * y)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@passes(RULE)
+def test_frozen_group():
+    body, head = mlp(outputs=4), mlp()
+    optimizers = [sgd(body), sgd(head)]
+    for step, (x, y) in enumerate(batches(30)):
+        body.requires_grad_(step < 10)
+        mse(head(body(x)), y).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@passes(RULE)
+def test_single_warm_up_step():
+    model, optimizer = trainable()
+    optimizer.zero_grad()
+    optimizer.step()
+    fit(model, optimizer)
+
+
+@passes(RULE)
+def test_steps_wait_for_a_buffer_to_fill():
+    model, optimizer = trainable()
+    for step, (x, y) in enumerate(batches(20)):
+        optimizer.zero_grad()
+        if step >= 10:
+            mse(model(x), y).backward()
+        optimizer.step()
+
+
+@passes(RULE)
+def test_optimizer_that_needs_no_gradient():
+    class RandomSearch(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.add_(torch.randn_like(parameter), alpha=0.01)
+
+    model = mlp()
+    optimizer = RandomSearch(model.parameters(), {})
+    for x, _ in batches():
+        model(x)
+        optimizer.step()

@@ -1,0 +1,39 @@
+import os
+import signal
+import sys
+
+from harness.expect import finds, passes
+from harness.models import batch, fit, trainable
+
+RULE = "run/crashed"
+
+
+@finds(RULE, "in the forward of step 6", "RuntimeError", crashes=True)
+def test_exception_in_a_forward():
+    model, optimizer = trainable()
+    fit(model, optimizer)
+    model(batch()[1])  # here
+
+
+@finds(RULE, "SIGKILL", "backward of step 6", "never returned", crashes=True)
+def test_killed_inside_backward():
+    model, optimizer = trainable()
+    fit(model, optimizer)
+    loss = model(batch()[0]).sum()
+    loss.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+    loss.backward()  # here
+
+
+@finds(RULE, "status 3", crashes=True)
+def test_exit_with_a_failing_status():
+    fit(*trainable())
+    sys.exit(3)  # here
+
+
+@passes(RULE)
+def test_exception_that_the_job_handles():
+    model, optimizer = trainable()
+    try:
+        model(batch()[1])
+    except RuntimeError:
+        fit(model, optimizer)

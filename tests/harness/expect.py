@@ -1,0 +1,103 @@
+"""Decorators that turn a training program into a test of what the rules say about it.
+
+The function's body is the program. `# here` marks the line that the finding must point at.
+"""
+
+import inspect
+
+from tracerec.analyzers.engine.findings import Severity
+from tracerec.cli.reports.findings.text import render
+
+from harness.snapshots import assert_report_matches
+
+
+def finds(rule, *mentions, severity=None, crashes=False, count=None, step=None):
+    """The program gets this one error or warning, which says all the `mentions`."""
+
+    def check(program, run):
+        assert bool(run.status) == crashes, run.stderr
+        assert [finding.rule for finding in run.alarms] == [rule], render(run.report)
+        _check_finding(program, run, run.alarms[0], mentions)
+        assert severity in (None, run.alarms[0].severity.label)
+        assert count in (None, run.alarms[0].count)
+        assert step in (None, run.alarms[0].step)
+
+    return _as_test(check)
+
+
+def notes(rule, *mentions):
+    """The program gets a note from this rule, and no error or warning from any."""
+
+    def check(program, run):
+        assert run.status == 0, run.stderr
+        assert not run.alarms, render(run.report)
+        found = [f for f in run.report.findings if (f.rule, f.severity) == (rule, Severity.NOTE)]
+        assert found, render(run.report)
+        _check_finding(program, run, found[0], mentions)
+
+    return _as_test(check)
+
+
+def passes(rule):
+    """This rule checks the program, and no rule gives an error or a warning."""
+
+    def check(program, run):
+        assert run.status == 0, run.stderr
+        assert not run.alarms, render(run.report)
+        assert rule in run.report.passed, render(run.report, verbose=True)
+
+    return _as_test(check)
+
+
+def does_not_check(rule, reason):
+    def check(program, run):
+        assert run.status == 0, run.stderr
+        assert not run.alarms, render(run.report)
+        assert reason in run.report.not_checked.get(rule, ""), render(run.report, verbose=True)
+
+    return _as_test(check)
+
+
+def is_unchanged(program):
+    """The program prints the same, recorded or bare, and gets no error or warning."""
+
+    def test(recorder, bare, tmp_path):
+        expected, run = bare.call(program, tmp_path / "bare"), recorder.call(program, tmp_path)
+        assert expected.status == 0, expected.stderr
+        assert run.status == 0, run.stderr
+        assert run.stdout == expected.stdout != ""
+        assert "tracerec:" not in run.stderr
+        assert run.report.steps >= 3
+        assert not run.alarms, render(run.report)
+
+    test.program, test.__name__ = program, program.__name__
+    return test
+
+
+def _check_finding(program, run, finding, mentions):
+    lines, first = inspect.getsourcelines(program)
+    marked = [number for number, line in enumerate(lines, first) if line.endswith("# here\n")]
+    assert inspect.getsourcefile(inspect.unwrap(program)).endswith(finding.location.file), render(
+        run.report
+    )
+    assert finding.location.line in marked, render(run.report)
+    said = " ".join(
+        [finding.message, finding.fix, *(evidence.note for evidence in finding.evidence)]
+    )
+    assert [word for word in mentions if word not in said] == [], render(run.report)
+
+
+def _as_test(check):
+    def decorate(program):
+        def test(recorder, snapshot, tmp_path):
+            run = recorder.call(program, tmp_path)
+            assert "tracerec:" not in run.stderr
+            check(program, run)
+            # A correct program has no snapshot, unless it gets a note.
+            if run.report.findings:
+                assert_report_matches(run.report, snapshot)
+
+        test.program, test.__name__ = program, program.__name__
+        return test
+
+    return decorate

@@ -1,0 +1,99 @@
+"""Records small programs in a fraction of a second each, by forking a process that has torch."""
+
+import inspect
+import json
+import os
+import select
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from tracerec.analyzers.analysis import analyze
+from tracerec.analyzers.engine.findings import Severity
+from tracerec.recorder.supervisor.collector import Collector
+from tracerec.recorder.supervisor.supervise import Request, job_environment
+from tracerec.traces.records.definitions import Recording
+from tracerec.traces.sources.trace import Trace
+
+TESTS = Path(__file__).parent.parent
+
+_SETTINGS = {
+    "OMP_NUM_THREADS": "1",
+    # Asking the driver whether there is a GPU would keep every later fork from using it.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+}
+
+
+@dataclass
+class ProgramRun:
+    """One run of a program."""
+
+    folder: Path
+    status: int
+
+    @property
+    def path(self):
+        return self.folder / "trace.zst"
+
+    @property
+    def stdout(self):
+        return (self.folder / "stdout").read_text()
+
+    @property
+    def stderr(self):
+        return (self.folder / "stderr").read_text()
+
+    @cached_property
+    def report(self):
+        return analyze(Trace([self.path]))
+
+    @property
+    def alarms(self):
+        return [f for f in self.report.findings if f.severity is not Severity.NOTE]
+
+    def events(self, *kinds):
+        streams = Trace([self.path]).streams
+        return [event for s in streams for _, event in s.events() if isinstance(event, kinds)]
+
+
+class ProgramRunner:
+    """With no folder for `journals`, programs run bare."""
+
+    def __init__(self, journals=None, **options):
+        self._journals = journals
+        environment = dict(os.environ)
+        if journals is not None:
+            environment = job_environment(Request((), Path(), "test", **options), str(journals))
+        search_path = filter(None, [environment.get("PYTHONPATH"), str(TESTS)])
+        self._server = subprocess.Popen(
+            [sys.executable, "-m", "harness.fork_server"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            env={**environment, "PYTHONPATH": os.pathsep.join(search_path), **_SETTINGS},
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._server.communicate()
+
+    def call(self, function, folder):
+        return self.run(inspect.getsourcefile(inspect.unwrap(function)), function.__name__, folder)
+
+    def run(self, path, function, folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        print(json.dumps([str(path), function, str(folder)]), file=self._server.stdin, flush=True)
+        if self._journals is None:
+            return ProgramRun(folder, int(self._server.stdout.readline()))
+        with (folder / "trace.zst").open("wb") as file:
+            collector = Collector(file, str(self._journals), Recording((), "", 0, "test", "", ()))
+            while not select.select([self._server.stdout], [], [], 0.1)[0]:
+                collector.poll()
+            status = int(self._server.stdout.readline())
+            collector.finish(status)
+        return ProgramRun(folder, status)

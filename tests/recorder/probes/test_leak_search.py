@@ -1,0 +1,34 @@
+"""A survey of memory slows the job, so it needs a reason, and takes one measure at a time."""
+
+import _tracemalloc
+
+import torch
+from harness.models import batches, fit, trainable
+
+MIB = 1 << 18  # float32 elements
+
+
+def train_and_keep(sizes):
+    """Prints a letter for each step: `w` in a window, `t` under tracemalloc, `B` with both."""
+    (model, optimizer), kept = trainable(), []
+    for size, pair in zip(sizes, batches(len(sizes)), strict=True):
+        kept.append(torch.ones(size))
+        fit(model, optimizer, [pair])
+        in_window = torch._C._len_torch_dispatch_stack() > 0
+        print(end=".wtB"[in_window + 2 * _tracemalloc.is_tracing()])
+
+
+def leak():
+    train_and_keep([2 * MIB] * 20)
+
+
+def jump_and_creep():
+    train_and_keep([0, 32 * MIB] + [MIB // 8] * 18)
+
+
+def test_tracemalloc_waits_for_the_window(recorder, tmp_path):
+    assert recorder.call(leak, tmp_path).stdout[4:].strip(".") == "wwtttt"
+
+
+def test_what_the_first_steps_take_is_no_reason(recorder, tmp_path):
+    assert recorder.call(jump_and_creep, tmp_path).stdout[4:] == "." * 16
