@@ -12,9 +12,9 @@ from ..traces.summary import why_empty
 from . import rules
 from .engine import subjects
 from .engine.findings import Evidence, Finding, Report, Severity
-from .engine.processes import Verdict, Workers, verdicts
-from .engine.rule import Clue, Diagnosis, RunRule
-from .filters.suppression import Scope, narrow
+from .engine.processes import ProcessResult, Workers, verdicts
+from .engine.rule import RawEvidence, RawFinding, RunRule
+from .filters.suppression import Scope, apply_scope
 from .rules.run.crashed import Crash, Crashed
 
 # Of the ranks that failed because another did, so many are shown.
@@ -27,7 +27,7 @@ class _Checks:
     idle: dict[str, str] = field(default_factory=dict)
     applied: set[str] = field(default_factory=set)
 
-    def add(self, verdict: Verdict) -> None:
+    def add(self, verdict: ProcessResult) -> None:
         self.blind = verdict.blind | self.blind
         for rule, reason in verdict.idle.items():
             if reason is None:
@@ -37,9 +37,9 @@ class _Checks:
 
     def add_run_rule(self, rule: RunRule) -> None:
         ranks = [process for process in rule.run.processes if process.rank is not None]
-        if reason := rule.nothing_to_check():
+        if reason := rule.why_not_applicable():
             self.idle[rule.id] = reason
-        elif all(process.saw(*rule.probes) for process in ranks):
+        elif all(process.observed(*rule.probes) for process in ranks):
             self.applied.add(rule.id)
         else:
             self.blind[rule.id] = "on some rank a probe was off, or part of the trace is missing"
@@ -67,11 +67,11 @@ def analyze(
             if _explains_ending(diagnosis, verdict.process):
                 explained[verdict.process] = finding
 
-    run.refuse_strangers()
+    run.refuse_other_runs()
     for rule_type in rules.RUN_RULES:
         run_rule = rule_type(run, explained)
         checks.add_run_rule(run_rule)
-        for process, diagnosis in list(run_rule.judge()):
+        for process, diagnosis in list(run_rule.check()):
             involved = [process, *diagnosis.involves]
             if not merger.has_alarm(run_rule.follows, involved):
                 finding = merger.add(run_rule.id, diagnosis, process)
@@ -98,13 +98,13 @@ def analyze(
         not_checked={rule: reason for rule, reason in reasons.items() if reason is not None},
         ranks=len(run.ranks),
         steps=run.steps,
-        losses=run.losses(),
-        doubts=run.doubts(),
+        losses=run.missing_data(),
+        doubts=run.caveats(),
     )
-    return narrow(report, scope or Scope())
+    return apply_scope(report, scope or Scope())
 
 
-def _explains_ending(diagnosis: Diagnosis, process: Process) -> bool:
+def _explains_ending(diagnosis: RawFinding, process: Process) -> bool:
     failure = process.ending.failure
     return diagnosis.explains_death or (
         failure is not None and diagnosis.failure in failure.chain()
@@ -132,13 +132,13 @@ class _Merger:
         self._counts: dict[tuple[tuple[str, str, int], int], int] = {}
         self._failing: set[tuple[str, str, int]] = set()
 
-    def add(self, rule: str, diagnosis: Diagnosis, process: Process) -> Finding:
+    def add(self, rule: str, diagnosis: RawFinding, process: Process) -> Finding:
         rank = _rank_of(process)
-        stacks = (moment.stack for moment in (diagnosis.at, *(c.moment for c in diagnosis.clues)))
+        stacks = (moment.stack for moment in (diagnosis.at, *(c.at for c in diagnosis.evidence)))
         location = next((self._locator.line(stack) for stack in stacks if stack), UNKNOWN)
         key = (rule, location.file, location.line)
         count = self._counts[key, rank] = self._counts.get((key, rank), 0) + diagnosis.count
-        evidence = [self._evidence(clue, rank) for clue in diagnosis.clues if clue.moment.stack]
+        evidence = [self._evidence(clue, rank) for clue in diagnosis.evidence if clue.at.stack]
         evidence += [
             Evidence(location, rank, diagnosis.at.step, f"as a result, {consequence}")
             for consequence in dict.fromkeys(diagnosis.consequences)
@@ -203,8 +203,10 @@ class _Merger:
             message = f"{process.name} {process.ending.describe()}"
             cause.ending = replace(cause, rule=Crashed.id, message=message, evidence=[])
 
-    def _add_consequences(self, finding: Finding, consequences: list[tuple[Process, Clue]]) -> None:
-        shown = [pair for pair in consequences if pair[1].moment.stack][:_CONSEQUENCES_SHOWN]
+    def _add_consequences(
+        self, finding: Finding, consequences: list[tuple[Process, RawEvidence]]
+    ) -> None:
+        shown = [pair for pair in consequences if pair[1].at.stack][:_CONSEQUENCES_SHOWN]
         for number, (process, clue) in enumerate(shown, 1):
             if number == len(shown) and (others := len(consequences) - len(shown)):
                 clue = clue._replace(note=f"{clue.note}; {others} more failed after it")
@@ -213,9 +215,9 @@ class _Merger:
     def findings(self) -> list[Finding]:
         return sorted(self._findings.values(), key=lambda finding: finding.order)
 
-    def _evidence(self, clue: Clue, rank: int) -> Evidence:
-        stack, note = clue.moment.stack, clue.note
+    def _evidence(self, clue: RawEvidence, rank: int) -> Evidence:
+        stack, note = clue.at.stack, clue.note
         rank = rank if clue.process is None else _rank_of(clue.process)
         if library := self._locator.library(stack):
             note += f" (in {library.file}:{library.line})"
-        return Evidence(self._locator.line(stack), rank, clue.moment.step, note)
+        return Evidence(self._locator.line(stack), rank, clue.at.step, note)

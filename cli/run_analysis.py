@@ -64,7 +64,7 @@ class Check:
         with workers_for(trace, self.jobs, self.scheduler) as workers, progress_bar(trace) as told:
             report = analysis.analyze(trace, config.user_code, workers, told, scope=config.scope)
         if (steps := config.scope.steps) is not None and steps.start > report.steps:
-            report.doubts.append(
+            report.caveats.append(
                 f"the run has {plural(report.steps, 'step')}, so none from {steps.start} on "
                 "was there to judge"
             )
@@ -92,7 +92,7 @@ class Check:
 
     def _warn(self, report: Report) -> None:
         run = f"{report.name}: " if report.name else ""
-        terminal.warn_of(report.losses, report.doubts, run)
+        terminal.warn_of(report.missing_data, report.caveats, run)
         if report.suppressed and Output("text", None) not in self.outputs:
             terminal.tell(run + report.suppression)
 

@@ -10,6 +10,7 @@ from tracerec.analyzers import rules
 from tracerec.cli.main import tracerec
 from tracerec.cli.reports import rule_pages
 from tracerec.traces.format import codec
+from tracerec.traces.records.kinds import KIND_NAMES
 
 DOCS = Path(__file__).parent
 
@@ -43,7 +44,12 @@ def _records() -> Iterator[str]:
         for number, kind in sorted(codec.TYPES.items()):
             if kind.__module__.startswith(module.__name__):
                 meaning = " ".join((inspect.getdoc(kind) or "").split())
-                yield f"| {number} | {kind.__name__} | {', '.join(kind._fields)} | {meaning} |\n"
+                yield f"| {number} | {_names(kind)} | {', '.join(kind._fields)} | {meaning} |\n"
+
+
+def _names(kind: type) -> str:
+    released = KIND_NAMES[kind]
+    return released if released == kind.__name__ else f'{kind.__name__} (kind "{released}")'
 
 
 def _help(name: str) -> str:

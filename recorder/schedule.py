@@ -4,7 +4,7 @@ from collections.abc import Hashable
 
 from ..traces.records.events import DENSE_STEPS
 
-_MOST_KEYS = 4096
+_MAX_KEYS = 4096
 _SPARSE = max(DENSE_STEPS)
 
 
@@ -22,7 +22,7 @@ class Backoff:
 
     def is_due(self, key: Hashable, step: int = 0) -> bool:
         """Occurrences that a routine took are not counted, so `step` may make one due as well."""
-        if len(self._counts) >= _MOST_KEYS and key not in self._counts:
+        if len(self._counts) >= _MAX_KEYS and key not in self._counts:
             key = None
         count = self._counts.get(key, 0)
         self._counts[key] = count + 1

@@ -18,7 +18,7 @@ class Locator:
     def __init__(self, user_code: Sequence[str] = ()) -> None:
         self._user_code = tuple(user_code)
 
-    def is_users(self, site: Site) -> bool:
+    def is_user_code(self, site: Site) -> bool:
         # Run with `python -m`, a module is called `__main__`, and only its path tells.
         path = site.file.removesuffix(".py").replace("/", ".")
         names = (site.module, path)
@@ -26,7 +26,7 @@ class Locator:
 
     def line(self, stack: Stack) -> Site:
         """The innermost frame of the user's, or else the innermost outside torch."""
-        for wanted in (self.is_users, _is_library):
+        for wanted in (self.is_user_code, _is_library):
             if found := next(filter(wanted, stack), None):
                 return found
         return stack[0] if stack else UNKNOWN

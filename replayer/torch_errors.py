@@ -70,13 +70,13 @@ def is_external(failure: Failure) -> bool:
     )
 
 
-def found_overwritten(failure: Failure) -> bool:
+def is_overwritten_tensor(failure: Failure) -> bool:
     return _matches(_OVERWRITTEN, failure)
 
 
-def found_freed(failure: Failure) -> bool:
+def is_freed_graph(failure: Failure) -> bool:
     return _matches(_FREED, failure)
 
 
-def found_no_graph(failure: Failure) -> bool:
+def is_missing_graph(failure: Failure) -> bool:
     return _matches(_NO_GRAPH, failure)

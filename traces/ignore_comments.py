@@ -18,7 +18,7 @@ def split(line: str) -> tuple[str, str]:
     return line[:start], line[start:]
 
 
-def essence(line: str) -> str:
+def normalized_code(line: str) -> str:
     """What stays the same when a line is indented, respaced or commented on."""
     return "".join(split(line)[0].split())
 

@@ -8,18 +8,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...replayer.engine.observer import Observer
-from ...replayer.engine.ranks import Timed, Trainer
+from ...replayer.engine.ranks import RankProcess, Timed
 from ...replayer.locations import Locator
-from ...replayer.state.calls import Call, Moment
+from ...replayer.state.calls import Call, Location
 from ...replayer.state.definitions import Mask, members
 from ...replayer.state.gradients import BackwardPass
 from ...replayer.state.optimizers import Optimizer, Update
 from ...replayer.state.schedulers import Schedule
 from ...replayer.state.training_state import ModeChange
 from ...replayer.timeline import labels
-from ...replayer.timeline.labels import CallWords
+from ...replayer.timeline.labels import CallLabels
 from ...traces.records import events
-from .compared_call import Act, Digest, Kind, Subject
+from .compared_call import ComparedCall, DifferenceKind, Digest, Subject
 
 # Later on the recorder goes by witnesses, and when it notices a change may depend on timing.
 _PASSES_SEEN_IN_FULL = 4
@@ -28,15 +28,15 @@ _PASSES_SEEN_IN_FULL = 4
 _PROBES_THAT_ONLY_SAMPLE = ("indices", "workers", "memory", "lifetimes", "samples", "windows")
 
 
-class Acts(Observer):
+class CallSequence(Observer):
     """They stop short if the recorder lost sight of the calls, and `blind` then says why."""
 
-    def __init__(self, trainer: Trainer, locator: Locator) -> None:
+    def __init__(self, trainer: RankProcess, locator: Locator) -> None:
         self._trainer = trainer
         self.state = state = trainer.new_state()
-        self.words = CallWords(state, locator)
+        self.words = CallLabels(state, locator)
         self.blind: str | None = None
-        self._acts = deque([Act((), "the start", Moment((), 0, 0))])
+        self._acts = deque([ComparedCall((), "the start", Location((), 0, 0))])
         self._thread = 0  # the one that trains
         self._numbers: dict[tuple[str, int], int] = {}
         self._met: Counter[str] = Counter()
@@ -45,7 +45,7 @@ class Acts(Observer):
         self._named: tuple[Mask, Mask] = (0, 0)
         self._names: dict[int, str] = {}
 
-    def __iter__(self) -> Iterator[Act]:
+    def __iter__(self) -> Iterator[ComparedCall]:
         for _ in self._trainer.play(self.state, self, self._tap):
             while len(self._acts) > 1:  # the last may yet gain readings
                 yield self._acts.popleft()
@@ -53,14 +53,14 @@ class Acts(Observer):
                 break
         yield from self._acts
         ending = self.state.ending
-        has_end = ending.ended_at is not None or ending.said_why
+        has_end = ending.ended_at is not None or ending.has_known_cause
         if not self.blind and not (self._trainer.stream.closed and has_end):
             self.blind = "its end is missing"
         if not self.blind:
             last = ending.failure or ending.exit_call or ending.last_seen
-            at = Moment(last.stack if last else (), self.state.step, self.state.order)
+            at = Location(last.stack if last else (), self.state.step, self.state.order)
             what = f"the process {ending.describe()}"
-            yield Act((what,), what, at, Kind.ENDING)
+            yield ComparedCall((what,), what, at, DifferenceKind.ENDING)
 
     def on_call(self, call: Call[Any]) -> None:
         event = call.event
@@ -73,15 +73,17 @@ class Acts(Observer):
         self._add(self._key(event, name), name, call, self._target(event))
         if isinstance(event, events.Forward):
             self._read_module(event.module)
-            layers = Subject(Kind.SETTING, "how many dropout and batch-norm layers are active")
+            layers = Subject(
+                DifferenceKind.SETTING, "how many dropout and batch-norm layers are active"
+            )
             self._read(layers, event.active)
         elif isinstance(event, events.Step):
             self._read_holdings(self.state.optimizers[event.optimizer])
         elif isinstance(event, events.Clip):
-            self._read(Subject(Kind.SETTING, "the clipping limit"), event.limit)
+            self._read(Subject(DifferenceKind.SETTING, "the clipping limit"), event.limit)
         elif isinstance(event, events.Collective):
             sent = f"{event.dtype} {labels.shapes(event.shapes)}"
-            self._read(Subject(Kind.SHAPES, f"the tensors of {name}"), sent)
+            self._read(Subject(DifferenceKind.SHAPES, f"the tensors of {name}"), sent)
 
     def on_call_end(self, call: Call[Any]) -> None:
         if self._is_followed() and (result := self.words.result(call, numbers=False)):
@@ -93,7 +95,8 @@ class Acts(Observer):
         if self._in_eval != before and self._is_followed():
             self._add(("mode", change.training), self.words.mode_change(change), change)
             self._read(
-                Subject(Kind.PARAMETERS, "how many parameters change mode"), parameters.bit_count()
+                Subject(DifferenceKind.PARAMETERS, "how many parameters change mode"),
+                parameters.bit_count(),
             )
 
     def on_build(self, optimizer: Optimizer) -> None:
@@ -105,38 +108,42 @@ class Acts(Observer):
 
     def on_backward(self, backward: BackwardPass) -> None:
         if self.state.backward_passes <= _PASSES_SEEN_IN_FULL:
-            subject = Subject(Kind.GRADIENTS, "how many gradients backward wrote")
+            subject = Subject(DifferenceKind.GRADIENTS, "how many gradients backward wrote")
             self._read(subject, backward.written.bit_count(), backward.call)
 
     def on_update(self, update: Update) -> None:
         optimizer = update.optimizer
         self._read_rates(optimizer, update.call)
         if self.state.backward_passes <= _PASSES_SEEN_IN_FULL:
-            subject = Subject(Kind.GRADIENTS, f"how many gradients {optimizer.name} found")
+            subject = Subject(
+                DifferenceKind.GRADIENTS, f"how many gradients {optimizer.name} found"
+            )
             self._read(subject, update.parameters.bit_count(), update.call)
 
     def on_schedule(self, schedule: Schedule, call: Call[Any]) -> None:
         self._read_rates(schedule.optimizer, call)
 
     def on_input(self, shapes: events.InputShapes) -> None:
-        subject = Subject(Kind.SHAPES, "the shapes of the forward's inputs")
+        subject = Subject(DifferenceKind.SHAPES, "the shapes of the forward's inputs")
         self._read(subject, labels.shapes(shapes.shapes))
 
     def on_values(self, values: events.Values) -> None:
         digests = zip(values.keys, map(Digest, values.digests), strict=False)
         if values.subject == events.BATCH:
             for position, digest in digests:
-                self._read(Subject(Kind.DATA, "the batch's values", f"tensor {position}"), digest)
+                self._read(
+                    Subject(DifferenceKind.DATA, "the batch's values", f"tensor {position}"), digest
+                )
         elif values.subject == events.WEIGHTS:
             names, is_initial = self._parameter_names(), self.state.last_backward is None
             title = f"the weights {'before any' if is_initial else 'after the'} update"
             for parameter, digest in digests:
                 if parameter in names:
-                    made = Moment(self.state.parameters.made_at(parameter), 0, 0)
+                    made = Location(self.state.parameters.made_at(parameter), 0, 0)
                     at = made if is_initial and made.stack else None
-                    self._read(Subject(Kind.WEIGHTS, title, names[parameter]), digest, at)
+                    self._read(Subject(DifferenceKind.WEIGHTS, title, names[parameter]), digest, at)
 
-    def on_loss_of_sight(self, probe: str | None) -> None:
+    def on_gap(self, probe: str | None) -> None:
         if probe not in _PROBES_THAT_ONLY_SAMPLE:
             lost = "events are missing" if probe is None else f"the {probe} probe went off"
             self.blind = self.blind or f"{lost} in step {self.state.step}"
@@ -147,15 +154,19 @@ class Acts(Observer):
             yield timed
             event = timed[1]
             if type(event) is events.Scalar and event.subject != events.LOSS_SCALE:
-                kind = Kind.LOSS if event.subject == events.LOSS else Kind.GRADIENTS
+                kind = (
+                    DifferenceKind.LOSS
+                    if event.subject == events.LOSS
+                    else DifferenceKind.GRADIENTS
+                )
                 at = self.state.calls.innermost
                 self._read(Subject(kind, f"the {event.subject}"), event.value, at)
             elif type(event) is events.BatchShapes:
-                subject = Subject(Kind.SHAPES, "the batch's shapes")
+                subject = Subject(DifferenceKind.SHAPES, "the batch's shapes")
                 self._read(subject, labels.shapes(event.shapes))
             elif type(event) is events.Indices:
                 name = f"the indices of the first {event.batches:,} batches in pass {event.number}"
-                self._read(Subject(Kind.DATA, name), Digest(event.order))
+                self._read(Subject(DifferenceKind.DATA, name), Digest(event.order))
             elif type(event) is events.RandomState:
                 self._acts[-1].generator = event.torch
 
@@ -166,11 +177,11 @@ class Acts(Observer):
             return True
         return calls.innermost is not None and bool(calls.innermost.enclosing(events.Backward))
 
-    def _add(self, key: tuple[object, ...], what: str, at: Moment, target: str = "") -> None:
+    def _add(self, key: tuple[object, ...], what: str, at: Location, target: str = "") -> None:
         if not self.blind:
-            self._acts.append(Act((*key, target), what, at, target=target))
+            self._acts.append(ComparedCall((*key, target), what, at, target=target))
 
-    def _read(self, subject: Subject, value: object, at: Moment | None = None) -> None:
+    def _read(self, subject: Subject, value: object, at: Location | None = None) -> None:
         if not self.blind and self._is_followed():
             act = self._acts[-1]
             act.readings.setdefault(subject, (value, at or act.at))
@@ -179,14 +190,14 @@ class Acts(Observer):
         if optimizer.alive and optimizer.parameters:
             name = f"how many parameters {optimizer.name} holds"
             count = optimizer.parameters.bit_count()
-            self._read(Subject(Kind.PARAMETERS, name), count, optimizer.built)
+            self._read(Subject(DifferenceKind.PARAMETERS, name), count, optimizer.built)
 
-    def _read_rates(self, optimizer: Optimizer, at: Moment) -> None:
-        for group, rate in enumerate(optimizer.rates):
+    def _read_rates(self, optimizer: Optimizer, at: Location) -> None:
+        for group, rate in enumerate(optimizer.learning_rates):
             if rate is not None:
-                part = f"group {group}" if len(optimizer.rates) > 1 else None
+                part = f"group {group}" if len(optimizer.learning_rates) > 1 else None
                 name = f"{optimizer.name}'s learning rate"
-                self._read(Subject(Kind.LEARNING_RATE, name, part), rate, at)
+                self._read(Subject(DifferenceKind.LEARNING_RATE, name, part), rate, at)
 
     def _read_module(self, module: int) -> None:
         contents = self.state.contents.get(module, 0)
@@ -194,13 +205,14 @@ class Acts(Observer):
             return
         self._described[module] = contents
         self._read(
-            Subject(Kind.PARAMETERS, "how many parameters the model has"), contents.bit_count()
+            Subject(DifferenceKind.PARAMETERS, "how many parameters the model has"),
+            contents.bit_count(),
         )
         names = self._parameter_names()
         for id in members(contents):
             if id in names and (found := self.state.parameters.definition(id)):
-                subject = Subject(Kind.SHAPES, "the parameters' shapes", names[id])
-                made = Moment(self.state.parameters.made_at(id), 0, 0)
+                subject = Subject(DifferenceKind.SHAPES, "the parameters' shapes", names[id])
+                made = Location(self.state.parameters.made_at(id), 0, 0)
                 self._read(
                     subject, f"{found.dtype} {list(found.shape)}", made if made.stack else None
                 )
@@ -215,7 +227,7 @@ class Acts(Observer):
             case events.ZeroGrad() if event.module:
                 return ("clear",)
             case events.Collective():
-                group = self.state.collectives.key(event.group, self.state.catalog)
+                group = self.state.collectives.key(event.group, self.state.definitions)
                 return name, event.peer, group and group.ranks
         return (name,)
 

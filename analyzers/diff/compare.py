@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from ...replayer import formatting
-from ...replayer.engine.ranks import Trainer, Trainers
+from ...replayer.engine.ranks import RankProcess, RankProcesses
 from ...replayer.locations import Locator
-from ...replayer.state.calls import Moment
+from ...replayer.state.calls import Location
 from ...traces.records.definitions import Site
 from ...traces.sources.trace import Trace
-from .call_sequence import Acts
-from .compared_call import Act, Digest, Kind, Subject
+from .call_sequence import CallSequence
+from .compared_call import ComparedCall, DifferenceKind, Digest, Subject
 from .settings import Setting, differing_settings
 
 
@@ -27,7 +27,7 @@ class Side(NamedTuple):
 class Difference:
     """`after` is the last thing that both did, at the bad run's line. `position` counts those."""
 
-    kind: Kind
+    kind: DifferenceKind
     message: str
     step: int
     position: int
@@ -46,11 +46,11 @@ class Comparison:
     settings: list[Setting]
     ranks: int
     steps: int
-    losses: list[str]
+    missing_data: list[str]
 
 
 def compare(good: Trace, bad: Trace, locator: Locator, tolerance: float = 0.0) -> Comparison:
-    ours, theirs = Trainers(good), Trainers(bad)
+    ours, theirs = RankProcesses(good), RankProcesses(bad)
     shared = [rank for rank in ours.ranks if rank in theirs.ranks]
     first = _in_world_size(ours, theirs)
     losses: list[str] = []
@@ -61,17 +61,19 @@ def compare(good: Trace, bad: Trace, locator: Locator, tolerance: float = 0.0) -
         losses += walk.losses
         steps = max(steps, walk.steps)
     for name, trainers in (("good", ours), ("bad", theirs)):
-        losses += [f"in the {name} run, {loss}" for loss in trainers.losses()]
+        losses += [f"in the {name} run, {loss}" for loss in trainers.missing_data()]
     rank_shown = first.ranks[0] if first and first.ranks else next(iter(shared), None)
     settings = differing_settings(ours.of(rank_shown)[0], theirs.of(rank_shown)[0])
     return Comparison(first, settings, len(shared), steps, losses)
 
 
-def _in_world_size(ours: Trainers, theirs: Trainers) -> Difference | None:
+def _in_world_size(ours: RankProcesses, theirs: RankProcesses) -> Difference | None:
     if ours.world_size == theirs.world_size:
         return None
     good, bad = (Side(formatting.plural(it.world_size, "rank")) for it in (ours, theirs))
-    return Difference(Kind.RANKS, "the runs have different numbers of ranks", 0, 0, (), good, bad)
+    return Difference(
+        DifferenceKind.RANKS, "the runs have different numbers of ranks", 0, 0, (), good, bad
+    )
 
 
 def _earlier(first: Difference | None, other: Difference | None) -> Difference | None:
@@ -93,18 +95,20 @@ class _Walk:
         self.steps = 0
         self.losses: list[str] = []
 
-    def through(self, ours: list[Trainer], theirs: list[Trainer]) -> Difference | None:
+    def through(self, ours: list[RankProcess], theirs: list[RankProcess]) -> Difference | None:
         for good, bad in zip(ours, theirs, strict=False):
-            if found := self._pair(Acts(good, self._locator), Acts(bad, self._locator)):
+            if found := self._pair(
+                CallSequence(good, self._locator), CallSequence(bad, self._locator)
+            ):
                 return found
         if len(ours) == len(theirs) or self.losses:
             return None
         a, b = (Side(formatting.plural(len(it), "process", "processes")) for it in (ours, theirs))
         message = "the rank was started a different number of times"
-        return Difference(Kind.RANKS, message, self.steps, 0, (self._rank,), a, b)
+        return Difference(DifferenceKind.RANKS, message, self.steps, 0, (self._rank,), a, b)
 
-    def _pair(self, ours: Acts, theirs: Acts) -> Difference | None:
-        previous: Act | None = None
+    def _pair(self, ours: CallSequence, theirs: CallSequence) -> Difference | None:
+        previous: ComparedCall | None = None
         note: str | None = None
         step = position = 0
         pairs = zip(ours, theirs, strict=False)
@@ -124,7 +128,7 @@ class _Walk:
                 return Difference(kind, message, step, position, (self._rank,), a, b, after, note)
             previous = bad
         # One of them may have read ahead into a gap that the comparison never reached.
-        if previous is None or previous.kind is not Kind.ENDING:
+        if previous is None or previous.kind is not DifferenceKind.ENDING:
             self.losses += [
                 f"rank {self._rank} is compared only up to step {step}: in the {name} run, {why}"
                 for name, why in (("good", ours.blind), ("bad", theirs.blind))
@@ -133,13 +137,13 @@ class _Walk:
         return None
 
     def _in_act(
-        self, good: Act, bad: Act, ours: Acts, theirs: Acts
-    ) -> tuple[Kind, str, Side, Side] | None:
+        self, good: ComparedCall, bad: ComparedCall, ours: CallSequence, theirs: CallSequence
+    ) -> tuple[DifferenceKind, str, Side, Side] | None:
         if good.key != bad.key:
-            kind, message = Kind.CALLS, "the runs make different calls"
+            kind, message = DifferenceKind.CALLS, "the runs make different calls"
             names = good.what, bad.what
-            if Kind.ENDING in (good.kind, bad.kind):
-                kind, message = Kind.ENDING, "the runs end differently"
+            if DifferenceKind.ENDING in (good.kind, bad.kind):
+                kind, message = DifferenceKind.ENDING, "the runs end differently"
             elif good.what == bad.what:
                 message = "the runs make the same call on different objects"
                 if good.target:
@@ -162,14 +166,14 @@ class _Walk:
 
     def _agree(self, subject: Subject, good: object, bad: object) -> bool:
         if isinstance(good, float) and isinstance(bad, float):
-            is_computed = subject.kind in (Kind.LOSS, Kind.GRADIENTS)
+            is_computed = subject.kind in (DifferenceKind.LOSS, DifferenceKind.GRADIENTS)
             is_close = math.isclose(good, bad, rel_tol=self._tolerance if is_computed else 0)
             return is_close or (math.isnan(good) and math.isnan(bad))
         # A digest cannot say by how much weights differ.
-        return good == bad or (subject.kind is Kind.WEIGHTS and self._tolerance > 0)
+        return good == bad or (subject.kind is DifferenceKind.WEIGHTS and self._tolerance > 0)
 
 
-def _on_generators(good: Act, bad: Act) -> str | None:
+def _on_generators(good: ComparedCall, bad: ComparedCall) -> str | None:
     if None in (good.generator, bad.generator) or good.generator == bad.generator:
         return None
     return (
@@ -178,7 +182,9 @@ def _on_generators(good: Act, bad: Act) -> str | None:
     )
 
 
-def _on_generators_later(pairs: Iterator[tuple[Act, Act]], step: int) -> str | None:
+def _on_generators_later(
+    pairs: Iterator[tuple[ComparedCall, ComparedCall]], step: int
+) -> str | None:
     """A step's batch is drawn before its generator is sampled."""
     for good, bad in pairs:
         if good.key != bad.key or good.at.step > step:
@@ -188,7 +194,7 @@ def _on_generators_later(pairs: Iterator[tuple[Act, Act]], step: int) -> str | N
     return None
 
 
-def _side(what: str, at: Moment, acts: Acts) -> Side:
+def _side(what: str, at: Location, acts: CallSequence) -> Side:
     return Side(what, acts.words.site(at))
 
 

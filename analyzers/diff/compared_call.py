@@ -4,10 +4,10 @@ import enum
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ...replayer.state.calls import Moment
+from ...replayer.state.calls import Location
 
 
-class Kind(enum.Enum):
+class DifferenceKind(enum.Enum):
     """In what two runs part ways."""
 
     RANKS = "ranks"
@@ -26,7 +26,7 @@ class Kind(enum.Enum):
 class Subject(NamedTuple):
     """What was read. Where several things are read at once, each is a `part`."""
 
-    kind: Kind
+    kind: DifferenceKind
     name: str
     part: object = None
 
@@ -36,7 +36,7 @@ class Digest(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Act:
+class ComparedCall:
     """A call, a change of mode, a new optimizer or an ending, and what was read up to the next.
 
     Acts are the same if their `key`s are. A reading counts only if both runs took it.
@@ -44,8 +44,8 @@ class Act:
 
     key: tuple[object, ...]
     what: str
-    at: Moment
-    kind: Kind = Kind.CALLS
+    at: Location
+    kind: DifferenceKind = DifferenceKind.CALLS
     target: str = ""  # which of several models or optimizers it acts on
-    readings: dict[Subject, tuple[object, Moment]] = field(default_factory=dict)
+    readings: dict[Subject, tuple[object, Location]] = field(default_factory=dict)
     generator: int | None = None  # a digest of torch's

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ...replayer.engine.ranks import Trainer
-from ...replayer.state.definitions import Catalog
+from ...replayer.engine.ranks import RankProcess
+from ...replayer.state.definitions import DefinitionTable
 from ...traces.records import definitions
 
 # The rest of the recorded variables only say which job and rank this was.
@@ -31,7 +31,7 @@ class Setting(NamedTuple):
     bad: str | None
 
 
-def differing_settings(good: Trainer, bad: Trainer) -> list[Setting]:
+def differing_settings(good: RankProcess, bad: RankProcess) -> list[Setting]:
     ours, theirs = _settings(good), _settings(bad)
     found = []
     for owner in {**ours, **theirs}:
@@ -43,9 +43,9 @@ def differing_settings(good: Trainer, bad: Trainer) -> list[Setting]:
     return found
 
 
-def _settings(trainer: Trainer) -> dict[str, dict[str, str]]:
+def _settings(trainer: RankProcess) -> dict[str, dict[str, str]]:
     """By owner and then by name. An object's class has the empty name."""
-    catalog = Catalog(trainer.stream.definitions())
+    catalog = DefinitionTable(trainer.stream.definitions())
     found = {"": dict(_of_process(trainer, catalog))}
     kinds = (definitions.Optimizer, definitions.Scheduler, definitions.Loader, definitions.Sampler)
     for kind in kinds:
@@ -56,7 +56,7 @@ def _settings(trainer: Trainer) -> dict[str, dict[str, str]]:
     return {owner: {n: str(value) for n, value in its.items()} for owner, its in found.items()}
 
 
-def _of_process(trainer: Trainer, catalog: Catalog) -> _Pairs:
+def _of_process(trainer: RankProcess, catalog: DefinitionTable) -> _Pairs:
     if header := trainer.recording.header:
         yield "command", shlex.join(header.command)
         yield "tracerec", header.version

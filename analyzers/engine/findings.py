@@ -74,9 +74,10 @@ class Suppressed:
 
 @dataclass
 class Report:
-    """`losses` say why the trace is incomplete, and `doubts` are any other warnings.
+    """The findings of one run, and the rules that passed or could not be checked.
 
-    `name` labels the run where several are judged one by one.
+    `losses` and `doubts` are the released names of `missing_data` and `caveats`. `name` labels the
+    run where several are analyzed separately.
     """
 
     findings: list[Finding]
@@ -90,12 +91,27 @@ class Report:
     suppressed: list[Suppressed] = field(default_factory=list)
 
     @property
+    def missing_data(self) -> list[str]:
+        """Why the trace is incomplete: one sentence for each part that is cut, damaged or absent."""
+        return self.losses
+
+    @property
+    def caveats(self) -> list[str]:
+        """Other warnings about the analysis, such as files that may be of different runs."""
+        return self.doubts
+
+    @property
     def complete(self) -> bool:
-        return not self.losses
+        return not self.missing_data
+
+    @property
+    def has_errors_or_warnings(self) -> bool:
+        return any(finding.severity is not Severity.NOTE for finding in self.findings)
 
     @property
     def has_alarms(self) -> bool:
-        return any(finding.severity is not Severity.NOTE for finding in self.findings)
+        """The released name of `has_errors_or_warnings`."""
+        return self.has_errors_or_warnings
 
     @property
     def suppression(self) -> str:

@@ -3,13 +3,13 @@
 from typing import Any
 
 from ...replayer import formatting
-from ...replayer.state.calls import Call, Moment
+from ...replayer.state.calls import Call, Location
 from ...replayer.state.definitions import Mask
 from ...replayer.state.gradients import Clipping
 from ...replayer.state.optimizers import Optimizer
 from ...replayer.state.training_state import State
 from ...traces.records import events
-from .rule import Clue
+from .rule import RawEvidence
 
 
 def node_name(node: str) -> str:
@@ -21,16 +21,16 @@ def rerun_with_ops(step: int) -> str:
     return f"record again with `tracerec run --ops {step}:{step + 1}` to get its line"
 
 
-def caller_of(call: Call[Any], method: str) -> Moment:
+def caller_of(call: Call[Any], method: str) -> Location:
     """The call as its outermost caller made it, past overrides that only pass it on."""
     stack = call.stack
     while len(stack) > 1 and stack[0].function.rpartition(".")[2] == method:
         stack = stack[1:]
-    return Moment(stack, call.step, call.order)
+    return Location(stack, call.step, call.order)
 
 
-def clear_clue(state: State, call: Call[events.ZeroGrad], did: str) -> Clue:
-    return Clue(caller_of(call, "zero_grad"), f"{formatting.clear(state, call)} {did}")
+def clear_evidence(state: State, call: Call[events.ZeroGrad], did: str) -> RawEvidence:
+    return RawEvidence(caller_of(call, "zero_grad"), f"{formatting.clear(state, call)} {did}")
 
 
 def step(optimizer: Optimizer) -> str:
@@ -41,8 +41,8 @@ def clip(clipping: Clipping) -> str:
     return "clip_grad_value_" if clipping.call.event.by_value else "clip_grad_norm_"
 
 
-def made_at(state: State, parameter: int) -> Moment:
-    return Moment(state.parameters.made_at(parameter), 0, 0)
+def made_at(state: State, parameter: int) -> Location:
+    return Location(state.parameters.made_at(parameter), 0, 0)
 
 
 def agree(parameters: Mask, one: str, several: str) -> str:

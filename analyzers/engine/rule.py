@@ -7,24 +7,24 @@ from typing import ClassVar, NamedTuple
 
 from ...replayer.engine.observer import Observer
 from ...replayer.engine.run import Process, Run
-from ...replayer.state.calls import Failure, Moment
+from ...replayer.state.calls import Failure, Location
 from ...replayer.state.definitions import Mask
 from ...replayer.state.training_state import State
 from ...traces.records.events import Backward
 from .findings import Severity
 
 # One faulty line is enough to go on, and a job that generates code could have thousands.
-_MOST_DIAGNOSES = 64
+_MAX_DIAGNOSES = 64
 
 
-class Clue(NamedTuple):
-    moment: Moment
+class RawEvidence(NamedTuple):
+    at: Location
     note: str
     process: Process | None = None  # if it is another than the diagnosis is of
 
 
 @dataclass(eq=False)
-class Diagnosis:
+class RawFinding:
     """A fault in one process, before it is merged with its repeats on other ranks.
 
     `at` is the call to change, `parameters` are those harmed, and `failure` is the exception that
@@ -33,8 +33,8 @@ class Diagnosis:
 
     severity: Severity
     message: str
-    at: Moment
-    clues: list[Clue]
+    at: Location
+    evidence: list[RawEvidence]
     fix: str
     parameters: Mask = 0
     failure: Failure | None = None
@@ -72,11 +72,11 @@ class RunRule(Documented):
         self.run = run
         self.explained = explained
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         has_peers = any(len(ranks) > 1 for ranks in self.run.attempts())
         return None if has_peers else "only one rank was recorded"
 
-    def judge(self) -> Iterator[tuple[Process, Diagnosis]]:
+    def check(self) -> Iterator[tuple[Process, RawFinding]]:
         raise NotImplementedError
 
 
@@ -98,19 +98,19 @@ class Rule(Documented, Observer):
 
     def __init__(self, state: State) -> None:
         self.state = state
-        self._diagnoses: dict[Hashable, Diagnosis] = {}
+        self._diagnoses: dict[Hashable, RawFinding] = {}
         self.prepare()
 
     def prepare(self) -> None:
         """Set up whatever the rule notes along the way."""
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         """Once the replay is over: why the process gave this rule nothing to do, if so."""
         if "optimizers" in self.probes or "backward" not in self.probes:
             return None if self.state.optimizers.updates else "no optimizer stepped"
         return None if self.state.counts[Backward] else "no backward ran"
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         """Once the replay is over. Override it to weigh what was noted along the way."""
         yield from self._diagnoses.values()
 
@@ -121,6 +121,6 @@ class Rule(Documented, Observer):
             diagnosis.last_step = self.state.step
         return diagnosis is not None
 
-    def report(self, key: Hashable, diagnosis: Diagnosis) -> None:
-        if not self.seen_again(key) and len(self._diagnoses) < _MOST_DIAGNOSES:
+    def report(self, key: Hashable, diagnosis: RawFinding) -> None:
+        if not self.seen_again(key) and len(self._diagnoses) < _MAX_DIAGNOSES:
             self._diagnoses[key] = diagnosis

@@ -5,22 +5,22 @@ from collections.abc import Iterator, Sequence
 from ...replayer.engine.observer import Broadcast
 from ...replayer.state.training_state import State
 from .findings import Severity
-from .rule import Diagnosis, Rule
+from .rule import RawFinding, Rule
 
 _LEDGER = "ledger"
 
 
-class Panel(Broadcast):
+class RuleRunner(Broadcast):
     def __init__(self, rule_types: Sequence[type[Rule]], state: State) -> None:
         self._state = state
         self._rules = [rule_type(state) for rule_type in rule_types]
-        self._before_gaps: list[tuple[type[Rule], Diagnosis]] = []
+        self._before_gaps: list[tuple[type[Rule], RawFinding]] = []
         self._has_gap = False
         self._connect()
 
     def _connect(self) -> None:
         Broadcast.__init__(self, list(self._rules))
-        self.on_loss_of_sight = self._lose_sight  # type: ignore[method-assign]
+        self.on_gap = self._lose_sight  # type: ignore[method-assign]
 
     def _lose_sight(self, probe: str | None) -> None:
         """Keep what each rule has found so far. After a gap, it starts again knowing nothing."""
@@ -41,9 +41,9 @@ class Panel(Broadcast):
         return {rule: reason for rule, reason in reasons.items() if reason}
 
     def idleness(self) -> dict[str, str | None]:
-        return {rule.id: rule.nothing_to_check() for rule in self._rules}
+        return {rule.id: rule.why_not_applicable() for rule in self._rules}
 
-    def diagnoses(self) -> list[tuple[type[Rule], Diagnosis]]:
+    def diagnoses(self) -> list[tuple[type[Rule], RawFinding]]:
         """One for each cause."""
         found = [pair for pair in self._before_gaps if not self._hidden(pair[0])]
         for rule in self._rules:
@@ -56,7 +56,7 @@ class Panel(Broadcast):
                 diagnosis.message += "; the job caught the error and went on"
         return list(_without_consequences(found))
 
-    def _was_handled(self, diagnosis: Diagnosis) -> bool:
+    def _was_handled(self, diagnosis: RawFinding) -> bool:
         ending = self._state.ending
         if ending.failure is not None and diagnosis.failure in ending.failure.chain():
             return False
@@ -69,7 +69,7 @@ class Panel(Broadcast):
         for probe in (*rule.probes, _LEDGER):
             if probe in state.probes_off:
                 return f"the {probe} probe failed ({state.probes_off[probe]})"
-            if probe not in state.catalog.probes:
+            if probe not in state.definitions.probes:
                 return f"the {probe} probe was off"
         return None
 
@@ -88,8 +88,8 @@ class Panel(Broadcast):
 
 
 def _without_consequences(
-    found: list[tuple[type[Rule], Diagnosis]],
-) -> Iterator[tuple[type[Rule], Diagnosis]]:
+    found: list[tuple[type[Rule], RawFinding]],
+) -> Iterator[tuple[type[Rule], RawFinding]]:
     for rule, diagnosis in found:
         causes = (
             cause
@@ -102,7 +102,7 @@ def _without_consequences(
             cause.consequences.append(diagnosis.message)
 
 
-def _accounts_for(cause: Diagnosis, effect: Diagnosis) -> bool:
+def _accounts_for(cause: RawFinding, effect: RawFinding) -> bool:
     if effect.failure is not None:
         return effect.failure is cause.failure
     if effect.explains_death:

@@ -24,13 +24,15 @@ def folders_up(start: Path) -> list[Path]:
 
 def comment_at(site: Site, start: Path) -> str | None:
     """The ignore comments on that statement now. None if there is no telling which line it is."""
-    if site.installed or not (code := ignore_comments.essence(site.source)):
+    if site.installed or not (code := ignore_comments.normalized_code(site.source)):
         return None
     # The recorder's paths start at the repository's root, or at its own folder if there is none.
     folders = folders_up(start)
     for folder in folders[::-1] if os.path.exists(folders[-1] / ".git") else folders:
         lines = _lines(folder / site.file)
-        numbers = [n for n, line in enumerate(lines, 1) if ignore_comments.essence(line) == code]
+        numbers = [
+            n for n, line in enumerate(lines, 1) if ignore_comments.normalized_code(line) == code
+        ]
         if len(numbers) > 1:
             numbers = _in_function(numbers, lines, site.function) or numbers
         if site.line in numbers:

@@ -8,7 +8,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 
-from ...traces.ignore_comments import essence
+from ...traces.ignore_comments import normalized_code
 from ..engine.findings import Finding
 
 _DIGITS = 32
@@ -30,7 +30,9 @@ def identity(finding: Finding) -> str:
     """Shared by twins: findings of one rule on lines of one function that read the same."""
     site = finding.location
     # Without source text, only its number tells one line from another.
-    return _digest(finding.rule, site.file, site.function, essence(site.source) or site.line)
+    return _digest(
+        finding.rule, site.file, site.function, normalized_code(site.source) or site.line
+    )
 
 
 def _digest(*parts: str | int) -> str:

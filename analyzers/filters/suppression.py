@@ -25,7 +25,7 @@ class Scope:
         return Reason.SELECT if self.select is not None and rule not in self.select else None
 
 
-def narrow(report: Report, scope: Scope) -> Report:
+def apply_scope(report: Report, scope: Scope) -> Report:
     """A job's failure stays in the report unless its own `run/` rule is ignored by name."""
     sieve = _Sieve(scope)
     findings = [kept for finding in report.findings for kept in sieve.sift(finding)]

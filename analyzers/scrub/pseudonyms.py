@@ -18,7 +18,7 @@ _OUTSIDE = ("/", "~", "../")
 _NOT_CODE = re.compile(r"[/\\@]")
 
 
-class Aliases:
+class Pseudonyms:
     """The hosts and home folders that `records` mention are also hidden in relative paths."""
 
     def __init__(self, records: Iterable[Record], users: Iterable[str] = ()) -> None:

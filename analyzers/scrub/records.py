@@ -12,7 +12,7 @@ from ...traces.records import definitions, events, ops
 from ...traces.records.kinds import Plain, Record
 from ...traces.sources.trace import Trace
 from . import text as scrubbed_text
-from .pseudonyms import Aliases
+from .pseudonyms import Pseudonyms
 from .text import REMOVED
 
 
@@ -88,9 +88,9 @@ FATES: dict[type, dict[str, Fate]] = {
     events.WorkerRandom: {"name": Fate.NAME},
     events.MemoryUse: {"device": Fate.KEEP},
     events.LargeTensor: _FORMAT,
-    events.Survivors: {"device": Fate.KEEP, "holder": Fate.HOLDER},
-    events.Unused: {"device": Fate.KEEP},
-    events.Held: {"device": Fate.KEEP, "role": Fate.KEEP},
+    events.LeakedAllocations: {"device": Fate.KEEP, "holder": Fate.HOLDER},
+    events.UnusedCheckpoint: {"device": Fate.KEEP},
+    events.LiveStorage: {"device": Fate.KEEP, "role": Fate.KEEP},
     ops.WindowOpen: {"reason": Fate.KEEP},
     ops.WindowClose: {"reason": Fate.KEEP},
     ops.Tensor: {**_TYPE, **_FORMAT},
@@ -131,8 +131,8 @@ def scrub(trace: Trace, copy: BinaryIO, users: Iterable[str] = ()) -> None:
     rewrite.rewrite(
         trace.streams,
         copy,
-        _Scrubber(Aliases(records, users)).record,
-        is_damaged=bool(trace.losses),
+        _Scrubber(Pseudonyms(records, users)).record,
+        is_damaged=bool(trace.missing_data),
     )
 
 
@@ -145,7 +145,7 @@ def text_fields(kind: type) -> list[str]:
 
 
 class _Scrubber:
-    def __init__(self, aliases: Aliases) -> None:
+    def __init__(self, aliases: Pseudonyms) -> None:
         self._aliases = aliases
         self._edits: dict[Fate, Callable[[Any], Any]] = {
             Fate.NAME: _each(aliases.name),

@@ -39,7 +39,7 @@ def diff(good: Path, bad: Path, tolerance: float, user_code: tuple[str, ...], fo
         raise TracerecError(f"--tolerance is {tolerance}; give a fraction below 1, such as 1e-4")
     comparison = compare(Trace([good]), Trace([bad]), Locator(user_code), tolerance)
     terminal.write((diff_report.as_json if form == "json" else diff_report.as_text)(comparison))
-    terminal.warn_of(comparison.losses, preamble="")
+    terminal.warn_of(comparison.missing_data, preamble="")
     if comparison.difference is not None:
         return _DIFFERENT
-    return COULD_NOT if comparison.losses else 0
+    return COULD_NOT if comparison.missing_data else 0

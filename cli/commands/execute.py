@@ -4,8 +4,8 @@ import importlib
 import os
 from pathlib import Path
 
-from ...replayer.reexecute.outcome import Verdict
-from ...replayer.reexecute.select_window import choose
+from ...replayer.reexecute.outcome import Result
+from ...replayer.reexecute.select_window import select_window
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
 from .. import terminal
@@ -24,16 +24,16 @@ def execute(
     run: bool,
 ) -> int:
     """An export is run too, so that no script is written that does not do what it says."""
-    excerpt = choose(Trace(traces), rank, step)
-    terminal.warn_of(excerpt.losses)
+    excerpt = select_window(Trace(traces), rank, step)
+    terminal.warn_of(excerpt.missing_data)
     _require_torch("--execute" if run else "--export")
     from ...replayer.reexecute import interpreter, script
 
     if export is not None:
         _refuse_to_overwrite(export, script.FIRST_LINE)
     module, outcome = interpreter.re_execute(excerpt)
-    is_decided = outcome.verdict is not Verdict.NOT_REPRODUCED
-    fails = outcome.verdict is Verdict.REPRODUCED
+    is_decided = outcome.result is not Result.NOT_REPRODUCED
+    fails = outcome.result is Result.REPRODUCED
     written = export if is_decided else None
     if written is not None:
         terminal.write(script.render(module, fails), written)

@@ -64,4 +64,4 @@ def export(
     else:
         with atomic_file.writing(output, [*traces, *trace.files]) as file:
             file.writelines(piece.encode() for piece in pieces)
-    terminal.warn_of(selection.run.losses(), selection.run.doubts())
+    terminal.warn_of(selection.run.missing_data(), selection.run.caveats())

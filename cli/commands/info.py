@@ -22,5 +22,5 @@ def info(traces: tuple[Path, ...], form: str) -> None:
     for _ in run.replay(lambda state: Observer()):
         pass
     terminal.write(info_report.as_json(run) if form == "json" else info_report.as_text(run))
-    if run.losses():
+    if run.missing_data():
         terminal.tell("warning: the trace is incomplete")

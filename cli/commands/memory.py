@@ -5,7 +5,7 @@ import click
 from ...replayer.engine.observer import Observer
 from ...replayer.engine.run import Run
 from ...replayer.locations import Locator
-from ...replayer.peak_memory.estimate import Question, assess
+from ...replayer.peak_memory.estimate import Query, estimate_peak
 from ...replayer.peak_memory.profile import LARGEST_BATCH
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
@@ -53,13 +53,13 @@ def memory(
     run = Run(Trace(traces))
     for _ in run.replay(lambda state: Observer()):
         pass
-    run.refuse_strangers()
-    assessment = assess(run, Question(rank, batch_size, limit, recorded_batch_size))
+    run.refuse_other_runs()
+    assessment = estimate_peak(run, Query(rank, batch_size, limit, recorded_batch_size))
     report = memory_report.MemoryReport(assessment, Locator(user_code), run)
     terminal.write(report.as_json() if form == "json" else report.as_text())
-    for doubt in run.doubts():
+    for doubt in run.caveats():
         terminal.tell(f"warning: {doubt}")
-    if run.losses():
+    if run.missing_data():
         terminal.tell("warning: the trace is incomplete; `tracerec info` says what is missing")
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 import click
 
 from ...replayer.locations import Locator
-from ...replayer.timeline.view import inspect
+from ...replayer.timeline.view import build_view
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
 from .. import options, terminal
@@ -71,7 +71,7 @@ def replay(
 
         return execute(traces, rank=rank, step=step, form=form, export=export, run=run)
 
-    inspection = inspect(Trace(traces), Locator(user_code), rank, step, parameter)
+    inspection = build_view(Trace(traces), Locator(user_code), rank, step, parameter)
     terminal.write((replay_json if form == "json" else replay_text).render(inspection))
-    terminal.warn_of(inspection.losses, inspection.doubts)
+    terminal.warn_of(inspection.missing_data, inspection.caveats)
     return 0

@@ -32,7 +32,7 @@ def scrub(traces: tuple[Path, ...], output: Path) -> None:
     trace = Trace(traces)
     with atomic_file.writing(output, [*traces, *trace.files]) as copy:
         records.scrub(trace, copy, _own_names())
-    if trace.losses or any(stream.losses for stream in trace.streams):
+    if trace.missing_data or any(stream.missing_data for stream in trace.streams):
         terminal.tell("warning: the trace is incomplete, and so is the copy")
     terminal.tell(
         f"wrote {output}, which still names files, functions, classes and parameters; "

@@ -16,11 +16,11 @@ def as_json(comparison: Comparison) -> str:
     difference = comparison.difference
     document = {
         "schema_version": SCHEMA_VERSION,
-        "match": difference is None and not comparison.losses,
+        "match": difference is None and not comparison.missing_data,
         "difference": _difference(difference) if difference else None,
         "settings": [setting._asdict() for setting in comparison.settings],
-        "complete": not comparison.losses,
-        "warnings": comparison.losses,
+        "complete": not comparison.missing_data,
+        "warnings": comparison.missing_data,
     }
     return json.dumps(document, indent=2) + "\n"
 
@@ -29,7 +29,9 @@ def as_text(comparison: Comparison) -> str:
     if comparison.difference is not None:
         lines = list(_parting(comparison.difference, comparison.ranks))
     else:
-        verdict = "No difference in the intact part" if comparison.losses else "The runs match"
+        verdict = (
+            "No difference in the intact part" if comparison.missing_data else "The runs match"
+        )
         extent = (
             formatting.plural(comparison.steps, "step"),
             formatting.plural(comparison.ranks, "rank"),

@@ -20,8 +20,8 @@ def as_json(run: Run) -> str:
         "schema_version": SCHEMA_VERSION,
         "ranks": len(run.ranks),
         "steps": run.steps,
-        "complete": not run.losses(),
-        "warnings": run.losses() + run.doubts(),
+        "complete": not run.missing_data(),
+        "warnings": run.missing_data() + run.caveats(),
         "recordings": [_recording(recording) for recording in run.recordings],
         "processes": [_process(process) for process in _in_order(run.processes)],
     }
@@ -44,8 +44,8 @@ def as_text(run: Run) -> str:
         rows += [
             ("", f"the {name} probe failed: {why}") for name, why in process.probes_off.items()
         ]
-    rows += [("missing", loss) for loss in run.losses()]
-    rows += [("doubt", doubt) for doubt in run.doubts()]
+    rows += [("missing", loss) for loss in run.missing_data()]
+    rows += [("doubt", doubt) for doubt in run.caveats()]
     width = max(len(label) for label, _ in rows)
     return "".join(f"{label:{width}}  {printable(text)}\n" for label, text in rows if text)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from ...replayer import formatting
 from ...replayer.engine.run import Run
 from ...replayer.locations import UNKNOWN, Locator
-from ...replayer.peak_memory.estimate import Assessment
+from ...replayer.peak_memory.estimate import Estimate
 from ...replayer.peak_memory.lifetimes import Block
 from ...replayer.peak_memory.profile import LARGEST_BATCH
 from ...replayer.state.definitions import Stack
@@ -36,9 +36,9 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 class MemoryReport:
-    def __init__(self, assessment: Assessment, locator: Locator, run: Run) -> None:
+    def __init__(self, assessment: Estimate, locator: Locator, run: Run) -> None:
         self._found = assessment
-        self._question = assessment.question
+        self._question = assessment.query
         self._profile = assessment.profile
         self._peak = assessment.peak
         self._locator = locator
@@ -52,8 +52,8 @@ class MemoryReport:
             "device": self._profile.device,
             "peak_bytes": self._peak.size,
             "predicted": self._question.batch_size is not None,
-            "lower_bound": bool(found.blind_spots),
-            "lower_bound_reasons": found.blind_spots,
+            "lower_bound": bool(found.caveats),
+            "lower_bound_reasons": found.caveats,
             "batch_size": self._question.batch_size or (scaling.batch_size if scaling else None),
             "recorded_batch_size": scaling.batch_size if scaling else None,
             "recorded_peak_bytes": self._profile.recorded_peak,
@@ -73,8 +73,8 @@ class MemoryReport:
             },
             "process_peak_bytes": found.process.memory.peaks,
             "leaves_out": self._left_out(),
-            "complete": not self._run.losses(),
-            "warnings": self._run.losses() + self._run.doubts(),
+            "complete": not self._run.missing_data(),
+            "warnings": self._run.missing_data() + self._run.caveats(),
         }
         return json.dumps(document, indent=2) + "\n"
 
@@ -92,7 +92,7 @@ class MemoryReport:
 
     def _headline(self) -> Iterator[str]:
         found, question, scaling = self._found, self._question, self._profile.scaling
-        bound = "at least " if found.blind_spots else ""
+        bound = "at least " if found.caveats else ""
         where = f"of live tensors on {self._profile.device}, {found.process.name}"
         yield f"peak: {bound}{formatting.size(self._profile.recorded_peak)} {where}"
         if scaling is not None:
@@ -108,7 +108,7 @@ class MemoryReport:
             yield f"  in step {stage.step} ({stage.phase}), after {op.name} at {file}:{line}"
         if question.capacity is not None:
             yield f"largest batch that fits in {formatting.size(question.capacity)}: {self._largest()}"
-        yield from (f"lower bound: {reason}" for reason in found.blind_spots)
+        yield from (f"lower bound: {reason}" for reason in found.caveats)
 
     def _largest(self) -> str:
         largest = self._found.largest_batch
@@ -116,7 +116,7 @@ class MemoryReport:
             return f"none; one sample needs {formatting.size(self._profile.peak(1).size)}"
         if largest == LARGEST_BATCH:
             return f"more than {largest:,}"
-        return f"at most {largest:,}" if self._found.blind_spots else f"{largest:,}"
+        return f"at most {largest:,}" if self._found.caveats else f"{largest:,}"
 
     def _over_time(self) -> Iterator[str]:
         memory, operations = self._found.process.memory, self._profile.window.operations

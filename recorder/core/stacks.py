@@ -13,7 +13,7 @@ from .event_writer import Ledger
 _OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 # A job that generates code at every step would otherwise grow these tables without end.
-_MOST_STACKS = 50_000
+_MAX_STACKS = 50_000
 _DEEPEST_STACK = 256
 
 _Position = tuple[FrameType, int, int]  # a frame, its instruction offset and its line
@@ -42,7 +42,7 @@ class Stacks:
         key = tuple(instructions)
         stack = self._by_instructions.get(key)
         if stack is None:
-            if len(self._by_instructions) >= _MOST_STACKS:
+            if len(self._by_instructions) >= _MAX_STACKS:
                 return 0
             stack = self._by_instructions[key] = self.of_frame(sys._getframe(2))
         return stack

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 PROBE = "stalls"
 
-_MOST_THREADS = 32
+_MAX_THREADS = 32
 
 
 def ask(journal: Journal) -> bool:
@@ -73,7 +73,7 @@ def _has_threads() -> bool:
 
 def record_other_threads(recorder: "Recorder", *excluded: int | None) -> None:
     names = {thread.ident: thread.name for thread in threading.enumerate()}
-    for ident, frame in list(sys._current_frames().items())[:_MOST_THREADS]:
+    for ident, frame in list(sys._current_frames().items())[:_MAX_THREADS]:
         if ident not in excluded and (stack := recorder.stacks.of_frame(frame)):
             recorder.ledger.emit(ThreadStack(names.get(ident, ""), stack))
 

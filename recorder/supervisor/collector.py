@@ -143,7 +143,7 @@ class Collector:
         if source.journal.dropping:
             source.stream.append(events=self._encoder.encode(Gap(DROPPED)))
         source.stream.close()
-        self._writer.forget(source.stream)
+        self._writer.release_stream(source.stream)
         source.journal.path.unlink(missing_ok=True)
         Path(stall_listener.bell(source.journal)).unlink(missing_ok=True)
         if (kills := self._cgroup.kills() - self._earlier_kills) > 0:

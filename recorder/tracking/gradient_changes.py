@@ -20,13 +20,13 @@ _VERSION = operator.attrgetter("_version")
 
 # Every parameter whose id is a multiple of this is a witness. A prime fits no layer's pattern.
 _WITNESS_SPACING = 61
-_FEWEST_FOR_WITNESSES = 64  # parameters; of fewer, all are witnesses
+_MIN_FOR_WITNESSES = 64  # parameters; of fewer, all are witnesses
 
 _LOOKS_TO_FORM_A_HABIT = 4
 _FULL_LOOKS_AFTER_A_SURPRISE = 32
 _GLANCES_BETWEEN_AUDITS = 1024
 _FULL_LOOKS_IN_AN_AUDIT = 16
-_MOST_HABITS = 1024
+_MAX_HABITS = 1024
 
 # The stamp of a gradient that exists, and that was last written when only witnesses were read.
 _UNREAD = -1
@@ -48,7 +48,7 @@ class _Habit:
         self.change, self.count = change, count
         self.looks = 1
         self.lengths = list(map(len, parameters.groups))
-        self.is_exact = len(ids) < _FEWEST_FOR_WITNESSES
+        self.is_exact = len(ids) < _MIN_FOR_WITNESSES
         written, removed = set(change.written), set(change.removed)
         places = [(g, n) for g, length in enumerate(self.lengths) for n in range(length)]
         # Each witness with its group and its index there, and whether it changes and goes.
@@ -91,7 +91,7 @@ class ChangeFinder:
             or (len(habit.lengths) > 1 and habit.lengths != list(map(len, parameters.groups)))
         ):
             habit = None
-        if len(parameters.ids) < _FEWEST_FOR_WITNESSES:
+        if len(parameters.ids) < _MIN_FOR_WITNESSES:
             if habit is not None and not self._owed and self._glance(parameters.groups, habit):
                 return habit.change
         elif habit is None or habit.looks < _LOOKS_TO_FORM_A_HABIT or not habit.is_visible:
@@ -111,7 +111,7 @@ class ChangeFinder:
         if habit is not None and (habit.change, habit.count) == (change, self.count):
             habit.looks += is_exact
         elif is_exact:
-            if len(self._habits) >= _MOST_HABITS:
+            if len(self._habits) >= _MAX_HABITS:
                 self._habits.clear()
             self._habits[key] = _Habit(parameters, change, self.count)
         return change

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
-from ...traces.records.events import Rates
+from ...traces.records.events import LearningRates
 from ..core.event_writer import Ledger
 from . import safe_inspect
 
-_MOST_OPTIMIZERS = 4096
+_MAX_OPTIMIZERS = 4096
 
 
 class RateWatch:
@@ -26,10 +26,10 @@ class RateWatch:
             rate = group.get("lr")
             rates += (rate if type(rate) is float else _rate(rate),)
         if rates != self._rates.get(optimizer_id):
-            if len(self._rates) >= _MOST_OPTIMIZERS:
+            if len(self._rates) >= _MAX_OPTIMIZERS:
                 self.forget()
             self._rates[optimizer_id] = rates
-            self._ledger.emit(Rates(optimizer_id, rates))
+            self._ledger.emit(LearningRates(optimizer_id, rates))
 
 
 def _rate(value: Any) -> float | None:

@@ -26,12 +26,12 @@ _FREE_SECONDS = 1.0
 _SHARE_OF_TIME = 0.01
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-_MOST_WRAPPED = 1024
+_MAX_WRAPPED = 1024
 
 # Until the next census, a list of more than a few tensors is known by its length and every so many.
 _FEW = 64
 _OUTLINE_SPACING = 16
-_MOST_LISTS = 64
+_MAX_LISTS = 64
 
 
 @dataclass(eq=False)
@@ -52,7 +52,7 @@ class KnownOptimizer:
     addresses: list[int] = field(default_factory=list)
     outline: list[int] = field(default_factory=list)
     parameters: list[int] = field(default_factory=list)
-    holds: events.Holds | None = None
+    holds: events.ParamGroups | None = None
     has_stepped: bool = False
     changes_gradients: bool = False
 
@@ -167,7 +167,7 @@ class Census:
         found = list(map(self.parameter_id, tensors))
         ids = [parameter for parameter in found if parameter is not None]
         if len(ids) == len(tensors):
-            if len(self._lists) >= _MOST_LISTS:
+            if len(self._lists) >= _MAX_LISTS:
                 self._lists.clear()
             self._lists[outline] = ids
         known = [tensor for tensor, p in zip(tensors, found, strict=True) if p is not None]
@@ -211,7 +211,7 @@ class Census:
         known.addresses = addresses
         known.parameters = [parameter for group in ids for parameter in group]
         wraps = tuple(self.optimizer(inner).id for inner in _wrapped(optimizer))
-        holds = events.Holds(known.id, tuple(map(self._ledger.parameter_set, ids)), wraps)
+        holds = events.ParamGroups(known.id, tuple(map(self._ledger.parameter_set, ids)), wraps)
         if holds != known.holds:
             known.holds = holds
             self._ledger.emit(holds)
@@ -220,14 +220,14 @@ class Census:
     def _take(self) -> None:
         self.generation += 1
         while self._dead_optimizers:
-            self._ledger.emit(events.Holds(self._dead_optimizers.pop(), (), ()))
+            self._ledger.emit(events.ParamGroups(self._dead_optimizers.pop(), (), ()))
         modules = [module for module, _ in self.modules.items()]
         children = {id(child) for module in modules for _, child in _children(module)}
         seen: dict[int, _KnownParameter] = {}
         layouts = [self._lay_out(module, seen) for module in modules if id(module) not in children]
         if (described := tuple(filter(None, layouts))) != self._layouts:
             self._layouts = described
-            self._ledger.emit(events.Census(described))
+            self._ledger.emit(events.ModelLayouts(described))
         held: set[int] = set()
         for optimizer, known in self.optimizers.items():
             self.refresh(optimizer)
@@ -374,7 +374,7 @@ def _wrapped(optimizer: Any) -> list[torch.optim.Optimizer]:
         if name == "state":
             continue
         members = list(value.values()) if type(value) is dict else value
-        for member in members[:_MOST_WRAPPED] if type(members) in (list, tuple) else [value]:
+        for member in members[:_MAX_WRAPPED] if type(members) in (list, tuple) else [value]:
             if safe_inspect.is_a(member, torch.optim.Optimizer) and member is not optimizer:
                 found[id(member)] = member
     return list(found.values())

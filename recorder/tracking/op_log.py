@@ -20,10 +20,10 @@ from .parameters import Parameters
 from .tensor_reader import Readings
 
 # Writes through `.data` are sampled before and after, this often in a window.
-_MOST_SAMPLED_WRITES = 128
+_MAX_SAMPLED_WRITES = 128
 
 # One op makes a node or two, and a composite that ran outside the window a few dozen.
-_MOST_NODES_OF_AN_OP = 64
+_MAX_NODES_OF_AN_OP = 64
 
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _WRITING_COLLECTIVES = ("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "recv_")
@@ -217,7 +217,7 @@ class OpLog:
     def _claim_nodes(self, number: int, stack: int) -> None:
         """Autograd makes an op's node before the op reaches us."""
         sequence = next_sequence()
-        if 0 < sequence - self._sequence <= _MOST_NODES_OF_AN_OP:
+        if 0 < sequence - self._sequence <= _MAX_NODES_OF_AN_OP:
             for made in range(self._sequence, sequence):
                 self.node_ops[made] = number
                 self._services.lineage.note_op(made, stack)
@@ -227,7 +227,7 @@ class OpLog:
         """A write through `.data` escapes autograd's checks. Did it change anything?"""
         if self.tensor_id(tensor) not in self._detached:
             return None
-        if self._sampled_writes >= _MOST_SAMPLED_WRITES or self._is_optimizers_write():
+        if self._sampled_writes >= _MAX_SAMPLED_WRITES or self._is_optimizers_write():
             return None
         if (storage := self.storage_id(tensor)) is not None:
             self.hidden_writes.add(storage)

@@ -20,7 +20,7 @@ _REPEATS = 16
 
 _STEPS_BETWEEN_AUDITS = 128
 
-_MOST_ROUTINES = 1024
+_MAX_ROUTINES = 1024
 
 
 class Routine:
@@ -65,6 +65,6 @@ class Routines:
             routine.repeats_left = max(0, earlier.repeats_left - 1)
         elif earlier is None and routine.is_turning:
             self.pause(0)  # the calls that follow a new one may mean something new
-        if len(self.known) >= _MOST_ROUTINES:
+        if len(self.known) >= _MAX_ROUTINES:
             self.known.clear()
         self.known[key] = routine

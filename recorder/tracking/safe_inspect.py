@@ -12,8 +12,8 @@ from ...traces.records.kinds import Settings
 _Entry = TypeVar("_Entry")
 
 _LARGEST_INTEGER = 2**63 - 1
-_MOST_SETTINGS = 24
-_MOST_INPUTS = 4
+_MAX_SETTINGS = 24
+_MAX_INPUTS = 4
 
 
 class Registry(Generic[_Entry]):
@@ -65,7 +65,7 @@ def settings(values: Mapping[str, Any]) -> Settings:
         for name, value in values.items()
         if type(name) is str and not name.startswith("_") and is_plain_number(value)
     ]
-    return tuple(plain[:_MOST_SETTINGS])
+    return tuple(plain[:_MAX_SETTINGS])
 
 
 def is_plain_number(value: object) -> bool:
@@ -105,7 +105,7 @@ def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tenso
     """The first tensors among a forward's arguments."""
     if len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor:
         return [args[0]]
-    return tensors_in((args, kwargs), _MOST_INPUTS)
+    return tensors_in((args, kwargs), _MAX_INPUTS)
 
 
 def tensors_in(value: Any, most: int, depth: int = 3) -> list[torch.Tensor]:

@@ -3,7 +3,13 @@
 import time
 from collections.abc import Callable
 
-from ...traces.records.events import STEPS_BETWEEN_GLIMPSES, CallEvent, ScalerCall, Step, StepEnd
+from ...traces.records.events import (
+    STEPS_BETWEEN_SMALL_SAMPLES,
+    CallEvent,
+    ScalerCall,
+    Step,
+    StepEnd,
+)
 from ..core.guard import Recorder
 from .model_registry import KnownOptimizer
 from .routines import Routines
@@ -54,7 +60,9 @@ class StepCounter:
         step = self.step = self.step + 1
         recorder.ledger.emit(StepEnd(step))
         now = self._clock()
-        is_due = step <= FIRST_STEPS or not step % STEPS_BETWEEN_GLIMPSES or self._routines.paused
+        is_due = (
+            step <= FIRST_STEPS or not step % STEPS_BETWEEN_SMALL_SAMPLES or self._routines.paused
+        )
         if is_due or not is_routine or now - self._heard >= _SECONDS_UNHEARD:
             self._heard = now
             self._routines.note_step(step)

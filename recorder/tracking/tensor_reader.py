@@ -23,7 +23,7 @@ PROBE = "samples"
 _ELEMENTS = 32
 
 # A host that is this far ahead of its device skips readings until the device catches up.
-_MOST_PENDING = 256
+_MAX_PENDING = 256
 
 _READABLE = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32)
 
@@ -135,7 +135,7 @@ class Readings:
     def _read(self, flat: torch.Tensor, report: _Report) -> None:
         if not on_device(flat):
             self._recorder.ledger.emit(report(0, flat.tolist()))
-        elif len(self._pending) < _MOST_PENDING:
+        elif len(self._pending) < _MAX_PENDING:
             self._tickets += 1
             self._pending.append(_Pending(self._tickets, *copy_to_host(flat), report))
             self._recorder.ledger.emit(Placeholder(self._tickets))

@@ -6,9 +6,9 @@ from ...traces.records.events import Backward, CallEvent, Forward, Step, ZeroGra
 
 # Each op costs about 0.1 ms to record. A window ends at this many, or at fewer that no
 # call of ours encloses or follows, since by then the job has moved on to something else.
-MOST_OPS = 20_000
-MOST_STRAY_OPS = 3_000
-MOST_OPS_WHEN_FULL = 500_000
+MAX_OPS = 20_000
+MAX_STRAY_OPS = 3_000
+MAX_OPS_WHEN_FULL = 500_000
 
 # All of a run's windows share a budget of ops, which refills slowly.
 _BUDGET = 100_000
@@ -19,12 +19,12 @@ _OPENING_COST = 500
 _FIRST_TRIPS = 2
 
 # So many optimizers get a window for their first step.
-_MOST_OPTIMIZERS = 16
+_MAX_OPTIMIZERS = 16
 
 # From here on, a window opens whenever the step count doubles.
 _FIRST_ROUTINE_STEP = 1024
 
-_MOST_TURNS = 4096
+_MAX_TURNS = 4096
 
 TURNING = (Forward, Backward, Step, ZeroGrad)
 
@@ -72,7 +72,7 @@ class WindowPolicy:
             return is_open
         turn = self._turn(call)
         previous, self.previous = self.previous, call
-        is_new = turn not in self._turns and len(self._turns) < _MOST_TURNS
+        is_new = turn not in self._turns and len(self._turns) < _MAX_TURNS
         if not is_open:
             if not (is_new or (self._routine_due and type(call) is Forward)) or self._budget <= 0:
                 return False
@@ -95,7 +95,7 @@ class WindowPolicy:
         if isinstance(call, Forward):
             return call.grad_enabled + 2 * call.training
         if isinstance(call, Step):
-            if len(self._optimizers) < _MOST_OPTIMIZERS:
+            if len(self._optimizers) < _MAX_OPTIMIZERS:
                 self._optimizers.add(call.optimizer)
             return call.optimizer if call.optimizer in self._optimizers else 0
         return 0

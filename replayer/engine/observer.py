@@ -3,8 +3,8 @@
 from typing import Any, ClassVar, get_args
 
 from ...traces.records import events
-from ..state.calls import Call, Moment
-from ..state.dataloaders import Drain
+from ..state.calls import Call, Location
+from ..state.dataloaders import Exhaustion
 from ..state.gradients import BackwardPass, Contribution
 from ..state.op_window import Window
 from ..state.optimizers import Optimizer, PerSampleReuse, Update
@@ -17,7 +17,7 @@ class Observer:
     """Each method is called once the state shows what it reports."""
 
     # The kinds of call that `on_call` and `on_call_end` are for. A broadcast skips it for others.
-    hears_of: ClassVar[tuple[type, ...]] = get_args(events.CallEvent)
+    call_types: ClassVar[tuple[type, ...]] = get_args(events.CallEvent)
 
     def on_call(self, call: Call[Any]) -> None:
         """A call began."""
@@ -52,16 +52,16 @@ class Observer:
     def on_build(self, optimizer: Optimizer) -> None:
         """An optimizer was constructed."""
 
-    def on_weights(self, sample: WeightSample, moment: Moment) -> None:
+    def on_weights(self, sample: WeightSample, moment: Location) -> None:
         """Some weights were sampled."""
 
     def on_window(self, window: Window) -> None:
         """An op window closed, or the events ended inside one."""
 
-    def on_drain(self, drain: Drain) -> None:
+    def on_exhaustion(self, drain: Exhaustion) -> None:
         """A sampler or loader was run to its end with no training in between."""
 
-    def on_graphs_alive(self, count: events.GraphsAlive, at: Moment) -> None:
+    def on_graphs_alive(self, count: events.GraphsAlive, at: Location) -> None:
         """The graphs of earlier calls from a line were counted."""
 
     def on_input(self, shapes: events.InputShapes) -> None:
@@ -70,13 +70,13 @@ class Observer:
     def on_memory(self) -> None:
         """Memory was sampled."""
 
-    def on_unused(self, unused: events.Unused, at: Moment) -> None:
+    def on_unused_checkpoint(self, unused: events.UnusedCheckpoint, at: Location) -> None:
         """A checkpoint that was loaded there has outlived its use."""
 
     def on_values(self, values: events.Values) -> None:
         """Any sample of digests, as it was recorded."""
 
-    def on_loss_of_sight(self, probe: str | None) -> None:
+    def on_gap(self, probe: str | None) -> None:
         """A probe went off, or (None) events are missing. The state is still as before."""
 
 
@@ -94,8 +94,8 @@ class Broadcast(Observer):
         listeners = [o for o in observers if getattr(type(o), name) is not default]
         methods = [getattr(listener, name) for listener in listeners]
         by_kind = {
-            kind: [getattr(o, name) for o in listeners if kind in o.hears_of]
-            for kind in Observer.hears_of
+            kind: [getattr(o, name) for o in listeners if kind in o.call_types]
+            for kind in Observer.call_types
         }
 
         def report(*facts: Any) -> None:

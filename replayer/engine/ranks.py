@@ -10,7 +10,7 @@ from ...traces.records import definitions, events
 from ...traces.records.kinds import Record
 from ...traces.sources.trace import Trace
 from ...traces.summary import why_empty
-from ..state.definitions import Catalog
+from ..state.definitions import DefinitionTable
 from ..state.training_state import State
 from . import reorder_async
 from .observer import Observer
@@ -24,7 +24,7 @@ Timed = tuple[int, Record]
 
 
 @dataclass(frozen=True, eq=False)
-class Trainer:
+class RankProcess:
     """A process that trained. A rank has several if the job was restarted or ran several."""
 
     rank: int
@@ -33,7 +33,7 @@ class Trainer:
     stream: Stream
 
     def new_state(self) -> State:
-        state = State(Catalog(self.stream.definitions()))
+        state = State(DefinitionTable(self.stream.definitions()))
         if (ending := self.recording.endings.get(self.stream.number)) is not None:
             state.ending = replace(ending, open_calls=[], other_threads=[])
         return state
@@ -53,12 +53,12 @@ class Trainer:
         take_status_from_shell(state.ending, self.recording)
 
 
-class Trainers:
+class RankProcesses:
     """A trace's, by rank and then by age. Only the start of each stream is read to find them."""
 
     def __init__(self, trace: Trace) -> None:
         self._run = run = Run(trace)
-        run.refuse_strangers()
+        run.refuse_other_runs()
         found = [_identify(r, stream) for r in run.recordings for stream in r.streams]
         self.all = [trainer for _, trainer in sorted(filter(None, found), key=lambda f: f[0])]
         if not self.all:
@@ -71,7 +71,7 @@ class Trainers:
         self.ranks = sorted({trainer.rank for trainer in self.all})
         self.world_size = max(trainer.world_size for trainer in self.all)
 
-    def of(self, rank: int | None) -> list[Trainer]:
+    def of(self, rank: int | None) -> list[RankProcess]:
         """By default, of the lowest rank."""
         rank = self.ranks[0] if rank is None else rank
         if rank not in self.ranks:
@@ -83,7 +83,7 @@ class Trainers:
             )
         return [trainer for trainer in self.all if trainer.rank == rank]
 
-    def losses(self) -> list[str]:
+    def missing_data(self) -> list[str]:
         """What is missing from the parts that have been read."""
         losses = self._damage()
         if (absent := self.world_size - len(self.ranks)) > 0:
@@ -96,14 +96,14 @@ class Trainers:
     def _damage(self) -> list[str]:
         names = {trainer.stream: f"rank {trainer.rank}" for trainer in self.all}
         streams = (stream for recording in self._run.recordings for stream in recording.streams)
-        lost = [f"{names.get(s, 'a process')}: {loss}" for s in streams for loss in s.losses]
-        return self._run.losses() + lost
+        lost = [f"{names.get(s, 'a process')}: {loss}" for s in streams for loss in s.missing_data]
+        return self._run.missing_data() + lost
 
 
-def _identify(recording: Recording, stream: Stream) -> tuple[tuple[int, int], Trainer] | None:
+def _identify(recording: Recording, stream: Stream) -> tuple[tuple[int, int], RankProcess] | None:
     """With its place in the order."""
-    state = State(Catalog(stream.definitions()))
-    joins_group = bool(state.catalog.all(definitions.ProcessGroup))
+    state = State(DefinitionTable(stream.definitions()))
+    joins_group = bool(state.definitions.all(definitions.ProcessGroup))
     replay = Replay(state, Observer())
     for timed in stream.events():
         replay.advance([timed])
@@ -112,5 +112,8 @@ def _identify(recording: Recording, stream: Stream) -> tuple[tuple[int, int], Tr
             break
     if not state.trains:
         return None
-    trainer = Trainer(state.rank or 0, state.world_size or 1, recording, stream)
-    return (trainer.rank, state.catalog.process.started if state.catalog.process else 0), trainer
+    trainer = RankProcess(state.rank or 0, state.world_size or 1, recording, stream)
+    return (
+        trainer.rank,
+        state.definitions.process.started if state.definitions.process else 0,
+    ), trainer

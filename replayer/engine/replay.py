@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from ...traces.records import definitions, events, ops
 from ...traces.records.kinds import Record
-from ..state.calls import TRAINING_CALLS, Failure, Moment
+from ..state.calls import TRAINING_CALLS, Failure, Location
 from ..state.op_window import Op, Window
 from ..state.training_state import ModeChange, State
 from . import reorder_async
@@ -19,7 +19,7 @@ _REMEMBERED_FAILURES = 64
 class Replay:
     def __init__(self, state: State, observer: Observer) -> None:
         self._state = state
-        self._catalog = state.catalog
+        self._catalog = state.definitions
         self._observer = observer
         self._training = Training(state, observer)
         self._resources = Resources(state, observer, self._moment)
@@ -36,11 +36,11 @@ class Replay:
             events.Compiled: self._compiled,
             events.StepEnd: self._step_end,
             events.Rank: self._rank,
-            events.Census: state.parameters.take_census,
+            events.ModelLayouts: state.parameters.on_layouts,
             events.Trainable: self._trainable,
-            events.Contains: self._contains,
+            events.ModuleParameters: self._contains,
             events.SetMode: self._set_mode,
-            events.Holds: state.optimizers.take_holds,
+            events.ParamGroups: state.optimizers.on_param_groups,
             events.Attachments: state.optimizers.take_attachments,
             events.OptimizerBuilt: self._optimizer_built,
             events.Values: self._values,
@@ -79,11 +79,11 @@ class Replay:
         state.data.close()
         state.ending.open_calls = state.calls.still_open()
 
-    def _moment(self, stack: int) -> Moment:
+    def _moment(self, stack: int) -> Location:
         state = self._state
-        return Moment(state.calls.full_stack(self._catalog.stack(stack)), state.step, state.order)
+        return Location(state.calls.full_stack(self._catalog.stack(stack)), state.step, state.order)
 
-    def _seen(self, stack: int) -> Moment:
+    def _seen(self, stack: int) -> Location:
         self._state.ending.last_seen = moment = self._moment(stack)
         return moment
 
@@ -135,7 +135,7 @@ class Replay:
 
     def _gap(self, event: events.Gap) -> None:
         self._close_window("a gap")
-        self._observer.on_loss_of_sight(None)
+        self._observer.on_gap(None)
         self._state.gaps += 1
         self._state.calls.forget()
         self._state.data.note_training()
@@ -144,7 +144,7 @@ class Replay:
     def _probe_off(self, event: events.ProbeOff) -> None:
         if event.probe == "windows":
             self._close_window("a failed probe")
-        self._observer.on_loss_of_sight(event.probe)
+        self._observer.on_gap(event.probe)
         self._state.probes_off[event.probe] = event.reason
 
     def _compiled(self, event: events.Compiled) -> None:
@@ -164,7 +164,7 @@ class Replay:
     def _trainable(self, event: events.Trainable) -> None:
         self._state.parameters.trainable = self._catalog.mask(event.parameters)
 
-    def _contains(self, event: events.Contains) -> None:
+    def _contains(self, event: events.ModuleParameters) -> None:
         self._state.contents[event.module] = self._catalog.mask(event.parameters)
 
     def _set_mode(self, event: events.SetMode) -> None:
@@ -234,7 +234,7 @@ class Replay:
     def _stall(self, event: events.Stall) -> None:
         # Not `_moment`: the thread that reports it works for no backward.
         state = self._state
-        state.ending.stall = Moment(self._catalog.stack(event.stack), state.step, state.order)
+        state.ending.stall = Location(self._catalog.stack(event.stack), state.step, state.order)
         state.ending.other_threads.clear()
 
     def _thread_stack(self, event: events.ThreadStack) -> None:
@@ -263,7 +263,7 @@ class Replay:
             and forward.event.training
             and not forward.event.active
         ):
-            self._state.call_dropout.add(forward.event.module)
+            self._state.functional_dropout.add(forward.event.module)
 
     def _in_window(self, event: Record) -> None:
         window, calls = self._state.window, self._state.calls

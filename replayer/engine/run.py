@@ -11,10 +11,10 @@ from ...traces.format.frames import SUPERVISOR_STREAM
 from ...traces.format.reader import Stream
 from ...traces.records import definitions, events
 from ...traces.sources.trace import Trace
-from ..state.calls import Moment
+from ..state.calls import Location
 from ..state.collectives import Collectives
-from ..state.dataloaders import Data
-from ..state.definitions import Catalog
+from ..state.dataloaders import DataLoaders
+from ..state.definitions import DefinitionTable
 from ..state.exit_status import Ending
 from ..state.memory import Memory
 from ..state.replicas import Replicas
@@ -24,7 +24,7 @@ from .replay import Replay
 
 # A shell reports a command that died of signal N as this plus N.
 _SHELL_SIGNAL_BASE = 128
-_MOST_SIGNALS = 64
+_MAX_SIGNALS = 64
 _RANKS_LISTED = 8
 _Observer = TypeVar("_Observer", bound=Observer)
 _LOADS = (events.LoadWeights, events.LoadOptimizerState)
@@ -46,7 +46,7 @@ class Recording:
     endings: dict[int, Ending] = field(default_factory=dict)
     streams: list[Stream] = field(default_factory=list)
 
-    def of_one(self, stream: Stream) -> "Recording":
+    def for_stream(self, stream: Stream) -> "Recording":
         """A copy with only what that stream's replay needs."""
         ending = self.endings.get(stream.number)
         return replace(self, endings={stream.number: ending} if ending else {}, streams=[])
@@ -67,17 +67,17 @@ class Process:
     probes_off: dict[str, str]
     windows: int
     stream: Stream
-    data: Data
+    data: DataLoaders
     memory: Memory
     collectives: Collectives
     replicas: Replicas
-    loads: dict[type, tuple[int, Moment]]  # of weights and of optimizer state: how many, the last
+    loads: dict[type, tuple[int, Location]]  # of weights and of optimizer state: how many, the last
     has_gaps: bool
 
     def variable(self, name: str) -> str | None:
         return dict(self.definition.environment).get(name) if self.definition else None
 
-    def saw(self, *probes: str) -> bool:
+    def observed(self, *probes: str) -> bool:
         """Whether these probes were on from start to end."""
         return not self.has_gaps and set(self.probes).issuperset(probes)
 
@@ -95,13 +95,13 @@ class Run:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self.processes: list[Process] = []
-        self._losses = list(trace.losses)
+        self._losses = list(trace.missing_data)
         recordings: dict[int, Recording] = {}
         for stream in trace.streams:
             recording = recordings.setdefault(stream.recording, Recording())
             if stream.number == SUPERVISOR_STREAM:
                 _read_supervisor(stream, recording)
-                self._losses += [f"the supervisor's record: {loss}" for loss in stream.losses]
+                self._losses += [f"the supervisor's record: {loss}" for loss in stream.missing_data]
             else:
                 recording.streams.append(stream)
         self.recordings = list(recordings.values())
@@ -123,12 +123,12 @@ class Run:
 
     def add(self, process: Process) -> None:
         self.processes.append(process)
-        self._losses += [f"{process.name}: {loss}" for loss in process.stream.losses]
+        self._losses += [f"{process.name}: {loss}" for loss in process.stream.missing_data]
 
     @staticmethod
-    def revisit(process: Process, watch: Callable[[State], _Observer]) -> _Observer:
+    def replay_again(process: Process, watch: Callable[[State], _Observer]) -> _Observer:
         """Replay one process again, for the evidence that its summary has no room for."""
-        state = State(Catalog(process.stream.definitions()))
+        state = State(DefinitionTable(process.stream.definitions()))
         Replay(state, observer := watch(state)).run(process.stream.events())
         return observer
 
@@ -136,7 +136,7 @@ class Run:
         """The ranks that ran together. A restart, or a second job in one script, is another."""
         found: dict[tuple[object, ...], dict[int, Process]] = defaultdict(dict)
         met: Counter[tuple[object, ...]] = Counter()
-        apart = bool(self.doubts())
+        apart = bool(self.caveats())
         for process in sorted(
             self.processes, key=lambda p: p.definition.started if p.definition else 0
         ):
@@ -147,7 +147,7 @@ class Run:
                 found[(*key, met[(*key, process.rank)])][process.rank] = process
         return [dict(sorted(ranks.items())) for ranks in found.values()]
 
-    def refuse_strangers(self) -> None:
+    def refuse_other_runs(self) -> None:
         """Raises if the recordings are plainly of different runs."""
         run_ids = {r.header.run_id for r in self.recordings if r.header and r.header.run_id}
         jobs = {p.variable(name) for p in self.processes for name in _JOB_VARIABLES} - {None}
@@ -167,7 +167,7 @@ class Run:
     def steps(self) -> int:
         return max((process.steps for process in self.processes), default=0)
 
-    def losses(self) -> list[str]:
+    def missing_data(self) -> list[str]:
         """Everything that is missing. Final once every process has been replayed."""
         losses = list(self._losses)
         for recording in self.recordings:
@@ -190,7 +190,7 @@ class Run:
             )
         return list(dict.fromkeys(losses))
 
-    def doubts(self) -> list[str]:
+    def caveats(self) -> list[str]:
         """Reasons to think that the recordings are not of one run."""
         owners: dict[tuple[int, str | None], Recording] = {}
         for process in self.processes:
@@ -204,17 +204,17 @@ class Run:
 def replay_process(
     recording: Recording, stream: Stream, watch: Callable[[State], Observer]
 ) -> tuple[Process, State]:
-    state = State(Catalog(stream.definitions()))
+    state = State(DefinitionTable(stream.definitions()))
     state.ending = recording.endings.get(stream.number) or state.ending
     Replay(state, watch(state)).run(stream.events())
     take_status_from_shell(state.ending, recording)
     since, until = state.time_of_last_call, state.ending.ended_at or math.inf
-    state.ending.fell_silent = any(since < time <= until for time in recording.silences)
+    state.ending.stalled = any(since < time <= until for time in recording.silences)
     return _summarize(state, recording, stream), state
 
 
 def _read_supervisor(stream: Stream, recording: Recording) -> None:
-    recording.header = Catalog(stream.definitions()).recording
+    recording.header = DefinitionTable(stream.definitions()).recording
     limit, kills, is_new_kill = None, 0, False
     recent: dict[int, deque[tuple[int, int]]] = defaultdict(deque)
     for time, event in stream.events():
@@ -256,7 +256,7 @@ def take_status_from_shell(ending: Ending, recording: Recording) -> None:
     if not ending.vanished or recording.end is None:
         return
     status = recording.end.status
-    if 0 < status - _SHELL_SIGNAL_BASE <= _MOST_SIGNALS:
+    if 0 < status - _SHELL_SIGNAL_BASE <= _MAX_SIGNALS:
         ending.status = _SHELL_SIGNAL_BASE - status
     elif status <= 0:
         ending.status = status
@@ -265,13 +265,13 @@ def take_status_from_shell(ending: Ending, recording: Recording) -> None:
 def _summarize(state: State, recording: Recording, stream: Stream) -> Process:
     return Process(
         recording,
-        state.catalog.process,
+        state.definitions.process,
         rank=(state.rank or 0) if state.trains else None,
         world_size=state.world_size or 1,
         steps=state.step,
         ending=state.ending,
-        libraries=state.catalog.libraries,
-        probes=[probe for probe in state.catalog.probes if probe not in state.probes_off],
+        libraries=state.definitions.libraries,
+        probes=[probe for probe in state.definitions.probes if probe not in state.probes_off],
         probes_off=state.probes_off,
         windows=state.windows,
         stream=stream,

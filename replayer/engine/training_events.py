@@ -6,13 +6,13 @@ from typing import Any
 from ...traces.records import events, ops
 from ..state.calls import Call
 from ..state.collectives import elements
-from ..state.gradients import BackwardPass, Clipping, Contribution, Gradients, union
+from ..state.gradients import BackwardPass, Clipping, Contribution, Gradients, parameters_of
 from ..state.op_window import Use
 from ..state.optimizers import Optimizer, PerSampleReuse, Update
 from ..state.training_state import State
 from .observer import Observer
 
-_MOST_FORWARDS = 64
+_MAX_FORWARDS = 64
 
 # How far behind a loss to look for the scaler's multiplication.
 _SCALE_DEPTH = 4
@@ -25,7 +25,7 @@ class Training:
         self.handlers: dict[type, Callable[[Any], None]] = {
             events.Gradients: self._gradients,
             events.Scalar: self._scalar,
-            events.Rates: self._rates,
+            events.LearningRates: self._rates,
             events.OptimizerState: self._optimizer_state,
             **dict.fromkeys(
                 (
@@ -48,7 +48,7 @@ class Training:
         state.gradients.ever_written = ever_written
         state.last_backward = None
         for optimizer in state.optimizers.all():
-            optimizer.spent = frozenset()
+            optimizer.used_per_sample = frozenset()
         self._passes: dict[Call[Any], BackwardPass] = {}
         self._found: dict[Call[Any], list[Contribution]] = {}  # by each open step
         self._stepped: set[Call[Any]] = set()  # open calls inside which an optimizer has stepped
@@ -60,7 +60,7 @@ class Training:
         state, event = self._state, call.event
         if isinstance(event, events.Forward):
             builds = event.grad_enabled and call.enclosing(events.Backward) is None
-            if builds and (len(self._forwards) < _MOST_FORWARDS or event in self._forwards):
+            if builds and (len(self._forwards) < _MAX_FORWARDS or event in self._forwards):
                 self._forwards[event] = call
         elif isinstance(event, events.Backward):
             if call.enclosing(events.Backward) is call:
@@ -73,7 +73,9 @@ class Training:
         elif isinstance(event, events.ZeroGrad):
             state.clears.append(call)
         elif isinstance(event, events.Clip):
-            state.clippings.append(clipping := Clipping(call, state.catalog.mask(event.parameters)))
+            state.clippings.append(
+                clipping := Clipping(call, state.definitions.mask(event.parameters))
+            )
             state.gradients.forget_used_sample(clipping.parameters)
             for contribution in state.gradients.split(clipping.parameters):
                 contribution.clipping = clipping
@@ -124,7 +126,7 @@ class Training:
         if (backward := self._open_pass()) is not None:
             backward.reduced = True
         elif last is not None and "reduce" in call.event.operation and elements(call.event) > 1:
-            last.reduced |= not last.served
+            last.reduced |= not last.stepped_by
 
     def _open_pass(self) -> BackwardPass | None:
         call = self._state.calls.innermost
@@ -161,7 +163,10 @@ class Training:
 
     def _gradients(self, event: events.Gradients) -> None:
         state = self._state
-        written, removed = state.catalog.mask(event.written), state.catalog.mask(event.removed)
+        written, removed = (
+            state.definitions.mask(event.written),
+            state.definitions.mask(event.removed),
+        )
         state.gradients.present = state.gradients.present & ~removed | written
         call = state.calls.innermost
         author = type(call.event) if event.by_call and call is not None else None
@@ -195,8 +200,8 @@ class Training:
         optimizer = self._state.optimizers[call.event.optimizer]
         wraps_directly = any(not self._state.optimizers[inner].wraps for inner in optimizer.wraps)
         attempted = call in self._stepped or call.failure is not None
-        if optimizer.spent and optimizer.last_step and wraps_directly and attempted:
-            reuse = PerSampleReuse(optimizer, call, optimizer.last_step, optimizer.spent)
+        if optimizer.used_per_sample and optimizer.last_step and wraps_directly and attempted:
+            reuse = PerSampleReuse(optimizer, call, optimizer.last_step, optimizer.used_per_sample)
             self._observer.on_per_sample_reuse(reuse)
         if call.failure is not None:
             return
@@ -204,7 +209,7 @@ class Training:
             self._use_gradients(call)
             self._update(optimizer, call, self._found[call], skipped=False)
         elif call in self._stepped:
-            optimizer.spent = optimizer.per_sample
+            optimizer.used_per_sample = optimizer.per_sample
             optimizer.last_step = _outermost_step(call)
 
     def _end_scaler_call(self, call: Call[events.ScalerCall]) -> None:
@@ -247,25 +252,25 @@ class Training:
         optimizer.updates += 1
         state.optimizers.updates += 1
         optimizer.last_step = update.call
-        optimizer.last_updated = 0 if skipped else union(found)
+        optimizer.last_updated = 0 if skipped else parameters_of(found)
         state.data.note_update(optimizer.id)
         if optimizer.parameters & state.replicas.parameters:
             state.replicas.unsynced += bool(update.unreduced(state.replicas.parameters))
             if state.replicas.wrappers:
-                state.replicas.rates.add(optimizer.rates)
+                state.replicas.learning_rates.add(optimizer.learning_rates)
         caller = call.parent
         while caller is not None:
             self._stepped.add(caller)
             caller = caller.parent
         self._observer.on_update(update)
 
-    def _rates(self, event: events.Rates) -> None:
+    def _rates(self, event: events.LearningRates) -> None:
         optimizer, call = self._state.optimizers[event.optimizer], self._state.calls.innermost
-        if optimizer.rates:
-            optimizer.rate_changes += 1
+        if optimizer.learning_rates:
+            optimizer.lr_changes += 1
             if call is not None and isinstance(call.event, events.SchedulerStep):
-                self._state.schedules.of(call).changes_rate = True
-        optimizer.rates = event.rates
+                self._state.schedules.of(call).changes_lr = True
+        optimizer.learning_rates = event.rates
 
     def _optimizer_state(self, event: events.OptimizerState) -> None:
         optimizer, call = self._state.optimizers[event.optimizer], self._state.calls.innermost

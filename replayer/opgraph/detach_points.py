@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...traces.records import events, ops
-from ..state.calls import Moment
+from ..state.calls import Location
 from ..state.definitions import Mask, members
 from ..state.op_window import Op, Use, Window, behind
 
@@ -20,7 +20,7 @@ _PASSING = frozenset(
 _GATHERING = ("stack", "cat")
 
 
-class Kind(enum.Enum):
+class DetachKind(enum.Enum):
     """In order of suspicion: the last two are what one writes to stop a gradient on purpose."""
 
     COLLECTIVE = enum.auto()
@@ -33,17 +33,17 @@ class Kind(enum.Enum):
     DETACH = enum.auto()
 
 
-class Cut(NamedTuple):
+class DetachPoint(NamedTuple):
     """`rebuilt` is the op that made a tensor again, of a value that had left for Python."""
 
-    kind: Kind
+    kind: DetachKind
     op: Op
     rebuilt: Op | None = None
-    call: Moment | None = None  # that made the cut, if no op did
+    call: Location | None = None  # that made the cut, if no op did
 
     @property
     def is_explicit(self) -> bool:
-        return self.kind in (Kind.NO_GRAD, Kind.DETACH)
+        return self.kind in (DetachKind.NO_GRAD, DetachKind.DETACH)
 
 
 class Term(NamedTuple):
@@ -54,7 +54,7 @@ class Term(NamedTuple):
     added_by: Op | None
 
 
-def cuts_behind(use: Use, window: Window) -> list[Cut]:
+def find_behind(use: Use, window: Window) -> list[DetachPoint]:
     """Why a value is not attached, likeliest first. Empty if no parameter went into it."""
     cuts, entries = [], []
     pending = list(use.sources)
@@ -64,7 +64,7 @@ def cuts_behind(use: Use, window: Window) -> list[Cut]:
         if _reads_only_shape(op):
             continue
         if op.reads_attached:
-            cuts.append(Cut(kind_of(op), op))
+            cuts.append(DetachPoint(kind_of(op), op))
             continue
         if op.name in _FROM_PYTHON:
             entries.append(op)
@@ -77,14 +77,14 @@ def cuts_behind(use: Use, window: Window) -> list[Cut]:
         cuts = [
             _copied_losses(entry, window)
             or _exit_before(entry, window)
-            or Cut(Kind.NEW_TENSOR, entry)
+            or DetachPoint(DetachKind.NEW_TENSOR, entry)
         ]
     return sorted(cuts, key=lambda cut: (cut.kind.value, -cut.op.number))
 
 
-def cuts_above(parameters: Mask, feeding: set[Op]) -> dict[int, Cut]:
+def find_for_parameters(parameters: Mask, feeding: set[Op]) -> dict[int, DetachPoint]:
     """For each of these parameters that went into these ops, where it was cut from the graph."""
-    found: dict[int, Cut] = {}
+    found: dict[int, DetachPoint] = {}
     for op in sorted(feeding if parameters else (), key=lambda op: op.number):
         if not op.ancestry & parameters or op.within(events.Step) or not op.reads_attached:
             continue
@@ -94,18 +94,18 @@ def cuts_above(parameters: Mask, feeding: set[Op]) -> dict[int, Cut]:
         is_cut = not op.event.grad_enabled or not any(use.attached for use in passed_on)
         if op.consumers and is_cut:
             for parameter in members(op.ancestry & parameters):
-                found.setdefault(parameter, Cut(kind_of(op), op))
+                found.setdefault(parameter, DetachPoint(kind_of(op), op))
     return found
 
 
-def kind_of(op: Op) -> Kind:
+def kind_of(op: Op) -> DetachKind:
     if "c10d" in op.namespace:
-        return Kind.COLLECTIVE
+        return DetachKind.COLLECTIVE
     if op.name == _READ_OUT:
-        return Kind.ITEM
+        return DetachKind.ITEM
     if op.name == "detach":
-        return Kind.NUMPY if _leaves_as_array(op) else Kind.DETACH
-    return Kind.NOT_DIFFERENTIABLE if op.event.grad_enabled else Kind.NO_GRAD
+        return DetachKind.NUMPY if _leaves_as_array(op) else DetachKind.DETACH
+    return DetachKind.NOT_DIFFERENTIABLE if op.event.grad_enabled else DetachKind.NO_GRAD
 
 
 def terms_of(root: Use) -> list[Term]:
@@ -122,7 +122,7 @@ def terms_of(root: Use) -> list[Term]:
     return terms
 
 
-def read_outs(window: Window) -> list[Op]:
+def item_calls(window: Window) -> list[Op]:
     """The `.item()` calls on scalars that were attached."""
     return [op for op in window.ops if op.name == _READ_OUT and op.reads_attached and op.value]
 
@@ -170,22 +170,27 @@ def _leaves_as_array(op: Op) -> bool:
     return False
 
 
-def _first_order(feeding: set[Op], window: Window) -> Cut | None:
+def _first_order(feeding: set[Op], window: Window) -> DetachPoint | None:
     """Whether the value is made from what an `autograd.grad` that built no graph returned."""
     for backward in window.passes:
         event = backward.call.event
         if not event.accumulates and not event.create_graph and backward.roots:
             leaves = (
-                use for op in behind(backward) for use in op.inputs if use.standing == ops.LEAF
+                use
+                for op in behind(backward)
+                for use in op.inputs
+                if use.autograd_state == ops.LEAF
             )
             shapes = {use.tensor.shape for use in leaves}
             read = (op for op, tensor in window.readers_after(backward) if tensor.shape in shapes)
             if backward.roots[0].sources and not feeding.isdisjoint(read):
-                return Cut(Kind.FIRST_ORDER, backward.roots[0].sources[0], call=backward.call)
+                return DetachPoint(
+                    DetachKind.FIRST_ORDER, backward.roots[0].sources[0], call=backward.call
+                )
     return None
 
 
-def _copied_losses(entry: Op, window: Window) -> Cut | None:
+def _copied_losses(entry: Op, window: Window) -> DetachPoint | None:
     """`torch.tensor([a, b])` reads its items unseen, and leaves them with no reader at all."""
     since = max((p.call.order for p in window.passes if p.call.order < entry.order), default=0)
     dangling = [
@@ -196,17 +201,17 @@ def _copied_losses(entry: Op, window: Window) -> Cut | None:
     ]
     count = math.prod(entry.outputs[0].shape) if entry.outputs else 0
     is_whole = entry.name.startswith("lift_fresh") and 0 < count == len(dangling)
-    return Cut(Kind.NEW_TENSOR, dangling[-1], call=entry) if is_whole else None
+    return DetachPoint(DetachKind.NEW_TENSOR, dangling[-1], call=entry) if is_whole else None
 
 
-def _exit_before(entry: Op, window: Window) -> Cut | None:
+def _exit_before(entry: Op, window: Window) -> DetachPoint | None:
     """The last value to leave for Python before this op, since the last backward."""
     earlier = [p.call.order for p in window.passes if p.call.order < entry.order]
     for op in reversed(window.ops[: entry.number]):
         if op.order < max(earlier, default=0):
             break
-        if op.reads_attached and kind_of(op) in (Kind.ITEM, Kind.NUMPY):
-            return Cut(kind_of(op), op, entry)
+        if op.reads_attached and kind_of(op) in (DetachKind.ITEM, DetachKind.NUMPY):
+            return DetachPoint(kind_of(op), op, entry)
         if op.name == _READ_OUT and op.inputs and not op.reads_attached and op.ancestry:
-            return Cut(Kind.ITEM, op, entry)
+            return DetachPoint(DetachKind.ITEM, op, entry)
     return None

@@ -13,7 +13,7 @@ _LOSSES = ("loss", "cross_entropy")
 _CONSTANTS = ("ones", "zeros", "full", "empty", "rand", "arange", "scalar_tensor", "new_", "fill")
 
 
-class Fate(enum.IntEnum):
+class OutputUse(enum.IntEnum):
     """Where several calls from one line differ, the highest speaks for the line."""
 
     UNUSED = 0
@@ -23,7 +23,7 @@ class Fate(enum.IntEnum):
     TRAINS = 4  # it went into a backward
 
 
-def fates(window: Window) -> dict[Call[events.Forward], Fate]:
+def output_uses(window: Window) -> dict[Call[events.Forward], OutputUse]:
     """A forward that the window's end may have cut off from its fate is left out."""
     if window.opaque:
         return {}
@@ -36,7 +36,7 @@ def fates(window: Window) -> dict[Call[events.Forward], Fate]:
     inputs = {storage for call in trains for storage in _inputs(inside[call])}
     last_pass = max((backward.call.order for backward in window.passes), default=0)
     latest = {call.event.stack: call for call in inside}
-    found = dict.fromkeys(trains, Fate.TRAINS)
+    found = dict.fromkeys(trains, OutputUse.TRAINS)
     per_step = _follow_the_batch(inside)
     for call, own in inside.items():
         is_cut_off = window.closed_by == "the op limit" and call.order > last_pass
@@ -46,8 +46,8 @@ def fates(window: Window) -> dict[Call[events.Forward], Fate]:
             is_kept = call is not latest[call.event.stack] and any(
                 map(window.is_alive, own[-1].outputs)
             )
-            fate = max(fate, Fate.READ) if is_kept else fate
-            if not is_cut_off or (fate is not Fate.UNUSED and not call.event.grad_enabled):
+            fate = max(fate, OutputUse.READ) if is_kept else fate
+            if not is_cut_off or (fate is not OutputUse.UNUSED and not call.event.grad_enabled):
                 found[call] = fate
     return found
 
@@ -88,21 +88,21 @@ def _inputs(own: list[Op]) -> set[tuple[int | None, int, tuple[int, ...]]]:
     return {(t.storage, t.offset, t.shape) for t in [next(data, None)] if t is not None}
 
 
-def _fate(own: list[Op], is_training_input: bool) -> Fate:
+def _fate(own: list[Op], is_training_input: bool) -> OutputUse:
     after = descendants(_outputs(own))
     # A model may compute its own loss, which then counts once something outside reads it.
     outside = [
         op for op in after if op.within(events.Forward) is None and not op.within(events.Step)
     ]
     if not outside:
-        return Fate.UNUSED
+        return OutputUse.UNUSED
     if any(
         _scores(op)
         for op in after
         if not op.within(events.Step) and (op in outside or _is_loss(op))
     ):
-        return Fate.SCORED_ON_TRAINING_INPUT if is_training_input else Fate.SCORED
-    return Fate.READ
+        return OutputUse.SCORED_ON_TRAINING_INPUT if is_training_input else OutputUse.SCORED
+    return OutputUse.READ
 
 
 def _is_loss(op: Op) -> bool:

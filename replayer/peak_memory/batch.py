@@ -16,7 +16,7 @@ from .lifetimes import MODEL_STATE, Block, Lifetimes
 _HIGHEST_POWER = 3
 
 # A storage has an axis or two. This bounds the work on one that is viewed in very many ways.
-_MOST_AXES = 8
+_MAX_AXES = 8
 
 
 class Scaling(NamedTuple):
@@ -89,7 +89,7 @@ class _Flow:
                 meets_weights |= dimension.size > 1
                 continue
             axis = _Axis(_stride(dimension) * within.stride, within.extent)
-            if not axis.stride or axis in axes[storage] or len(axes[storage]) >= _MOST_AXES:
+            if not axis.stride or axis in axes[storage] or len(axes[storage]) >= _MAX_AXES:
                 continue
             axes[storage].add(axis)
             for source, link in self._links[storage]:

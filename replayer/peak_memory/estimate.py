@@ -16,7 +16,7 @@ _RECORD_AGAIN = "record with `tracerec run --ops 1:3`"
 _CUT_SHORT = ("a gap", "the end of the trace", "the op limit")
 
 
-class Question(NamedTuple):
+class Query(NamedTuple):
     rank: int | None = None
     batch_size: int | None = None
     capacity: int | None = None
@@ -28,18 +28,18 @@ class Question(NamedTuple):
 
 
 @dataclass(eq=False)
-class Assessment:
+class Estimate:
     """`peak` is at the batch size asked for. Any of `blind_spots` makes it a lower bound."""
 
-    question: Question
+    query: Query
     process: Process
     profile: Profile
     peak: Peak
     largest_batch: int | None
-    blind_spots: list[str]
+    caveats: list[str]
 
 
-def assess(run: Run, question: Question) -> Assessment:
+def estimate_peak(run: Run, question: Query) -> Estimate:
     """The run must have been replayed."""
     process = _choose_process(run, question.rank)
     profiles = (Profile(w, question.recorded_batch_size) for w in read_windows(process.stream))
@@ -49,7 +49,7 @@ def assess(run: Run, question: Question) -> Assessment:
         has_ops = bool(profile.window.operations)
         cause = "no input of a forward is in the op window" if has_ops else "it has no op window"
         raise TracerecError(f"cannot predict from this trace: {cause}; {_RECORD_AGAIN}")
-    return Assessment(
+    return Estimate(
         question,
         process,
         profile,

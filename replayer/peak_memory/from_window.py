@@ -6,7 +6,7 @@ from typing import Any, get_args
 from ...traces.format.reader import Stream
 from ...traces.records import definitions, events, ops
 from ..state.calls import CallStacks
-from ..state.definitions import Catalog
+from ..state.definitions import DefinitionTable
 from .lifetimes import Block, Category, Lifetimes, Operation, Shape, Stage
 
 _CALLS = frozenset(get_args(events.CallEvent))
@@ -22,7 +22,7 @@ _ROLES = {events.WEIGHT: Category.PARAMETERS, events.STATE: Category.OPTIMIZER_S
 
 def read_windows(stream: Stream) -> Iterator[Lifetimes]:
     """One at a time, so that a long run needs no more memory than its largest window."""
-    catalog, calls = Catalog(stream.definitions()), CallStacks()
+    catalog, calls = DefinitionTable(stream.definitions()), CallStacks()
     input_shapes: set[Shape] = set()
     window: _Window | None = None
     step, compiled = 0, False
@@ -55,7 +55,9 @@ def read_windows(stream: Stream) -> Iterator[Lifetimes]:
 
 
 class _Window:
-    def __init__(self, found: Lifetimes, catalog: Catalog, calls: CallStacks, step: int) -> None:
+    def __init__(
+        self, found: Lifetimes, catalog: DefinitionTable, calls: CallStacks, step: int
+    ) -> None:
         self._found = found
         self._catalog = catalog
         self._calls = calls
@@ -76,7 +78,7 @@ class _Window:
             ops.OpFailure: self._fail_op,
             ops.Free: self._free,
             ops.GradientTensors: self._name_gradients,
-            events.Held: self._take_held,
+            events.LiveStorage: self._take_held,
             events.Forward: self._begin_forward,
             events.Backward: self._begin_backward,
             events.Batch: self._begin_batch,
@@ -128,7 +130,7 @@ class _Window:
     def _block_of(self, tensor: ops.Tensor | None) -> Block | None:
         return self._blocks.get(tensor.storage) if tensor and tensor.storage is not None else None
 
-    def _take_held(self, held: events.Held) -> None:
+    def _take_held(self, held: events.LiveStorage) -> None:
         self._found.has_inventory = True
         if held.storage not in self._blocks:
             category = _ROLES.get(held.role, Category.OTHER)

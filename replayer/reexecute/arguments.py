@@ -15,11 +15,11 @@ from ...traces.records import ops
 META = torch.device("meta")
 
 # Far beyond any device's memory, and far from overflowing a count of bytes.
-_MOST_ELEMENTS = 1 << 48
-_MOST_DIMENSIONS = 64
+_MAX_ELEMENTS = 1 << 48
+_MAX_DIMENSIONS = 64
 
 # Each piece of a split is an object in real memory, even on meta.
-_MOST_PIECES = 100_000
+_MAX_PIECES = 100_000
 
 _CONSTANTS = {
     str(value).removeprefix("torch."): value
@@ -56,9 +56,9 @@ def layout_of(tensor: ops.Tensor) -> Layout:
             f"the window has a tensor of dtype {tensor.dtype[:40]!r}, which this torch lacks; "
             "install the version that `tracerec info` lists, or copy the trace again"
         )
-    is_possible = len(shape) <= _MOST_DIMENSIONS and all(n >= 0 for n in (*shape, *stride))
+    is_possible = len(shape) <= _MAX_DIMENSIONS and all(n >= 0 for n in (*shape, *stride))
     extent = sum(size * step for size, step in zip(shape, stride, strict=False))
-    if not is_possible or max(extent, math.prod(n or 1 for n in shape)) > _MOST_ELEMENTS:
+    if not is_possible or max(extent, math.prod(n or 1 for n in shape)) > _MAX_ELEMENTS:
         raise TracerecError(
             "the window has a tensor of an impossible size, so the trace is damaged or forged; "
             "record it again"
@@ -132,5 +132,5 @@ def check_pieces(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     if isinstance(size, list) and len(size) == 1:
         size = size[0]
     is_counted = isinstance(size, int) and -whole.dim() <= axis < whole.dim()
-    if is_counted and whole.shape[axis] > _MOST_PIECES * max(size, 1):
+    if is_counted and whole.shape[axis] > _MAX_PIECES * max(size, 1):
         raise Unusable

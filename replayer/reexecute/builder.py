@@ -15,12 +15,12 @@ from ..state.definitions import members
 from ..state.gradients import BackwardPass
 from ..state.op_window import Op
 from . import allowed_ops, arguments, outcome, runtime
-from .outcome import Tally
+from .outcome import OpCounts
 from .partial_graph import Stage, tensors_in
-from .select_window import Excerpt, failure_of
+from .select_window import SelectedWindow, failure_of
 
 # A rehearsal starts again for each operator whose backward turns out not to run on meta.
-_MOST_REHEARSALS = 12
+_MAX_REHEARSALS = 12
 
 
 @dataclass
@@ -28,7 +28,7 @@ class Built:
     """`failing` is the node that raised the recorded failure in rehearsal, at `node_op`'s node."""
 
     graph: fx.Graph
-    tally: Tally = field(default_factory=Tally)
+    counts: OpCounts = field(default_factory=OpCounts)
     failing: fx.Node | None = None
     node_op: Op | None = None
 
@@ -37,10 +37,10 @@ class _StartAgain(Exception):
     """Another op has been set aside."""
 
 
-def build(excerpt: Excerpt) -> Built:
+def build(excerpt: SelectedWindow) -> Built:
     set_aside: set[tuple[int, int | None]] = set()
     with isolated():
-        for _ in range(_MOST_REHEARSALS - 1):
+        for _ in range(_MAX_REHEARSALS - 1):
             with contextlib.suppress(_StartAgain), torch.enable_grad():
                 return _Rehearsal(excerpt, set_aside, is_last=False).run()
         return _Rehearsal(excerpt, set_aside, is_last=True).run()
@@ -58,12 +58,12 @@ class _Rehearsal:
     """`set_aside` holds operator ids that are not to run: at one stack, or (None) at any."""
 
     def __init__(
-        self, excerpt: Excerpt, set_aside: set[tuple[int, int | None]], is_last: bool
+        self, excerpt: SelectedWindow, set_aside: set[tuple[int, int | None]], is_last: bool
     ) -> None:
         self._excerpt, self._set_aside, self._is_last = excerpt, set_aside, is_last
         self._stage = Stage()
         self._built = Built(self._stage.graph)
-        self._tally = self._built.tally
+        self._tally = self._built.counts
         self._makers: list[tuple[int, Op]] = []  # with the first sequence number of their nodes
         self._reached: Op | None = None  # whose node the running backward has come to
 

@@ -10,8 +10,8 @@ from ..state.gradients import BackwardPass
 from ..state.op_window import Op
 from . import allowed_ops
 from .builder import Built, build, isolated
-from .outcome import Outcome, Verdict, beyond_meta, overwriter
-from .select_window import Excerpt, choose
+from .outcome import Outcome, Result, beyond_meta, overwriter
+from .select_window import SelectedWindow, select_window
 
 
 class WindowModule(fx.GraphModule):
@@ -26,27 +26,27 @@ def graph_module(
     trace: Trace, *, rank: int | None = None, step: int | None = None
 ) -> fx.GraphModule:
     """An op window as a module that takes no arguments, and raises where the failure reproduces."""
-    return _module(build(choose(trace, rank, step)))
+    return _module(build(select_window(trace, rank, step)))
 
 
-def re_execute(excerpt: Excerpt) -> tuple[fx.GraphModule, Outcome]:
+def re_execute(excerpt: SelectedWindow) -> tuple[fx.GraphModule, Outcome]:
     built = build(excerpt)
     module = _module(built)
     interpreter = _Interpreter(module)
-    outcome = Outcome(excerpt, Verdict.NOT_REPRODUCED, built.tally)
+    outcome = Outcome(excerpt, Result.NOT_REPRODUCED, built.counts)
     try:
         with isolated():
             interpreter.run()
     except Exception as error:
         outcome.error = error
     if outcome.error is not None and interpreter.node is built.failing:
-        outcome.verdict, outcome.node_op = Verdict.REPRODUCED, built.node_op
+        outcome.result, outcome.node_op = Result.REPRODUCED, built.node_op
         if isinstance(excerpt.failing, BackwardPass):
             outcome.writer = overwriter(excerpt.failing, built.node_op)
     elif reason := _why_undecided(outcome):
         outcome.reason = reason
     else:
-        outcome.verdict = Verdict.CLEAN
+        outcome.result = Result.CLEAN
     return module, outcome
 
 
@@ -68,7 +68,7 @@ def _module(built: Built) -> fx.GraphModule:
 
 
 def _why_undecided(outcome: Outcome) -> str | None:
-    excerpt, tally = outcome.excerpt, outcome.tally
+    excerpt, tally = outcome.selected, outcome.counts
     failure, failing = excerpt.failure, excerpt.failing
     if outcome.error is not None:
         return f"the replay raised {type(outcome.error).__name__} where the job did not"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from ..state.calls import Failure
 from ..state.gradients import BackwardPass
 from ..state.op_window import Op
-from .select_window import Excerpt, involves_peers
+from .select_window import SelectedWindow, involves_peers
 
 _OVERWRITTEN = "modified by an inplace operation"
 _FREED = "backward through the graph a second time"
@@ -32,14 +32,14 @@ _BEYOND_META = {
 _NO_META_KERNEL = re.compile(r"\bmeta\b|data-dependent|data-independent", re.IGNORECASE)
 
 
-class Verdict(enum.Enum):
+class Result(enum.Enum):
     CLEAN = "clean"
     REPRODUCED = "reproduced"
     NOT_REPRODUCED = "not_reproduced"
 
 
 @dataclass
-class Tally:
+class OpCounts:
     """`substituted` and `adjusted` count by operator.
 
     An op is substituted if it did not run, and took its recorded outputs. It is adjusted if it
@@ -62,9 +62,9 @@ class Outcome:
     what that node saved.
     """
 
-    excerpt: Excerpt
-    verdict: Verdict
-    tally: Tally
+    selected: SelectedWindow
+    result: Result
+    counts: OpCounts
     error: Exception | None = None
     reason: str = ""
     node_op: Op | None = None

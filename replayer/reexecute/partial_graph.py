@@ -69,7 +69,7 @@ class Stage:
         A window misses what changes that: `requires_grad_`, `detach_` and custom Functions.
         """
         tensor, layout = use.tensor, layout_of(use.tensor)
-        standing = use.standing if layout.is_differentiable else ops.NO_GRAD
+        standing = use.autograd_state if layout.is_differentiable else ops.NO_GRAD
         if tensor.id not in self._nodes:
             self.keep(tensor, self.call(runtime.tensor, *layout, standing == ops.LEAF))
         node = self._nodes[tensor.id]
@@ -94,7 +94,9 @@ class Stage:
             for read in pending.pop().inputs:
                 node = self._nodes.get(read.tensor.id)
                 value = self.values[node] if node is not None else None
-                is_leaf = read.standing == ops.LEAF and value is not None and value.requires_grad
+                is_leaf = (
+                    read.autograd_state == ops.LEAF and value is not None and value.requires_grad
+                )
                 if node is not None and (is_leaf or _has_history(self.values[node])):
                     yield node
                     continue

@@ -9,7 +9,7 @@ from ...traces.sources.trace import Trace
 from ...traces.summary import why_empty
 from ..engine.observer import Observer
 from ..engine.run import Process, Run
-from ..state.calls import Failure, Moment
+from ..state.calls import Failure, Location
 from ..state.gradients import BackwardPass
 from ..state.op_window import Op, Window
 from ..state.training_state import State
@@ -24,7 +24,7 @@ _FROM_A_BACKEND = re.compile(r"/gloo/|NCCL|Connection (closed|reset) by peer")
 
 
 @dataclass(eq=False)
-class Excerpt:
+class SelectedWindow:
     """What one process did in one window, in order. `operators` holds full names by id.
 
     `failure` ended the process while the window was open. `failing` is the action that raised it,
@@ -37,19 +37,19 @@ class Excerpt:
     operators: dict[int, str]
     failure: Failure | None = None
     failing: Action | None = None
-    losses: list[str] = field(default_factory=list)
+    missing_data: list[str] = field(default_factory=list)
     other_endings: list[Process] = field(default_factory=list)  # failures that it does not hold
 
     @property
     def steps(self) -> tuple[int, int]:
         """The first and the last."""
-        return moment_of(self.actions[0]).step, moment_of(self.actions[-1]).step
+        return location_of(self.actions[0]).step, location_of(self.actions[-1]).step
 
     def operator(self, op: Op) -> str:
         return self.operators.get(op.event.operator, "unknown")
 
 
-def moment_of(action: Action) -> Moment:
+def location_of(action: Action) -> Location:
     return action if isinstance(action, Op) else action.call
 
 
@@ -67,15 +67,15 @@ def how_to_record(step: int) -> str:
     return f"record again with `tracerec run --ops {step}:{step + 1}`"
 
 
-def choose(trace: Trace, rank: int | None = None, step: int | None = None) -> Excerpt:
+def select_window(trace: Trace, rank: int | None = None, step: int | None = None) -> SelectedWindow:
     """The window of `step`, or else the failing one, a full one or the first."""
     run, shelves = Run(trace), dict[State, _Shelf]()
-    found: list[Excerpt] = []
+    found: list[SelectedWindow] = []
     for process, state in run.replay(lambda s: shelves.setdefault(s, _Shelf(s, step))):
         shelf = shelves.pop(state)
         if rank in (None, process.rank):
             found = sorted([*found, *shelf.excerpts(process)], key=_preference)[:1]
-    run.refuse_strangers()
+    run.refuse_other_runs()
     if not run.processes:
         raise TracerecError(why_empty(run.recordings[0].end))
     if rank is not None and rank not in run.ranks:
@@ -90,7 +90,7 @@ def choose(trace: Trace, rank: int | None = None, step: int | None = None) -> Ex
     if not found:
         raise TracerecError(_why_none(asked, step))
     excerpt = found[0]
-    excerpt.losses = run.losses()
+    excerpt.missing_data = run.missing_data()
     if excerpt.failure is None:
         excerpt.other_endings = [process for process in asked if process.ending.failed]
     return excerpt
@@ -108,7 +108,7 @@ class _Shelf(Observer):
 
     def on_window(self, window: Window) -> None:
         actions = _actions(window)
-        if not any(self._step in (None, moment_of(action).step) for action in actions):
+        if not any(self._step in (None, location_of(action).step) for action in actions):
             return
         if self._best is None or (window.full and not self._best.full):
             self._best = window
@@ -116,15 +116,15 @@ class _Shelf(Observer):
             self._raising = window
         self._last, self._last_closed = window, self._state.order
 
-    def excerpts(self, process: Process) -> list[Excerpt]:
-        names = {o.id: o.name for o in self._state.catalog.all(definitions.Operator)}
+    def excerpts(self, process: Process) -> list[SelectedWindow]:
+        names = {o.id: o.name for o in self._state.definitions.all(definitions.Operator)}
         windows = dict.fromkeys((self._best, self._raising, self._last))
         return [self._excerpt(process, window, names) for window in windows if window is not None]
 
-    def _excerpt(self, process: Process, window: Window, names: dict[int, str]) -> Excerpt:
+    def _excerpt(self, process: Process, window: Window, names: dict[int, str]) -> SelectedWindow:
         last = self._step
-        actions = [a for a in _actions(window) if last is None or moment_of(a).step <= last]
-        excerpt = Excerpt(process, window, actions, names)
+        actions = [a for a in _actions(window) if last is None or location_of(a).step <= last]
+        excerpt = SelectedWindow(process, window, actions, names)
         if (fatal := _fatal(process)) is None:
             return excerpt
         # Backwards, so that an op comes before the backward pass that it ran in.
@@ -142,7 +142,7 @@ class _Shelf(Observer):
 
 def _actions(window: Window) -> list[Action]:
     ops: list[Action] = [op for op in window.ops if op.namespace not in _BOOKKEEPING]
-    return sorted([*ops, *window.passes], key=lambda action: moment_of(action).order)
+    return sorted([*ops, *window.passes], key=lambda action: location_of(action).order)
 
 
 def _fatal(process: Process) -> Failure | None:
@@ -150,7 +150,7 @@ def _fatal(process: Process) -> Failure | None:
     return None if failure is None or failure.name == "KeyboardInterrupt" else failure
 
 
-def _preference(excerpt: Excerpt) -> tuple[int, ...]:
+def _preference(excerpt: SelectedWindow) -> tuple[int, ...]:
     """A collective fails when a peer does, so any other failure is nearer the cause."""
     return (
         excerpt.failure is None,
@@ -159,7 +159,7 @@ def _preference(excerpt: Excerpt) -> tuple[int, ...]:
         not excerpt.window.full,
         excerpt.process.rank is None,
         excerpt.process.rank or 0,
-        moment_of(excerpt.actions[0]).order,
+        location_of(excerpt.actions[0]).order,
     )
 
 

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from ...traces.records import events
 from ..engine.observer import Observer
-from ..state.calls import Call, Moment
-from ..state.collectives import Group
+from ..state.calls import Call, Location
+from ..state.collectives import GroupHistory
 from ..state.definitions import Mask, mask_of, members
 from ..state.gradients import BackwardPass, Contribution
 from ..state.memory import HOST
@@ -26,7 +26,7 @@ from .types import (
 )
 
 # With experts, every backward may write another set of parameters.
-_MOST_SETS = 256
+_MAX_SETS = 256
 
 # A job may build a loader for every epoch.
 _LATEST_LOADERS = 16
@@ -36,16 +36,16 @@ class _Occurrences:
     """How often something happened to each parameter. Counted by set, since sets repeat."""
 
     def __init__(self) -> None:
-        self._by_set: dict[Mask, tuple[int, Moment]] = {}  # oldest first
-        self._by_parameter: dict[int, tuple[int, Moment]] = {}
+        self._by_set: dict[Mask, tuple[int, Location]] = {}  # oldest first
+        self._by_parameter: dict[int, tuple[int, Location]] = {}
 
-    def add(self, parameters: Mask, moment: Moment) -> None:
+    def add(self, parameters: Mask, moment: Location) -> None:
         count, _ = self._by_set.pop(parameters, (0, moment))
         self._by_set[parameters] = (count + 1, moment)
-        if len(self._by_set) > _MOST_SETS:
+        if len(self._by_set) > _MAX_SETS:
             self._spread()
 
-    def of(self, parameter: int) -> tuple[int, Moment | None]:
+    def of(self, parameter: int) -> tuple[int, Location | None]:
         """With the last time."""
         self._spread()
         return self._by_parameter.get(parameter, (0, None))
@@ -155,18 +155,18 @@ class Snapshots(Observer):
     def _groups(self) -> Iterator[GroupState]:
         state, collectives = self._state, self._state.collectives
         open_calls = [c for c in state.calls.still_open() if isinstance(c.event, events.Collective)]
-        keys = {call: collectives.key(call.event.group, state.catalog) for call in open_calls}
+        keys = {call: collectives.key(call.event.group, state.definitions) for call in open_calls}
         for key in dict.fromkeys([*collectives.groups, *filter(None, keys.values())]):
             if key.generation != collectives.generation:
                 continue
-            group = collectives.groups.get(key) or Group()
+            group = collectives.groups.get(key) or GroupHistory()
             pending = [call for call in open_calls if keys[call] == key]
             progress = collectives.progress.get(key.name) if state.ending.stall else None
             if progress is not None and (behind := progress.enqueued - progress.completed) > 0:
                 pending = list(dict.fromkeys([*list(group.recent)[-behind:], *pending]))
             last = _collective(group.recent[-1]) if group.recent else None
             yield GroupState(
-                key.name, key.ranks, group.tally.count, last, tuple(map(_collective, pending))
+                key.name, key.ranks, group.history.count, last, tuple(map(_collective, pending))
             )
 
     def _memory(self) -> Iterator[MemoryState]:
@@ -178,7 +178,7 @@ class Snapshots(Observer):
             yield MemoryState(f"cuda:{number}", device.allocated, device.peak, self._memory_step)
 
 
-def _place(moment: Moment | None) -> Place | None:
+def _place(moment: Location | None) -> Place | None:
     return Place(moment.step, moment.stack) if moment is not None else None
 
 
@@ -194,7 +194,11 @@ def _source(contribution: Contribution) -> GradientSource:
 
 def _rate(optimizer: Optimizer, parameter: int) -> float | None:
     group = optimizer.group_of(parameter)
-    return optimizer.rates[group] if group is not None and group < len(optimizer.rates) else None
+    return (
+        optimizer.learning_rates[group]
+        if group is not None and group < len(optimizer.learning_rates)
+        else None
+    )
 
 
 def _optimizer(optimizer: Optimizer) -> OptimizerState:
@@ -203,7 +207,7 @@ def _optimizer(optimizer: Optimizer) -> OptimizerState:
         optimizer.name,
         built_at=_place(optimizer.built),
         parameters=optimizer.parameters.bit_count(),
-        learning_rates=optimizer.rates,
+        learning_rates=optimizer.learning_rates,
         updates=optimizer.updates,
         scheduler=schedule.name if schedule else None,
         scheduler_steps=schedule.steps if schedule else 0,

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from ...traces.errors import TracerecError
 from ..engine.observer import Broadcast, Observer
-from ..engine.ranks import Trainer
+from ..engine.ranks import RankProcess
 from ..state.training_state import State
 from .builder import Snapshots
 from .types import Snapshot
@@ -14,7 +14,7 @@ _Observer = TypeVar("_Observer", bound=Observer)
 
 
 def seek(
-    trainers: list[Trainer], step: int | None, watch: Callable[[State], _Observer]
+    trainers: list[RankProcess], step: int | None, watch: Callable[[State], _Observer]
 ) -> tuple[Snapshot, _Observer]:
     """In the last of a rank's processes that reached the step. With no step, at its end."""
     furthest = 0

@@ -12,7 +12,7 @@ _Event = TypeVar("_Event", covariant=True)
 
 
 @dataclass(eq=False, slots=True)
-class Moment:
+class Location:
     """A point in one process's run. `order` counts its events."""
 
     stack: Stack
@@ -21,7 +21,7 @@ class Moment:
 
 
 @dataclass(eq=False, slots=True)
-class Failure(Moment):
+class Failure(Location):
     """An exception. `raised_in` is the innermost call that it ended."""
 
     type_name: str
@@ -43,7 +43,7 @@ class Failure(Moment):
 
 
 @dataclass(eq=False, slots=True)
-class Call(Moment, Generic[_Event]):
+class Call(Location, Generic[_Event]):
     event: _Event
     parent: "Call[Any] | None"
     failure: Failure | None = None

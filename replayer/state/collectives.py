@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from ...traces.records import definitions, events
 from .calls import Call
-from .definitions import Catalog
-from .rolling_hash import Tally
+from .definitions import DefinitionTable
+from .rolling_hash import RollingHash
 
 POINT_TO_POINT = ("send", "recv", "recv_any_source")
 
@@ -17,7 +17,7 @@ _RAGGED = ("allgather", "alltoall", "alltoall_base", "gather", "scatter", "reduc
 
 _JOIN = "torch.distributed.algorithms.join"
 _RECENT = 8
-_MOST_LINES = 4096
+_MAX_LINES = 4096
 
 
 class GroupKey(NamedTuple):
@@ -38,12 +38,12 @@ class Signature(NamedTuple):
 
 
 @dataclass(eq=False)
-class Group:
-    tally: Tally = field(default_factory=Tally)
+class GroupHistory:
+    history: RollingHash = field(default_factory=RollingHash)
     recent: deque[Call[events.Collective]] = field(default_factory=lambda: deque(maxlen=_RECENT))
 
     def call_at(self, position: int) -> Call[events.Collective] | None:
-        index = position - self.tally.count
+        index = position - self.history.count
         return self.recent[index] if -len(self.recent) <= index < 0 else None
 
 
@@ -51,26 +51,26 @@ class Collectives:
     """`lines` are the user's that have issued one, and `progress` is from the last stall."""
 
     def __init__(self) -> None:
-        self.groups: dict[GroupKey, Group] = {}
+        self.groups: dict[GroupKey, GroupHistory] = {}
         self.lines: set[tuple[str, int]] = set()
         self.generation = 0
         self.uses_join = False
         self.progress: dict[str, events.GroupProgress] = {}
 
-    def key(self, group: int, catalog: Catalog) -> GroupKey | None:
+    def key(self, group: int, catalog: DefinitionTable) -> GroupKey | None:
         found = catalog.get(definitions.ProcessGroup, group)
         return GroupKey(self.generation, found.name, found.ranks) if found else None
 
-    def take(self, call: Call[events.Collective], catalog: Catalog) -> None:
+    def on_collective(self, call: Call[events.Collective], catalog: DefinitionTable) -> None:
         key = self.key(call.event.group, catalog)
         if key is None or call.event.operation in POINT_TO_POINT:
             return
-        group = self.groups.get(key) or self.groups.setdefault(key, Group())
+        group = self.groups.get(key) or self.groups.setdefault(key, GroupHistory())
         if all(earlier.event.stack != call.event.stack for earlier in group.recent):
             self.uses_join |= any(site.module == _JOIN for site in call.stack)
-            if len(self.lines) < _MOST_LINES:
+            if len(self.lines) < _MAX_LINES:
                 self.lines.update((s.file, s.line) for s in call.stack if not s.installed)
-        group.tally.add(signature(call.event))
+        group.history.add(signature(call.event))
         group.recent.append(call)
 
 

@@ -4,17 +4,17 @@ import math
 from dataclasses import dataclass, field
 
 from ...traces.records import definitions, events
-from .calls import Call, Moment
-from .definitions import Catalog
+from .calls import Call, Location
+from .definitions import DefinitionTable
 
 _FIRST_PASSES = 4
 _FIRST_BATCHES = 16
 _DEEPEST_SAMPLER = 8
-_MOST_SAVES = 64
+_MAX_SAVES = 64
 
 
 @dataclass(eq=False)
-class Pass:
+class LoaderEpoch:
     """One iteration over a loader. `orders` holds a digest of its indices by number of batches.
 
     `optimizer` made the last update during it, and `first_trained` is the position of the first
@@ -30,7 +30,7 @@ class Pass:
     first_trained: int | None = None
     optimizer: int = 0
 
-    def repeats(self, other: "Pass", fewest_batches: int = 1) -> bool:
+    def repeats(self, other: "LoaderEpoch", fewest_batches: int = 1) -> bool:
         """Whether they drew the same indices in the same order, as far as both are known."""
         shared = max(self.orders.keys() & other.orders.keys(), default=0)
         return shared >= fewest_batches and self.orders[shared] == other.orders[shared]
@@ -45,14 +45,14 @@ class Loader:
 
     id: int
     definition: definitions.Loader | None
-    built: Moment
-    samplers: list[tuple[definitions.Sampler, Moment]]
+    built: Location
+    samplers: list[tuple[definitions.Sampler, Location]]
     passes: int = 0
     position: int = 0  # batches taken in the current pass
     batches: int = 0
     trains: bool = False
-    current: Pass | None = None
-    first_passes: list[Pass] = field(default_factory=list)
+    current: LoaderEpoch | None = None
+    first_passes: list[LoaderEpoch] = field(default_factory=list)
     samples: list[events.Values] = field(default_factory=list)
     shapes: tuple[tuple[int, ...], ...] = ()  # of its first batch
     is_used_whole: bool | None = None  # whether a forward was given a tensor of such a shape
@@ -63,7 +63,7 @@ class Loader:
         return next((value for value in found if value is not None), None)
 
     @property
-    def chooser(self) -> Moment:
+    def sampler_location(self) -> Location:
         """Where the user built the sampler that picks the samples, or else the loader."""
         return next((at for _, at in reversed(self.samplers) if at.stack), self.built)
 
@@ -72,8 +72,8 @@ class Loader:
 class Save:
     """A checkpoint was written, `taken` batches into a pass over a loader that trains."""
 
-    at: Moment
-    during: Pass
+    at: Location
+    during: LoaderEpoch
     taken: int
     time: int
 
@@ -82,21 +82,21 @@ class Save:
 class Resumption:
     """A checkpoint was read, its weights were loaded, and training went on in pass `then`."""
 
-    at: Moment
+    at: Location
     file: int
     time: int
     has_weights: bool = False
-    then: tuple[Loader, Pass] | None = None
+    then: tuple[Loader, LoaderEpoch] | None = None
 
 
 @dataclass(eq=False)
-class Drain:
+class Exhaustion:
     """Items being drawn from a sampler or a loader, with no training in between.
 
     The sizes are the process's resident bytes: at the start, after the first item, and lately.
     """
 
-    began: Moment
+    began: Location
     sampler: int = 0
     loader: int = 0
     items: int = 0
@@ -113,14 +113,14 @@ class Drain:
             self.size_at_first = resident
 
 
-class Data:
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog: Catalog | None = catalog
+class DataLoaders:
+    def __init__(self, catalog: DefinitionTable) -> None:
+        self._catalog: DefinitionTable | None = catalog
         self.loaders: dict[int, Loader] = {}
         self.last_loader: Loader | None = None  # the one whose batch is being worked on
         self.training: Loader | None = None  # the last that a backward followed
         self.sampler_passes = 0
-        self.drains: dict[tuple[str, int], Drain] = {}
+        self.exhaustions: dict[tuple[str, int], Exhaustion] = {}
         self.saves: list[tuple[int, Save]] = []  # with each one's file
         self.resumptions: list[Resumption] = []
         # In a loader's worker.
@@ -138,10 +138,10 @@ class Data:
     def begin_pass(self, call: Call[events.LoaderPass]) -> None:
         loader = self.loader(call.event.loader)
         loader.passes += 1
-        loader.position, loader.current = 0, Pass(call, loader.passes)
+        loader.position, loader.current = 0, LoaderEpoch(call, loader.passes)
         if len(loader.first_passes) < _FIRST_PASSES:
             loader.first_passes.append(loader.current)
-        self.drains["loader", loader.id] = Drain(call, loader=loader.id)
+        self.exhaustions["loader", loader.id] = Exhaustion(call, loader=loader.id)
 
     def take_batch(self, call: Call[events.Batch]) -> None:
         self.last_loader = loader = self.loader(call.event.loader)
@@ -150,14 +150,14 @@ class Data:
         if loader.current is not None:
             loader.current.taken = loader.position
 
-    def end_pass(self, call: Call[events.Batch]) -> Drain | None:
+    def end_pass(self, call: Call[events.Batch]) -> Exhaustion | None:
         loader = self.loader(call.event.loader)
         loader.position -= 1
         loader.batches -= 1
         if loader.current is not None:
             loader.current.taken, loader.current.ended = loader.position, True
         self.last_loader = None
-        if (drain := self.drains.pop(("loader", loader.id), None)) is not None:
+        if (drain := self.exhaustions.pop(("loader", loader.id), None)) is not None:
             drain.items, drain.done = loader.position, True
         return drain
 
@@ -188,12 +188,12 @@ class Data:
             sizes = set(map(math.prod, loader.shapes))
             loader.is_used_whole = any(math.prod(shape) in sizes for shape in event.shapes[:1])
 
-    def take_checkpoint(self, event: events.Checkpoint, at: Moment, time: int) -> None:
+    def take_checkpoint(self, event: events.Checkpoint, at: Location, time: int) -> None:
         if not event.saved:
-            self.resumptions = [*self.resumptions[-_MOST_SAVES:], Resumption(at, event.file, time)]
+            self.resumptions = [*self.resumptions[-_MAX_SAVES:], Resumption(at, event.file, time)]
         elif self.training is not None and (during := self.training.current) is not None:
             save = Save(at, during, 0 if during.ended else during.taken, time)
-            self.saves = [*self.saves[-_MOST_SAVES:], (event.file, save)]
+            self.saves = [*self.saves[-_MAX_SAVES:], (event.file, save)]
 
     def note_weights_loaded(self) -> None:
         for resumption in self.resumptions[-1:]:
@@ -217,33 +217,33 @@ class Data:
         catalog = self._catalog
         assert catalog is not None
         found = catalog.get(definitions.Loader, id)
-        samplers: list[tuple[definitions.Sampler, Moment]] = []
+        samplers: list[tuple[definitions.Sampler, Location]] = []
         sampler = catalog.get(definitions.Sampler, found.sampler) if found else None
         while sampler is not None and len(samplers) < _DEEPEST_SAMPLER:
-            samplers.append((sampler, Moment(catalog.stack(sampler.stack), 0, 0)))
+            samplers.append((sampler, Location(catalog.stack(sampler.stack), 0, 0)))
             sampler = catalog.get(definitions.Sampler, sampler.inner)
         return Loader(
-            id, found, Moment(catalog.stack(found.stack) if found else (), 0, 0), samplers
+            id, found, Location(catalog.stack(found.stack) if found else (), 0, 0), samplers
         )
 
-    def begin_sampling(self, event: events.SamplerPass, moment: Moment) -> None:
+    def begin_sampling(self, event: events.SamplerPass, moment: Location) -> None:
         self.sampler_passes += 1
-        self.drains["sampler", event.id] = Drain(moment, sampler=event.sampler)
+        self.exhaustions["sampler", event.id] = Exhaustion(moment, sampler=event.sampler)
 
-    def take_progress(self, progress: events.SamplerProgress) -> Drain | None:
+    def take_progress(self, progress: events.SamplerProgress) -> Exhaustion | None:
         """Returns the drain if this ends it."""
-        drain = self.drains.get(("sampler", progress.id))
+        drain = self.exhaustions.get(("sampler", progress.id))
         if drain is None:
             return None
         drain.measure(progress.items, progress.resident)
         drain.done = progress.done
-        return self.drains.pop(("sampler", progress.id)) if progress.done else None
+        return self.exhaustions.pop(("sampler", progress.id)) if progress.done else None
 
     def take_memory(self, resident: int) -> None:
-        for drain in self.drains.values():
+        for drain in self.exhaustions.values():
             if drain.loader:
                 drain.measure(self.loader(drain.loader).position, resident)
 
     def note_training(self) -> None:
         """What is being drawn is being used."""
-        self.drains.clear()
+        self.exhaustions.clear()

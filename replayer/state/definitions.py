@@ -15,7 +15,7 @@ Stack = tuple[Site, ...]
 Mask = int
 
 # Far above any real model. It bounds what a forged id or range can make us allocate.
-MOST_PARAMETERS = 1 << 22
+MAX_PARAMETERS = 1 << 22
 
 _Definition = TypeVar("_Definition")
 
@@ -23,12 +23,12 @@ _Definition = TypeVar("_Definition")
 def mask_of(parameters: Iterable[int | None]) -> Mask:
     mask = 0
     for parameter in parameters:
-        if parameter is not None and 0 <= parameter < MOST_PARAMETERS:
+        if parameter is not None and 0 <= parameter < MAX_PARAMETERS:
             mask |= 1 << parameter
     return mask
 
 
-def either(masks: Iterable[Mask]) -> Mask:
+def union(masks: Iterable[Mask]) -> Mask:
     union = 0
     for mask in masks:
         union |= mask
@@ -39,7 +39,7 @@ def members(mask: Mask) -> Iterator[int]:
     return (parameter for parameter, bit in enumerate(reversed(f"{mask:b}")) if bit == "1")
 
 
-class Catalog:
+class DefinitionTable:
     """An id whose definition was lost gives None, an empty stack or an empty set."""
 
     def __init__(self, records: Iterable[Record]) -> None:
@@ -71,7 +71,7 @@ class Catalog:
             found = self.get(definitions.ParameterSet, id)
             mask = 0
             for start, stop in found.ranges if found else ():
-                if 0 <= start < stop <= MOST_PARAMETERS:
+                if 0 <= start < stop <= MAX_PARAMETERS:
                     mask |= (1 << stop) - (1 << start)
             self._masks[id] = mask
         return self._masks[id]

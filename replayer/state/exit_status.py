@@ -5,7 +5,7 @@ from typing import Any
 
 from ...traces.records import events
 from ...traces.signals import NUMBERS, signal_name
-from .calls import Call, Failure, Moment
+from .calls import Call, Failure, Location
 
 SIGKILL = NUMBERS["SIGKILL"]
 INTERRUPTS = tuple(
@@ -21,14 +21,14 @@ class Ending:
     """
 
     uncaught: Failure | None = None
-    exit_call: Moment | None = None
+    exit_call: Location | None = None
     exit_status: int | None = None
     script_ended: bool = False
-    last_seen: Moment | None = None
+    last_seen: Location | None = None
     open_calls: list[Call[Any]] = field(default_factory=list)
-    other_threads: list[tuple[str, Moment]] = field(default_factory=list)
-    stall: Moment | None = None  # where it stood in a stall, if it made no call after that
-    fell_silent: bool = False  # after its last call, the supervisor found nothing moving
+    other_threads: list[tuple[str, Location]] = field(default_factory=list)
+    stall: Location | None = None  # where it stood in a stall, if it made no call after that
+    stalled: bool = False  # after its last call, the supervisor found nothing moving
     # From the supervisor.
     memory_limit: events.MemoryLimit | None = None
     kernel_killed: bool = False  # something in its cgroup, for memory, as it ended
@@ -50,10 +50,10 @@ class Ending:
     @property
     def vanished(self) -> bool:
         """It stopped short, and nobody says why."""
-        return self.ended_at is not None and self.status is None and not self.said_why
+        return self.ended_at is not None and self.status is None and not self.has_known_cause
 
     @property
-    def said_why(self) -> bool:
+    def has_known_cause(self) -> bool:
         return self.script_ended or self.uncaught is not None or self.exit_call is not None
 
     @property

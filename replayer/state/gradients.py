@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 from ...traces.records import events
 from .calls import Call
-from .definitions import Mask, either, mask_of
+from .definitions import Mask, mask_of, union
 
 if TYPE_CHECKING:
     from .op_window import Use, Window
 
 # With experts, every backward may write another set. Past this, the oldest are merged.
-_MOST_CONTRIBUTIONS = 256
+_MAX_CONTRIBUTIONS = 256
 
 # People who want only the norm pass infinity, or some number like this.
 _NO_LIMIT = 1e6
@@ -36,7 +36,7 @@ class BackwardPass:
     carried: events.CarriedNode | None = None
     written: Mask = 0
     reduced: bool = False  # a collective ran inside it, or after it and before the next
-    served: dict[int, Call[Any]] = field(default_factory=dict)
+    stepped_by: dict[int, Call[Any]] = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -104,7 +104,7 @@ class Gradients:
                 self.live.remove(earlier)
                 new.count += earlier.count
         self.live.append(new)
-        if len(self.live) > _MOST_CONTRIBUTIONS:
+        if len(self.live) > _MAX_CONTRIBUTIONS:
             oldest = self.live.pop(0)
             self.live[0].parameters |= oldest.parameters
             self.live[0].edited = True
@@ -139,7 +139,7 @@ class Gradients:
             contribution.survived, contribution.identical = None, False
             contribution.added_to = contribution.edited = False
             if contribution.source is not None:
-                contribution.source.served.setdefault(optimizer, step)
+                contribution.source.stepped_by.setdefault(optimizer, step)
         return found
 
     def begin_backward(self) -> None:
@@ -197,8 +197,8 @@ class Gradients:
         return inside
 
 
-def union(contributions: list[Contribution]) -> Mask:
-    return either(contribution.parameters for contribution in contributions)
+def parameters_of(contributions: list[Contribution]) -> Mask:
+    return union(contribution.parameters for contribution in contributions)
 
 
 def _continues(earlier: Contribution, new: Contribution) -> bool:

@@ -6,14 +6,14 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ...traces.records import events
-from .calls import Moment
+from .calls import Location
 
 HOST, CUDA = "cpu", "cuda"
 
-_MOST_POINTS = 512
+_MAX_POINTS = 512
 
 # A climb needs this many samples, and each quarter of them must lie above the one before.
-_FEWEST_POINTS = 8
+_MIN_POINTS = 8
 _QUARTERS = 4
 
 # It has levelled off if its last stretch rose at less than this share of its overall rate.
@@ -27,13 +27,13 @@ _LEAST_GROWTH = 24 << 20
 _SURVEY_TRIPS = 12
 
 
-class Climb(NamedTuple):
+class MemoryGrowth(NamedTuple):
     """Memory rose by `rate` bytes a trip from trip `start`, to `size` at trip `end`."""
 
     start: int
     end: int
     rate: float
-    growth: int
+    total: int
     size: int
 
 
@@ -45,16 +45,16 @@ class Series:
 
     def add(self, trip: int, size: int) -> None:
         self.points[trip] = min(size, self.points.get(trip, size))
-        if len(self.points) > _MOST_POINTS:
+        if len(self.points) > _MAX_POINTS:
             # The first in each stretch, so that they stay evenly spread.
-            width = 2 * trip // _MOST_POINTS + 1
+            width = 2 * trip // _MAX_POINTS + 1
             kept = {t // width: (t, s) for t, s in reversed(self.points.items())}
             self.points = dict(sorted(kept.values()))
 
-    def climb(self, since: int) -> Climb | None:
+    def growth(self, since: int) -> MemoryGrowth | None:
         """From that trip to the end, unless it levels off."""
         points = [(trip, size) for trip, size in self.points.items() if trip >= since]
-        if len(points) < _FEWEST_POINTS:
+        if len(points) < _MIN_POINTS:
             return None
         edges = [len(points) * n // _QUARTERS for n in range(_QUARTERS + 1)]
         middles = [_middle(points[a:b]) for a, b in pairwise(edges)]
@@ -67,7 +67,7 @@ class Series:
             return None
         (start, _), (end, size) = points[0], points[-1]
         growth = int(rate * (end - start))
-        return Climb(start, end, rate, growth, size) if growth >= _LEAST_GROWTH else None
+        return MemoryGrowth(start, end, rate, growth, size) if growth >= _LEAST_GROWTH else None
 
 
 def _middle(points: list[tuple[int, int]]) -> tuple[float, float]:
@@ -78,9 +78,9 @@ def _slope(a: tuple[float, float], b: tuple[float, float]) -> float:
     return (b[1] - a[1]) / (b[0] - a[0]) if b[0] > a[0] else 0.0
 
 
-class Site(NamedTuple):
-    at: Moment
-    survivors: events.Survivors
+class LeakSite(NamedTuple):
+    at: Location
+    leak: events.LeakedAllocations
 
 
 @dataclass(eq=False)
@@ -93,7 +93,7 @@ class Memory:
     devices: dict[int, events.DeviceMemory] = field(default_factory=dict)
     uses: dict[str, events.MemoryUse] = field(default_factory=dict)
     largest: list[events.LargeTensor] = field(default_factory=list)
-    surveys: dict[int, list[Site]] = field(default_factory=dict)
+    leak_searches: dict[int, list[LeakSite]] = field(default_factory=dict)
 
     def take_host(self, event: events.HostMemory, trip: int) -> None:
         self.resident, self.peaks[HOST] = event
@@ -101,7 +101,7 @@ class Memory:
 
     def take_device(self, event: events.DeviceMemory, trip: int) -> None:
         self.devices[event.device] = event
-        if event is self.fullest:
+        if event is self.fullest_device:
             self.peaks[CUDA] = event.peak
             self.series.setdefault(CUDA, Series()).add(trip, event.allocated)
 
@@ -109,24 +109,24 @@ class Memory:
         self.uses[event.device] = event
         self.largest = []
 
-    def take_release(self, event: events.Released) -> None:
-        for sites in self.surveys.values():
+    def take_release(self, event: events.LeakReleased) -> None:
+        for sites in self.leak_searches.values():
             sites[:] = [
-                Site(at, found._replace(bounded=found.bounded or found.stack == event.stack))
+                LeakSite(at, found._replace(bounded=found.bounded or found.stack == event.stack))
                 for at, found in sites
             ]
 
     @property
-    def fullest(self) -> events.DeviceMemory | None:
+    def fullest_device(self) -> events.DeviceMemory | None:
         return max(self.devices.values(), key=lambda device: device.allocated, default=None)
 
-    def climb(self, device: str) -> tuple[Climb, list[Site]] | None:
+    def growth(self, device: str) -> tuple[MemoryGrowth, list[LeakSite]] | None:
         """With the sites that a survey found during it, largest first."""
         series = self.series.get(device, Series())
-        for trip in self.surveys:
-            if climb := series.climb(max(2, trip - _SURVEY_TRIPS)):
-                later = [s for t, s in self.surveys.items() if t >= trip]
-                on_device = [[s for s in found if s.survivors.device == device] for found in later]
+        for trip in self.leak_searches:
+            if climb := series.growth(max(2, trip - _SURVEY_TRIPS)):
+                later = [s for t, s in self.leak_searches.items() if t >= trip]
+                on_device = [[s for s in found if s.leak.device == device] for found in later]
                 return climb, next(filter(None, reversed(on_device)), [])
-        climb = series.climb(2)
+        climb = series.growth(2)
         return (climb, []) if climb else None

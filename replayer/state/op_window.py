@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...traces.records import events, ops
-from .calls import Call, Failure, Moment
+from .calls import Call, Failure, Location
 from .definitions import Mask, mask_of
 from .gradients import BackwardPass, Clipping
 
@@ -26,13 +26,13 @@ class Use(NamedTuple):
     """
 
     tensor: ops.Tensor
-    standing: int
+    autograd_state: int
     sources: tuple["Op", ...]
     attached: bool
 
 
 @dataclass(eq=False, slots=True)
-class Op(Moment):
+class Op(Location):
     """`name` is bare, as in `add_`. `ancestry` holds the parameters that its result depends on.
 
     Dataflow ends at an op that `updates_weights`: a weight is a new start in every step. That and
@@ -111,7 +111,7 @@ class Window:
         return self._writers.get(_memory(tensor), [])
 
     def begin_op(
-        self, event: ops.Op, name: str, moment: Moment, call: Call[Any] | None, thread: int
+        self, event: ops.Op, name: str, moment: Location, call: Call[Any] | None, thread: int
     ) -> None:
         inputs = [self.use(*pair) for pair in event.inputs]
         namespace, _, rest = name.partition(".")
@@ -196,7 +196,7 @@ class Window:
         for op in self.ops:
             if op.order > backward.call.order and op.call is backward.call.parent:
                 for use in op.inputs:
-                    is_new = use.tensor.id > newest and not use.sources and not use.standing
+                    is_new = use.tensor.id > newest and not use.sources and not use.autograd_state
                     if is_new and _memory(use.tensor) not in self._gradients:
                         yield op, use.tensor
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ...traces.records import definitions, events
-from .calls import Call, Moment
-from .definitions import Catalog, Mask, either
-from .gradients import BackwardPass, Clipping, Contribution, union
+from .calls import Call, Location
+from .definitions import DefinitionTable, Mask, union
+from .gradients import BackwardPass, Clipping, Contribution, parameters_of
 
 if TYPE_CHECKING:
     from .schedulers import Schedule
@@ -22,14 +22,14 @@ class Optimizer:
     id: int
     name: str
     settings: dict[str, Any]
-    is_torchs: bool = False  # of a class in torch.optim, and so known to do no more than it says
-    built: Moment | None = None
+    is_builtin: bool = False  # of a class in torch.optim, and so known to do no more than it says
+    built: Location | None = None
     groups: list[Mask] = field(default_factory=list)
     parameters: Mask = 0
     wraps: tuple[int, ...] = ()
     alive: bool = True
-    rates: tuple[float | None, ...] = ()
-    rate_changes: int = 0
+    learning_rates: tuple[float | None, ...] = ()
+    lr_changes: int = 0
     schedule: "Schedule | None" = None  # the last that stepped
     state_entries: int = 0
     state_at_start: int = 0  # entries, as its first step began
@@ -38,8 +38,8 @@ class Optimizer:
     last_step: Call[Any] | None = None
     last_updated: Mask = 0  # the parameters that its last step wrote
     per_sample: frozenset[str] = frozenset()
-    spent: frozenset[str] = frozenset()
-    is_private: bool = False  # it has had per-sample state
+    used_per_sample: frozenset[str] = frozenset()
+    is_dp_optimizer: bool = False  # it has had per-sample state
 
     def group_of(self, parameter: int) -> int | None:
         return next((n for n, group in enumerate(self.groups) if group >> parameter & 1), None)
@@ -67,7 +67,7 @@ class Update:
         # Those that this optimizer has not stepped on before, and their passes, oldest first.
         self.fresh = [c for c in self.contributions if self.optimizer.id not in c.used]
         self.sources = list({c.source: None for c in self.fresh if c.source is not None})
-        self.parameters = union(self.contributions)
+        self.parameters = parameters_of(self.contributions)
 
     def unreduced(self, replicated: Mask) -> BackwardPass | None:
         """The last pass into these gradients, if nothing reduced them over the ranks."""
@@ -89,7 +89,7 @@ class PerSampleReuse:
 class Optimizers:
     """`held` are the parameters of those that are alive."""
 
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: DefinitionTable) -> None:
         self._catalog = catalog
         self._by_id: dict[int, Optimizer] = {}
         self._living: dict[int, Optimizer] = {}
@@ -121,22 +121,22 @@ class Optimizers:
     def holding(self, parameters: Mask) -> list[Optimizer]:
         return [o for o in self._living.values() if o.parameters & parameters and not o.wraps]
 
-    def take_holds(self, holds: events.Holds) -> None:
+    def on_param_groups(self, holds: events.ParamGroups) -> None:
         optimizer = self[holds.optimizer]
         optimizer.alive = bool(holds.groups or holds.wraps)
         if optimizer.alive:
             self._living[optimizer.id] = optimizer
             optimizer.groups = [self._catalog.mask(group) for group in holds.groups]
-            optimizer.parameters = either(optimizer.groups)
+            optimizer.parameters = union(optimizer.groups)
             optimizer.wraps = holds.wraps
         else:
             self._living.pop(optimizer.id, None)
-        self.held = either([living.parameters for living in self._living.values()])
+        self.held = union([living.parameters for living in self._living.values()])
         self.ever_held |= self.held
 
     def take_attachments(self, attachments: events.Attachments) -> None:
         optimizer = self[attachments.optimizer]
         optimizer.per_sample = PER_SAMPLE_STATE.intersection(attachments.names)
-        optimizer.spent &= optimizer.per_sample
-        optimizer.is_private |= bool(optimizer.per_sample)
-        self.innermost(optimizer.id).is_private |= optimizer.is_private
+        optimizer.used_per_sample &= optimizer.per_sample
+        optimizer.is_dp_optimizer |= bool(optimizer.per_sample)
+        self.innermost(optimizer.id).is_dp_optimizer |= optimizer.is_dp_optimizer

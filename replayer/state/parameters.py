@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ...traces.records import definitions, events
-from .definitions import Catalog, Mask, Stack, mask_of, members
+from .definitions import DefinitionTable, Mask, Stack, mask_of, members
 
 # The attributes under which DDP, Opacus, torch.compile and Lightning keep the module they wrap.
 _WRAPPER_ATTRIBUTES = ("module", "_module", "_orig_mod", "_forward_module")
@@ -31,11 +31,11 @@ class WeightSample:
     parameters: Mask
     compared: Mask
     changed: Mask
-    spoiled: Mask
+    became_non_finite: Mask
 
 
 class Parameters:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: DefinitionTable) -> None:
         self._catalog = catalog
         self.trainable: Mask = 0
         self.in_modules: Mask = 0  # as of the last census
@@ -50,7 +50,7 @@ class Parameters:
         self._layouts: dict[int, definitions.Layout] = {}
         self._digests: dict[int, int] = {}
 
-    def take_census(self, census: events.Census) -> None:
+    def on_layouts(self, census: events.ModelLayouts) -> None:
         found = (self._catalog.get(definitions.Layout, layout) for layout in census.layouts)
         self.in_modules = 0
         # Where two models share a parameter, the larger one names it.

@@ -5,23 +5,23 @@ import zlib
 from dataclasses import dataclass
 
 from ...traces.records import events
-from .calls import Call, Moment
+from .calls import Call, Location
 from .collectives import elements
 from .definitions import Mask, mask_of, members
 from .gradients import BackwardPass
 from .op_window import Window
 from .parameters import Parameters
-from .rolling_hash import Tally
+from .rolling_hash import RollingHash
 
-_MOST_SAMPLES = 256
-_MOST_LOSSES = 8
+_MAX_SAMPLES = 256
+_MAX_LOSSES = 8
 
 
 @dataclass(eq=False)
 class Wrapper:
     """A DistributedDataParallel."""
 
-    built: Moment
+    built: Location
     parameters: Mask
     finds_unused: bool
     syncs: bool = True
@@ -39,9 +39,9 @@ class Replicas:
         self.parameters: Mask = 0
         self.wrappers: dict[int, Wrapper] = {}  # by module
         self.weights: dict[int, int] = {}
-        self.rates = Tally()
+        self.learning_rates = RollingHash()
         self.losses: list[float] = []  # the first few
-        self.first_backward: Moment | None = None
+        self.first_backward: Location | None = None
         self.unsynced = 0  # updates on gradients that were not reduced
         self.averagings = 0  # collectives, outside any call, on tensors the size of weights
 
@@ -71,14 +71,14 @@ class Replicas:
             sizes = [math.prod(parameters.shape(p)) for p in members(backward.written)]
             reductions = window.reductions_of(backward)
             reduced = sum(size for size in map(elements, reductions) if size > 1 or 1 in sizes)
-            if reductions and backward.served and reduced >= sum(sizes):
+            if reductions and backward.stepped_by and reduced >= sum(sizes):
                 ranks = ranks_of.get(reductions[0].group, ())
                 if len(ranks) > 1:
                     self._add(backward.written, ranks)
 
     def take_backward(self, backward: BackwardPass) -> None:
         self.first_backward = self.first_backward or backward.call
-        if backward.loss is not None and len(self.losses) < _MOST_LOSSES:
+        if backward.loss is not None and len(self.losses) < _MAX_LOSSES:
             self.losses.append(backward.loss)
 
     def take_weights(self, step: int, values: events.Values) -> None:
@@ -86,7 +86,7 @@ class Replicas:
         digests = replicated_digests(values, self.parameters)
         if digests and step not in self.weights:
             self.weights[step] = zlib.crc32(repr(list(digests.values())).encode())
-        if len(self.weights) >= _MOST_SAMPLES:
+        if len(self.weights) >= _MAX_SAMPLES:
             # The same steps are kept on every rank that got this far.
             unit = 1 << max(0, step.bit_length() - 6)
             self.weights = {s: d for s, d in self.weights.items() if s <= 16 or s % unit == 0}

@@ -4,12 +4,12 @@ import functools
 import zlib
 from collections.abc import Hashable, Sequence
 
-_MOST_CHECKPOINTS = 64
+_MAX_CHECKPOINTS = 64
 _MULTIPLIER = 1_000_003
 _MODULUS = 2**61 - 1
 
 
-class Tally:
+class RollingHash:
     def __init__(self) -> None:
         self.count = 0
         self.digest = 0
@@ -21,7 +21,7 @@ class Tally:
         self.digest = (self.digest * _MULTIPLIER + _digest(item)) % _MODULUS
         if self.count % self.stride == 0:
             self._checkpoints.append(self.digest)
-            if len(self._checkpoints) > _MOST_CHECKPOINTS:
+            if len(self._checkpoints) > _MAX_CHECKPOINTS:
                 self._checkpoints, self.stride = self._checkpoints[::2], 2 * self.stride
 
     def after(self, count: int) -> int:
@@ -29,7 +29,7 @@ class Tally:
         return self._checkpoints[count // self.stride]
 
 
-def first_doubt(tallies: Sequence[Tally]) -> range | None:
+def first_divergence(tallies: Sequence[RollingHash]) -> range | None:
     """The positions among which the sequences first differ, or one ends. None if they are equal."""
     if len({(tally.count, tally.digest) for tally in tallies}) <= 1:
         return None

@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 
 from ...traces.records import definitions, events
 from .calls import Call
-from .definitions import Catalog, Stack
+from .definitions import DefinitionTable, Stack
 from .optimizers import Optimizer
 
 
 @dataclass(eq=False)
-class Turn:
+class StepBurst:
     """Steps of a scheduler from one line with no other call between them, as accelerate makes.
 
     `updates` is how many its optimizer had made by then, and `all_updates` how many any had.
@@ -27,20 +27,20 @@ class Schedule:
 
     name: str
     built_at: Stack
-    horizon: int
+    total_steps: int
     settings: dict[str, float]
     optimizer: Optimizer
-    first: Turn
-    last: Turn
-    previous: Turn | None = None
+    first: StepBurst
+    last: StepBurst
+    previous: StepBurst | None = None
     steps: int = 1
-    turns: int = 1
-    changes_rate: bool = False
+    bursts: int = 1
+    changes_lr: bool = False
     calls_before: int = field(default=0, repr=False)
 
 
 class Schedules:
-    def __init__(self, catalog: Catalog) -> None:
+    def __init__(self, catalog: DefinitionTable) -> None:
         self._catalog = catalog
         self._by_id: dict[int, Schedule] = {}
 
@@ -55,7 +55,7 @@ class Schedules:
     ) -> None:
         """`calls` counts those of every kind so far."""
         schedule = self._by_id.get(call.event.scheduler)
-        turn = Turn(call, optimizer.updates, all_updates)
+        turn = StepBurst(call, optimizer.updates, all_updates)
         if schedule is None:
             schedule = self._by_id[call.event.scheduler] = self._new(turn, optimizer)
         else:
@@ -66,11 +66,11 @@ class Schedules:
                 schedule.last.steps += 1
             else:
                 schedule.previous, schedule.last = schedule.last, turn
-                schedule.turns += 1
+                schedule.bursts += 1
         schedule.calls_before = calls
         optimizer.schedule = schedule
 
-    def _new(self, turn: Turn, optimizer: Optimizer) -> Schedule:
+    def _new(self, turn: StepBurst, optimizer: Optimizer) -> Schedule:
         scheduler = turn.call.event.scheduler
         found = self._catalog.get(definitions.Scheduler, scheduler)
         return Schedule(

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...traces.records import definitions, events
-from .calls import Call, CallStacks, Failure, Moment
+from .calls import Call, CallStacks, Failure, Location
 from .collectives import Collectives
-from .dataloaders import Data
-from .definitions import Catalog, Mask
+from .dataloaders import DataLoaders
+from .definitions import DefinitionTable, Mask
 from .exit_status import Ending
 from .gradients import BackwardPass, Clipping, Gradients
 from .memory import Memory
@@ -23,15 +23,15 @@ _RECENT = 64
 
 
 @dataclass(eq=False, slots=True)
-class ModeChange(Moment):
+class ModeChange(Location):
     module: int
     parameters: Mask
     training: bool
 
 
 class State:
-    def __init__(self, catalog: Catalog) -> None:
-        self.catalog = catalog
+    def __init__(self, catalog: DefinitionTable) -> None:
+        self.definitions = catalog
         self.step = 0
         self.order = 0
         self.time = 0
@@ -42,7 +42,7 @@ class State:
         self.optimizers = Optimizers(catalog)
         self.schedules = Schedules(catalog)
         self.gradients = Gradients()
-        self.data = Data(catalog)
+        self.data = DataLoaders(catalog)
         self.memory = Memory()
         self.collectives = Collectives()
         self.replicas = Replicas()
@@ -59,7 +59,7 @@ class State:
         self.compiled_loop = False
 
         self.contents: dict[int, Mask] = {}  # the parameters under each module that is called
-        self.call_dropout: set[int] = set()  # modules with no such layer, whose forward does
+        self.functional_dropout: set[int] = set()  # modules with no such layer, whose forward does
         self.mode_changes: deque[ModeChange] = deque(maxlen=_RECENT)
         self.returns_to_training = 0  # steps before which `train` was called
         self.clears: deque[Call[events.ZeroGrad]] = deque(maxlen=_RECENT)
@@ -79,7 +79,7 @@ class State:
         return calls > 0 or self.data.sampler_passes > 0
 
     @property
-    def trip(self) -> int:
+    def iteration(self) -> int:
         """The step or, in a loader's worker, the batch."""
         return self.data.fetches if self.data.worker else self.step
 
@@ -96,10 +96,10 @@ class State:
 
     def active_layers(self, forward: events.Forward) -> int:
         """Those that act otherwise in eval mode. Dropout that is only a function counts as one."""
-        return forward.active + (forward.training and forward.module in self.call_dropout)
+        return forward.active + (forward.training and forward.module in self.functional_dropout)
 
     def module_name(self, module: int) -> str:
-        return self.catalog.class_name(definitions.Module, module)
+        return self.definitions.class_name(definitions.Module, module)
 
     def last_mode_change(self, parameters: Mask) -> ModeChange | None:
         return next((c for c in reversed(self.mode_changes) if c.parameters & parameters), None)

@@ -4,7 +4,7 @@ from typing import Any, Protocol
 
 from ...traces.records.definitions import Site
 from ..engine.observer import Observer
-from ..state.calls import Call, Failure, Moment
+from ..state.calls import Call, Failure, Location
 from ..state.optimizers import Optimizer
 from ..state.training_state import ModeChange, State
 from .entries import Entry, Step, Timeline
@@ -19,7 +19,7 @@ _DEEPEST = 32
 
 
 class Wording(Protocol):
-    def site(self, moment: Moment) -> Site | None: ...
+    def site(self, moment: Location) -> Site | None: ...
     def call(self, call: Call[Any]) -> str: ...
     def result(self, call: Call[Any], numbers: bool) -> str: ...
     def mode_change(self, change: ModeChange) -> str: ...
@@ -49,7 +49,7 @@ class TimelineBuilder(Observer):
     def on_build(self, optimizer: Optimizer) -> None:
         self._note(self._wording.build(optimizer), optimizer.built)
 
-    def on_loss_of_sight(self, probe: str | None) -> None:
+    def on_gap(self, probe: str | None) -> None:
         if probe is None:
             self._add_open_calls(self._state.calls.still_open(), "")
         what = "events are missing here" if probe is None else f"the {probe} probe went off"
@@ -87,7 +87,7 @@ class TimelineBuilder(Observer):
         entry = Entry(self._wording.call(call) + result, self._wording.site(call), inside)
         self._within(call.parent).add(entry)
 
-    def _note(self, what: str, moment: Moment | None) -> None:
+    def _note(self, what: str, moment: Location | None) -> None:
         if not self._is_wanted():
             return
         if moment is None:

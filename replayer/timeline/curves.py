@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 # About one for each pixel of a chart.
-_MOST_POINTS = 512
+_MAX_POINTS = 512
 
 
 @dataclass(slots=True)
@@ -66,7 +66,7 @@ class Curve:
             point.non_finite += 1
             if point.first_non_finite is None or step < point.first_non_finite:
                 point.first_non_finite = step
-        while len(self._points) > _MOST_POINTS:
+        while len(self._points) > _MAX_POINTS:
             self._halve()
 
     def _halve(self) -> None:

@@ -8,7 +8,7 @@ from typing import Generic, Protocol, TypeVar
 _LONGEST_CYCLE = 32
 
 # Cycles of cycles could otherwise grow without limit.
-_MOST_LINES_IN_CYCLE = 512
+_MAX_LINES_IN_CYCLE = 512
 
 
 class Item(Protocol):
@@ -105,7 +105,7 @@ class Folder(Generic[_Item]):
             if (
                 before == newest
                 and tail[-2 * length : -length] == (body := tail[-length:])
-                and lines_of(body) <= _MOST_LINES_IN_CYCLE
+                and lines_of(body) <= _MAX_LINES_IN_CYCLE
             ):
                 tail[-2 * length :] = [Repeat(2, tuple(body))]
                 return True

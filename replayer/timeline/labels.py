@@ -7,7 +7,7 @@ from ...traces.records import definitions, events
 from ...traces.records.definitions import Site
 from .. import formatting
 from ..locations import Locator
-from ..state.calls import Call, Failure, Moment
+from ..state.calls import Call, Failure, Location
 from ..state.definitions import Stack
 from ..state.optimizers import Optimizer
 from ..state.training_state import ModeChange, State
@@ -16,7 +16,7 @@ from ..state.training_state import ModeChange, State
 _REMEMBERED = 4096
 
 
-class CallWords:
+class CallLabels:
     def __init__(self, state: State, locator: Locator) -> None:
         self._state = state
         self._locator = locator
@@ -24,7 +24,7 @@ class CallWords:
         # By identity, since hashing a deep stack is slow. Holding the stack keeps its id unique.
         self._sites: dict[int, tuple[Stack, Site | None]] = {}
 
-    def site(self, moment: Moment) -> Site | None:
+    def site(self, moment: Location) -> Site | None:
         """Without its id, which belongs to one process."""
         stack = moment.stack
         if id(stack) not in self._sites:
@@ -83,7 +83,7 @@ class CallWords:
             case events.ScalerCall():
                 return f"GradScaler.{event.method}()"
             case events.SchedulerStep():
-                name = state.catalog.class_name(definitions.Scheduler, event.scheduler)
+                name = state.definitions.class_name(definitions.Scheduler, event.scheduler)
                 return f"{name}.step({'epoch' if event.explicit else ''})"
             case events.LoadWeights():
                 options = _flags(assign=event.assign)
@@ -109,7 +109,7 @@ class CallWords:
             norm = "" if clipping.norm is None else f"norm {clipping.norm:.6g}, "
             return f"{norm}limit {event.limit:g}"
         if isinstance(event, events.Step | events.SchedulerStep):
-            found = state.optimizers[event.optimizer].rates
+            found = state.optimizers[event.optimizer].learning_rates
             return f"lr {rates(found)}" if found else ""
         if isinstance(event, events.Collective) and event.shapes:
             return f"{event.dtype} {shapes(event.shapes)}"

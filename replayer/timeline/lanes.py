@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...traces.records import events
-from ..state.definitions import Catalog
+from ..state.definitions import DefinitionTable
 
 # A plain step has about this many calls. Fewer steps are kept, rather than shreds of many.
 _CALLS_OF_A_STEP = 12
@@ -55,7 +55,7 @@ class Span(NamedTuple):
 
 
 @dataclass(slots=True)
-class Stretch:
+class StepRange:
     """Steps `first` to `last`, with the microseconds that they spent in each `Phase`."""
 
     first: int
@@ -77,25 +77,25 @@ class Lane:
     """One that was not read has only its rank and its lifetime."""
 
     rank: int
-    catalog: Catalog
+    definitions: DefinitionTable
     start: int
     end: int
     ending: str = ""
     failed: bool = False
     is_read: bool = False
-    stretches: list[Stretch] = field(default_factory=list)
+    step_ranges: list[StepRange] = field(default_factory=list)
     spans: list[Span] = field(default_factory=list)
 
 
-class Stretches:
+class StepRanges:
     """At most `room` of them. Each holds twice as many steps whenever they run out."""
 
     def __init__(self, room: int) -> None:
-        self.all: list[Stretch] = []
+        self.all: list[StepRange] = []
         self._room = max(2, room)
         self._width = 1
 
-    def add(self, stretch: Stretch) -> None:
+    def add(self, stretch: StepRange) -> None:
         self._append(stretch)
         while len(self.all) > self._room:
             narrow, self.all = self.all, []
@@ -103,7 +103,7 @@ class Stretches:
             for earlier in narrow:
                 self._append(earlier)
 
-    def _append(self, stretch: Stretch) -> None:
+    def _append(self, stretch: StepRange) -> None:
         last = self.all[-1] if self.all else None
         # Steps only go back in a forged trace, which this keeps in bounds too.
         if last is None or stretch.first // self._width > last.first // self._width:
@@ -116,7 +116,7 @@ class Stretches:
 class Spans:
     """At most `room` of them: half from the steps in focus, the rest from the start and the end."""
 
-    def __init__(self, room: int, focus: Focus, catalog: Catalog) -> None:
+    def __init__(self, room: int, focus: Focus, catalog: DefinitionTable) -> None:
         self._catalog, self._lines = catalog, focus.lines
         self._steps = set(focus.steps[: room // 2 // _CALLS_OF_A_STEP])
         self._at_each_end = room // 4 if self._steps else room // 2

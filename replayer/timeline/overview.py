@@ -9,24 +9,24 @@ from ...traces.records import definitions, events
 from ...traces.records.kinds import Record
 from ...traces.sources.trace import Trace
 from ..engine.run import Recording, Run
-from ..state.definitions import Catalog
+from ..state.definitions import DefinitionTable
 from ..state.exit_status import Ending
 from .curves import Curve
-from .lanes import PHASES, Focus, Lane, Spans, Stretches
+from .lanes import PHASES, Focus, Lane, Spans, StepRanges
 from .summary_pass import Group, Quantity, Skim
 
 # Featured ranks have curves of their own, and as many as a chart can tell apart.
-_MOST_FEATURED = 4
+_MAX_FEATURED = 4
 
 # A rank has another lane for each restart.
-_MOST_LARGE_LANES = 2 * _MOST_FEATURED
+_MAX_LARGE_LANES = 2 * _MAX_FEATURED
 
 # Spans and stretches: for each featured rank, and for all the others together.
 _FEATURED_SPANS, _OTHER_SPANS = 6_000, 52_000
 _FEATURED_STRETCHES, _OTHER_STRETCHES = 1_024, 12_500
 
 # The other ranks are read until their compressed events add up to this: some 40 seconds of work.
-_MOST_BYTES_OF_OTHERS = 32 << 20
+_MAX_BYTES_OF_OTHERS = 32 << 20
 
 # A process has shown within so many events whether it trains, and as which rank.
 _EVENTS_TO_IDENTIFY = 200_000
@@ -46,10 +46,10 @@ class Overview:
         self.curves: dict[int | None, dict[Quantity, Curve]] = defaultdict(
             lambda: defaultdict(Curve)
         )
-        self.rates: dict[Group, Curve] = {}
-        self._featured = list(dict.fromkeys([*featured, *range(_MOST_FEATURED)]))[:_MOST_FEATURED]
+        self.learning_rates: dict[Group, Curve] = {}
+        self._featured = list(dict.fromkeys([*featured, *range(_MAX_FEATURED)]))[:_MAX_FEATURED]
         self._focus = focus
-        self._bytes_left = _MOST_BYTES_OF_OTHERS
+        self._bytes_left = _MAX_BYTES_OF_OTHERS
         self._large_lanes = 0
         streams = run.streams()
         self._processes = len(streams)
@@ -58,7 +58,7 @@ class Overview:
         self.lanes.sort(key=lambda lane: (lane.rank, lane.start))
 
     def _add(self, recording: Recording, stream: Stream) -> None:
-        catalog = Catalog(stream.definitions())
+        catalog = DefinitionTable(stream.definitions())
         opening, whole = tee(stream.events())
         identity = _identify(opening, joins_group=bool(catalog.all(definitions.ProcessGroup)))
         del opening  # or `tee` would keep every event for it
@@ -77,14 +77,14 @@ class Overview:
             self._bytes_left -= stream.size
         spans = min(_FEATURED_SPANS, _OTHER_SPANS // self._processes)
         stretches = min(_FEATURED_STRETCHES, _OTHER_STRETCHES // self._processes)
-        if is_featured and self._large_lanes < _MOST_LARGE_LANES:
+        if is_featured and self._large_lanes < _MAX_LARGE_LANES:
             self._large_lanes += 1
             spans, stretches = _FEATURED_SPANS, _FEATURED_STRETCHES
         curves = self.curves[rank if is_featured else None]
-        skim = Skim(lane, curves, Spans(spans, self._focus, catalog), Stretches(stretches))
+        skim = Skim(lane, curves, Spans(spans, self._focus, catalog), StepRanges(stretches))
         skim.run(whole, ending)
-        if is_featured and (not self.rates or rank == self._featured[0]):
-            self.rates = skim.rates or self.rates
+        if is_featured and (not self.learning_rates or rank == self._featured[0]):
+            self.learning_rates = skim.rates or self.learning_rates
 
 
 def _identify(stream: Iterable[tuple[int, Record]], joins_group: bool) -> tuple[int, int] | None:

@@ -11,11 +11,11 @@ from ...traces.records.kinds import Record
 from ..engine import reorder_async
 from ..state.exit_status import Ending
 from .curves import Curve
-from .lanes import PHASES, Lane, Phase, Span, Spans, Stretch, Stretches
+from .lanes import PHASES, Lane, Phase, Span, Spans, StepRange, StepRanges
 
 # Far deeper than real calls nest, and more parameter groups than one chart can tell apart.
 _DEEPEST = 32
-_MOST_RATES = 4
+_MAX_RATES = 4
 _REMEMBERED_FAILURES = 64
 
 _INSTANTS = (events.OptimizerBuilt, events.SetMode, events.Checkpoint, events.Stall)
@@ -41,7 +41,7 @@ class Skim:
     """Fills in a `lane` and adds to `curves`. `rates` are the learning rates that steps used."""
 
     def __init__(
-        self, lane: Lane, curves: dict[Quantity, Curve], spans: Spans, stretches: Stretches
+        self, lane: Lane, curves: dict[Quantity, Curve], spans: Spans, stretches: StepRanges
     ) -> None:
         self.rates: dict[Group, Curve] = defaultdict(Curve)
         self._lane, self._curves, self._spans, self._stretches = lane, curves, spans, stretches
@@ -65,7 +65,7 @@ class Skim:
             events.Gap: self._gap,
             events.StepEnd: self._step_end,
             events.Scalar: self._scalar,
-            events.Rates: self._rates,
+            events.LearningRates: self._rates,
             events.HostMemory: self._host_memory,
             events.DeviceMemory: self._device_memory,
             events.Failure: self._failure,
@@ -92,7 +92,7 @@ class Skim:
                 self._spans.add(Span(event, step, start, self._time, depth, is_open=True))
         if any(self._spent) or any(self._open.values()):
             self._close_step(events.StepEnd(self._step + 1), is_open=True)
-        lane.is_read, lane.spans, lane.stretches = True, self._spans.all, self._stretches.all
+        lane.is_read, lane.spans, lane.step_ranges = True, self._spans.all, self._stretches.all
         if self._uncaught is not None and ending.status != 0:
             lane.ending = f"raised {self._uncaught.type_name.rpartition('.')[2]}"
             lane.failed = True
@@ -150,7 +150,7 @@ class Skim:
         step, start = self._step, self._step_start or self._time
         self._spans.add(Span(event, step, start, self._time, is_open=is_open))
         start = self._work_start or start
-        self._stretches.add(Stretch(step, event.step - 1, start, self._time, self._spent))
+        self._stretches.add(StepRange(step, event.step - 1, start, self._time, self._spent))
         self._spent = [0] * len(Phase)
 
     # Readings
@@ -164,11 +164,11 @@ class Skim:
         elif scalar.subject == events.LOSS_SCALE and 0 < scalar.value < math.inf:
             self._loss_scale = scalar.value
 
-    def _rates(self, event: events.Rates) -> None:
-        name = self._lane.catalog.class_name(definitions.Optimizer, event.optimizer)
-        for number, rate in enumerate(event.rates[:_MOST_RATES]):
+    def _rates(self, event: events.LearningRates) -> None:
+        name = self._lane.definitions.class_name(definitions.Optimizer, event.optimizer)
+        for number, rate in enumerate(event.rates[:_MAX_RATES]):
             group = Group(event.optimizer, name, number)
-            has_room = group in self._rates_now or len(self._rates_now) < _MOST_RATES
+            has_room = group in self._rates_now or len(self._rates_now) < _MAX_RATES
             if rate is not None and has_room:
                 self._rates_now[group] = rate
 

@@ -13,11 +13,11 @@ from ..engine.replay import Replay
 from ..engine.run import Process
 from ..engine.selection import Selection
 from ..locations import Locator
-from ..state.calls import Call, Moment
-from ..state.definitions import Catalog
+from ..state.calls import Call, Location
+from ..state.definitions import DefinitionTable
 from ..state.optimizers import Optimizer
 from ..state.training_state import ModeChange, State
-from .labels import CallWords, shapes
+from .labels import CallLabels, shapes
 
 Details = dict[str, str | int | float]
 
@@ -60,13 +60,13 @@ class Mark(NamedTuple):
     details: Details
 
 
-class Reading(NamedTuple):
+class CounterValue(NamedTuple):
     time: int
     counter: str
     value: float
 
 
-Drawn = Begin | End | Mark | Reading
+TrackEvent = Begin | End | Mark | CounterValue
 
 
 class _Slice(NamedTuple):
@@ -74,9 +74,9 @@ class _Slice(NamedTuple):
     is_shown: bool
 
 
-def draw(process: Process, selection: Selection, locator: Locator) -> Iterator[Drawn]:
+def track_events(process: Process, selection: Selection, locator: Locator) -> Iterator[TrackEvent]:
     """In order of time. Every slice ends, and one that begins in a chosen step is shown whole."""
-    state = State(Catalog(process.stream.definitions()))
+    state = State(DefinitionTable(process.stream.definitions()))
     pen = _Pen(state, process, selection, locator)
     replay = Replay(state, pen)
     for time, event in reorder_async.in_order(process.stream.events()):
@@ -95,11 +95,11 @@ class _Pen(Observer):
     def __init__(
         self, state: State, process: Process, selection: Selection, locator: Locator
     ) -> None:
-        self.drawn: list[Drawn] = []
+        self.drawn: list[TrackEvent] = []
         self._state = state
         self._process = process
         self._selection = selection
-        self._words = CallWords(state, locator)
+        self._words = CallLabels(state, locator)
         self._time = process.definition.started if process.definition else 0
         self._threads = {_MAIN.id: _MAIN}
         self._thread = _MAIN
@@ -178,7 +178,7 @@ class _Pen(Observer):
         match event:
             case events.Scalar():
                 self._count(event.subject, event.value)
-            case events.Rates():
+            case events.LearningRates():
                 owner = f"{self._state.optimizers[event.optimizer].name} #{event.optimizer}"
                 for group, rate in enumerate(event.rates):
                     if rate is not None:
@@ -213,7 +213,7 @@ class _Pen(Observer):
 
     def _begin_op(self, op: ops.Op) -> None:
         self._end_op({})
-        operator = self._state.catalog.get(definitions.Operator, op.operator)
+        operator = self._state.definitions.get(definitions.Operator, op.operator)
         details = self._place_of(op.stack) | self._tensors("inputs", [id for id, _ in op.inputs])
         if op.module:
             details["module"] = op.module
@@ -248,16 +248,16 @@ class _Pen(Observer):
         if not math.isfinite(value):  # a counter cannot draw it
             self._mark(f"{counter} is {value}")
         elif self._selection.covers(self._state.step):
-            self.drawn.append(Reading(self._time, counter, value))
+            self.drawn.append(CounterValue(self._time, counter, value))
         else:
             self._held[counter] = value
 
     def _place_of(self, stack: int) -> Details:
         state = self._state
-        frames = state.calls.full_stack(state.catalog.stack(stack))
-        return self._place(Moment(frames, state.step, state.order))
+        frames = state.calls.full_stack(state.definitions.stack(stack))
+        return self._place(Location(frames, state.step, state.order))
 
-    def _place(self, moment: Moment | None) -> Details:
+    def _place(self, moment: Location | None) -> Details:
         details: Details = {"step": self._state.step} if self._process.rank is not None else {}
         if moment is not None and (site := self._words.site(moment)) is not None:
             details["line"] = f"{site.file}:{site.line}"

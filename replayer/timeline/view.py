@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
-from ..engine.ranks import Trainer, Trainers
+from ..engine.ranks import RankProcess, RankProcesses
 from ..locations import Locator
 from ..snapshot.seek import seek
 from ..snapshot.types import ParameterState, Snapshot
 from ..state.training_state import State
 from .builder import TimelineBuilder
 from .entries import Timeline
-from .labels import CallWords
+from .labels import CallLabels
 
 
 @dataclass(frozen=True)
-class Course:
+class RankTimeline:
     """What some ranks all did. `ending` is None if only one step was asked for."""
 
     ranks: tuple[int, ...]
@@ -25,40 +25,40 @@ class Course:
 
 
 @dataclass(frozen=True)
-class Inspection:
+class TimelineView:
     """If it is `narrowed`, the snapshot holds only the parameters that were named."""
 
-    courses: list[Course]
+    timelines: list[RankTimeline]
     snapshot: Snapshot | None
     narrowed: bool
     locator: Locator
-    losses: list[str]
-    doubts: list[str]
+    missing_data: list[str]
+    caveats: list[str]
 
 
-def inspect(
+def build_view(
     trace: Trace,
     locator: Locator,
     rank: int | None = None,
     step: int | None = None,
     parameter: str | None = None,
-) -> Inspection:
-    trainers = Trainers(trace)
+) -> TimelineView:
+    trainers = RankProcesses(trace)
     if rank is None and step is None and parameter is None:
         courses = _merged([_course(trainer, locator) for trainer in trainers.all])
-        return Inspection(courses, None, False, locator, trainers.losses(), [])
+        return TimelineView(courses, None, False, locator, trainers.missing_data(), [])
 
     states: dict[TimelineBuilder, State] = {}
 
     def watch(state: State) -> TimelineBuilder:
-        builder = TimelineBuilder(state, CallWords(state, locator), step)
+        builder = TimelineBuilder(state, CallLabels(state, locator), step)
         states[builder] = state
         return builder
 
     chosen = trainers.of(rank)
     snapshot, builder = seek(chosen, step, watch)
     ending = states[builder].ending.describe() if step is None else None
-    courses = [Course((snapshot.rank,), builder.close(), ending)]
+    courses = [RankTimeline((snapshot.rank,), builder.close(), ending)]
     if parameter is not None:
         snapshot = replace(snapshot, parameters=_named(snapshot, parameter))
         courses = [] if step is None else courses
@@ -66,20 +66,22 @@ def inspect(
     if len(chosen) > 1:
         which = "the last" if step is None else f"the last that reached step {step}"
         doubts.append(f"{len(chosen)} processes ran as rank {snapshot.rank}; this is {which}")
-    return Inspection(courses, snapshot, parameter is not None, locator, trainers.losses(), doubts)
+    return TimelineView(
+        courses, snapshot, parameter is not None, locator, trainers.missing_data(), doubts
+    )
 
 
-def _course(trainer: Trainer, locator: Locator) -> Course:
+def _course(trainer: RankProcess, locator: Locator) -> RankTimeline:
     state = trainer.new_state()
-    builder = TimelineBuilder(state, CallWords(state, locator))
+    builder = TimelineBuilder(state, CallLabels(state, locator))
     for _ in trainer.play(state, builder):
         pass
-    return Course((trainer.rank,), builder.close(), state.ending.describe())
+    return RankTimeline((trainer.rank,), builder.close(), state.ending.describe())
 
 
-def _merged(courses: list[Course]) -> list[Course]:
+def _merged(courses: list[RankTimeline]) -> list[RankTimeline]:
     """One for all the ranks that did the same. A rank that did it twice appears twice."""
-    merged: list[Course] = []
+    merged: list[RankTimeline] = []
     for course in courses:
         for number, other in enumerate(merged):
             if replace(other, ranks=course.ranks) == course and course.ranks[0] not in other.ranks:

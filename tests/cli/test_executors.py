@@ -97,7 +97,7 @@ def test_trimming_keeps_both_ends_and_says_what_went(tmp_path):
     steps = [event.step for _, event in kept.events() if isinstance(event, events.StepEnd)]
     ((before, after),) = [(a, b) for a, b in pairwise(steps) if b != a + 1]
     assert (steps[0], steps[-1]) == (1, 3000)
-    assert kept.losses == [
+    assert kept.missing_data == [
         f"steps {before:,} to {after - 1:,} were dropped to keep the trace under --max-size"
     ]
     assert [path.name for path in tmp_path.iterdir()] == ["trace.zst"]

@@ -2,7 +2,7 @@
 
 import time
 
-from ..records.events import Clock, Gradients, Rates, Scalar, StepEnd
+from ..records.events import Clock, Gradients, LearningRates, Scalar, StepEnd
 from ..records.kinds import NUMBERS, Record
 from .codec import TICK_MICROSECONDS, Encoder
 
@@ -13,7 +13,7 @@ _TICKS_BETWEEN_CLOCKS = 1_000_000 // TICK_MICROSECONDS
 
 
 # These stand beside a call or its end, whose time is enough.
-_UNTIMED = frozenset(NUMBERS[kind] for kind in (Gradients, Rates, Scalar, StepEnd))
+_UNTIMED = frozenset(NUMBERS[kind] for kind in (Gradients, LearningRates, Scalar, StepEnd))
 
 
 def now() -> int:

@@ -17,7 +17,7 @@ from ..records.kinds import NUMBERS, TYPES, Record
 TICK_MICROSECONDS = 10
 
 # In one frame. The shortest row has three bytes, and a writer's frame at most nine mebibytes.
-MOST_ROWS = 3 << 20
+MAX_ROWS = 3 << 20
 
 # The kinds whose rows recur.
 _REPEATED = frozenset(
@@ -56,7 +56,7 @@ def decode(payload: bytes) -> list[tuple[int, Record | None]]:
     known: dict[int, dict[tuple[Any, ...], Record]] = {number: {} for number in TYPES}
     end = 0
     try:
-        for row in itertools.islice(unpacker, MOST_ROWS):
+        for row in itertools.islice(unpacker, MAX_ROWS):
             number, ticks, fields = row[0], row[1], row[2:]
             if type(ticks) is not int or type(row) is not tuple:
                 raise TypeError("a row has no time")

@@ -89,7 +89,7 @@ class Frame(NamedTuple):
             raise DamagedFrame("it fails its checksum") from error
 
 
-class Rubble(NamedTuple):
+class DamagedBytes(NamedTuple):
     """Bytes that belong to no whole frame."""
 
     start: int
@@ -111,7 +111,7 @@ def seal(header: Header) -> bytes:
     return SYNC + fields + _CHECKSUM.pack(zlib.crc32(fields))
 
 
-def scan(buffer: Buffer) -> Iterator[Frame | Rubble]:
+def scan(buffer: Buffer) -> Iterator[Frame | DamagedBytes]:
     """Split a file into frames and the rubble between them, without unpacking anything.
 
     A frame's length is not trusted to lead to the next header: after a cut and a `cat`, the next
@@ -126,11 +126,11 @@ def scan(buffer: Buffer) -> Iterator[Frame | Rubble]:
         if start + header.length > (found[0] if found else len(buffer)):
             continue
         if position > covered:
-            yield Rubble(covered, position)
+            yield DamagedBytes(covered, position)
         yield Frame(header, buffer, start)
         covered = start + header.length
     if covered < len(buffer):
-        yield Rubble(covered, len(buffer))
+        yield DamagedBytes(covered, len(buffer))
 
 
 def _next_header(buffer: Buffer, position: int) -> tuple[int, Header] | None:

@@ -24,7 +24,7 @@ class Stream:
     def __init__(self, recording: int, number: int) -> None:
         self.recording = recording
         self.number = number
-        self.losses: list[str] = []
+        self.missing_data: list[str] = []
         self.on_read: Callable[[int], None] | None = None  # told the size of each frame of events
         self._frames: dict[int, _Copies] = {content: defaultdict(list) for content in Content}
 
@@ -85,5 +85,5 @@ class Stream:
         return None
 
     def _lose(self, what: str) -> None:
-        if what not in self.losses:
-            self.losses.append(what)
+        if what not in self.missing_data:
+            self.missing_data.append(what)

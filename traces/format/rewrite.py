@@ -40,7 +40,7 @@ def rewrite(
             writer.close()
         else:
             writer.flush()
-        is_damage_hidden |= bool(stream.losses) and stream.closed and not has_gaps
+        is_damage_hidden |= bool(stream.missing_data) and stream.closed and not has_gaps
     if is_damage_hidden:
         copy.write(_DAMAGE)
 

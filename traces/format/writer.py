@@ -35,7 +35,7 @@ class TraceWriter:
         writer.recording = recording
         for frame in frames.scan(content):
             if isinstance(frame, Frame) and frame.header.recording == recording:
-                writer.stream(frame.header.stream).note_written(frame)
+                writer.stream(frame.header.stream).resume_after(frame)
         return writer
 
     def open_stream(self) -> "StreamWriter":
@@ -48,7 +48,7 @@ class TraceWriter:
             self.streams = max(self.streams, number + 1)
         return self._streams[number]
 
-    def forget(self, stream: "StreamWriter") -> None:
+    def release_stream(self, stream: "StreamWriter") -> None:
         """A run of many days may have thousands of short streams."""
         del self._streams[stream.id]
 
@@ -87,7 +87,7 @@ class StreamWriter:
         except DamagedFrame:
             return b""
 
-    def note_written(self, frame: Frame) -> None:
+    def resume_after(self, frame: Frame) -> None:
         """By an earlier writer."""
         header = frame.header
         if header.content == Content.EVENTS:

@@ -16,13 +16,19 @@ _Type = TypeVar("_Type", bound=type)
 TYPES: dict[int, type[Any]] = {}
 NUMBERS: dict[type[Any], int] = {}
 
+# What `Event.kind` and the JSON Lines export call each record type. These names are public.
+KIND_NAMES: dict[type[Any], str] = {}
 
-def kind(number: int) -> Callable[[_Type], _Type]:
+
+def kind(number: int, released_as: str = "") -> Callable[[_Type], _Type]:
+    """Register a record type. If its class was renamed after a release, give the old name too."""
+
     def register(record_type: _Type) -> _Type:
         if number in TYPES:
             raise ValueError(f"kind {number} already stands for {TYPES[number].__name__}")
         TYPES[number] = record_type
         NUMBERS[record_type] = number
+        KIND_NAMES[record_type] = released_as or record_type.__name__
         return record_type
 
     return register

@@ -13,7 +13,7 @@ from . import files as inputs
 from .files import TraceFile
 
 # Real traces unpack to some 5 to 30 times their size.
-_MOST_EXPANSION = 500
+_MAX_EXPANSION = 500
 
 _SMALL_UNPACKED = 32 << 20
 
@@ -32,7 +32,7 @@ class Trace:
         ]
         refuse_bombs(found)
         self.files = [file.path for file in found]
-        self.losses: list[str] = []
+        self.missing_data: list[str] = []
         self._streams: dict[tuple[int, int], Stream] = {}
         for file in found:
             self._index(file.path, file.contents)
@@ -62,7 +62,7 @@ class Trace:
         if unreadable == len(buffer):
             raise TracerecError(_why_no_frames(path, buffer))
         if unreadable:
-            self.losses.append(f"{path}: {unreadable:,} bytes are cut short or damaged")
+            self.missing_data.append(f"{path}: {unreadable:,} bytes are cut short or damaged")
 
 
 def is_trace(path: Path) -> bool:
@@ -82,9 +82,9 @@ def refuse_bombs(files: Sequence[TraceFile]) -> None:
 
 
 def _refuse_expansion(path: Path, size: int, unpacked: int) -> None:
-    if unpacked > max(_SMALL_UNPACKED, _MOST_EXPANSION * size):
+    if unpacked > max(_SMALL_UNPACKED, _MAX_EXPANSION * size):
         raise TracerecError(
-            f"{path} would unpack to over {_MOST_EXPANSION} times its size, which no recording "
+            f"{path} would unpack to over {_MAX_EXPANSION} times its size, which no recording "
             "does; it is forged or damaged, so get another copy"
         )
 

@@ -12,7 +12,7 @@ from ..format.frames import Buffer
 from .files import FOREIGN_MAGIC, LARGEST_READ, SUFFIX, Archive, TraceFile, contents_of, is_metadata
 
 # A trace is compressed already, so a zip shrinks only its headers and repeated definitions.
-_MOST_EXPANSION = 20
+_MAX_EXPANSION = 20
 _SMALL_UNPACKED = 16 << 20
 
 # Python unpacks the other methods without any bound on memory.
@@ -51,7 +51,7 @@ def _refuse_unreadable(source: Archive, members: list[zipfile.ZipInfo]) -> None:
     """From the directory alone. zipfile yields no more of a member than the directory claims."""
     unpacked = sum(member.file_size for member in members)
     overlaps = sum(member.compress_size for member in members) > source.size
-    if overlaps or unpacked > max(_SMALL_UNPACKED, _MOST_EXPANSION * source.size):
+    if overlaps or unpacked > max(_SMALL_UNPACKED, _MAX_EXPANSION * source.size):
         raise TracerecError(
             f"{source.path} would unpack to {unpacked:,} bytes, far more than a zip of traces "
             "of its size does; it is forged or damaged, so get another copy"

@@ -1,11 +1,11 @@
 from ....replayer import torch_errors
-from ....replayer.state.calls import Moment
+from ....replayer.state.calls import Location
 from ....replayer.state.gradients import BackwardPass
 from ....replayer.state.op_window import behind
 from ....traces.records import ops
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 
 class FreedGraphReused(Rule):
@@ -43,10 +43,10 @@ class FreedGraphReused(Rule):
 
     def on_backward(self, backward: BackwardPass) -> None:
         failure = backward.call.failure
-        if failure is not None and torch_errors.found_freed(failure):
+        if failure is not None and torch_errors.is_freed_graph(failure):
             self.report(backward.call.event.stack, self._describe(backward))
 
-    def _describe(self, backward: BackwardPass) -> Diagnosis:
+    def _describe(self, backward: BackwardPass) -> RawFinding:
         carried, earlier, failure = (
             backward.carried,
             self.state.last_backward,
@@ -55,34 +55,38 @@ class FreedGraphReused(Rule):
         assert failure is not None
         clues = []
         origin = None
-        if carried is not None and (stack := self.state.catalog.stack(carried.stack)):
-            origin = Moment(stack, carried.step, 0)
+        if carried is not None and (stack := self.state.definitions.stack(carried.stack)):
+            origin = Location(stack, carried.step, 0)
             clues.append(
-                Clue(origin, f"{messages.node_name(carried.node)} made a tensor with a graph")
+                RawEvidence(
+                    origin, f"{messages.node_name(carried.node)} made a tensor with a graph"
+                )
             )
         if earlier is not None:
-            clues.append(Clue(earlier.call, "backward ran through that graph and freed it"))
-        clues += [Clue(forward, "a new forward ran") for forward in backward.forwards[-1:]]
-        clues.append(Clue(backward.call, f"backward reached it again and raised {failure.name}"))
+            clues.append(RawEvidence(earlier.call, "backward ran through that graph and freed it"))
+        clues += [RawEvidence(forward, "a new forward ran") for forward in backward.forwards[-1:]]
+        clues.append(
+            RawEvidence(backward.call, f"backward reached it again and raised {failure.name}")
+        )
         is_next_trip = earlier is not None and earlier.call.event.stack == backward.call.event.stack
         if is_next_trip or backward.forwards:
             which = "made here" if origin else "made before training began"
             origin = origin or _first_reader(backward) or backward.call
             message = f"a tensor {which} is used again after a backward has freed its graph"
             fix = "detach() it before it is carried on, or compute it anew for each backward"
-            return Diagnosis(Severity.ERROR, message, origin, clues, fix, failure=failure)
+            return RawFinding(Severity.ERROR, message, origin, clues, fix, failure=failure)
         message = "two backward passes share a graph, and the first has freed it"
         fix = "add the losses and call backward once, or give the first retain_graph=True"
-        return Diagnosis(Severity.ERROR, message, backward.call, clues, fix, failure=failure)
+        return RawFinding(Severity.ERROR, message, backward.call, clues, fix, failure=failure)
 
 
-def _first_reader(backward: BackwardPass) -> Moment | None:
+def _first_reader(backward: BackwardPass) -> Location | None:
     """The op that brings in a tensor whose history began before the window."""
     feeding = behind(backward)
     readers = (
         op
         for op in feeding
         for use in op.inputs
-        if use.standing == ops.HAS_HISTORY and not use.sources
+        if use.autograd_state == ops.HAS_HISTORY and not use.sources
     )
     return max(readers, key=lambda op: op.number, default=None)

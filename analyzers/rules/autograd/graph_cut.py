@@ -3,8 +3,8 @@ from collections.abc import Iterator
 
 from ....replayer import formatting, torch_errors
 from ....replayer.opgraph import detach_points
-from ....replayer.opgraph.detach_points import Cut, Kind, Term
-from ....replayer.state.calls import Moment
+from ....replayer.opgraph.detach_points import DetachKind, DetachPoint, Term
+from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask
 from ....replayer.state.gradients import BackwardPass
 from ....replayer.state.op_window import Op, Use, Window, ancestors, behind
@@ -12,7 +12,7 @@ from ....replayer.state.optimizers import Optimizer, Update
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
 _OTHER_CUTS_SHOWN = 2
@@ -71,19 +71,22 @@ class GraphCut(Rule):
         # Passes that reached only the parameters of other optimizers than the one that followed.
         self._misdirected: dict[Optimizer, BackwardPass] = {}
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         yield from super().conclude()
         for optimizer, backward in self._misdirected.items():
             feeding = behind(backward)
-            found = detach_points.cuts_above(optimizer.parameters, feeding).values()
+            found = detach_points.find_for_parameters(optimizer.parameters, feeding).values()
             if found and not optimizer.parameters & self.state.gradients.ever_written:
                 cut = max(found, key=lambda cut: cut.op.number)
                 names = self.state.parameters.names(optimizer.parameters)
-                clues = [*_cut_clues([cut]), Clue(backward.call, f"backward did not reach {names}")]
+                clues = [
+                    *_cut_clues([cut]),
+                    RawEvidence(backward.call, f"backward did not reach {names}"),
+                ]
                 at, harmed = _messages.place(cut), optimizer.parameters | backward.written
                 message = f"the loss has no path to what it should train: {_messages.what(cut)}"
                 fix = _messages.fix(cut.kind, at)
-                yield Diagnosis(
+                yield RawFinding(
                     Severity.ERROR, message, at, clues, fix, harmed, count=optimizer.updates
                 )
 
@@ -92,7 +95,7 @@ class GraphCut(Rule):
         if (
             failure
             and not backward.call.event.requires_grad
-            and torch_errors.found_no_graph(failure)
+            and torch_errors.is_missing_graph(failure)
         ):
             self.report((backward.call.event.stack, "raised"), self._describe_loss(backward))
 
@@ -102,7 +105,7 @@ class GraphCut(Rule):
         if backward is None or not update.backward_passes or update.fresh:
             return
         if backward.written:
-            if backward.window is not None and not backward.served:
+            if backward.window is not None and not backward.stepped_by:
                 self._misdirected.setdefault(update.optimizer, backward)
             return
         key = (backward.call.event.stack, "silent")
@@ -120,7 +123,7 @@ class GraphCut(Rule):
         }
         for backward, own in terms.items():
             trained: Mask = 0
-            for optimizer in backward.served:
+            for optimizer in backward.stepped_by:
                 trained |= self.state.optimizers[optimizer].parameters
             for term, cut in _dead_terms(own, [t for ts in terms.values() for t in ts], window):
                 if _depends_on(cut, trained):
@@ -128,15 +131,16 @@ class GraphCut(Rule):
                     self.report(key, self._describe_term(backward, term, cut))
 
     @staticmethod
-    def _cuts(backward: BackwardPass) -> list[Cut]:
+    def _cuts(backward: BackwardPass) -> list[DetachPoint]:
         window = backward.window
         loose = [root for root in backward.roots if not root.attached]
-        return detach_points.cuts_behind(loose[0], window) if loose and window is not None else []
+        return detach_points.find_behind(loose[0], window) if loose and window is not None else []
 
-    def _describe_loss(self, backward: BackwardPass) -> Diagnosis:
+    def _describe_loss(self, backward: BackwardPass) -> RawFinding:
         failure, found = backward.call.failure, self._cuts(backward)
         clues = [
-            Clue(forward, self._built_graph(forward.event)) for forward in backward.forwards[-1:]
+            RawEvidence(forward, self._built_graph(forward.event))
+            for forward in backward.forwards[-1:]
         ]
         if found:
             at, cause = _messages.place(found[0]), _messages.what(found[0])
@@ -144,13 +148,13 @@ class GraphCut(Rule):
             fix = _messages.fix(found[0].kind, at)
         else:
             at, cause, fix = self._guess(backward)
-            clues = [*clues, Clue(at, cause)] if at is not backward.call else clues
+            clues = [*clues, RawEvidence(at, cause)] if at is not backward.call else clues
         outcome = (
             f"found no grad_fn and raised {failure.name}" if failure else "reached no parameter"
         )
-        clues.append(Clue(backward.call, f"backward {outcome}"))
+        clues.append(RawEvidence(backward.call, f"backward {outcome}"))
         message = f"the loss has no path to any parameter: {cause}"
-        return Diagnosis(Severity.ERROR, message, at, clues, fix, failure=failure)
+        return RawFinding(Severity.ERROR, message, at, clues, fix, failure=failure)
 
     def _built_graph(self, forward: events.Forward) -> str:
         name = self.state.module_name(forward.module)
@@ -158,7 +162,7 @@ class GraphCut(Rule):
             return f"the forward of {name} ran with gradients enabled"
         return f"the forward of {name} ran with all its parameters frozen"
 
-    def _guess(self, backward: BackwardPass) -> tuple[Moment, str, str]:
+    def _guess(self, backward: BackwardPass) -> tuple[Location, str, str]:
         """From the calls since the last backward, when no window shows the cut."""
         state, call = self.state, backward.call
         since = state.last_backward.call.order if state.last_backward else 0
@@ -166,7 +170,7 @@ class GraphCut(Rule):
         if forward is not None and forward.order > since:
             if not backward.forwards:
                 cause = "the forward ran with gradients disabled"
-                return forward, cause, _messages.fix(Kind.NO_GRAD, forward)
+                return forward, cause, _messages.fix(DetachKind.NO_GRAD, forward)
             if _is_frozen(backward):
                 cause = "every parameter that it was computed from is frozen"
                 return (
@@ -178,20 +182,20 @@ class GraphCut(Rule):
             if collective is not None and gathers and collective.order > forward.order:
                 name = formatting.collective(collective.event.operation)
                 cause = f"{name} ran after the forward, and its copies have no graph"
-                return collective, cause, _messages.fix(Kind.COLLECTIVE, collective)
+                return collective, cause, _messages.fix(DetachKind.COLLECTIVE, collective)
         if backward.roots and backward.roots[0].sources:
             cause = "no trainable parameter went into it"
             return call, cause, "compute the loss from the model's output, or skip this backward"
         return call, "its graph was cut outside any op window", messages.rerun_with_ops(call.step)
 
     @staticmethod
-    def _describe_term(backward: BackwardPass, term: Term, cut: Cut) -> Diagnosis:
+    def _describe_term(backward: BackwardPass, term: Term, cut: DetachPoint) -> RawFinding:
         at, clues = _messages.place(cut), _cut_clues([cut])
         if term.added_by is not None:
-            clues.append(Clue(term.added_by, "it joined the loss as a constant"))
-        clues.append(Clue(backward.call, "backward trained on the other terms only"))
+            clues.append(RawEvidence(term.added_by, "it joined the loss as a constant"))
+        clues.append(RawEvidence(backward.call, "backward trained on the other terms only"))
         is_baseline = cut.is_explicit and term.weight < 0
-        return Diagnosis(
+        return RawFinding(
             Severity.NOTE if is_baseline or cut.op.name in _THRESHOLDS else Severity.WARNING,
             f"a term of the loss has no path to any parameter: {_messages.what(cut)}",
             at,
@@ -201,30 +205,32 @@ class GraphCut(Rule):
         )
 
 
-def _cut_clues(found: list[Cut]) -> list[Clue]:
+def _cut_clues(found: list[DetachPoint]) -> list[RawEvidence]:
     first = found[0]
-    clues = {_line(first): Clue(_messages.place(first), _messages.what(first))}
+    clues = {_line(first): RawEvidence(_messages.place(first), _messages.what(first))}
     for other in found[1:]:
         if len(clues) <= _OTHER_CUTS_SHOWN:
             note = f"on another path to the loss, {_messages.what(other)}"
-            clues.setdefault(_line(other), Clue(_messages.place(other), note))
+            clues.setdefault(_line(other), RawEvidence(_messages.place(other), note))
     rebuilt = (
-        [Clue(first.rebuilt, "a new tensor was made, with no history")] if first.rebuilt else []
+        [RawEvidence(first.rebuilt, "a new tensor was made, with no history")]
+        if first.rebuilt
+        else []
     )
     return [*clues.values(), *rebuilt]
 
 
-def _line(cut: Cut) -> tuple[str, int]:
+def _line(cut: DetachPoint) -> tuple[str, int]:
     own = (site for site in _messages.place(cut).stack if not site.installed)
     return next(((site.file, site.line) for site in own), ("", 0))
 
 
-def _ancestry(cut: Cut) -> Mask:
+def _ancestry(cut: DetachPoint) -> Mask:
     """A new tensor's values came from the parameters by a way that no op shows."""
-    return -1 if cut.kind is Kind.NEW_TENSOR else cut.op.ancestry
+    return -1 if cut.kind is DetachKind.NEW_TENSOR else cut.op.ancestry
 
 
-def _depends_on(cut: Cut, parameters: Mask) -> bool:
+def _depends_on(cut: DetachPoint, parameters: Mask) -> bool:
     return bool(_ancestry(cut) & parameters)
 
 
@@ -235,7 +241,7 @@ def _is_frozen(backward: BackwardPass) -> bool:
 
 def _dead_terms(
     terms: list[Term], in_window: list[Term], window: Window
-) -> Iterator[tuple[Term, Cut]]:
+) -> Iterator[tuple[Term, DetachPoint]]:
     live = [t.value for t in in_window if isinstance(t.value, Use) and t.value.attached]
     live_ids = {use.tensor.id for use in live}
     live_sources = {source for use in live for source in use.sources}
@@ -245,18 +251,18 @@ def _dead_terms(
             found_cuts = _read_out_of(term.value, window)
         else:
             found_cuts = (
-                [] if term.value.attached else detach_points.cuts_behind(term.value, window)
+                [] if term.value.attached else detach_points.find_behind(term.value, window)
             )
         for cut in found_cuts:
             # Straight-through and surrogate losses add a detached copy of what they train on.
             copies_live = any(use.tensor.id in live_ids for use in cut.op.inputs)
             is_copy = copies_live or not live_sources.isdisjoint(ancestors([cut.op]))
-            if is_copy and cut.kind is not Kind.FIRST_ORDER:
+            if is_copy and cut.kind is not DetachKind.FIRST_ORDER:
                 return
         if (
             found_cuts
             and term.weight
-            and (found_cuts[0].kind is not Kind.NEW_TENSOR or found_cuts[0].call)
+            and (found_cuts[0].kind is not DetachKind.NEW_TENSOR or found_cuts[0].call)
         ):
             found.append((term, found_cuts[0]))
     for term, cut in found:
@@ -277,12 +283,12 @@ def _feeds_live_part(op: Op, terms: list[Term]) -> bool:
     return op in ancestors(summands)
 
 
-def _read_out_of(number: float, window: Window) -> list[Cut]:
+def _read_out_of(number: float, window: Window) -> list[DetachPoint]:
     """The `item()` whose value this is, times a round weight."""
-    for op in detach_points.read_outs(window):
+    for op in detach_points.item_calls(window):
         assert op.value is not None
         if _is_round(number / op.value) and not _is_round(op.value):
-            return [Cut(Kind.ITEM, op)]
+            return [DetachPoint(DetachKind.ITEM, op)]
     return []
 
 

@@ -4,18 +4,18 @@ from dataclasses import dataclass, field
 
 from ....replayer.locations import is_built_by_library
 from ....replayer.opgraph import detach_points
-from ....replayer.opgraph.detach_points import Cut, Kind
-from ....replayer.state.calls import Moment
-from ....replayer.state.definitions import Mask, Stack, either, mask_of, members
+from ....replayer.opgraph.detach_points import DetachKind, DetachPoint
+from ....replayer.state.calls import Location
+from ....replayer.state.definitions import Mask, Stack, mask_of, members, union
 from ....replayer.state.gradients import BackwardPass
 from ....replayer.state.op_window import Op, Window, descendants
 from ....replayer.state.optimizers import Optimizer, Update
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
-_FEWEST_UPDATES = 3
+_MIN_UPDATES = 3
 
 # From where a parameter is registered out to the constructor that asked for its layer.
 _OWN_FRAMES = 4
@@ -29,7 +29,7 @@ class _Record:
 
     first: Update
     count: int = 0
-    trainable: deque[Mask] = field(default_factory=lambda: deque(maxlen=_FEWEST_UPDATES))
+    trainable: deque[Mask] = field(default_factory=lambda: deque(maxlen=_MIN_UPDATES))
     varies: bool = False  # in which parameters had gradients
 
 
@@ -65,7 +65,7 @@ class NoGradient(Rule):
 
     def prepare(self) -> None:
         self._records: dict[Optimizer, _Record] = {}
-        self._cuts: dict[int, Cut] = {}  # by parameter
+        self._cuts: dict[int, DetachPoint] = {}  # by parameter
         self._read: Mask = 0
         self._targets: set[Op] = set()  # cuts with nothing that trains before or after them
         self._is_second_order = False
@@ -75,7 +75,7 @@ class NoGradient(Rule):
         self._is_second_order |= backward.call.event.create_graph
 
     def on_update(self, update: Update) -> None:
-        if update.skipped or not update.sources or update.optimizer.is_private:
+        if update.skipped or not update.sources or update.optimizer.is_dp_optimizer:
             return
         record = self._records.setdefault(update.optimizer, _Record(update))
         trainable = update.optimizer.parameters & self.state.parameters.trainable
@@ -88,7 +88,7 @@ class NoGradient(Rule):
     def on_window(self, window: Window) -> None:
         state = self.state
         starved = state.optimizers.held & state.parameters.trainable & ~state.gradients.ever_written
-        for parameter, cut in detach_points.cuts_above(
+        for parameter, cut in detach_points.find_for_parameters(
             starved & ~self._read, window.feeding()
         ).items():
             self._read |= 1 << parameter
@@ -99,11 +99,11 @@ class NoGradient(Rule):
             ):
                 self._targets.add(cut.op)
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         parameters = self.state.parameters
         untouched = ~self.state.gradients.ever_written & ~parameters.changed
         for record in self._records.values():
-            starved = untouched if record.count >= _FEWEST_UPDATES else 0
+            starved = untouched if record.count >= _MIN_UPDATES else 0
             for trainable in record.trainable:
                 starved &= trainable
             untouched &= ~starved
@@ -115,8 +115,8 @@ class NoGradient(Rule):
             for excused in (False, True):
                 alike = {k: mask for k, mask in groups.items() if bool(k[1]) == excused}
                 if alike:
-                    (stack, excuse), group = next(iter(alike)), either(alike.values())
-                    yield self._describe(record, group, Moment(stack, 0, 0), excuse)
+                    (stack, excuse), group = next(iter(alike)), union(alike.values())
+                    yield self._describe(record, group, Location(stack, 0, 0), excuse)
 
     def _construction_sites(self) -> set[tuple[str, int]]:
         made_at = map(self.state.parameters.made_at, members(self.state.gradients.ever_written))
@@ -144,7 +144,7 @@ class NoGradient(Rule):
             is_fixed = bit & (parameters.loaded | self._in_eval) or parameters.is_copy(parameter)
             is_target = cut.is_explicit and (is_fixed or cut.op in self._targets)
             is_sampled = any(s.module.startswith("torch.distributions") for s in cut.op.stack)
-            is_meant = (cut.kind is Kind.NO_GRAD or is_target) and not is_sampled
+            is_meant = (cut.kind is DetachKind.NO_GRAD or is_target) and not is_sampled
             return "they are used as fixed weights" if is_meant else None
         if bit & parameters.in_modules and not self._relatives(parameter, ""):
             return "nothing in their model trains"
@@ -198,7 +198,9 @@ class NoGradient(Rule):
             for other in self._relatives(parameter, "")
         )
 
-    def _describe(self, record: _Record, group: Mask, at: Moment, excuse: str | None) -> Diagnosis:
+    def _describe(
+        self, record: _Record, group: Mask, at: Location, excuse: str | None
+    ) -> RawFinding:
         state, update, first = self.state, record.first, next(members(group))
         optimizer, names, cut = (
             update.optimizer,
@@ -206,7 +208,9 @@ class NoGradient(Rule):
             self._cuts.get(first),
         )
         clues = [
-            Clue(messages.made_at(state, first), f"{state.parameters.with_shape(first)} was made")
+            RawEvidence(
+                messages.made_at(state, first), f"{state.parameters.with_shape(first)} was made"
+            )
         ]
         if cut is None:
             why, fix = "the loss does not depend on them", "use them in the forward, or remove them"
@@ -217,21 +221,23 @@ class NoGradient(Rule):
             why, fix = "sample() has no gradient", "use rsample(), or train on log_prob()"
         else:
             why, fix = _messages.what(cut), _messages.fix(cut.kind, cut.op)
-        clues += [Clue(at, why)] if cut is not None else []
+        clues += [RawEvidence(at, why)] if cut is not None else []
         clues += [
-            Clue(update.sources[-1].call, "backward reached other parameters, but not these"),
-            Clue(update.call, f"{messages.step(optimizer)} skipped them every time"),
+            RawEvidence(
+                update.sources[-1].call, "backward reached other parameters, but not these"
+            ),
+            RawEvidence(update.call, f"{messages.step(optimizer)} skipped them every time"),
         ]
         message = f"{names} never {messages.agree(group, 'gets', 'get')} a gradient: {why}"
         message += f"; that may be meant, since {excuse}" if excuse else ""
         at = at if at.stack else optimizer.built or update.call
         severity = Severity.NOTE if excuse else Severity.WARNING
-        return Diagnosis(severity, message, at, clues, fix, group, count=record.count)
+        return RawFinding(severity, message, at, clues, fix, group, count=record.count)
 
 
-def _checkpoint_call(cut: Cut) -> Stack:
+def _checkpoint_call(cut: DetachPoint) -> Stack:
     """The stack of the reentrant checkpoint that ran the op, if one did."""
     stack = cut.op.stack
     inside = [depth for depth, site in enumerate(stack) if site.module == _CHECKPOINT]
-    is_cause = inside and cut.kind is Kind.NO_GRAD
+    is_cause = inside and cut.kind is DetachKind.NO_GRAD
     return stack[inside[0] :] if is_cause else ()

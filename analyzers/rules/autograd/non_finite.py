@@ -1,7 +1,7 @@
 import math
 from collections.abc import Iterator
 
-from ....replayer.state.calls import Moment
+from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask
 from ....replayer.state.gradients import BackwardPass
 from ....replayer.state.op_window import Op, Window, behind
@@ -9,7 +9,7 @@ from ....replayer.state.optimizers import Optimizer, Update
 from ....replayer.state.parameters import WeightSample
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 # Finite where they are defined, with a derivative that is not.
 _STEEP = frozenset({"sqrt", "acos", "asin", "acosh", "atan2", "std", "_linalg_svd", "_linalg_eigh"})
@@ -50,7 +50,7 @@ class NonFinite(Rule):
         self._latest: dict[Optimizer, Update] = {}
         self._suspects: dict[Optimizer, Update] = {}  # the first since its weights were last clean
         self._steep: dict[int, list[Op]] = {}  # by backward stack
-        self._found: Diagnosis | None = None
+        self._found: RawFinding | None = None
         self._backward: BackwardPass | None = None
 
     def on_update(self, update: Update) -> None:
@@ -59,16 +59,16 @@ class NonFinite(Rule):
             if _bad_pass(update) or _bad_norm(update):
                 self._suspects.setdefault(update.optimizer, update)
 
-    def on_weights(self, sample: WeightSample, moment: Moment) -> None:
+    def on_weights(self, sample: WeightSample, moment: Location) -> None:
         for optimizer in self.state.optimizers.holding(sample.parameters):
             suspect, latest = self._suspects.pop(optimizer, None), self._latest.get(optimizer)
-            spoiled = sample.spoiled & optimizer.parameters
+            spoiled = sample.became_non_finite & optimizer.parameters
             recovered = self._found and not self._found.parameters & self._was_bad(sample)
             if spoiled and latest is not None and (self._found is None or recovered):
                 self._found = self._describe(suspect or latest, spoiled)
 
     def _was_bad(self, sample: WeightSample) -> Mask:
-        return self.state.parameters.non_finite & ~sample.spoiled
+        return self.state.parameters.non_finite & ~sample.became_non_finite
 
     def on_window(self, window: Window) -> None:
         for backward in window.passes:
@@ -77,30 +77,30 @@ class NonFinite(Rule):
             found = sorted(steep.values(), key=lambda op: op.number)[:_STEEP_SHOWN]
             self._steep[backward.call.event.stack] = found
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         diagnosis, backward = self._found, self._backward
         if diagnosis is None:
             return
         if backward is not None and not _is_bad(backward.loss):
             for op in self._steep.get(backward.call.event.stack, []):
-                place = Moment(op.stack, backward.call.step, 0)
+                place = Location(op.stack, backward.call.step, 0)
                 note = f"a suspect: {op.name} can be finite where its derivative is not"
-                diagnosis.clues.insert(-2, Clue(place, note))
+                diagnosis.evidence.insert(-2, RawEvidence(place, note))
         if not diagnosis.parameters & self.state.parameters.non_finite:
             diagnosis.severity = Severity.NOTE
             diagnosis.message += "; the job later went back to finite weights"
         yield diagnosis
 
-    def _describe(self, update: Update, spoiled: Mask) -> Diagnosis:
+    def _describe(self, update: Update, spoiled: Mask) -> RawFinding:
         state, bad = self.state, _bad_pass(update)
         self._backward = backward = bad or next(reversed(update.sources), None)
         names, clues = state.parameters.names(spoiled), []
         for saved in [saved for saved in bad.saved if saved.non_finite] if bad else []:
-            place = Moment(state.catalog.stack(saved.stack), update.call.step, 0)
+            place = Location(state.definitions.stack(saved.stack), update.call.step, 0)
             note = f"{messages.node_name(saved.node)} is the first op known to have met one"
-            clues.append(Clue(place, f"{note}, in a tensor {list(saved.shape)}"))
+            clues.append(RawEvidence(place, f"{note}, in a tensor {list(saved.shape)}"))
         if bad is not None:
-            clues.append(Clue(bad.call, f"backward ran on a loss of {bad.loss}"))
+            clues.append(RawEvidence(bad.call, f"backward ran on a loss of {bad.loss}"))
             what, fix = f"a loss of {bad.loss}", "check the batch and the ops that lead to the loss"
         else:
             what, fix = (
@@ -109,11 +109,11 @@ class NonFinite(Rule):
             )
             if backward is not None:
                 loss = "" if backward.loss is None else f" on a finite loss of {backward.loss:.4g}"
-                clues.append(Clue(backward.call, f"backward ran{loss}"))
+                clues.append(RawEvidence(backward.call, f"backward ran{loss}"))
         clues.append(
-            Clue(update.call, f"{messages.step(update.optimizer)} left {names} non-finite")
+            RawEvidence(update.call, f"{messages.step(update.optimizer)} left {names} non-finite")
         )
-        return Diagnosis(
+        return RawFinding(
             Severity.ERROR,
             f"{what} reached the weights, and ruined {names}",
             backward.call if backward is not None else update.call,

@@ -1,12 +1,12 @@
 from ....replayer import formatting, torch_errors
-from ....replayer.state.calls import Moment
+from ....replayer.state.calls import Location
 from ....replayer.state.definitions import mask_of
 from ....replayer.state.gradients import BackwardPass
 from ....replayer.state.op_window import Op
 from ....traces.records import events, ops
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 
 class SavedTensorOverwritten(Rule):
@@ -52,7 +52,7 @@ class SavedTensorOverwritten(Rule):
                 if writer is not None and not saved.stepped and not _is_statistic(saved):
                     self.report(writer.event.stack, self._describe(backward, saved, writer))
                     return
-        elif torch_errors.found_overwritten(failure):
+        elif torch_errors.is_overwritten_tensor(failure):
             outdated = [saved for saved in backward.saved if saved.outdated]
             written = [(s, w) for s in outdated if (w := _writer(backward, s, silent=False))]
             first, writer = written[0] if written else (next(iter(outdated), None), None)
@@ -60,34 +60,36 @@ class SavedTensorOverwritten(Rule):
 
     def _describe(
         self, backward: BackwardPass, saved: events.SavedTensor | None, writer: Op | None
-    ) -> Diagnosis:
+    ) -> RawFinding:
         state, failure = self.state, backward.call.failure
         what, clues = "a tensor", []
-        at: Moment = backward.call
+        at: Location = backward.call
         if saved is not None:
             what = f"a tensor {list(saved.shape)}"
             if saved.parameter is not None:
                 what = state.parameters.with_shape(saved.parameter)
-            stack = state.catalog.stack(saved.stack)
-            at = Moment(stack or at.stack, backward.call.step, 0)
-            clues.append(Clue(at, f"{messages.node_name(saved.node)} saved {what} for backward"))
+            stack = state.definitions.stack(saved.stack)
+            at = Location(stack or at.stack, backward.call.step, 0)
+            clues.append(
+                RawEvidence(at, f"{messages.node_name(saved.node)} saved {what} for backward")
+            )
         if writer is not None:
             at, how = writer, "in place" if failure else "through .data, which torch does not check"
-            clues.append(Clue(writer, f"{writer.name} overwrote it {how}"))
+            clues.append(RawEvidence(writer, f"{writer.name} overwrote it {how}"))
             message = f"{writer.name} overwrote {what} that backward needs"
             fix = "compute a new tensor here (x = x + y, not x += y), or write to a clone"
         else:
             message = f"{what} that backward needs was overwritten after it was saved here"
             fix = f"look for an in-place op on it; {messages.rerun_with_ops(backward.call.step)}"
         outcome = f"raised {formatting.quote(failure)}" if failure else "used the new values"
-        clues.append(Clue(backward.call, f"backward {outcome}"))
+        clues.append(RawEvidence(backward.call, f"backward {outcome}"))
         severity = Severity.ERROR if failure else Severity.WARNING
         if failure is None:
             message += ", so its gradients are wrong"
             if saved is not None and writer is not None and _is_buffer(backward, saved, writer):
                 severity = Severity.NOTE
         parameters = mask_of([saved.parameter if saved else None])
-        return Diagnosis(severity, message, at, clues, fix, parameters, failure)
+        return RawFinding(severity, message, at, clues, fix, parameters, failure)
 
 
 def _writer(backward: BackwardPass, saved: events.SavedTensor, silent: bool) -> Op | None:

@@ -1,11 +1,11 @@
 from ....replayer import torch_errors
-from ....replayer.state.calls import Moment
+from ....replayer.state.calls import Location
 from ....replayer.state.definitions import mask_of
 from ....replayer.state.gradients import BackwardPass
 from ....replayer.state.optimizers import Optimizer
 from ....traces.records import events
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 
 class StepBeforeBackward(Rule):
@@ -53,7 +53,7 @@ class StepBeforeBackward(Rule):
 
     def on_backward(self, backward: BackwardPass) -> None:
         failure = backward.call.failure
-        if failure is not None and not torch_errors.found_overwritten(failure):
+        if failure is not None and not torch_errors.is_overwritten_tensor(failure):
             return
         overwritten: dict[Optimizer, list[events.SavedTensor]] = {}
         for saved in backward.saved:
@@ -68,29 +68,31 @@ class StepBeforeBackward(Rule):
 
     def _describe(
         self, backward: BackwardPass, optimizer: Optimizer, overwritten: list[events.SavedTensor]
-    ) -> Diagnosis:
+    ) -> RawFinding:
         state, step, failure = self.state, optimizer.last_step, backward.call.failure
         first = overwritten[0]
         assert step is not None
         assert first.parameter is not None
         parameters = mask_of(saved.parameter for saved in overwritten)
-        saved_at = Moment(state.catalog.stack(first.stack), step.step, 0)
+        saved_at = Location(state.definitions.stack(first.stack), step.step, 0)
         clues = [
-            Clue(saved_at, f"the forward saved {state.parameters.with_shape(first.parameter)}")
+            RawEvidence(
+                saved_at, f"the forward saved {state.parameters.with_shape(first.parameter)}"
+            )
         ]
         earlier = state.last_backward
         kept = earlier is not None and earlier.call.event.retain_graph
         if earlier is not None and kept and earlier.call.order < step.order:
-            clues.append(Clue(earlier.call, "backward(retain_graph=True) kept the graph"))
+            clues.append(RawEvidence(earlier.call, "backward(retain_graph=True) kept the graph"))
         names = state.parameters.names(parameters)
-        clues.append(Clue(step, f"{optimizer.name}.step() wrote {names} in place"))
+        clues.append(RawEvidence(step, f"{optimizer.name}.step() wrote {names} in place"))
         if failure is not None:
             outcome = f"needed the old value and raised {failure.name}"
         else:
             how = "a fused step" if optimizer.settings.get("fused") else "this optimizer"
             outcome = f"used the new value, so its gradients are wrong; {how} escapes torch's check"
-        clues.append(Clue(backward.call, f"backward {outcome}"))
-        return Diagnosis(
+        clues.append(RawEvidence(backward.call, f"backward {outcome}"))
+        return RawFinding(
             Severity.ERROR,
             "optimizer.step() overwrote weights that a later backward needs",
             step,
@@ -107,5 +109,5 @@ def _wrote(optimizer: Optimizer, saved: events.SavedTensor) -> bool:
     if optimizer.last_step is None:
         return False
     # A warm-up's first rate may be 0, and then nothing changes.
-    moved = not optimizer.rates or any(rate != 0 for rate in optimizer.rates)
+    moved = not optimizer.learning_rates or any(rate != 0 for rate in optimizer.learning_rates)
     return saved.outdated or (moved and bool(optimizer.last_updated & mask_of([saved.parameter])))

@@ -13,14 +13,14 @@ from ....replayer import torch_errors
 from ....replayer.engine.observer import Observer
 from ....replayer.engine.run import Process, Run
 from ....replayer.state import collectives
-from ....replayer.state.calls import TRAINING_CALLS, Call, Moment
-from ....replayer.state.collectives import Group, GroupKey
-from ....replayer.state.rolling_hash import first_doubt
+from ....replayer.state.calls import TRAINING_CALLS, Call, Location
+from ....replayer.state.collectives import GroupHistory, GroupKey
+from ....replayer.state.rolling_hash import first_divergence
 from ....replayer.state.training_state import State
 from ....traces.records import events
 
 # Ranks with the same history are replayed again through one of them. So many histories are.
-_MOST_REVISITS = 8
+_MAX_REVISITS = 8
 
 
 @dataclass(eq=False)
@@ -71,7 +71,7 @@ def find(run: Run) -> list[Parting]:
     """For each attempt, the one that led to any others."""
     found = []
     for ranks in run.attempts():
-        whole = {rank: p for rank, p in ranks.items() if p.saw("collectives")}
+        whole = {rank: p for rank, p in ranks.items() if p.observed("collectives")}
         keys = dict.fromkeys(key for p in whole.values() for key in p.collectives.groups)
         partings = [parting for key in keys if (parting := _part(key, whole))]
         waiting = {p for one in partings for s in one.sides if s.standing.call for p in s.processes}
@@ -86,7 +86,7 @@ def find(run: Run) -> list[Parting]:
     return found
 
 
-def where(process: Process) -> Moment | None:
+def where(process: Process) -> Location | None:
     """Where it stood in a stall or, failing that, its last call."""
     ending = process.ending
     return ending.stall if ending.stall and ending.stall.stack else ending.last_seen
@@ -94,16 +94,16 @@ def where(process: Process) -> Moment | None:
 
 def _part(key: GroupKey, ranks: dict[int, Process]) -> Parting | None:
     members = [ranks[rank] for rank in key.ranks if rank in ranks]
-    groups = {process: process.collectives.groups.get(key) or Group() for process in members}
-    doubt = first_doubt([group.tally for group in groups.values()])
+    groups = {process: process.collectives.groups.get(key) or GroupHistory() for process in members}
+    doubt = first_divergence([group.history for group in groups.values()])
     if doubt is None:
         return _part_on_sizes(key, groups)
     histories: dict[tuple[int, int], list[Process]] = {}
     for process, group in groups.items():
-        histories.setdefault((group.tally.count, group.tally.digest), []).append(process)
+        histories.setdefault((group.history.count, group.history.digest), []).append(process)
     # Rare histories first, since the rank at fault has one; the commonest stands for the rest.
     by_size = sorted(histories.values(), key=len)
-    chosen = [*by_size[:-1][: _MOST_REVISITS - 1], by_size[-1]]
+    chosen = [*by_size[:-1][: _MAX_REVISITS - 1], by_size[-1]]
     visits = [(processes, _revisit(processes[0], key, doubt)) for processes in chosen]
     for position in doubt:
         sides: dict[object, Side] = {}
@@ -119,10 +119,10 @@ def _part(key: GroupKey, ranks: dict[int, Process]) -> Parting | None:
     return None
 
 
-def _part_on_sizes(key: GroupKey, groups: dict[Process, Group]) -> Parting | None:
+def _part_on_sizes(key: GroupKey, groups: dict[Process, GroupHistory]) -> Parting | None:
     """An all_gather of different sizes is a fault only if some rank then failed in it."""
     failed = [g for p, g in groups.items() if p.ending.failed and g.recent and _ended_in(p, g)]
-    for position in {group.tally.count - 1 for group in failed}:
+    for position in {group.history.count - 1 for group in failed}:
         sides: dict[object, Side] = {}
         for process, group in groups.items():
             call = group.call_at(position)
@@ -139,7 +139,7 @@ def _part_on_sizes(key: GroupKey, groups: dict[Process, Group]) -> Parting | Non
     return None
 
 
-def _ended_in(process: Process, group: Group) -> bool:
+def _ended_in(process: Process, group: GroupHistory) -> bool:
     failure = process.ending.failure
     is_own = failure is not None and not torch_errors.is_distributed(failure)
     return not is_own and process.ending.last_seen is group.recent[-1]
@@ -151,7 +151,7 @@ def _is_fault(parting: Parting) -> bool:
     if absent is None or len(parting.sides) > 2:
         return True
     ending = absent.speaker.ending
-    if not absent.speaker.stream.closed and not ending.fell_silent:
+    if not absent.speaker.stream.closed and not ending.stalled:
         return False
     if ending.failure is not None and not torch_errors.is_external(ending.failure):
         return False
@@ -169,7 +169,7 @@ def _waits(parting: Parting) -> Iterator[bool]:
             died = absent.speaker.ending.failed and absent.speaker.ending.ended_at
             outlived = bool(died and chain and died < chain[-1].time)
             timed_out = any(map(torch_errors.waited_for_peer, chain)) and not outlived
-            yield timed_out or (ending.fell_silent and absent.speaker.ending.fell_silent)
+            yield timed_out or (ending.stalled and absent.speaker.ending.stalled)
 
 
 class _Visit(Observer):
@@ -188,7 +188,7 @@ class _Visit(Observer):
         elif isinstance(event, events.Backward):
             self._unused = None
         elif (group := state.collectives.groups.get(self._key)) and group.recent[-1] is call:
-            position = group.tally.count - 1
+            position = group.history.count - 1
             if position in self._positions:
                 self.standings[position] = self.standing(call)
 
@@ -213,4 +213,4 @@ class _Visit(Observer):
 
 
 def _revisit(process: Process, key: GroupKey, positions: range) -> _Visit:
-    return Run.revisit(process, lambda state: _Visit(state, key, positions))
+    return Run.replay_again(process, lambda state: _Visit(state, key, positions))

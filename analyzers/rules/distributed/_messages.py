@@ -1,10 +1,10 @@
 """Who is to blame where ranks parted, and how to tell it."""
 
 from ....replayer import formatting
-from ....replayer.state.calls import Moment
+from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Stack
 from ....traces.records.definitions import Site
-from ...engine.rule import Clue
+from ...engine.rule import RawEvidence
 from ._divergence import Parting, Side, where
 
 _SIDES_SHOWN = 4
@@ -25,30 +25,30 @@ def did(side: Side) -> str:
     return f"{name} of {event.dtype} {list(event.shapes[0])}{root}"
 
 
-def clues(parting: Parting) -> list[Clue]:
+def clues(parting: Parting) -> list[RawEvidence]:
     found = []
     fewest_skips = min(side.standing.skips for side in parting.sides)
     for side in parting.sides[:_SIDES_SHOWN]:
         skipped, extra = side.standing.skipped, side.standing.skips - fewest_skips
         if skipped is not None and extra:
             note = f"on {who(side)}, no backward followed this forward"
-            found.append(Clue(skipped, note, side.speaker))
+            found.append(RawEvidence(skipped, note, side.speaker))
     number = f"as collective {parting.position + 1:,} of the group"
     for side in parting.sides[:_SIDES_SHOWN]:
         call, process = side.standing.call, side.speaker
         if call is not None:
             if call.handling is not None:
                 found.append(
-                    Clue(
+                    RawEvidence(
                         call.handling,
                         f"{who(side)} raised {formatting.quote(call.handling)}",
                         process,
                     )
                 )
-            found.append(Clue(call, f"{who(side)} issued {did(side)} {number}", process))
+            found.append(RawEvidence(call, f"{who(side)} issued {did(side)} {number}", process))
             stall = process.ending.stall
             if stall is not None and _own_sites(stall.stack)[-1:] != _own_sites(call.stack)[-1:]:
-                found.append(Clue(stall, f"{who(side)} then stood here, waiting", process))
+                found.append(RawEvidence(stall, f"{who(side)} then stood here, waiting", process))
         elif (place := where(process)) is not None:
             ending = process.ending
             what = (
@@ -56,7 +56,7 @@ def clues(parting: Parting) -> list[Clue]:
                 if ending.script_ended and not ending.failed
                 else "stood here"
             )
-            found.append(Clue(place, f"{who(side)} {what}, without issuing it", process))
+            found.append(RawEvidence(place, f"{who(side)} {what}, without issuing it", process))
     return found
 
 
@@ -70,7 +70,7 @@ def shorter_and_longer(parting: Parting) -> tuple[Side, Side] | None:
     return None
 
 
-def culprit(parting: Parting) -> tuple[Side, Moment]:
+def culprit(parting: Parting) -> tuple[Side, Location]:
     """The call that one side made and another skipped, or where the one that never came stands."""
     present = [side for side in parting.sides if side.standing.call is not None]
     for side in present:

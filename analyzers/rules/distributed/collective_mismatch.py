@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from ....replayer import formatting
 from ....replayer.engine.run import Process
 from ...engine.findings import Severity
-from ...engine.rule import Diagnosis, RunRule
+from ...engine.rule import RawFinding, RunRule
 from . import _divergence, _messages
 from ._divergence import Parting
 
@@ -41,14 +41,14 @@ class CollectiveMismatch(RunRule):
     id = "distributed/collective-mismatch"
     probes = ("collectives",)
 
-    def judge(self) -> Iterator[tuple[Process, Diagnosis]]:
+    def check(self) -> Iterator[tuple[Process, RawFinding]]:
         for parting in _divergence.find(self.run):
             is_explained = parting.absent and parting.absent.speaker in self.explained
             if not is_explained and _messages.shorter_and_longer(parting) is None:
                 yield self._describe(parting)
 
     @staticmethod
-    def _describe(parting: Parting) -> tuple[Process, Diagnosis]:
+    def _describe(parting: Parting) -> tuple[Process, RawFinding]:
         side, at = _messages.culprit(parting)
         others = (other for other in parting.sides if other is not side)
         other = min(others, key=lambda other: other.standing.call is None)
@@ -67,6 +67,6 @@ class CollectiveMismatch(RunRule):
             message = f"{who} issued {ours} where {rest} issued {theirs}"
             if call.event.operation == other.standing.call.event.operation:
                 fix = "give every rank the same shape, dtype and root here, by padding if need be"
-        diagnosis = Diagnosis(Severity.ERROR, message, at, _messages.clues(parting), fix)
+        diagnosis = RawFinding(Severity.ERROR, message, at, _messages.clues(parting), fix)
         diagnosis.involves, diagnosis.explains_death = parting.processes, True
         return side.speaker, diagnosis

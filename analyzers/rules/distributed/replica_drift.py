@@ -3,16 +3,16 @@ from typing import Any, NamedTuple
 
 from ....replayer.engine.observer import Observer
 from ....replayer.engine.run import Process, Run
-from ....replayer.state.calls import Call, Moment
+from ....replayer.state.calls import Call, Location
 from ....replayer.state.definitions import mask_of
 from ....replayer.state.optimizers import Update
 from ....replayer.state.replicas import replicated_digests
-from ....replayer.state.rolling_hash import first_doubt
+from ....replayer.state.rolling_hash import first_divergence
 from ....replayer.state.schedulers import Schedule
 from ....replayer.state.training_state import State
 from ....traces.records import events
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, RunRule
+from ...engine.rule import RawEvidence, RawFinding, RunRule
 
 _LOADED = {events.LoadWeights: "weights", events.LoadOptimizerState: "optimizer state"}
 
@@ -39,8 +39,10 @@ class _Visit(Observer):
     def on_update(self, update: Update) -> None:
         replicas = self.state.replicas
         if update.optimizer.parameters & replicas.parameters:
-            if (position := replicas.rates.count - 1) in self._updates:
-                self.rates[position] = _Rate(update.optimizer.rates, update.call, self._scheduled)
+            if (position := replicas.learning_rates.count - 1) in self._updates:
+                self.rates[position] = _Rate(
+                    update.optimizer.learning_rates, update.call, self._scheduled
+                )
             if not self.digests or self.last_step is None:
                 self.last_step = update.call
 
@@ -84,14 +86,16 @@ class ReplicaDrift(RunRule):
         "distributed/unsynced-step",
     )
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         has_replicas = any(process.replicas.parameters for process in self.run.processes)
-        return super().nothing_to_check() or (None if has_replicas else "no weights are replicated")
+        return super().why_not_applicable() or (
+            None if has_replicas else "no weights are replicated"
+        )
 
-    def judge(self) -> Iterator[tuple[Process, Diagnosis]]:
+    def check(self) -> Iterator[tuple[Process, RawFinding]]:
         for ranks in self.run.attempts():
             for peers in dict.fromkeys(process.replicas.peers for process in ranks.values()):
-                group = [ranks[r] for r in peers if r in ranks and ranks[r].saw(*self.probes)]
+                group = [ranks[r] for r in peers if r in ranks and ranks[r].observed(*self.probes)]
                 if len(group) > 1 and not any(
                     p.collectives.uses_join or p.replicas.averagings for p in group
                 ):
@@ -99,15 +103,15 @@ class ReplicaDrift(RunRule):
 
 
 def _visit(process: Process, updates: range, step: int | None = None) -> _Visit:
-    return Run.revisit(process, lambda state: _Visit(state, updates, step))
+    return Run.replay_again(process, lambda state: _Visit(state, updates, step))
 
 
-def _compare_rates(group: list[Process]) -> tuple[Process, Diagnosis] | None:
-    first, tally = group[0], group[0].replicas.rates
+def _compare_rates(group: list[Process]) -> tuple[Process, RawFinding] | None:
+    first, tally = group[0], group[0].replicas.learning_rates
     # One with another count may only have been stopped at another moment.
-    unlike = (p for p in group if p.replicas.rates.digest != tally.digest)
-    other = min(unlike, key=lambda p: p.replicas.rates.count != tally.count, default=None)
-    doubt = first_doubt([tally, other.replicas.rates]) if other is not None else None
+    unlike = (p for p in group if p.replicas.learning_rates.digest != tally.digest)
+    other = min(unlike, key=lambda p: p.replicas.learning_rates.count != tally.count, default=None)
+    doubt = first_divergence([tally, other.replicas.learning_rates]) if other is not None else None
     if other is None or doubt is None:
         return None
     ours, theirs = _visit(first, doubt).rates, _visit(other, doubt).rates
@@ -119,18 +123,20 @@ def _compare_rates(group: list[Process]) -> tuple[Process, Diagnosis] | None:
     pairs = ((first, ours[position]), (other, theirs[position]))
     setter = max(pairs, key=lambda pair: pair[1].set_by.step if pair[1].set_by else -1)
     at = setter[1].set_by or setter[1].step
-    clues = [Clue(at, "the scheduler set the rate", setter[0])] if setter[1].set_by else []
+    clues = [RawEvidence(at, "the scheduler set the rate", setter[0])] if setter[1].set_by else []
     for process, rate in pairs:
         listed = ", ".join(f"{value:g}" for value in rate.rates[:3] if value is not None)
-        clues.append(Clue(rate.step, f"{process.name} stepped at a rate of {listed}", process))
+        clues.append(
+            RawEvidence(rate.step, f"{process.name} stepped at a rate of {listed}", process)
+        )
     message = (
         f"learning rates differ between {first.name} and {other.name}, so their weights drift apart"
     )
     fix = "step the scheduler on every rank, and give it a metric that was reduced over all of them"
-    return setter[0], Diagnosis(Severity.ERROR, message, at, clues, fix, involves=group)
+    return setter[0], RawFinding(Severity.ERROR, message, at, clues, fix, involves=group)
 
 
-def _compare_weights(group: list[Process]) -> tuple[Process, Diagnosis] | None:
+def _compare_weights(group: list[Process]) -> tuple[Process, RawFinding] | None:
     first = group[0]
     if any(process.replicas.unsynced for process in group):
         return None
@@ -145,7 +151,7 @@ def _compare_weights(group: list[Process]) -> tuple[Process, Diagnosis] | None:
 
 def _describe(
     group: list[Process], other: Process, agreed: int, step: int
-) -> tuple[Process, Diagnosis] | None:
+) -> tuple[Process, RawFinding] | None:
     first = group[0]
     ours, theirs = (_visit(process, range(0), step) for process in (first, other))
     if len(ours.digests) != len(theirs.digests) or ours.last_step is None:
@@ -156,15 +162,17 @@ def _describe(
     since = (
         f"; at step {agreed:,} they were equal" if agreed >= 0 else ", the first that was compared"
     )
-    clues = [Clue(ours.last_step, f"{names} differed at step {step:,}{since}")]
-    speaker, at = first, Moment(ours.last_step.stack, step, 0)
+    clues = [RawEvidence(ours.last_step, f"{names} differed at step {step:,}{since}")]
+    speaker, at = first, Location(ours.last_step.stack, step, 0)
     fix = "start from the same weights, and change them only in ways that every rank repeats"
     for kind, what in _LOADED.items():
         loader = max((first, other), key=lambda process: process.loads.get(kind, (0,))[0])
         if first.loads.get(kind, (0,))[0] != other.loads.get(kind, (0,))[0]:
             speaker, at = loader, loader.loads[kind][1]
-            clues.insert(0, Clue(at, f"{loader.name} loaded {what}, and the other did not", loader))
+            clues.insert(
+                0, RawEvidence(at, f"{loader.name} loaded {what}, and the other did not", loader)
+            )
             fix = "load the checkpoint on every rank"
             break
     message = f"{names} should be equal on {first.name} and {other.name}, and drifted apart"
-    return speaker, Diagnosis(Severity.ERROR, message, at, clues, fix, involves=group)
+    return speaker, RawFinding(Severity.ERROR, message, at, clues, fix, involves=group)

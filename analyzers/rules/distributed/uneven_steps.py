@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from ....replayer import formatting
 from ....replayer.engine.run import Process
 from ...engine.findings import Severity
-from ...engine.rule import Diagnosis, RunRule
+from ...engine.rule import RawFinding, RunRule
 from . import _divergence, _messages
 
 
@@ -37,7 +37,7 @@ class UnevenSteps(RunRule):
     id = "distributed/uneven-steps"
     probes = ("collectives", "backward", "loaders")
 
-    def judge(self) -> Iterator[tuple[Process, Diagnosis]]:
+    def check(self) -> Iterator[tuple[Process, RawFinding]]:
         for parting in _divergence.find(self.run):
             if (sides := _messages.shorter_and_longer(parting)) is None:
                 continue
@@ -55,6 +55,6 @@ class UnevenSteps(RunRule):
                 f"{_messages.who(shorter)} {why} after {formatting.plural(steps, 'step')}, "
                 f"while {_messages.who(longer)} went on"
             )
-            diagnosis = Diagnosis(Severity.ERROR, message, call, _messages.clues(parting), fix)
+            diagnosis = RawFinding(Severity.ERROR, message, call, _messages.clues(parting), fix)
             diagnosis.involves, diagnosis.explains_death = parting.processes, True
             yield longer.speaker, diagnosis

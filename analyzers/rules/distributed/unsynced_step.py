@@ -8,7 +8,7 @@ from ....replayer.state.optimizers import Update
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 # A rank may take a step or two alone, to warm up or to try a batch size.
 _FEWEST = 3
@@ -42,14 +42,16 @@ class UnsyncedStep(Rule):
 
     id = "distributed/unsynced-step"
     probes = ("optimizers", "backward", "modules", "collectives")
-    hears_of = (events.Forward,)
+    call_types = (events.Forward,)
 
     def prepare(self) -> None:
         self._wrapped: Call[events.Forward] | None = None  # the last forward through a wrapper
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         has_wrappers = self.state.replicas.wrappers
-        return super().nothing_to_check() if has_wrappers else "no DistributedDataParallel was used"
+        return (
+            super().why_not_applicable() if has_wrappers else "no DistributedDataParallel was used"
+        )
 
     def on_call(self, call: Call[Any]) -> None:
         is_forward = isinstance(call.event, events.Forward) and call.event.grad_enabled
@@ -62,11 +64,11 @@ class UnsyncedStep(Rule):
             if backward is not None and not self.seen_again(key := backward.call.event.stack):
                 self.report(key, self._describe(update, backward, module))
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         if not self.state.replicas.averagings:
             yield from (found for found in super().conclude() if found.count >= _FEWEST)
 
-    def _describe(self, update: Update, backward: BackwardPass, module: int) -> Diagnosis:
+    def _describe(self, update: Update, backward: BackwardPass, module: int) -> RawFinding:
         state, step = self.state, messages.step(update.optimizer)
         wrapper = state.replicas.wrappers[module]
         own = [
@@ -86,13 +88,13 @@ class UnsyncedStep(Rule):
             fix = "run one backward for each forward through the wrapper"
         at = forward or (self._wrapped if not wrapper.syncs else None) or backward.call
         clues = [
-            Clue(
+            RawEvidence(
                 wrapper.built,
                 f"the model was replicated on {formatting.ranks(state.replicas.peers)}",
             ),
-            Clue(at, why),
-            Clue(backward.call, "backward issued no all_reduce"),
-            Clue(update.call, f"{step} used this rank's gradients alone"),
+            RawEvidence(at, why),
+            RawEvidence(backward.call, "backward issued no all_reduce"),
+            RawEvidence(update.call, f"{step} used this rank's gradients alone"),
         ]
         message = f"{step} used gradients that were not reduced over the ranks: {why}"
-        return Diagnosis(Severity.ERROR, message, at, clues, fix, wrapper.parameters)
+        return RawFinding(Severity.ERROR, message, at, clues, fix, wrapper.parameters)

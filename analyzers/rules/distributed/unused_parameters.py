@@ -6,7 +6,7 @@ from ....replayer.state.gradients import BackwardPass
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 
 class UnusedParameters(Rule):
@@ -35,14 +35,14 @@ class UnusedParameters(Rule):
 
     id = "distributed/unused-parameters"
     probes = ("backward", "modules", "collectives")
-    hears_of = (events.Forward,)
+    call_types = (events.Forward,)
     causes = ("autograd/no-gradient", "distributed/unsynced-step")
 
     def prepare(self) -> None:
         self._reached: dict[int, Mask] = {}  # by wrapper, since its last forward
         self._passes: dict[int, BackwardPass] = {}
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         return None if self.state.replicas.wrappers else "no DistributedDataParallel was used"
 
     def on_backward(self, backward: BackwardPass) -> None:
@@ -65,22 +65,28 @@ class UnusedParameters(Rule):
                 if module in self._reached:
                     self.report(module, self._describe(call, module))
 
-    def _describe(self, call: Call[events.Forward], module: int) -> Diagnosis:
+    def _describe(self, call: Call[events.Forward], module: int) -> RawFinding:
         state, wrapper = self.state, self.state.replicas.wrappers[module]
         unused = wrapper.parameters & state.parameters.trainable & ~self._reached[module]
         names = state.parameters.names(unused) if unused else "some parameters"
         clues = [
-            Clue(messages.made_at(state, first), f"{state.parameters.with_shape(first)} was made")
+            RawEvidence(
+                messages.made_at(state, first), f"{state.parameters.with_shape(first)} was made"
+            )
             for first in list(members(unused))[:1]
         ]
         clues += [
-            Clue(wrapper.built, "DistributedDataParallel was set to wait for every gradient"),
-            Clue(self._passes[module].call, f"backward did not reach {names}"),
-            Clue(call, "the next forward found the reduction unfinished, and raised RuntimeError"),
+            RawEvidence(
+                wrapper.built, "DistributedDataParallel was set to wait for every gradient"
+            ),
+            RawEvidence(self._passes[module].call, f"backward did not reach {names}"),
+            RawEvidence(
+                call, "the next forward found the reduction unfinished, and raised RuntimeError"
+            ),
         ]
         fix = "remove or freeze them, or pass find_unused_parameters=True"
         if wrapper.finds_unused:
             fix = "use every output of the forward in the loss, or detach those that are not"
         message = f"DistributedDataParallel waits for the gradients of {names}, which never come"
         at = wrapper.built if not wrapper.finds_unused else self._passes[module].call
-        return Diagnosis(Severity.ERROR, message, at, clues, fix, unused, call.failure)
+        return RawFinding(Severity.ERROR, message, at, clues, fix, unused, call.failure)

@@ -1,12 +1,12 @@
 """What the memory rules have in common: whether memory killed the process, and how to say it."""
 
 from ....replayer import formatting, torch_errors
-from ....replayer.state.calls import Moment
+from ....replayer.state.calls import Location
 from ....replayer.state.exit_status import SIGKILL
-from ....replayer.state.memory import CUDA, HOST, Climb, Site
+from ....replayer.state.memory import CUDA, HOST, LeakSite, MemoryGrowth
 from ....replayer.state.training_state import State
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis
+from ...engine.rule import RawEvidence, RawFinding
 
 # A kill is put down to memory if the process was this close to its limit, or had just grown by so
 # much: less once it is in its loop, where memory should be level.
@@ -38,37 +38,37 @@ def pressure(state: State) -> str | None:
     rise = min(ending.last_rise, ending.last_resident - settled[0]) if settled else ending.last_rise
     if rise >= (_SUDDEN_RISE if settled else _SUDDEN_RISE_AT_START):
         return f"its memory rose by {formatting.size(rise)} in its last seconds"
-    return "its memory was climbing" if state.memory.climb(HOST) else None
+    return "its memory was climbing" if state.memory.growth(HOST) else None
 
 
-def mark_fatal(state: State, diagnosis: Diagnosis) -> Diagnosis:
+def mark_fatal(state: State, diagnosis: RawFinding) -> RawFinding:
     """The process died of what this describes."""
     ending = state.ending
     death = f"raised {formatting.quote(ending.failure)}" if ending.failure else ending.describe()
     place = ending.failure or ending.last_seen or diagnosis.at
-    diagnosis.clues.append(Clue(place, f"the process {death}"))
+    diagnosis.evidence.append(RawEvidence(place, f"the process {death}"))
     diagnosis.severity = Severity.ERROR
     diagnosis.failure, diagnosis.explains_death = ending.failure, True
     return diagnosis
 
 
-def climb_clue(state: State, device: str, climb: Climb, at: Moment) -> Clue:
+def climb_clue(state: State, device: str, climb: MemoryGrowth, at: Location) -> RawEvidence:
     unit = "batch" if state.data.worker else "step"
     note = (
         f"{NAMES[device]} grew by {formatting.size(climb.rate)} a {unit} from {unit} {climb.start:,} "
         f"to {climb.end:,}, reaching {formatting.size(climb.size)}"
     )
-    fullest, allowed = state.memory.fullest, state.ending.memory_limit
+    fullest, allowed = state.memory.fullest_device, state.ending.memory_limit
     limit = (fullest.capacity if fullest else 0) if device == CUDA else allowed and allowed.limit
     if limit and limit > climb.size and exhausted(state) != device:
         last = climb.end + int((limit - climb.size) / climb.rate)
         note += f"; the {formatting.size(limit)} available run out near {unit} {last:,}"
-    return Clue(at, note)
+    return RawEvidence(at, note)
 
 
-def site_clue(state: State, site: Site) -> Clue:
-    survivors, unit = site.survivors, "batch" if state.data.worker else "step"
+def site_clue(state: State, site: LeakSite) -> RawEvidence:
+    survivors, unit = site.leak, "batch" if state.data.worker else "step"
     holder = f", held by {survivors.holder}" if survivors.holder else ""
-    return Clue(
+    return RawEvidence(
         site.at, f"{formatting.size(survivors.size)} allocated here each {unit} stays alive{holder}"
     )

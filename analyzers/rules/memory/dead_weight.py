@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
 from ....replayer import formatting
-from ....replayer.state.calls import Moment
+from ....replayer.state.calls import Location
 from ....traces.records import events
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
 # Less than this, on the host, seldom decides whether a job fits.
@@ -46,31 +46,33 @@ class DeadWeight(Rule):
     reads_gradients = False
     needs_whole_run = True
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         return None if self.state.data.resumptions else "no checkpoint was loaded"
 
     def prepare(self) -> None:
-        self._found: list[tuple[events.Unused, Moment, Moment]] = []
+        self._found: list[tuple[events.UnusedCheckpoint, Location, Location]] = []
 
-    def on_unused(self, unused: events.Unused, at: Moment) -> None:
+    def on_unused_checkpoint(self, unused: events.UnusedCheckpoint, at: Location) -> None:
         if (load := self.state.last.get(events.LoadWeights)) is not None:
             self._found.append((unused, at, load))
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         for unused, at, load in self._found:
             if load is self.state.last.get(events.LoadWeights):
                 kind, size = (
                     _messages.NAMES.get(unused.device, "memory"),
                     formatting.size(unused.size),
                 )
-                at = Moment(at.stack, load.step, 0)
+                at = Location(at.stack, load.step, 0)
                 clues = [
-                    Clue(at, "torch.load read the checkpoint"),
-                    Clue(load, "load_state_dict copied from it"),
-                    Clue(at, f"{unused.steps} steps later {size} of it were alive, and unread"),
+                    RawEvidence(at, "torch.load read the checkpoint"),
+                    RawEvidence(load, "load_state_dict copied from it"),
+                    RawEvidence(
+                        at, f"{unused.steps} steps later {size} of it were alive, and unread"
+                    ),
                 ]
                 is_small = unused.device == "cpu" and unused.size < _WASTEFUL_ON_HOST
-                yield Diagnosis(
+                yield RawFinding(
                     Severity.NOTE if is_small else Severity.WARNING,
                     f"a loaded checkpoint keeps {size} of {kind} that nothing uses",
                     at,

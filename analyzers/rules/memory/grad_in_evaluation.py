@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....replayer.opgraph import forward_outputs
-from ....replayer.opgraph.forward_outputs import Fate
-from ....replayer.state.calls import Call, Moment
+from ....replayer.opgraph.forward_outputs import OutputUse
+from ....replayer.state.calls import Call, Location
 from ....replayer.state.dataloaders import Loader
 from ....replayer.state.gradients import BackwardPass
 from ....replayer.state.op_window import Window
 from ....traces.records import events
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
 # A line that runs before more than this share of the backward passes is part of training.
@@ -57,7 +57,7 @@ class GradInEvaluation(Rule):
 
     id = "memory/grad-in-evaluation"
     probes = ("lifetimes", "backward", "modules")
-    hears_of = (events.Forward,)
+    call_types = (events.Forward,)
     reads_gradients = False
     needs_every_call = True
     causes = ("memory/graph-retained", "memory/growth", "memory/out-of-memory")
@@ -69,7 +69,7 @@ class GradInEvaluation(Rule):
         self._preceding: Counter[int] = Counter()  # the backward passes that each line ran before
         self._last: Call[events.Forward] | None = None
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         return None if self.state.counts[events.Forward] else "no forward ran"
 
     def on_call(self, call: Call[Any]) -> None:
@@ -88,10 +88,10 @@ class GradInEvaluation(Rule):
 
     def on_window(self, window: Window) -> None:
         if self._lines:
-            fates = forward_outputs.fates(window).items()
-            self._used.update(call.event.stack for call, fate in fates if fate is Fate.TRAINS)
+            fates = forward_outputs.output_uses(window).items()
+            self._used.update(call.event.stack for call, fate in fates if fate is OutputUse.TRAINS)
 
-    def on_graphs_alive(self, count: events.GraphsAlive, at: Moment) -> None:
+    def on_graphs_alive(self, count: events.GraphsAlive, at: Location) -> None:
         if not count.across_steps and self._last is not None and count.marked:
             line = self._lines.setdefault(
                 count.stack, _Line(self._last, self.state.data.last_loader)
@@ -99,7 +99,7 @@ class GradInEvaluation(Rule):
             line.alive, line.marked = max(line.alive, count.alive), count.marked
             line.count += 1
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         for stack, line in self._lines.items():
             if self._preceding[stack] > _SHARE_OF_PASSES * max(2, self.state.backward_passes):
                 continue
@@ -109,7 +109,7 @@ class GradInEvaluation(Rule):
             ):
                 yield self._describe(line)
 
-    def _describe(self, line: _Line) -> Diagnosis:
+    def _describe(self, line: _Line) -> RawFinding:
         state, forward = self.state, line.forward
         name, piles_up = state.module_name(forward.event.module), line.alive == line.marked
         fate = (
@@ -118,10 +118,12 @@ class GradInEvaluation(Rule):
             else "no backward used it"
         )
         clues = [
-            Clue(forward, f"{name} was evaluated outside torch.no_grad(), and built a graph"),
-            Clue(forward, fate),
+            RawEvidence(
+                forward, f"{name} was evaluated outside torch.no_grad(), and built a graph"
+            ),
+            RawEvidence(forward, fate),
         ]
-        diagnosis = Diagnosis(
+        diagnosis = RawFinding(
             Severity.WARNING if piles_up else Severity.NOTE,
             f"{name} is evaluated without no_grad, so it builds graphs that "
             + ("pile up" if piles_up else "nothing uses"),

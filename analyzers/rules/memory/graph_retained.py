@@ -1,16 +1,16 @@
 from collections.abc import Iterator
 
-from ....replayer.state.calls import Moment
+from ....replayer.state.calls import Location
 from ....replayer.state.gradients import BackwardPass
 from ....replayer.state.memory import CUDA, HOST
 from ....replayer.state.op_window import Op, Window
 from ....traces.records import events, ops
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
 # The recorder marks five steps' graphs and counts them five steps later.
-_FEWEST_ALIVE = 4
+_MIN_ALIVE = 4
 
 
 class GraphRetained(Rule):
@@ -44,14 +44,14 @@ class GraphRetained(Rule):
     causes = ("memory/growth", "memory/out-of-memory")
 
     def prepare(self) -> None:
-        self._alive: dict[int, tuple[events.GraphsAlive, Moment]] = {}  # by stack
+        self._alive: dict[int, tuple[events.GraphsAlive, Location]] = {}  # by stack
         self._retaining: BackwardPass | None = None
         self._carriers: list[Op] = []
         self._losses: dict[int, Op] = {}  # by backward stack
         self._late: list[Op] = []
 
-    def on_graphs_alive(self, count: events.GraphsAlive, at: Moment) -> None:
-        if count.across_steps and count.alive >= _FEWEST_ALIVE:
+    def on_graphs_alive(self, count: events.GraphsAlive, at: Location) -> None:
+        if count.across_steps and count.alive >= _MIN_ALIVE:
             self._alive.setdefault(count.stack, (count, at))
 
     def on_backward(self, backward: BackwardPass) -> None:
@@ -68,23 +68,23 @@ class GraphRetained(Rule):
         after = (op for op in live if op.call is None and _outlives_backward(op, window))
         self._late = self._late or [op for op in after if op.outputs and op.name != "detach"][:1]
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         if not self._alive:
             return
         state = self.state
         count, made = next(iter(self._alive.values()))
         at, how, fix = self._cause(made)
         clues = [
-            Clue(
+            RawEvidence(
                 made, f"the graphs of {count.alive} earlier steps from this line were still alive"
             ),
-            Clue(at, how),
+            RawEvidence(at, how),
         ]
-        diagnosis = Diagnosis(
+        diagnosis = RawFinding(
             Severity.WARNING, f"the graph of every step stays alive: {how}", at, clues, fix
         )
         for device in (CUDA, HOST):
-            if (found := state.memory.climb(device)) is not None:
+            if (found := state.memory.growth(device)) is not None:
                 clues += [_messages.site_clue(state, site) for site in found[1][:1]]
                 clues.append(_messages.climb_clue(state, device, found[0], at))
                 if _messages.exhausted(state) == device:
@@ -92,7 +92,7 @@ class GraphRetained(Rule):
                 break
         yield diagnosis
 
-    def _cause(self, made: Moment) -> tuple[Moment, str, str]:
+    def _cause(self, made: Location) -> tuple[Location, str, str]:
         fix = "keep only its detach() or item()"
         if self._retaining is not None:
             how = "backward(retain_graph=True) frees nothing, and something carries the graph on"
@@ -110,7 +110,7 @@ class GraphRetained(Rule):
 def _builds_on_itself(op: Op) -> bool:
     """Whether it reads, with its graph, what the same line made in an earlier step."""
     return any(
-        use.standing == ops.HAS_HISTORY
+        use.autograd_state == ops.HAS_HISTORY
         and source.step < op.step
         and source.event.stack == op.event.stack
         for use in op.inputs

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
 from ....replayer import formatting
-from ....replayer.state.calls import Moment
-from ....replayer.state.memory import CUDA, HOST, Climb, Site
+from ....replayer.state.calls import Location
+from ....replayer.state.memory import CUDA, HOST, LeakSite, MemoryGrowth
 from ....traces.records import events
 from ...engine.findings import Severity
-from ...engine.rule import Diagnosis, Rule
+from ...engine.rule import RawFinding, Rule
 from . import _messages
 
 # Resident memory also grows by fragmentation and by pages touched for the first time. It counts as
@@ -52,36 +52,36 @@ class Growth(Rule):
     reads_gradients = False
     causes = ("memory/out-of-memory",)
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         if not self.state.memory.series:
             return "memory was not sampled"
         return None if self.state.step else "no optimizer stepped"
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         for device in (CUDA, HOST):
-            if (found := self.state.memory.climb(device)) is not None:
+            if (found := self.state.memory.growth(device)) is not None:
                 yield self._describe(device, *found)
 
-    def _describe(self, device: str, climb: Climb, sites: list[Site]) -> Diagnosis:
+    def _describe(self, device: str, climb: MemoryGrowth, sites: list[LeakSite]) -> RawFinding:
         state = self.state
-        is_explained = sum(site.survivors.size for site in sites) >= _SHARE_EXPLAINED * climb.rate
-        sites = [s for s in sites if s.at.stack and s.survivors.size >= _SHARE_SHOWN * climb.rate]
+        is_explained = sum(site.leak.size for site in sites) >= _SHARE_EXPLAINED * climb.rate
+        sites = [s for s in sites if s.at.stack and s.leak.size >= _SHARE_SHOWN * climb.rate]
         sites = sites[:_SITES_SHOWN] if is_explained else []
-        fallback = state.last.get(events.Forward) or state.ending.last_seen or Moment((), 0, 0)
-        at = Moment((sites[0].at if sites else fallback).stack, climb.start, 0)
+        fallback = state.last.get(events.Forward) or state.ending.last_seen or Location((), 0, 0)
+        at = Location((sites[0].at if sites else fallback).stack, climb.start, 0)
         clues = [_messages.site_clue(state, site) for site in sites]
         clues.append(_messages.climb_clue(state, device, climb, at))
         whose, unit = ("a loader worker's ", "batch") if state.data.worker else ("", "step")
         message = (
             f"{whose}{_messages.NAMES[device]} grows by {formatting.size(climb.rate)} a {unit}"
         )
-        holder = sites[0].survivors.holder if sites else ""
+        holder = sites[0].leak.holder if sites else ""
         message += f", held by {holder}" if holder else ""
-        is_sure = (bool(sites) and not sites[0].survivors.bounded) or (device == CUDA and not sites)
+        is_sure = (bool(sites) and not sites[0].leak.bounded) or (device == CUDA and not sites)
         fix = "let go of it when the step is over, or bound what holds it"
         if not sites:
             fix = "look for what each step keeps, in Python or in a native library"
-        diagnosis = Diagnosis(
+        diagnosis = RawFinding(
             Severity.WARNING if is_sure else Severity.NOTE, message, at, clues, fix
         )
         is_fatal = _messages.exhausted(state) == device

@@ -2,12 +2,12 @@ import re
 from collections.abc import Iterator
 
 from ....replayer import formatting, torch_errors
-from ....replayer.state.calls import Moment
+from ....replayer.state.calls import Location
 from ....replayer.state.memory import CUDA
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
 _REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+ \w+)")
@@ -41,10 +41,10 @@ class OutOfMemory(Rule):
     probes = ("memory",)
     reads_gradients = False
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         return None
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         state, ending = self.state, self.state.ending
         device = _messages.exhausted(state)
         chain = ending.failure.chain() if ending.failure else []
@@ -71,13 +71,11 @@ class OutOfMemory(Rule):
                 if request
                 else f"raised {formatting.quote(failure)}"
             )
-        clues = [Clue(at, first), *self._what_was_alive(device, at)]
-        for sites in list(state.memory.surveys.values())[-1:]:
-            clues += [
-                _messages.site_clue(state, s) for s in sites[:1] if s.survivors.device == device
-            ]
+        clues = [RawEvidence(at, first), *self._what_was_alive(device, at)]
+        for sites in list(state.memory.leak_searches.values())[-1:]:
+            clues += [_messages.site_clue(state, s) for s in sites[:1] if s.leak.device == device]
         message = f"the job ran out of {_messages.NAMES[device]} {when}"
-        yield Diagnosis(
+        yield RawFinding(
             Severity.ERROR,
             message,
             at,
@@ -87,18 +85,18 @@ class OutOfMemory(Rule):
             explains_death=True,
         )
 
-    def _what_was_alive(self, device: str, at: Moment) -> Iterator[Clue]:
-        memory, fullest = self.state.memory, self.state.memory.fullest
+    def _what_was_alive(self, device: str, at: Location) -> Iterator[RawEvidence]:
+        memory, fullest = self.state.memory, self.state.memory.fullest_device
         total = max(memory.resident, self.state.ending.last_resident)
         if device == CUDA and fullest is not None:
             total = fullest.allocated
             sizes = map(formatting.size, (total, fullest.reserved, fullest.capacity))
-            yield Clue(at, "{} were allocated and {} reserved, of {}".format(*sizes))
+            yield RawEvidence(at, "{} were allocated and {} reserved, of {}".format(*sizes))
         if (use := memory.uses.get(device)) is not None:
             known = use.parameters + use.gradients + use.optimizer_state
             # What a step adds to the level between steps is its activations.
             series = memory.series.get(device)
-            level = series.points.get(self.state.trip, total) if series else total
+            level = series.points.get(self.state.iteration, total) if series else total
             level = min(total, max(level, known))
             parts = {
                 "parameters": use.parameters,
@@ -107,11 +105,11 @@ class OutOfMemory(Rule):
                 "activations": total - level,
                 "the rest": max(0, level - known),
             }
-            yield Clue(
+            yield RawEvidence(
                 at, ", ".join(f"{name} {formatting.size(size)}" for name, size in parts.items())
             )
         if largest := memory.largest[:_TENSORS_SHOWN]:
-            yield Clue(at, f"the largest tensors were {', '.join(map(self._name, largest))}")
+            yield RawEvidence(at, f"the largest tensors were {', '.join(map(self._name, largest))}")
 
     def _name(self, tensor: events.LargeTensor) -> str:
         name = (
@@ -122,7 +120,7 @@ class OutOfMemory(Rule):
         return f"{name} {list(tensor.shape)} ({formatting.size(tensor.size)})"
 
     def _fix(self, device: str) -> str:
-        fullest = self.state.memory.fullest if device == CUDA else None
+        fullest = self.state.memory.fullest_device if device == CUDA else None
         if fullest and fullest.reserved - fullest.allocated > _SHARE_FRAGMENTED * fullest.reserved:
             return "the memory is fragmented: set PYTORCH_ALLOC_CONF=expandable_segments:True"
         return "shrink the largest part: activations by batch size, the others by sharding"

@@ -7,7 +7,7 @@ from ....replayer.state.calls import Call
 from ....replayer.state.memory import CUDA, HOST
 from ....traces.records import events
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
 _Shapes = tuple[tuple[int, ...], ...]
@@ -87,7 +87,7 @@ class Spike(Rule):
             if self.state.step <= outlier.forward.step + 1:
                 outlier.after = dict(self.state.memory.peaks)
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         state = self.state
         for outlier in self._outliers[-1:]:
             fatal = _messages.exhausted(state) if state.step == outlier.forward.step else None
@@ -104,13 +104,15 @@ def _elements(shapes: _Shapes) -> int:
     return sum(map(math.prod, shapes))
 
 
-def _describe(outlier: _Outlier, device: str) -> Diagnosis:
+def _describe(outlier: _Outlier, device: str) -> RawFinding:
     shape, usual = (list(max(shapes, key=math.prod)) for shapes in (outlier.shapes, outlier.usual))
-    clues = [Clue(outlier.forward, f"the input was {shape}, where the largest so far was {usual}")]
+    clues = [
+        RawEvidence(outlier.forward, f"the input was {shape}, where the largest so far was {usual}")
+    ]
     before, after = outlier.before.get(device, 0), outlier.after.get(device, 0)
     if after > before:
         rise = f"the peak rose from {formatting.size(before)} to {formatting.size(after)}"
-        clues.append(Clue(outlier.forward, rise))
+        clues.append(RawEvidence(outlier.forward, rise))
     message = f"one batch of shape {shape} sets the peak of {_messages.NAMES[device]}"
     fix = "truncate or split the longest samples, or batch by a budget of tokens"
-    return Diagnosis(Severity.WARNING, message, outlier.forward, clues, fix)
+    return RawFinding(Severity.WARNING, message, outlier.forward, clues, fix)

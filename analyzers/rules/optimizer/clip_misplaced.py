@@ -9,13 +9,13 @@ from ....replayer.state.optimizers import Update
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 # A clip on a batch that is then skipped affects no update either, but not this often in a row.
-_FEWEST_IN_A_ROW = 3
+_MIN_IN_A_ROW = 3
 
 # Enough for a line that has never worked, and that may run only once an epoch.
-_FEWEST_IF_ALWAYS = 2
+_MIN_IF_ALWAYS = 2
 
 _FIX = "clip after the last backward and before the step"
 
@@ -65,8 +65,8 @@ class ClipMisplaced(Rule):
     def prepare(self) -> None:
         self._lines: dict[int, _Line] = {}
 
-    def nothing_to_check(self) -> str | None:
-        return super().nothing_to_check() if self.state.clippings else "nothing was clipped"
+    def why_not_applicable(self) -> str | None:
+        return super().why_not_applicable() if self.state.clippings else "nothing was clipped"
 
     def on_failure(self, call: Call[Any]) -> None:
         """`clip_grad_value_` raises if it finds no gradient at all."""
@@ -79,8 +79,8 @@ class ClipMisplaced(Rule):
             clipping = state.clippings[-1]
             if not clipping.parameters & state.gradients.present:
                 message = f"{messages.clip(clipping)} ran before backward, and found no gradients"
-                clues = [Clue(call, f"it raised {formatting.quote(failure)}")]
-                diagnosis = Diagnosis(Severity.ERROR, message, call, clues, _FIX, failure=failure)
+                clues = [RawEvidence(call, f"it raised {formatting.quote(failure)}")]
+                diagnosis = RawFinding(Severity.ERROR, message, call, clues, _FIX, failure=failure)
                 self.report(call.event.stack, diagnosis)
 
     def on_update(self, update: Update) -> None:
@@ -99,12 +99,12 @@ class ClipMisplaced(Rule):
                 line.first = line.first if line.sustained or line.in_a_row else (clipping, update)
                 line.misses += 1
                 line.in_a_row += 1
-                line.sustained |= line.in_a_row >= _FEWEST_IN_A_ROW
+                line.sustained |= line.in_a_row >= _MIN_IN_A_ROW
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         yield from super().conclude()
         for line in self._lines.values():
-            always = not line.worked and line.misses >= _FEWEST_IF_ALWAYS
+            always = not line.worked and line.misses >= _MIN_IF_ALWAYS
             if line.first is not None and (line.sustained or always):
                 yield self._describe(*line.first, line.misses)
 
@@ -117,15 +117,17 @@ class ClipMisplaced(Rule):
         key = first.call.event.stack
         if not self.seen_again(key):
             clues = [
-                Clue(first.call, f"{messages.clip(first)} scaled the gradients gathered so far"),
-                Clue(sources[-1].call, "backward added to them"),
-                Clue(update.call, f"{messages.step(update.optimizer)} used the skewed sum"),
+                RawEvidence(
+                    first.call, f"{messages.clip(first)} scaled the gradients gathered so far"
+                ),
+                RawEvidence(sources[-1].call, "backward added to them"),
+                RawEvidence(update.call, f"{messages.step(update.optimizer)} used the skewed sum"),
             ]
             message = "gradients are clipped after each micro-batch, so earlier ones count for less"
             fix = "clip once, just before the step"
-            self.report(key, Diagnosis(Severity.NOTE, message, first.call, clues, fix))
+            self.report(key, RawFinding(Severity.NOTE, message, first.call, clues, fix))
 
-    def _describe(self, clipping: Clipping, update: Update, count: int) -> Diagnosis:
+    def _describe(self, clipping: Clipping, update: Update, count: int) -> RawFinding:
         name, step, backward = (
             messages.clip(clipping),
             messages.step(update.optimizer),
@@ -140,19 +142,19 @@ class ClipMisplaced(Rule):
             why = "ran before the last micro-batch's backward"
         elif clipping.norm and update.previous is not None:
             why = "ran after the step"
-            clues.append(Clue(update.previous, f"{step} used the gradients"))
+            clues.append(RawEvidence(update.previous, f"{step} used the gradients"))
         else:
             why = "ran before backward"
         clues += [
-            Clue(clipping.call, f"{name} {why}"),
-            Clue(backward.call, "backward wrote new gradients"),
-            Clue(update.call, f"{step} used them unclipped"),
+            RawEvidence(clipping.call, f"{name} {why}"),
+            RawEvidence(backward.call, "backward wrote new gradients"),
+            RawEvidence(update.call, f"{step} used them unclipped"),
         ]
-        return Diagnosis(
+        return RawFinding(
             Severity.WARNING,
             f"{name} {why}, so it does not limit the update",
             clipping.call,
-            sorted(clues, key=lambda clue: clue.moment.order),
+            sorted(clues, key=lambda clue: clue.at.order),
             fix,
             update.optimizer.parameters,
             count=count,

@@ -2,7 +2,7 @@ from ....replayer.state.gradients import Clipping, Contribution
 from ....replayer.state.optimizers import Update
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 # A job may clip scaled gradients to a scaled limit. One that is at least this share of the scale is
 # taken for that if the job asked for the scale, or if no ordinary limit is as large.
@@ -43,10 +43,10 @@ class ClipScaledGradient(Rule):
     probes = ("optimizers", "backward", "clipping", "scalers", "samples")
     needs_every_call = True
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         if not self.state.scaler_calls:
             return "no GradScaler was enabled"
-        return super().nothing_to_check() if self.state.clippings else "nothing was clipped"
+        return super().why_not_applicable() if self.state.clippings else "nothing was clipped"
 
     def on_update(self, update: Update) -> None:
         scale = self.state.loss_scale
@@ -69,17 +69,19 @@ class ClipScaledGradient(Rule):
 
     def _describe(
         self, update: Update, contribution: Contribution, clipping: Clipping, scale: float
-    ) -> Diagnosis:
+    ) -> RawFinding:
         assert contribution.source is not None
         name, limit = messages.clip(clipping), clipping.call.event.limit
         norm = f" from a norm of {clipping.norm:.4g}" if clipping.norm else ""
         clues = [
-            Clue(contribution.source.call, f"backward wrote gradients scaled by {scale:g}"),
-            Clue(clipping.call, f"{name} limited them to {limit:g}{norm}"),
-            Clue(contribution.unscaled_by or update.call, f"they were then divided by {scale:g}"),
+            RawEvidence(contribution.source.call, f"backward wrote gradients scaled by {scale:g}"),
+            RawEvidence(clipping.call, f"{name} limited them to {limit:g}{norm}"),
+            RawEvidence(
+                contribution.unscaled_by or update.call, f"they were then divided by {scale:g}"
+            ),
         ]
         is_bound = clipping.norm is None or clipping.norm > limit
-        return Diagnosis(
+        return RawFinding(
             Severity.ERROR if is_bound else Severity.WARNING,
             f"{name} ran before unscale_, so the real limit is {limit / scale:.3g}, not {limit:g}",
             clipping.call,

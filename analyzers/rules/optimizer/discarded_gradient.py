@@ -4,15 +4,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ....replayer import formatting
-from ....replayer.state.calls import Call, Moment
-from ....replayer.state.definitions import either
+from ....replayer.state.calls import Call, Location
+from ....replayer.state.definitions import union
 from ....replayer.state.gradients import BackwardPass, Contribution
 from ....replayer.state.op_window import GradientUse, Window
 from ....replayer.state.optimizers import Optimizer, Update
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 # A job that skips bad batches drops some gradients too. A fault drops them before most updates.
 _FEWEST = 3
@@ -22,14 +22,14 @@ _SHARE_STARVED = 0.5
 # Too many passes for a warm-up, and too many updates in a row for a streak of bad batches.
 _MANY = 8
 
-_MOST_LINES = 256
+_MAX_LINES = 256
 
 
 @dataclass(eq=False)
 class _Drop:
     contribution: Contribution
     source: BackwardPass
-    at: Moment
+    at: Location
     clear: Call[events.ZeroGrad] | None
 
 
@@ -103,7 +103,7 @@ class DiscardedGradient(Rule):
         self._uses: dict[int, GradientUse] = {}  # by backward stack, where a window showed it
         self._unstepped: dict[Optimizer, list[_Drop]] = {}
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         if not self.state.optimizers.ever_held:
             return "no optimizer was built"
         return None if self.state.backward_passes else "no backward ran"
@@ -144,10 +144,10 @@ class DiscardedGradient(Rule):
                 self._uses[stack] = max(use, self._uses.get(stack, use))
         self._in_window.clear()
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         found = [d for stack, line in self._lines.items() if (d := self._judge(stack, line))]
         yield from found
-        reported = either(diagnosis.parameters for diagnosis in found)
+        reported = union(diagnosis.parameters for diagnosis in found)
         for optimizer in self.state.optimizers.inner():
             if not optimizer.parameters & reported and self._never_trained(optimizer):
                 yield from self._judge_unstepped(optimizer)
@@ -158,7 +158,7 @@ class DiscardedGradient(Rule):
         numbers = (source.loss, clipping.norm if clipping else None)
         return (
             bool(holders)
-            and not any(optimizer.is_private for optimizer in holders)
+            and not any(optimizer.is_dp_optimizer for optimizer in holders)
             and not (source.graph is not None and source.graph.others)  # as for saliency
             and all(number is None or math.isfinite(number) for number in numbers)
             and source.call.failure is None
@@ -169,11 +169,13 @@ class DiscardedGradient(Rule):
         state = self.state
         for source, drop in list(self._pending.items()):
             live = state.gradients.on(state.optimizers.held)
-            if not source.served and any(contribution.source is source for contribution in live):
+            if not source.stepped_by and any(
+                contribution.source is source for contribution in live
+            ):
                 continue
             del self._pending[source]
             stack = source.call.event.stack
-            if source.served or (stack not in self._lines and len(self._lines) >= _MOST_LINES):
+            if source.stepped_by or (stack not in self._lines and len(self._lines) >= _MAX_LINES):
                 continue
             for optimizer in state.optimizers.holding(drop.contribution.parameters)[-1:]:
                 line = self._lines.setdefault(stack, _Line(drop, optimizer))
@@ -195,7 +197,7 @@ class DiscardedGradient(Rule):
             if len(drops) < _MANY:
                 drops.append(drop)
 
-    def _judge(self, stack: int, line: _Line) -> Diagnosis | None:
+    def _judge(self, stack: int, line: _Line) -> RawFinding | None:
         use = self._uses.get(stack)
         # A norm that is logged on every micro-batch does not make the dropped ones statistics.
         trains = line.plain and line.harmed > 0
@@ -221,7 +223,7 @@ class DiscardedGradient(Rule):
             or starves
             or (enough and line.harmed >= _SHARE_OF_UPDATES * line.updates)
         ):
-            is_sure = line.plain or line.optimizer.is_torchs
+            is_sure = line.plain or line.optimizer.is_builtin
             return self._describe(line, Severity.WARNING if is_sure else Severity.NOTE)
         if line.plain and line.harmed >= _FEWEST and line.at_boundaries:
             return self._describe(line, Severity.NOTE)
@@ -229,7 +231,7 @@ class DiscardedGradient(Rule):
 
     def _never_trained(self, optimizer: Optimizer) -> bool:
         state = self.state
-        stepped = either(o.parameters for o in state.optimizers.all() if o.updates or o.last_step)
+        stepped = union(o.parameters for o in state.optimizers.all() if o.updates or o.last_step)
         untouched = optimizer.parameters & state.parameters.compared & ~state.parameters.changed
         return (
             state.finished
@@ -237,7 +239,7 @@ class DiscardedGradient(Rule):
             and not optimizer.parameters & (stepped | state.parameters.changed)
         )
 
-    def _judge_unstepped(self, optimizer: Optimizer) -> Iterator[Diagnosis]:
+    def _judge_unstepped(self, optimizer: Optimizer) -> Iterator[RawFinding]:
         """Its backward also serves another optimizer, or nothing ever clears its gradients."""
         drops = self._unstepped.get(optimizer, [])
         if len(drops) >= _MANY and not any(
@@ -253,23 +255,25 @@ class DiscardedGradient(Rule):
                     drop = _Drop(contribution, source, source.call, None)
                     yield self._describe_no_step(optimizer, drop, count)
 
-    def _dropping(self, drop: _Drop, what: str) -> list[Clue]:
+    def _dropping(self, drop: _Drop, what: str) -> list[RawEvidence]:
         names = self.state.parameters.names(drop.contribution.parameters)
-        clues = [Clue(drop.source.call, f"backward wrote the gradients of {names}")]
+        clues = [RawEvidence(drop.source.call, f"backward wrote the gradients of {names}")]
         if drop.clear is not None:
-            clues.append(messages.clear_clue(self.state, drop.clear, f"cleared them {what}"))
+            clues.append(messages.clear_evidence(self.state, drop.clear, f"cleared them {what}"))
         return clues
 
-    def _describe(self, line: _Line, severity: Severity) -> Diagnosis:
+    def _describe(self, line: _Line, severity: Severity) -> RawFinding:
         update, drop = line.witness, line.first
         assert update is not None
         clues, step = self._dropping(drop, "before any step"), messages.step(update.optimizer)
-        clues += [Clue(source.call, "backward started afresh") for source in update.sources[-1:]]
+        clues += [
+            RawEvidence(source.call, "backward started afresh") for source in update.sources[-1:]
+        ]
         found = "used only what came after the clear" if update.sources else "found nothing"
-        clues.append(Clue(update.call, f"{step} {found}"))
+        clues.append(RawEvidence(update.call, f"{step} {found}"))
         who = formatting.clear(self.state, drop.clear) if drop.clear else "a clear by hand"
         passes = formatting.plural(line.dropped, "backward pass", "backward passes")
-        return Diagnosis(
+        return RawFinding(
             severity,
             f"{who} threw away the gradients of {passes} before any step used them",
             drop.at,
@@ -279,12 +283,12 @@ class DiscardedGradient(Rule):
             count=line.harmed,
         )
 
-    def _describe_no_step(self, optimizer: Optimizer, drop: _Drop, count: int) -> Diagnosis:
+    def _describe_no_step(self, optimizer: Optimizer, drop: _Drop, count: int) -> RawFinding:
         clues = self._dropping(drop, "unused")
         if optimizer.built is not None:
             built = f"the {optimizer.name} built here never stepped, and its weights never changed"
-            clues.append(Clue(optimizer.built, built))
-        return Diagnosis(
+            clues.append(RawEvidence(optimizer.built, built))
+        return RawFinding(
             Severity.WARNING,
             f"gradients are computed but never used: {messages.step(optimizer)} was never called",
             drop.source.call,

@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ....replayer.opgraph import forward_outputs
-from ....replayer.opgraph.forward_outputs import Fate
+from ....replayer.opgraph.forward_outputs import OutputUse
 from ....replayer.state.calls import Call
 from ....replayer.state.dataloaders import Loader
 from ....replayer.state.definitions import Mask
@@ -12,9 +12,9 @@ from ....replayer.state.optimizers import Update
 from ....replayer.state.training_state import ModeChange
 from ....traces.records import events
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
-_MOST_LINES = 256
+_MAX_LINES = 256
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class _Line:
     passes: int = -1  # the backward passes before its latest call
     loader: Loader | None = None  # of which it took several batches with no backward between
     choices: set[tuple[str, int]] = field(default_factory=set)  # the `train` calls just before it
-    fate: Fate | None = None
+    fate: OutputUse | None = None
 
 
 class EvalInTrainMode(Rule):
@@ -64,7 +64,7 @@ class EvalInTrainMode(Rule):
 
     id = "optimizer/eval-in-train-mode"
     probes = ("optimizers", "backward", "modules", "loaders")
-    hears_of = (events.Forward, events.Backward)
+    call_types = (events.Forward, events.Backward)
     reads_gradients = False
     needs_every_call = True
 
@@ -99,7 +99,7 @@ class EvalInTrainMode(Rule):
             return
         if (key := (event.stack, event.grad_enabled)) not in self._lines and len(
             self._lines
-        ) >= _MOST_LINES:
+        ) >= _MAX_LINES:
             return
         contents = state.contents.get(event.module, 0)
         line = self._lines.setdefault(key, _Line(call, contents))
@@ -117,11 +117,11 @@ class EvalInTrainMode(Rule):
             self._last_evaluation = self._last_evaluation if event.grad_enabled else call.order
 
     def on_window(self, window: Window) -> None:
-        for call, fate in forward_outputs.fates(window).items():
+        for call, fate in forward_outputs.output_uses(window).items():
             if (line := self._lines.get((call.event.stack, call.event.grad_enabled))) is not None:
                 line.fate = max(fate, line.fate or fate)
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         for line in self._lines.values():
             training = self._training.get(line.first.event.module)
             if line.choices - self._for_training or not line.contents & self._trained:
@@ -134,26 +134,28 @@ class EvalInTrainMode(Rule):
                 continue
             held_out = line.loader is not None and not line.loader.trains
             unseen = line.fate is None and not line.first.event.grad_enabled
-            if line.fate is Fate.SCORED or (held_out and (line.fate is Fate.READ or unseen)):
+            if line.fate is OutputUse.SCORED or (
+                held_out and (line.fate is OutputUse.READ or unseen)
+            ):
                 yield self._describe(line, training, Severity.WARNING)
-            elif line.fate is Fate.SCORED_ON_TRAINING_INPUT:
+            elif line.fate is OutputUse.SCORED_ON_TRAINING_INPUT:
                 yield self._describe(line, training, Severity.NOTE)
 
     def _describe(
         self, line: _Line, training: Call[events.Forward] | None, severity: Severity
-    ) -> Diagnosis:
+    ) -> RawFinding:
         name = self.state.module_name(line.first.event.module)
         what = (
             "its output was scored against labels"
             if line.loader is None
             else "it ran over a loader"
         )
-        clues = [Clue(training, f"{name} trains here, in training mode")] if training else []
+        clues = [RawEvidence(training, f"{name} trains here, in training mode")] if training else []
         clues += [
-            Clue(line.first, "it ran again with dropout or batch norm still active"),
-            Clue(line.first, f"{what}, and no backward used it"),
+            RawEvidence(line.first, "it ran again with dropout or batch norm still active"),
+            RawEvidence(line.first, f"{what}, and no backward used it"),
         ]
-        return Diagnosis(
+        return RawFinding(
             severity,
             f"{name} is evaluated in training mode, with dropout or batch norm active",
             line.first,

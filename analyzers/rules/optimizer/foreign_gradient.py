@@ -5,10 +5,10 @@ from ....replayer.state.gradients import BackwardPass, Contribution
 from ....replayer.state.optimizers import Optimizer, Update
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 # Leftovers from a phase that has ended reach one update. A fault in the loop reaches every one.
-_FEWEST_UPDATES = 3
+_MIN_UPDATES = 3
 
 
 @dataclass
@@ -61,7 +61,7 @@ class ForeignGradient(Rule):
         self._pending: list[_Mixture] = []
         self._counts: Counter[tuple[int, int]] = Counter()
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         stepped = sum(bool(optimizer.updates) for optimizer in self.state.optimizers.inner())
         return None if stepped > 1 else "fewer than two optimizers stepped"
 
@@ -72,7 +72,7 @@ class ForeignGradient(Rule):
             assert own is not None
             if leftover.source is None or leftover.edited or leftover.parameters & unseen:
                 continue
-            for other, step in leftover.source.served.items():
+            for other, step in leftover.source.stepped_by.items():
                 served = self.state.optimizers[other]
                 if served is not update.optimizer and step.order < own.call.order:
                     self._pending.append(_Mixture(update, leftover, served, own))
@@ -83,13 +83,13 @@ class ForeignGradient(Rule):
         pending, self._pending = self._pending, []
         for mixture in pending:
             assert mixture.leftover.source is not None
-            if len(mixture.own.served) == 1:
+            if len(mixture.own.stepped_by) == 1:
                 key = (mixture.update.call.event.stack, mixture.leftover.source.call.event.stack)
                 self._counts[key] += 1
-                if not self.seen_again(key) and self._counts[key] >= _FEWEST_UPDATES:
+                if not self.seen_again(key) and self._counts[key] >= _MIN_UPDATES:
                     self.report(key, self._describe(mixture, self._counts[key]))
 
-    def _describe(self, mixture: _Mixture, count: int) -> Diagnosis:
+    def _describe(self, mixture: _Mixture, count: int) -> RawFinding:
         update, leftover, served = mixture.update, mixture.leftover, mixture.served
         assert leftover.source is not None
         names, step = (
@@ -97,12 +97,16 @@ class ForeignGradient(Rule):
             messages.step(update.optimizer),
         )
         clues = [
-            Clue(leftover.source.call, f"this backward also left gradients on {names}"),
-            Clue(leftover.source.served[served.id], f"another optimizer ({served.name}) used it"),
-            Clue(mixture.own.call, "this backward added to the leftovers, which nothing cleared"),
-            Clue(update.call, f"{step} used the sum of both"),
+            RawEvidence(leftover.source.call, f"this backward also left gradients on {names}"),
+            RawEvidence(
+                leftover.source.stepped_by[served.id], f"another optimizer ({served.name}) used it"
+            ),
+            RawEvidence(
+                mixture.own.call, "this backward added to the leftovers, which nothing cleared"
+            ),
+            RawEvidence(update.call, f"{step} used the sum of both"),
         ]
-        return Diagnosis(
+        return RawFinding(
             Severity.WARNING,
             f"{step} includes gradients left by a backward that served another optimizer",
             update.call,

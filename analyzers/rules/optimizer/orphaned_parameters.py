@@ -1,17 +1,17 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from ....replayer.state.calls import Moment
+from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask, mask_of, members
-from ....replayer.state.gradients import BackwardPass, union
+from ....replayer.state.gradients import BackwardPass, parameters_of
 from ....replayer.state.optimizers import Optimizer, Update
 from ....replayer.state.parameters import WeightSample
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
-_FEWEST_UPDATES = 2
+_MIN_UPDATES = 2
 
 
 @dataclass(eq=False)
@@ -22,7 +22,7 @@ class _Split:
     backward: BackwardPass
     idle: Mask
     strangers: Mask
-    load: Moment | None
+    load: Location | None
     updates: int = 1
     compared: Mask = 0
     changed: Mask = 0
@@ -83,14 +83,14 @@ class OrphanedParameters(Rule):
         since = update.previous.order if update.previous is not None else 0
         unheld = state.gradients.on(~state.optimizers.held)
         recent = [c for c in unheld if c.source is not None and c.source.call.order > since]
-        strangers = union(recent) & ~state.optimizers.held
-        idle = optimizer.parameters & state.parameters.trainable & ~union(update.fresh)
+        strangers = parameters_of(recent) & ~state.optimizers.held
+        idle = optimizer.parameters & state.parameters.trainable & ~parameters_of(update.fresh)
         split = self._open.get(optimizer)
         if split is not None and split.goes_on(idle, strangers):
             split.updates += 1
             split.idle &= idle
             return
-        if split is not None and self._open.pop(optimizer).updates >= _FEWEST_UPDATES:
+        if split is not None and self._open.pop(optimizer).updates >= _MIN_UPDATES:
             self._report(split)
         if idle and strangers:
             assert recent[-1].source is not None
@@ -98,14 +98,14 @@ class OrphanedParameters(Rule):
             assigned = load if load is not None and load.event.assign else None
             self._open[optimizer] = _Split(update, recent[-1].source, idle, strangers, assigned)
 
-    def on_weights(self, sample: WeightSample, moment: Moment) -> None:
+    def on_weights(self, sample: WeightSample, moment: Location) -> None:
         for split in self._open.values():
             split.compared |= sample.compared
             split.changed |= sample.changed
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         while self._open:
-            if (split := self._open.popitem()[1]).updates >= _FEWEST_UPDATES:
+            if (split := self._open.popitem()[1]).updates >= _MIN_UPDATES:
                 self._report(split)
         yield from super().conclude()
 
@@ -134,22 +134,26 @@ class OrphanedParameters(Rule):
                 return unused, strangers
         return orphans, stand_ins
 
-    def _describe(self, split: _Split, orphans: Mask, stand_ins: Mask) -> Diagnosis:
+    def _describe(self, split: _Split, orphans: Mask, stand_ins: Mask) -> RawFinding:
         state, optimizer = self.state, split.update.optimizer
         old, new = state.parameters.names(orphans), state.parameters.names(stand_ins)
         built, first = optimizer.built or split.update.call, next(members(stand_ins))
-        clues = [Clue(built, f"the {optimizer.name} was given {old}")]
+        clues = [RawEvidence(built, f"the {optimizer.name} was given {old}")]
         if split.load is not None and split.load.order > built.order:
-            clues.append(Clue(split.load, "load_state_dict(assign=True) replaced the parameters"))
+            clues.append(
+                RawEvidence(split.load, "load_state_dict(assign=True) replaced the parameters")
+            )
         else:
             made = f"the model in use got another {state.parameters.name(first)}"
-            clues.append(Clue(messages.made_at(state, first), made))
+            clues.append(RawEvidence(messages.made_at(state, first), made))
         clues += [
-            Clue(split.backward.call, f"backward wrote gradients to the new {new}"),
-            Clue(split.update.call, f"{messages.step(optimizer)} stepped on the old tensors"),
+            RawEvidence(split.backward.call, f"backward wrote gradients to the new {new}"),
+            RawEvidence(
+                split.update.call, f"{messages.step(optimizer)} stepped on the old tensors"
+            ),
         ]
         verb = messages.agree(stand_ins, "is", "are")
-        return Diagnosis(
+        return RawFinding(
             Severity.ERROR,
             f"the {optimizer.name} holds tensors that the model no longer uses, "
             f"so {new} {verb} never updated",

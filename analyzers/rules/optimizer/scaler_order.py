@@ -7,7 +7,7 @@ from ....replayer.state.optimizers import Update
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 _ORDER = "keep to scale(loss).backward(), unscale_ (optional), step, update, once each"
 _EVERY_PATH = "call scaler.update() once after each step, and also when a batch is skipped"
@@ -65,7 +65,7 @@ class ScalerOrder(Rule):
     needs_every_call = True
     causes = ("autograd/non-finite", "optimizer/clip-scaled-gradient")
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         return None if self.state.counts[events.ScalerCall] else "no GradScaler was enabled"
 
     def on_failure(self, call: Call[Any]) -> None:
@@ -85,34 +85,40 @@ class ScalerOrder(Rule):
                 self.report((found.at.stack, found.message), found)
                 return
 
-    def _judge(self, update: Update, contribution: Contribution) -> Diagnosis | None:
+    def _judge(self, update: Update, contribution: Contribution) -> RawFinding | None:
         source, step = contribution.source, messages.step(update.optimizer)
         if source is None:
             return None
         scale = f"{self.state.loss_scale:g}" if self.state.loss_scale else "the scale"
-        wrote = Clue(source.call, f"backward wrote gradients scaled by {scale}")
+        wrote = RawEvidence(source.call, f"backward wrote gradients scaled by {scale}")
         if source.scaled and contribution.unscaled_by is None:
-            used = Clue(update.call, f"{step} used them as they were")
+            used = RawEvidence(update.call, f"{step} used them as they were")
             if not update.through_scaler:
                 message = f"{step} bypassed the scaler, and used gradients that are still scaled"
                 fix = "call scaler.step(optimizer) and then scaler.update()"
                 return _error(message, update.call, [wrote, used], fix, contribution)
             if (early := self._unscale_before(source.call, update)) is not None:
-                clues = [Clue(early, "unscale_ ran, so step will not unscale again"), wrote, used]
+                clues = [
+                    RawEvidence(early, "unscale_ ran, so step will not unscale again"),
+                    wrote,
+                    used,
+                ]
                 message = "unscale_ ran before the last backward, whose gradients stay scaled"
                 fix = "call unscale_ once, after the last backward and before the step"
                 return _error(message, early, clues, fix, contribution)
         if source.scaled and (again := contribution.unscaled_again_by) and contribution.unscaled_by:
             between = [c for c in self.state.scaler_calls if c.event.method == "update"][-1:]
-            clues = [wrote, Clue(contribution.unscaled_by, "unscale_ divided them")]
-            clues += [Clue(call, "update() made the scaler forget that") for call in between]
-            clues.append(Clue(again, "they were divided again"))
+            clues = [wrote, RawEvidence(contribution.unscaled_by, "unscale_ divided them")]
+            clues += [RawEvidence(call, "update() made the scaler forget that") for call in between]
+            clues.append(RawEvidence(again, "they were divided again"))
             message = "gradients were unscaled twice, which shrinks them away"
             return _error(message, between[0] if between else again, clues, _ORDER, contribution)
         if source.scaled is False and (update.through_scaler or contribution.unscaled_by):
             clues = [
-                Clue(source.call, "backward ran on a loss that was not scaled"),
-                Clue(contribution.unscaled_by or update.call, f"it was divided by {scale} even so"),
+                RawEvidence(source.call, "backward ran on a loss that was not scaled"),
+                RawEvidence(
+                    contribution.unscaled_by or update.call, f"it was divided by {scale} even so"
+                ),
             ]
             message = "a loss that was never scaled is unscaled, which shrinks its gradients away"
             fix = "call scaler.scale(loss).backward() for every loss"
@@ -133,19 +139,27 @@ class ScalerOrder(Rule):
 
     def _describe_refusal(
         self, call: Call[events.ScalerCall], failure: Failure, meaning: str, fix: str
-    ) -> Diagnosis:
+    ) -> RawFinding:
         state = self.state
         earlier = [c for c in state.scaler_calls if c.event.method != "get_scale"][-_CALLS_SHOWN:]
-        clues = [Clue(c, f"scaler.{c.event.method}() ran") for c in earlier]
+        clues = [RawEvidence(c, f"scaler.{c.event.method}() ran") for c in earlier]
         if "no gradients" in meaning:
-            clues += [messages.clear_clue(state, clear, "ran") for clear in list(state.clears)[-1:]]
-            clues += [Clue(state.last_backward.call, "backward ran")] if state.last_backward else []
-            clues.sort(key=lambda clue: clue.moment.order)
-        clues.append(Clue(call, f"scaler.{call.event.method}() raised {formatting.quote(failure)}"))
-        return Diagnosis(Severity.ERROR, meaning, call, clues, fix, failure=failure)
+            clues += [
+                messages.clear_evidence(state, clear, "ran") for clear in list(state.clears)[-1:]
+            ]
+            clues += (
+                [RawEvidence(state.last_backward.call, "backward ran")]
+                if state.last_backward
+                else []
+            )
+            clues.sort(key=lambda clue: clue.at.order)
+        clues.append(
+            RawEvidence(call, f"scaler.{call.event.method}() raised {formatting.quote(failure)}")
+        )
+        return RawFinding(Severity.ERROR, meaning, call, clues, fix, failure=failure)
 
 
 def _error(
-    message: str, at: Call[Any], clues: list[Clue], fix: str, contribution: Contribution
-) -> Diagnosis:
-    return Diagnosis(Severity.ERROR, message, at, clues, fix, contribution.parameters)
+    message: str, at: Call[Any], clues: list[RawEvidence], fix: str, contribution: Contribution
+) -> RawFinding:
+    return RawFinding(Severity.ERROR, message, at, clues, fix, contribution.parameters)

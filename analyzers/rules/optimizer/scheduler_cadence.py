@@ -4,17 +4,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ....replayer import formatting
-from ....replayer.state.calls import Call, Moment
+from ....replayer.state.calls import Call, Location
 from ....replayer.state.optimizers import Optimizer, Update
 from ....replayer.state.schedulers import Schedule
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 # A schedule has run out if the rate stayed below this share of its peak for this share of the
 # updates, to the end. Decay that is meant spends less time there: an exponential one down to a
 # millionth is below a thousandth for half the run.
 _RUN_OUT = ((1e-9, 0.3), (1e-3, 2 / 3), (0.0101, 0.9))
-_FEWEST_UPDATES = 8
+_MIN_UPDATES = 8
 _STEEP = 0.01
 
 # How far steps and updates must be apart to show another cadence, and not a rounding.
@@ -23,7 +23,7 @@ _APART = 1.5
 # Where epochs cannot be counted: stepped this many times its length, it was sized for those.
 _TOO_OFTEN = {"CosineAnnealingLR": 4, "MultiStepLR": 6}
 
-_FEWEST_DOUBLE_STEPS = 2
+_MIN_DOUBLE_STEPS = 2
 
 
 @dataclass(eq=False)
@@ -80,12 +80,14 @@ class SchedulerCadence(Rule):
         self._rates: dict[Optimizer, _Rates] = {}
         self._doubled: Counter[tuple[int, int]] = Counter()
 
-    def nothing_to_check(self) -> str | None:
-        return super().nothing_to_check() if self.state.schedules.all() else "no scheduler stepped"
+    def why_not_applicable(self) -> str | None:
+        return (
+            super().why_not_applicable() if self.state.schedules.all() else "no scheduler stepped"
+        )
 
     def on_update(self, update: Update) -> None:
         optimizer = update.optimizer
-        known = [rate for rate in optimizer.rates if rate is not None]
+        known = [rate for rate in optimizer.learning_rates if rate is not None]
         if not known:
             return
         rates, rate = self._rates.setdefault(optimizer, _Rates()), max(known)
@@ -98,31 +100,33 @@ class SchedulerCadence(Rule):
 
     def on_schedule(self, schedule: Schedule, call: Call[Any]) -> None:
         turn, previous = schedule.last, schedule.previous
-        if call.failure is not None and 0 < schedule.horizon < schedule.steps:
+        if call.failure is not None and 0 < schedule.total_steps < schedule.steps:
             diagnosis = self._describe(schedule, "was stepped past its end", _UPDATE_FIX)
-            diagnosis.clues.append(Clue(call, f"it raised {formatting.quote(call.failure)}"))
+            diagnosis.evidence.append(
+                RawEvidence(call, f"it raised {formatting.quote(call.failure)}")
+            )
             diagnosis.severity, diagnosis.failure = Severity.ERROR, call.failure
             self.report(schedule, diagnosis)
         if previous is None or turn.call is not call or call.event.explicit:
             return
         key = (previous.call.event.stack, call.event.stack)
-        if key[0] != key[1] and 0 < turn.updates == previous.updates and schedule.changes_rate:
+        if key[0] != key[1] and 0 < turn.updates == previous.updates and schedule.changes_lr:
             self._doubled[key] += 1
-            if self._doubled[key] >= _FEWEST_DOUBLE_STEPS and not self.seen_again(schedule):
+            if self._doubled[key] >= _MIN_DOUBLE_STEPS and not self.seen_again(schedule):
                 self.report(schedule, _describe_double(schedule, previous.call, call))
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         for schedule in self.state.schedules.all():
             rates = self._rates.get(schedule.optimizer)
-            if rates is None or not schedule.changes_rate or self.seen_again(schedule, 0):
+            if rates is None or not schedule.changes_lr or self.seen_again(schedule, 0):
                 continue
-            if schedule.optimizer.updates >= _FEWEST_UPDATES and not _is_per_process(schedule):
+            if schedule.optimizer.updates >= _MIN_UPDATES and not _is_per_process(schedule):
                 found = self._judge_length(schedule, rates) or self._judge_rate(schedule, rates)
                 yield from filter(None, [found])
         yield from super().conclude()
 
-    def _judge_length(self, schedule: Schedule, rates: _Rates) -> Diagnosis | None:
-        horizon, steps, updates = schedule.horizon, schedule.steps, schedule.optimizer.updates
+    def _judge_length(self, schedule: Schedule, rates: _Rates) -> RawFinding | None:
+        horizon, steps, updates = schedule.total_steps, schedule.steps, schedule.optimizer.updates
         period, epochs = schedule.settings.get("step_size", 0), self.state.epochs
         # A staircase with several stairs in every epoch, which would have had a few in all.
         is_staircase = schedule.name == "StepLR" and 1 < period < epochs
@@ -150,7 +154,7 @@ class SchedulerCadence(Rule):
             return self._describe(schedule, "is sized in epochs but stepped per batch", _EPOCH_FIX)
         return None
 
-    def _judge_rate(self, schedule: Schedule, rates: _Rates) -> Diagnosis | None:
+    def _judge_rate(self, schedule: Schedule, rates: _Rates) -> RawFinding | None:
         updates = schedule.optimizer.updates
         epochs = self.state.epochs
         is_per_batch = epochs > 1 and schedule.steps >= _APART * epochs
@@ -166,12 +170,16 @@ class SchedulerCadence(Rule):
                     f"from here on, for {spent:,} updates, the rate was below "
                     f"{share * rates.peak:.2g}; its peak was {rates.peak:.3g}"
                 )
-                diagnosis.clues.append(Clue(since[1].call, fell))
+                diagnosis.evidence.append(RawEvidence(since[1].call, fell))
                 return diagnosis
         return None
 
-    def _describe(self, schedule: Schedule, what: str, fix: str) -> Diagnosis:
-        sized = f" for {formatting.plural(schedule.horizon, 'step')}" if schedule.horizon else ""
+    def _describe(self, schedule: Schedule, what: str, fix: str) -> RawFinding:
+        sized = (
+            f" for {formatting.plural(schedule.total_steps, 'step')}"
+            if schedule.total_steps
+            else ""
+        )
         epochs = (
             f" and {formatting.plural(self.state.epochs, 'epoch')}" if self.state.epochs > 1 else ""
         )
@@ -179,13 +187,13 @@ class SchedulerCadence(Rule):
             f"it was stepped {formatting.plural(schedule.steps, 'time')} in "
             f"{formatting.plural(schedule.optimizer.updates, 'update')}{epochs}"
         )
-        at = Moment(schedule.last.call.stack, schedule.first.call.step, 0)
+        at = Location(schedule.last.call.stack, schedule.first.call.step, 0)
         clues = [
-            Clue(Moment(schedule.built_at, 0, 0), f"the {schedule.name} was built{sized}"),
-            Clue(at, pace),
+            RawEvidence(Location(schedule.built_at, 0, 0), f"the {schedule.name} was built{sized}"),
+            RawEvidence(at, pace),
         ]
         message = f"the {schedule.name} {what}"
-        return Diagnosis(Severity.WARNING, message, at, clues, fix, count=schedule.steps)
+        return RawFinding(Severity.WARNING, message, at, clues, fix, count=schedule.steps)
 
 
 _EPOCH_FIX = "step the scheduler once an epoch, or size it in updates"
@@ -198,11 +206,11 @@ def _is_per_process(schedule: Schedule) -> bool:
     return last.steps > 1 and any(site.module == "accelerate.scheduler" for site in last.call.stack)
 
 
-def _describe_double(schedule: Schedule, first: Call[Any], second: Call[Any]) -> Diagnosis:
+def _describe_double(schedule: Schedule, first: Call[Any], second: Call[Any]) -> RawFinding:
     clues = [
-        Clue(first, f"{schedule.name}.step() ran"),
-        Clue(second, "it ran again, with no optimizer step in between"),
+        RawEvidence(first, f"{schedule.name}.step() ran"),
+        RawEvidence(second, "it ran again, with no optimizer step in between"),
     ]
     message = f"the {schedule.name} is stepped from two places, so it runs ahead of training"
     fix = "remove one of the two calls"
-    return Diagnosis(Severity.WARNING, message, second, clues, fix, count=_FEWEST_DOUBLE_STEPS)
+    return RawFinding(Severity.WARNING, message, second, clues, fix, count=_MIN_DOUBLE_STEPS)

@@ -1,10 +1,10 @@
 from ....replayer import formatting, torch_errors
-from ....replayer.state.gradients import Contribution, union
+from ....replayer.state.gradients import Contribution, parameters_of
 from ....replayer.state.optimizers import PerSampleReuse, Update
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 
 class StaleGradient(Rule):
@@ -70,22 +70,22 @@ class StaleGradient(Rule):
         diagnosis = self._describe_private(reuse)
         self.report((reuse.call.event.stack, "per sample", diagnosis.failure is None), diagnosis)
 
-    def _describe(self, update: Update, stale: list[Contribution]) -> Diagnosis:
+    def _describe(self, update: Update, stale: list[Contribution]) -> RawFinding:
         state, optimizer = self.state, update.optimizer
-        parameters, first = union(stale), stale[0]
+        parameters, first = parameters_of(stale), stale[0]
         names, step = state.parameters.names(parameters), f"{optimizer.name}.step()"
         clues = []
         if first.source is not None:
-            clues.append(Clue(first.source.call, f"backward wrote the gradients of {names}"))
-        clues.append(Clue(first.used[optimizer.id], f"{step} used them"))
+            clues.append(RawEvidence(first.source.call, f"backward wrote the gradients of {names}"))
+        clues.append(RawEvidence(first.used[optimizer.id], f"{step} used them"))
         clues += [
-            messages.clear_clue(state, clear, "ran, and did not clear them")
+            messages.clear_evidence(state, clear, "ran, and did not clear them")
             for clear in update.clears[-1:]
         ]
         added = [c.source for c in update.fresh if c.source and c.parameters & parameters]
         if added:
-            clues.append(Clue(added[0].call, "backward added new gradients to the old ones"))
-        clues.append(Clue(update.call, f"{step} used the old gradients again"))
+            clues.append(RawEvidence(added[0].call, "backward added new gradients to the old ones"))
+        clues.append(RawEvidence(update.call, f"{step} used the old gradients again"))
         if update.clears:
             fix = f"clear through the optimizer ({optimizer.name}.zero_grad()) after each step"
         elif added:
@@ -93,7 +93,7 @@ class StaleGradient(Rule):
         else:
             fix = "step once for each backward, and call zero_grad() after the step"
         certain = not all(c.edited for c in stale)
-        return Diagnosis(
+        return RawFinding(
             Severity.ERROR if certain else Severity.WARNING,
             f"{step} used gradients that an earlier step had already used: "
             "no zero_grad() cleared them",
@@ -103,17 +103,19 @@ class StaleGradient(Rule):
             parameters,
         )
 
-    def _describe_private(self, reuse: PerSampleReuse) -> Diagnosis:
+    def _describe_private(self, reuse: PerSampleReuse) -> RawFinding:
         optimizer, call, previous = reuse.optimizer, reuse.call, reuse.previous
         state, step = self.state, f"{optimizer.name}.step()"
         kept = " and ".join(sorted(reuse.names))
         clears = [clear for clear in state.clears if clear.order > previous.order]
-        clues = [Clue(previous, f"{step} used the per-sample state and left {kept} in place")]
+        clues = [
+            RawEvidence(previous, f"{step} used the per-sample state and left {kept} in place")
+        ]
         at = messages.caller_of(clears[0], "zero_grad") if clears else call
         if clears:
             owner = "the model" if clears[0].event.module else "another optimizer"
             missed = f"cleared {owner}, but {optimizer.name}.zero_grad() was never called"
-            clues.append(messages.clear_clue(state, clears[0], missed))
+            clues.append(messages.clear_evidence(state, clears[0], missed))
             message = (
                 f"{formatting.clear(state, clears[0])} cleared {owner}, not the {optimizer.name}"
             )
@@ -123,9 +125,9 @@ class StaleGradient(Rule):
             call.failure if call.failure and not torch_errors.is_external(call.failure) else None
         )
         outcome = f"raised {formatting.quote(failure)}" if failure else "used it again"
-        clues.append(Clue(call, f"{step} found the old {kept} and {outcome}"))
+        clues.append(RawEvidence(call, f"{step} found the old {kept} and {outcome}"))
         fix = f"call zero_grad() on the {optimizer.name} itself after each step"
         if any(site.module == "transformers.trainer" for site in at.stack):
             fix += ", from a TrainerCallback's on_step_end"
         message += ", so its per-sample state was used twice"
-        return Diagnosis(Severity.ERROR, message, at, clues, fix, optimizer.parameters, failure)
+        return RawFinding(Severity.ERROR, message, at, clues, fix, optimizer.parameters, failure)

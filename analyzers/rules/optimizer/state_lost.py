@@ -3,20 +3,20 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ....replayer import formatting
-from ....replayer.state.calls import Moment
+from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask, members
 from ....replayer.state.optimizers import Optimizer, Update
 from ....replayer.state.parameters import WeightSample
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 # One rebuild marks a change of phase. With other settings each time, a few more may.
-_FEWEST_REBUILDS = 2
-_FEWEST_WITH_NEW_SETTINGS = 3
+_MIN_REBUILDS = 2
+_MIN_WITH_NEW_SETTINGS = 3
 
-_MOST_MODELS = 64
+_MAX_MODELS = 64
 
 
 @dataclass(eq=False)
@@ -80,7 +80,7 @@ class StateLost(Rule):
         self._pending: Mask = 0  # sampled by the step that is ending
         self._jumped: Mask = 0  # of those, changed since
 
-    def on_weights(self, sample: WeightSample, moment: Moment) -> None:
+    def on_weights(self, sample: WeightSample, moment: Location) -> None:
         call = self.state.calls.innermost
         if call is not None and isinstance(call.event, events.Step):
             optimizer = self.state.optimizers[call.event.optimizer]
@@ -97,18 +97,18 @@ class StateLost(Rule):
             self._setups[optimizer.parameters] = self._setup(optimizer)
             self._last_over.pop(optimizer.parameters, None)
             self._last_over[optimizer.parameters] = optimizer
-            if len(self._last_over) > _MOST_MODELS:
+            if len(self._last_over) > _MAX_MODELS:
                 oldest = next(iter(self._last_over))
                 del self._last_over[oldest], self._setups[oldest]
         self._tracked = self._tracked & ~optimizer.parameters | self._pending
         self._jumped &= ~optimizer.parameters
         self._pending = 0
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         yield from super().conclude()
         for chain in self._chains.values():
             alike = all(settings == chain.settings[0] for settings in chain.settings)
-            fewest = _FEWEST_REBUILDS if alike else _FEWEST_WITH_NEW_SETTINGS
+            fewest = _MIN_REBUILDS if alike else _MIN_WITH_NEW_SETTINGS
             if chain.confirmed and chain.count >= fewest:
                 yield self._describe(chain)
 
@@ -121,7 +121,7 @@ class StateLost(Rule):
             return
         load = self.state.last.get(events.LoadWeights)
         if load is not None and load.order > old.last_step.order:  # noqa: SIM102
-            if self.state.catalog.mask(load.event.parameters) & new.parameters:
+            if self.state.definitions.mask(load.event.parameters) & new.parameters:
                 return
         if self._jumped & new.parameters or new.built.order < old.last_step.order:
             return
@@ -134,7 +134,7 @@ class StateLost(Rule):
         chain.count += 1
         chain.spans_epochs &= now.passes - before.passes > 1
         chain.confirmed += bool(self._tracked & new.parameters)
-        if len(chain.settings) < _FEWEST_WITH_NEW_SETTINGS:
+        if len(chain.settings) < _MIN_WITH_NEW_SETTINGS:
             chain.settings.append(new.settings)
 
     def _setup(self, optimizer: Optimizer) -> _Setup:
@@ -153,23 +153,27 @@ class StateLost(Rule):
             is_replaced = not other.updates and other.parameters == optimizer.parameters
             if other.loaded is None or other.name != optimizer.name:
                 continue
-            at: Moment
-            if other is optimizer and optimizer.is_torchs:
+            at: Location
+            if other is optimizer and optimizer.is_builtin:
                 at, how = update.call, "something emptied it"
             elif is_replaced and other.loaded.order < optimizer.built.order:
                 at, how = optimizer.built, "a new one was built over the same parameters"
             else:
                 continue
             entries = formatting.plural(other.loaded.event.entries, "parameter")
-            clues = [Clue(other.loaded, f"state for {entries} was loaded into the {other.name}")]
-            clues += [Clue(at, how)] if at is not update.call else []
-            clues.append(Clue(update.call, f"{messages.step(optimizer)} began with no state"))
+            clues = [
+                RawEvidence(other.loaded, f"state for {entries} was loaded into the {other.name}")
+            ]
+            clues += [RawEvidence(at, how)] if at is not update.call else []
+            clues.append(
+                RawEvidence(update.call, f"{messages.step(optimizer)} began with no state")
+            )
             message = f"the {other.name}'s loaded state was dropped before its first step: {how}"
             fix = "load the state last, into the optimizer that trains"
-            self.report(at.stack, Diagnosis(Severity.WARNING, message, at, clues, fix))
+            self.report(at.stack, RawFinding(Severity.WARNING, message, at, clues, fix))
 
     @staticmethod
-    def _describe(chain: _Chain) -> Diagnosis:
+    def _describe(chain: _Chain) -> RawFinding:
         lost, new = chain.lost, chain.rebuilt.optimizer
         assert lost.last_step is not None
         assert new.built is not None
@@ -178,11 +182,13 @@ class StateLost(Rule):
             f"{formatting.plural(lost.state_entries, 'parameter')}"
         )
         clues = [
-            Clue(lost.last_step, gathered),
-            Clue(new.built, f"a new {new.name} was built over the same parameters"),
-            Clue(chain.rebuilt.call, "training went on from the same weights, with no state"),
+            RawEvidence(lost.last_step, gathered),
+            RawEvidence(new.built, f"a new {new.name} was built over the same parameters"),
+            RawEvidence(
+                chain.rebuilt.call, "training went on from the same weights, with no state"
+            ),
         ]
-        return Diagnosis(
+        return RawFinding(
             Severity.NOTE if chain.spans_epochs else Severity.WARNING,
             f"the {new.name} is rebuilt again and again, and loses its state each time",
             new.built,

@@ -1,12 +1,12 @@
 from typing import Any
 
 from ....replayer import formatting, torch_errors
-from ....replayer.state.calls import Call, Failure, Moment
+from ....replayer.state.calls import Call, Failure, Location
 from ....replayer.state.definitions import mask_of, members
 from ....replayer.state.optimizers import Optimizer
 from ....traces.records import events
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 _SHAPES_LISTED = 4
 
@@ -42,7 +42,7 @@ class StepFailed(Rule):
     probes = ("optimizers",)
     reads_gradients = False
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         return None if self.state.counts[events.Step] else "no optimizer stepped"
 
     def on_failure(self, call: Call[Any]) -> None:
@@ -55,7 +55,7 @@ class StepFailed(Rule):
 
     def _describe(
         self, call: Call[events.Step], failure: Failure, facts: events.StepFailure
-    ) -> Diagnosis:
+    ) -> RawFinding:
         state = self.state
         optimizer = state.optimizers[call.event.optimizer]
         op = state.window.failed_op(failure) if state.window is not None else None
@@ -66,12 +66,12 @@ class StepFailed(Rule):
         clues = [] if parameter is None else [self._introduce(parameter, optimizer)]
         nth = "for the first time" if optimizer.last_step is None else "again"
         passes = formatting.plural(state.backward_passes, "backward pass", "backward passes")
-        clues.append(Clue(call, f"{step} ran {nth}, {passes} into the run"))
+        clues.append(RawEvidence(call, f"{step} ran {nth}, {passes} into the run"))
         culprit = "it"
         if op is not None:
             shapes = [str(list(use.tensor.shape)) for use in op.inputs[:_SHAPES_LISTED]]
             culprit = f"{op.name} on {' and '.join(shapes)}" if shapes else op.name
-        clues.append(Clue(failure, f"{culprit} raised {formatting.quote(failure)}"))
+        clues.append(RawEvidence(failure, f"{culprit} raised {formatting.quote(failure)}"))
 
         if parameter is None:
             message = f"{step} raised {formatting.quote(failure)}"
@@ -82,9 +82,9 @@ class StepFailed(Rule):
                 f"make the optimizer handle {self._what_is_special(parameter, optimizer)}, "
                 f"or give {state.parameters.name(parameter)} to another one"
             )
-        return Diagnosis(Severity.ERROR, message, failure, clues, fix, suspects, failure)
+        return RawFinding(Severity.ERROR, message, failure, clues, fix, suspects, failure)
 
-    def _introduce(self, parameter: int, optimizer: Optimizer) -> Clue:
+    def _introduce(self, parameter: int, optimizer: Optimizer) -> RawEvidence:
         parameters = self.state.parameters
         definition = parameters.definition(parameter)
         kind = f"{definition.dtype} on {definition.device}" if definition else "a parameter"
@@ -93,7 +93,7 @@ class StepFailed(Rule):
             f"is {kind}, and is in group {optimizer.group_of(parameter)}"
         )
         stack = parameters.made_at(parameter) or (optimizer.built.stack if optimizer.built else ())
-        return Clue(Moment(stack, 0, 0), note)
+        return RawEvidence(Location(stack, 0, 0), note)
 
     def _what_is_special(self, parameter: int, optimizer: Optimizer) -> str:
         """What sets it apart from the parameters that the step got through before it."""

@@ -5,7 +5,7 @@ from ....replayer.state.optimizers import Optimizer, Update
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 # One or two empty steps may warm an optimizer up.
 _FEWEST = 3
@@ -17,7 +17,7 @@ _LONG_STREAK = 8
 @dataclass(eq=False)
 class _Record:
     opening: Update
-    clues: list[Clue]
+    clues: list[RawEvidence]
     empty: int = 0  # in a row
     streak_start: Update | None = None
     had_gradient: bool = False
@@ -81,28 +81,32 @@ class StepWithoutGradient(Rule):
         record.empty += 1
         record.passes += update.backward_passes
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         for optimizer, record in self._records.items():
             if not record.had_gradient:
                 # An optimizer may need no gradient, like one that searches at random.
                 moved = optimizer.parameters & self.state.parameters.changed
                 if record.empty >= _FEWEST and not moved:
                     yield self._describe(record)
-            elif record.empty >= _LONG_STREAK and not record.passes and optimizer.is_torchs:
+            elif record.empty >= _LONG_STREAK and not record.passes and optimizer.is_builtin:
                 yield self._describe(record)
             elif (diagnosis := self._judge_lag(record)) is not None:
                 yield diagnosis
 
-    def _lead_up(self, update: Update) -> list[Clue]:
+    def _lead_up(self, update: Update) -> list[RawEvidence]:
         state = self.state
-        clues = [messages.clear_clue(state, clear, "ran") for clear in update.clears[-1:]]
+        clues = [messages.clear_evidence(state, clear, "ran") for clear in update.clears[-1:]]
         if (forward := state.last.get(events.Forward)) is not None:
-            clues.append(Clue(forward, f"{state.module_name(forward.event.module)} ran forward"))
+            clues.append(
+                RawEvidence(forward, f"{state.module_name(forward.event.module)} ran forward")
+            )
         if update.backward_passes and state.last_backward is not None:
-            clues.append(Clue(state.last_backward.call, "backward left nothing for this optimizer"))
-        return sorted(clues, key=lambda clue: clue.moment.order)
+            clues.append(
+                RawEvidence(state.last_backward.call, "backward left nothing for this optimizer")
+            )
+        return sorted(clues, key=lambda clue: clue.at.order)
 
-    def _describe(self, record: _Record) -> Diagnosis:
+    def _describe(self, record: _Record) -> RawFinding:
         update, parameters = record.streak_start, self.state.parameters
         assert update is not None
         optimizer, step = update.optimizer, messages.step(update.optimizer)
@@ -113,30 +117,34 @@ class StepWithoutGradient(Rule):
             why, fix = "backward() was not called", "call loss.backward() before the step"
         in_modules = optimizer.parameters & parameters.in_modules
         is_idle = record.passes and in_modules and not in_modules & parameters.called
-        return Diagnosis(
+        return RawFinding(
             Severity.NOTE if is_idle else Severity.WARNING if record.passes else Severity.ERROR,
             f"{step} ran with no gradient on any of its parameters: {why}",
             update.call,
-            [*record.clues, Clue(update.call, found)],
+            [*record.clues, RawEvidence(update.call, found)],
             fix,
             optimizer.parameters,
             count=record.empty,
         )
 
-    def _judge_lag(self, record: _Record) -> Diagnosis | None:
+    def _judge_lag(self, record: _Record) -> RawFinding | None:
         """The line that does the training found nothing at first, and missed the last backward."""
         first, state = record.opening, self.state
         optimizer, step = first.optimizer, messages.step(first.optimizer)
         if not state.finished or first is not record.streak_start or first.backward_passes:
             return None
         unused = [c.source for c in state.gradients.on(optimizer.parameters) if not c.used]
-        last = next((source for source in reversed(unused) if source and not source.served), None)
+        last = next(
+            (source for source in reversed(unused) if source and not source.stepped_by), None
+        )
         if last is None or first.call.event.stack not in record.fed_lines:
             return None
         clues = [
-            Clue(first.call, f"{step} ran before any backward, and found no gradient"),
-            Clue(last.call, "the last backward came after the last step, and was never used"),
+            RawEvidence(first.call, f"{step} ran before any backward, and found no gradient"),
+            RawEvidence(
+                last.call, "the last backward came after the last step, and was never used"
+            ),
         ]
         message = f"{step} comes before backward, so each update uses the previous batch"
         fix = "move the step after backward"
-        return Diagnosis(Severity.WARNING, message, first.call, clues, fix, optimizer.parameters)
+        return RawFinding(Severity.WARNING, message, first.call, clues, fix, optimizer.parameters)

@@ -2,21 +2,21 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ....replayer import formatting
-from ....replayer.state.calls import Call, Moment
+from ....replayer.state.calls import Call, Location
 from ....replayer.state.definitions import Stack
 from ....replayer.state.optimizers import Update
 from ....replayer.state.training_state import ModeChange
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 _Forward = Call[events.Forward]
 
 # With no validation to explain an `eval`, only its coming back shows that it is no change of phase.
-_FEWEST_LAPSES = 2
+_MIN_LAPSES = 2
 
-_MOST_LINES = 64
+_MAX_LINES = 64
 
 
 @dataclass(eq=False)
@@ -77,7 +77,7 @@ class TrainInEvalMode(Rule):
 
     id = "optimizer/train-in-eval-mode"
     probes = ("optimizers", "backward", "modules")
-    hears_of = (events.Forward,)
+    call_types = (events.Forward,)
     needs_every_call = True
 
     def prepare(self) -> None:
@@ -87,23 +87,23 @@ class TrainInEvalMode(Rule):
         self._followers: dict[ModeChange, _Forward] = {}
 
     def on_mode_change(self, change: ModeChange) -> None:
-        if change.training and len(self._both_ways) < _MOST_LINES:
+        if change.training and len(self._both_ways) < _MAX_LINES:
             self._both_ways.add(change.stack)
         elif not change.training:
-            self._awaited = [*self._awaited[-_MOST_LINES:], change]
+            self._awaited = [*self._awaited[-_MAX_LINES:], change]
 
     def on_call(self, call: Call[Any]) -> None:
         if not isinstance(event := call.event, events.Forward):
             return
         if self._active(call) and (model := self._models.get(event.module)) is not None:
             is_full = model.active is not None and self._active(call) >= self._active(model.active)
-            if is_full and len(model.lines) < _MOST_LINES:
+            if is_full and len(model.lines) < _MAX_LINES:
                 model.lines.add(_line(call))
         contents = self.state.contents.get(event.module, 0)
         for change in [c for c in self._awaited if c.parameters & contents or not c.parameters]:
             self._awaited.remove(change)
             self._followers[change] = call
-            if len(self._followers) > _MOST_LINES:
+            if len(self._followers) > _MAX_LINES:
                 del self._followers[next(iter(self._followers))]
 
     def on_update(self, update: Update) -> None:
@@ -125,7 +125,7 @@ class TrainInEvalMode(Rule):
             model.lapses += model.lapse is not None and model.lapse.is_whole
             if model.lapse is None:
                 model.active = forward
-            elif model.lapses >= _FEWEST_LAPSES and self._is_unmeant(model, model.lapse, calls):
+            elif model.lapses >= _MIN_LAPSES and self._is_unmeant(model, model.lapse, calls):
                 self._report(model.lapse, updates=1)
         elif model.lapse.is_reported:
             self.seen_again(model.lapse.change.stack)
@@ -162,28 +162,34 @@ class TrainInEvalMode(Rule):
     def _is_unmeant(model: _Model, lapse: _Lapse, calls: list[_Forward]) -> bool:
         if _line(lapse.first) not in model.lines:
             return False  # another loop, for another phase
-        if lapse.is_whole and model.lapses >= _FEWEST_LAPSES:
+        if lapse.is_whole and model.lapses >= _MIN_LAPSES:
             return True
         after = lapse.after
         if after is None or _line(after) in model.lines:
             return False
         return all(_line(call) != _line(after) for call in calls)
 
-    def _describe(self, lapse: _Lapse, updates: int) -> Diagnosis:
+    def _describe(self, lapse: _Lapse, updates: int) -> RawFinding:
         name = self.state.module_name(lapse.first.event.module)
         layers = formatting.plural(self._active(lapse.trained), "layer")
         at = _eval_call(lapse.change)
         clues = [
-            Clue(lapse.trained, f"{name} trained with dropout or batch norm active in {layers}"),
-            Clue(at, f"{self.state.module_name(lapse.change.module)}.eval() switched that off"),
+            RawEvidence(
+                lapse.trained, f"{name} trained with dropout or batch norm active in {layers}"
+            ),
+            RawEvidence(
+                at, f"{self.state.module_name(lapse.change.module)}.eval() switched that off"
+            ),
         ]
         if lapse.after is not None and _line(lapse.after) != _line(lapse.first):
-            clues.append(Clue(lapse.after, "the model was evaluated"))
+            clues.append(RawEvidence(lapse.after, "the model was evaluated"))
         clues += [
-            Clue(lapse.first, "training went on, and train() had not been called"),
-            Clue(lapse.update.call, f"{messages.step(lapse.update.optimizer)} used the result"),
+            RawEvidence(lapse.first, "training went on, and train() had not been called"),
+            RawEvidence(
+                lapse.update.call, f"{messages.step(lapse.update.optimizer)} used the result"
+            ),
         ]
-        return Diagnosis(
+        return RawFinding(
             Severity.WARNING,
             f"{name} goes on training in eval mode, without its dropout or batch statistics",
             at,
@@ -198,11 +204,11 @@ def _line(forward: _Forward) -> tuple[int, bool]:
     return forward.event.stack, forward.event.grad_enabled
 
 
-def _eval_call(change: ModeChange) -> Moment:
+def _eval_call(change: ModeChange) -> Location:
     """Past any override of `train` that `eval` went through."""
     stack = change.stack
     while len(stack) > 1 and stack[0].function.endswith((".train", ".eval")):
         if not any(site.function.endswith("Module.eval") for site in stack):
             break
         stack = stack[1:]
-    return Moment(stack, change.step, change.order)
+    return Location(stack, change.step, change.order)

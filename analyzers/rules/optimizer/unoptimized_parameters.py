@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ....replayer.locations import is_built_by_library
-from ....replayer.state.calls import Moment
+from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask, mask_of, members
 from ....replayer.state.gradients import BackwardPass
 from ....replayer.state.op_window import Op, Window, descendants
@@ -9,9 +9,9 @@ from ....replayer.state.optimizers import Update
 from ....traces.records import ops
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
-_FEWEST_STEPS = 3
+_MIN_STEPS = 3
 
 _LAYERS = frozenset({"addmm", "mm", "bmm", "convolution", "embedding", "mkldnn_rnn_layer"})
 
@@ -49,7 +49,7 @@ class UnoptimizedParameters(Rule):
     needs_whole_run = True
 
     def prepare(self) -> None:
-        self._seen: list[Mask] = [0] * _FEWEST_STEPS  # written in at least 1, 2, ... steps
+        self._seen: list[Mask] = [0] * _MIN_STEPS  # written in at least 1, 2, ... steps
         self._written: Mask = 0  # since the last update
         self._witnesses: list[tuple[Mask, BackwardPass, Update]] = []
         self._in_eval: Mask = 0
@@ -87,7 +87,7 @@ class UnoptimizedParameters(Rule):
             if is_network and not trained_after:
                 self._teachers |= group
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         state, parameters = self.state, self.state.parameters
         stuck = self._seen[-1] & ~state.optimizers.ever_held & parameters.compared
         for group in self._by_model(stuck):
@@ -99,7 +99,7 @@ class UnoptimizedParameters(Rule):
                 yield self._describe_bare(shape, op, backward)
 
     def _all_steps(self, backward: BackwardPass) -> int:
-        return sum(self.state.optimizers[optimizer].updates for optimizer in backward.served)
+        return sum(self.state.optimizers[optimizer].updates for optimizer in backward.stepped_by)
 
     def _by_model(self, parameters: Mask) -> list[Mask]:
         groups: dict[int, Mask] = {}
@@ -111,12 +111,12 @@ class UnoptimizedParameters(Rule):
 
     def _find_bare(self, window: Window, feeding: set[Op]) -> None:
         """An `nn.Parameter` that is in no module, and that two steps in a row left as it was."""
-        trained = [backward for backward in window.passes if backward.served]
+        trained = [backward for backward in window.passes if backward.stepped_by]
         readers: dict[ops.Tensor, list[Op]] = {}
         for op in sorted(feeding, key=lambda op: op.number):
             for use in op.inputs:
                 is_bare = use.tensor.type_name == "Parameter" and use.tensor.parameter is None
-                if is_bare and use.standing == ops.LEAF and op.event.grad_enabled:
+                if is_bare and use.autograd_state == ops.LEAF and op.event.grad_enabled:
                     readers.setdefault(use.tensor, []).append(op)
         for tensor, found in readers.items():
             is_sharded = any("fsdp" in site.module for op in found for site in op.stack)
@@ -144,7 +144,7 @@ class UnoptimizedParameters(Rule):
             return "they only supply targets"
         return None
 
-    def _describe(self, group: Mask) -> Diagnosis:
+    def _describe(self, group: Mask) -> RawFinding:
         state, first = self.state, next(members(group))
         backward, update = next((b, u) for new, b, u in self._witnesses if new & group)
         optimizer, names = update.optimizer, state.parameters.names(group)
@@ -152,28 +152,30 @@ class UnoptimizedParameters(Rule):
         owner = f" of {state.module_name(layout.module)}" if layout else ""
         built = optimizer.built or update.call
         clues = [
-            Clue(messages.made_at(state, first), f"{state.parameters.with_shape(first)} was made"),
-            Clue(built, f"the {optimizer.name} was built without {names}"),
-            Clue(backward.call, "backward wrote their gradients"),
-            Clue(update.call, f"{messages.step(optimizer)} left them as they were"),
+            RawEvidence(
+                messages.made_at(state, first), f"{state.parameters.with_shape(first)} was made"
+            ),
+            RawEvidence(built, f"the {optimizer.name} was built without {names}"),
+            RawEvidence(backward.call, "backward wrote their gradients"),
+            RawEvidence(update.call, f"{messages.step(optimizer)} left them as they were"),
         ]
         message = f"no optimizer holds {names}{owner}, so their gradients are never used"
         if excuse := self._excuse(group):
             message += f"; that may be meant, since {excuse}"
         severity = Severity.NOTE if excuse else Severity.WARNING
-        at = Moment(built.stack, update.call.step, built.order)
-        return Diagnosis(severity, message, at, clues, _FIX, group, count=self._steps)
+        at = Location(built.stack, update.call.step, built.order)
+        return RawFinding(severity, message, at, clues, _FIX, group, count=self._steps)
 
-    def _describe_bare(self, shape: tuple[int, ...], op: Op, backward: BackwardPass) -> Diagnosis:
-        optimizer = self.state.optimizers[next(iter(backward.served))]
+    def _describe_bare(self, shape: tuple[int, ...], op: Op, backward: BackwardPass) -> RawFinding:
+        optimizer = self.state.optimizers[next(iter(backward.stepped_by))]
         built, what = optimizer.built or op, f"an nn.Parameter of shape {list(shape)}"
         clues = [
-            Clue(built, f"the {optimizer.name} was built without it"),
-            Clue(op, f"{what}, which is in no module, went into the loss"),
-            Clue(backward.call, "backward wrote its gradient"),
+            RawEvidence(built, f"the {optimizer.name} was built without it"),
+            RawEvidence(op, f"{what}, which is in no module, went into the loss"),
+            RawEvidence(backward.call, "backward wrote its gradient"),
         ]
         message = f"no optimizer holds {what}, so its gradient is never used"
-        return Diagnosis(Severity.WARNING, message, built, clues, _FIX, mask_of([]))
+        return RawFinding(Severity.WARNING, message, built, clues, _FIX, mask_of([]))
 
 
 _FIX = (

@@ -4,17 +4,17 @@ from dataclasses import dataclass
 
 from ....replayer import formatting, torch_errors
 from ....replayer.engine.run import Process, Run
-from ....replayer.state.calls import Failure, Moment
+from ....replayer.state.calls import Failure, Location
 from ....replayer.state.exit_status import INTERRUPTS, SIGKILL, Ending
 from ....traces.signals import signal_name
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Documented
+from ...engine.rule import Documented, RawEvidence, RawFinding
 
 # The supervisor notices a death up to this many microseconds late.
 _NOTICE_DELAY = 300_000
 
-_NOWHERE = Moment((), 0, 0)
+_NOWHERE = Location((), 0, 0)
 
 
 class _Blame(enum.IntEnum):
@@ -29,8 +29,8 @@ class _Blame(enum.IntEnum):
 @dataclass
 class Crash:
     process: Process
-    diagnosis: Diagnosis
-    consequences: list[tuple[Process, Clue]]
+    diagnosis: RawFinding
+    consequences: list[tuple[Process, RawEvidence]]
 
 
 class Crashed(Documented):
@@ -79,7 +79,7 @@ class Crashed(Documented):
     def _groups(self) -> list[list[Process]]:
         """The ranks of a distributed job fail together, on whichever host they are."""
         distributed = {p.recording for p in self._run.processes if p.world_size > 1}
-        if self._run.doubts():
+        if self._run.caveats():
             distributed = set()
         groups: dict[object, list[Process]] = {}
         for process in self._run.processes:
@@ -153,7 +153,7 @@ def _was_interrupted(process: Process) -> bool:
     return ending.signal in INTERRUPTS or (told_to_stop and ending.signal in (None, SIGKILL))
 
 
-def _last_place(ending: Ending) -> Moment:
+def _last_place(ending: Ending) -> Location:
     if ending.failure is not None and ending.failure.stack:
         return _original(ending.failure)
     return ending.exit_call or ending.last_seen or _NOWHERE
@@ -171,46 +171,49 @@ def _when(process: Process) -> str:
     return f"in {phase} of step {process.steps}" if phase else f"in step {process.steps}"
 
 
-def _consequence(process: Process) -> Clue:
+def _consequence(process: Process) -> RawEvidence:
     ending = process.ending
     what = f"lost its connection {_when(process)}" if _lost_peer(process) else ending.describe()
-    return Clue(_last_place(ending), f"{process.name} then {what}")
+    return RawEvidence(_last_place(ending), f"{process.name} then {what}")
 
 
-def _diagnose(process: Process, several: bool) -> Diagnosis:
+def _diagnose(process: Process, several: bool) -> RawFinding:
     ending, place = process.ending, _last_place(process.ending)
     who = process.name if several and process.rank is not None else "the job"
     if _was_interrupted(process):
         cause = ending.signal or next(iter(process.recording.signals), None)
         message = f"{who} was interrupted {_when(process)}"
-        clue = Clue(place, f"it was here when {signal_name(cause) if cause else 'it'} was received")
+        clue = RawEvidence(
+            place, f"it was here when {signal_name(cause) if cause else 'it'} was received"
+        )
         if cause is None:
-            clue = Clue(place, "it was here when it was told to stop")
-        return Diagnosis(Severity.NOTE, message, place, [clue], "nothing, if it was meant to stop")
+            clue = RawEvidence(place, "it was here when it was told to stop")
+        return RawFinding(Severity.NOTE, message, place, [clue], "nothing, if it was meant to stop")
     if ending.failure is not None:
         return _diagnose_exception(process, who, _original(ending.failure))
     if ending.script_ended and ending.signal is not None:
-        clue = Clue(place, "this was its last call, and the script then ran to its end")
+        clue = RawEvidence(place, "this was its last call, and the script then ran to its end")
         fix = "training is unharmed; destroy the process group and stop other threads before exit"
-        return Diagnosis(Severity.NOTE, f"{who} {ending.describe()}", place, [clue], fix)
+        return RawFinding(Severity.NOTE, f"{who} {ending.describe()}", place, [clue], fix)
     if ending.exit_call is not None:
-        clues = [Clue(place, f"sys.exit({ending.exit_status}) was called")]
+        clues = [RawEvidence(place, f"sys.exit({ending.exit_status}) was called")]
         fix = "see why the job chose to exit here"
     else:
         state = "never returned" if place in ending.open_calls else "is the last on record"
-        clues = [Clue(place, f"this call {state}")]
+        clues = [RawEvidence(place, f"this call {state}")]
         fix = _fix_for_death(ending)
     if ending.signal == SIGKILL and ending.last_resident:
         clues.append(
-            Clue(place, f"its resident memory was {formatting.size(ending.last_resident)}")
+            RawEvidence(place, f"its resident memory was {formatting.size(ending.last_resident)}")
         )
     message = f"{who} {ending.describe()} {_when(process)}"
-    return Diagnosis(Severity.ERROR, message, place, clues, fix)
+    return RawFinding(Severity.ERROR, message, place, clues, fix)
 
 
-def _diagnose_exception(process: Process, who: str, failure: Failure) -> Diagnosis:
+def _diagnose_exception(process: Process, who: str, failure: Failure) -> RawFinding:
     clues = [
-        Clue(earlier, f"raised {formatting.quote(earlier)}") for earlier in failure.chain()[::-1]
+        RawEvidence(earlier, f"raised {formatting.quote(earlier)}")
+        for earlier in failure.chain()[::-1]
     ]
     fix = "start from the exception at this line"
     if torch_errors.lost_peer(failure) or torch_errors.waited_for_peer(failure):
@@ -218,7 +221,7 @@ def _diagnose_exception(process: Process, who: str, failure: Failure) -> Diagnos
     elif torch_errors.out_of_memory(failure):
         fix = "lower the batch size, or free what the step keeps alive"
     message = f"{who} failed {_when(process)} with {formatting.quote(failure)}"
-    return Diagnosis(Severity.ERROR, message, failure, clues, fix, failure=failure)
+    return RawFinding(Severity.ERROR, message, failure, clues, fix, failure=failure)
 
 
 def _fix_for_death(ending: Ending) -> str:
@@ -236,6 +239,6 @@ def _failed_command(group: list[Process]) -> Iterator[Crash]:
     if last is not None and end is not None and end.status != 0 and last.ending.script_ended:
         place = _last_place(last.ending)
         message = f"training finished, but the command around it ended with status {end.status}"
-        clues = [Clue(place, "this was the last call of the training")]
+        clues = [RawEvidence(place, "this was the last call of the training")]
         fix = "look at the command's own output"
-        yield Crash(last, Diagnosis(Severity.NOTE, message, place, clues, fix), [])
+        yield Crash(last, RawFinding(Severity.NOTE, message, place, clues, fix), [])

@@ -2,11 +2,11 @@ from collections.abc import Iterator
 
 from ....replayer import formatting, torch_errors
 from ....replayer.engine.run import Process
-from ....replayer.state.calls import Moment
+from ....replayer.state.calls import Location
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, RunRule
+from ...engine.rule import RawEvidence, RawFinding, RunRule
 from ..distributed import _divergence
 
 _PLACES_SHOWN = 6
@@ -34,10 +34,10 @@ class Stalled(RunRule):
     id = "run/stalled"
     probes = ("stalls",)
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         return None if self.run.ranks else "no process trained"
 
-    def judge(self) -> Iterator[tuple[Process, Diagnosis]]:
+    def check(self) -> Iterator[tuple[Process, RawFinding]]:
         stuck = [process for process in self.run.processes if _is_stuck(process)]
         trainers = [process for process in stuck if process.rank is not None]
         if not trainers or any(process in self.explained for process in self.run.processes):
@@ -54,19 +54,19 @@ class Stalled(RunRule):
             yield self._describe(list(places.values()), stuck)
 
     @staticmethod
-    def _describe(places: list[list[Process]], stuck: list[Process]) -> tuple[Process, Diagnosis]:
+    def _describe(places: list[list[Process]], stuck: list[Process]) -> tuple[Process, RawFinding]:
         clues = [_clue(processes) for processes in places[:_PLACES_SHOWN]]
         first, silence = places[0][0], places[0][0].recording.silence
         for name, progress in first.collectives.progress.items():
             if (pending := progress.enqueued - progress.completed) > 0:
                 note = f"group {name} had {pending} enqueued and not completed"
-                clues.append(Clue(clues[0].moment, note, first))
+                clues.append(RawEvidence(clues[0].at, note, first))
         how_long = f"{silence.seconds:.0f} s" if silence else "a long time"
         is_by_hand = first.recording.signals and not (silence and silence.ends_job)
-        return first, Diagnosis(
+        return first, RawFinding(
             Severity.WARNING if is_by_hand else Severity.ERROR,
             f"nothing moved for {how_long}, and the run never recovered",
-            clues[0].moment,
+            clues[0].at,
             clues,
             "find what this line is waiting for",
             explains_death=True,
@@ -80,7 +80,7 @@ def _is_stuck(process: Process) -> bool:
         return False
     if ending.failure is not None and not torch_errors.is_external(ending.failure):
         return False  # it moved again, and failed of its own accord
-    return ending.stall is not None or (silence is not None and ending.fell_silent)
+    return ending.stall is not None or (silence is not None and ending.stalled)
 
 
 def _is_waiting(process: Process) -> bool:
@@ -98,12 +98,12 @@ def _is_waiting(process: Process) -> bool:
     )
 
 
-def _clue(processes: list[Process]) -> Clue:
+def _clue(processes: list[Process]) -> RawEvidence:
     first = processes[0]
-    place = _divergence.where(first) or Moment((), 0, 0)
+    place = _divergence.where(first) or Location((), 0, 0)
     who = formatting.ranks(p.rank for p in processes) if first.rank is not None else first.name
     who += f" and {len(processes) - 1} more" if first.rank is None and len(processes) > 1 else ""
     call = max(first.ending.open_calls, key=lambda call: call.order, default=None)
     during = f", in {phase}" if (phase := messages.phase(call)) else ""
     what = "stood here" if place is first.ending.stall else "made its last call here"
-    return Clue(place, f"{who} {what}{during}", first)
+    return RawEvidence(place, f"{who} {what}{during}", first)

@@ -1,11 +1,11 @@
 from collections.abc import Iterator
 
 from ....replayer import formatting, torch_errors
-from ....replayer.state.dataloaders import Drain
+from ....replayer.state.dataloaders import Exhaustion
 from ....replayer.state.exit_status import SIGKILL
 from ....traces.records import definitions, events
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 # Growth below this is within what a first batch or an import can cause.
 _FATAL_GROWTH = 32 << 20
@@ -46,29 +46,29 @@ class Materialized(Rule):
     reads_gradients = False
     causes = ("memory/growth", "memory/out-of-memory")
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         data = self.state.data
         return None if data.loaders or data.sampler_passes else "no sampler or loader was used"
 
-    def on_drain(self, drain: Drain) -> None:
+    def on_exhaustion(self, drain: Exhaustion) -> None:
         # A loader's first batch brings its workers and buffers with it.
         start = drain.size_at_first if drain.loader else drain.size_at_start
         if start and (growth := drain.size - start) >= _WASTEFUL_GROWTH:
             severity = Severity.NOTE if drain.loader else Severity.WARNING
             self.report(drain.began.stack, self._describe(drain, growth, severity))
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         if (fatal := self._fatal()) is not None:
             yield fatal
         yield from super().conclude()
 
-    def _fatal(self) -> Diagnosis | None:
+    def _fatal(self) -> RawFinding | None:
         ending = self.state.ending
         failure = ending.failure
         ran_out = failure is not None and torch_errors.out_of_memory(failure)
         if not (ran_out or ending.signal == SIGKILL or ending.vanished):
             return None
-        for drain in self.state.data.drains.values():
+        for drain in self.state.data.exhaustions.values():
             if (
                 failure is not None
                 and failure.stack[-len(drain.began.stack) :] != drain.began.stack
@@ -78,13 +78,15 @@ class Materialized(Rule):
             if growth >= _FATAL_GROWTH or (ran_out and drain.sampler):
                 diagnosis = self._describe(drain, growth, Severity.ERROR)
                 death = f"raised {formatting.quote(failure)}" if failure else ending.describe()
-                diagnosis.clues.append(Clue(drain.began, f"the process {death} before the end"))
+                diagnosis.evidence.append(
+                    RawEvidence(drain.began, f"the process {death} before the end")
+                )
                 diagnosis.message += f", and the process {ending.describe()}"
                 diagnosis.failure, diagnosis.explains_death = failure, True
                 return diagnosis
         return None
 
-    def _growth_until_death(self, drain: Drain) -> int:
+    def _growth_until_death(self, drain: Exhaustion) -> int:
         """Only while items were being drawn: an iterator may be left half used."""
         ending = self.state.ending
         if drain.size_at_start is None:
@@ -97,8 +99,8 @@ class Materialized(Rule):
             return 0
         return drain.size - drain.size_at_first
 
-    def _describe(self, drain: Drain, growth: int, severity: Severity) -> Diagnosis:
-        catalog = self.state.catalog
+    def _describe(self, drain: Exhaustion, growth: int, severity: Severity) -> RawFinding:
+        catalog = self.state.definitions
         sampler = catalog.get(definitions.Sampler, drain.sampler)
         if drain.loader:
             name, unit = catalog.class_name(definitions.Loader, drain.loader), "batches"
@@ -111,9 +113,13 @@ class Materialized(Rule):
             )
         length = f" of {sampler.length:,} {unit}" if sampler and sampler.length else ""
         drawn = f"{drain.items:,} {unit} were" if drain.loader else f"over {drain.items:,} were"
-        clues = [Clue(drain.began, f"a {name}{length} was iterated with no training in between")]
+        clues = [
+            RawEvidence(drain.began, f"a {name}{length} was iterated with no training in between")
+        ]
         if growth > 0:
             progress = f"as {drawn} drawn" if drain.items > 1 else "while it was read"
-            clues.append(Clue(drain.began, f"memory grew by {formatting.size(growth)} {progress}"))
+            clues.append(
+                RawEvidence(drain.began, f"memory grew by {formatting.size(growth)} {progress}")
+            )
         message = f"a {name}{length} was drained into memory"
-        return Diagnosis(severity, message, drain.began, clues, fix)
+        return RawFinding(severity, message, drain.began, clues, fix)

@@ -4,9 +4,9 @@ from ....replayer import formatting
 from ....replayer.engine.run import Process
 from ....replayer.state.dataloaders import Resumption, Save
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, RunRule
+from ...engine.rule import RawEvidence, RawFinding, RunRule
 
-_FEWEST_BATCHES = 2
+_MIN_BATCHES = 2
 
 # A loader that looks ahead has taken its second batch when the first is trained on.
 _LAST_POSITION_OF_A_START = 2
@@ -44,13 +44,13 @@ class ResumeRepeats(RunRule):
     id = "sampler/resume-repeats"
     probes = ("loaders", "indices", "checkpoints")
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         resumed = any(
             r.has_weights and r.then for p in self.run.processes for r in p.data.resumptions
         )
         return None if resumed else "no training went on from a checkpoint"
 
-    def judge(self) -> Iterator[tuple[Process, Diagnosis]]:
+    def check(self) -> Iterator[tuple[Process, RawFinding]]:
         saves = [(p, file, save) for p in self.run.processes for file, save in p.data.saves]
         for process in self.run.processes:
             for resumption in process.data.resumptions:
@@ -66,8 +66,8 @@ class ResumeRepeats(RunRule):
                         yield process, diagnosis
 
 
-def _judge(saver: Process, save: Save, resumption: Resumption) -> Diagnosis | None:
-    if resumption.then is None or save.taken < _FEWEST_BATCHES:
+def _judge(saver: Process, save: Save, resumption: Resumption) -> RawFinding | None:
+    if resumption.then is None or save.taken < _MIN_BATCHES:
         return None
     loader, again = resumption.then
     before = save.during.indices
@@ -78,15 +78,15 @@ def _judge(saver: Process, save: Save, resumption: Resumption) -> Diagnosis | No
         was_last
         or save.taken == length
         or not starts
-        or not again.repeats(save.during, _FEWEST_BATCHES)
+        or not again.repeats(save.during, _MIN_BATCHES)
     ):
         return None
     batches = formatting.plural(save.taken, "batch", "batches")
     clues = [
-        Clue(save.at, f"the checkpoint was saved {batches} into an epoch", saver),
-        Clue(resumption.at, "it was loaded"),
-        Clue(again.began, "training began that epoch again, in the same order"),
+        RawEvidence(save.at, f"the checkpoint was saved {batches} into an epoch", saver),
+        RawEvidence(resumption.at, "it was loaded"),
+        RawEvidence(again.began, "training began that epoch again, in the same order"),
     ]
     message = f"after resuming, training repeats the {batches} that the checkpoint had already seen"
     fix = "save the loader's position with the checkpoint, and skip that far on resuming"
-    return Diagnosis(Severity.WARNING, message, again.began, clues, fix)
+    return RawFinding(Severity.WARNING, message, again.began, clues, fix)

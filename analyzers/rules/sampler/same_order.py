@@ -1,13 +1,13 @@
 from collections.abc import Iterator
 from itertools import pairwise
 
-from ....replayer.state.dataloaders import Loader, Pass
+from ....replayer.state.dataloaders import Loader, LoaderEpoch
 from ....replayer.state.definitions import Stack
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 # Fewer could come in the same order by chance.
-_FEWEST_INDICES = 12
+_MIN_INDICES = 12
 
 
 class SameOrder(Rule):
@@ -44,11 +44,11 @@ class SameOrder(Rule):
     reads_gradients = False
     needs_whole_run = True
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         has_epochs = any(len(passes) > 1 for passes in self._epochs().values())
         return None if has_epochs else "no training loader with a sampler was read twice"
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         for passes in self._epochs().values():
             loader = passes[0][0]
             pairs = [(a, b) for (_, a), (_, b) in pairwise(passes) if a.optimizer == b.optimizer]
@@ -56,9 +56,9 @@ class SameOrder(Rule):
                 count = sum(known.passes for known in {known for known, _ in passes}) - 1
                 yield _describe(loader, *pairs[0], count)
 
-    def _epochs(self) -> dict[Stack, list[tuple[Loader, Pass]]]:
+    def _epochs(self) -> dict[Stack, list[tuple[Loader, LoaderEpoch]]]:
         """By the line that built the loader, which may do so for each epoch."""
-        found: dict[Stack, list[tuple[Loader, Pass]]] = {}
+        found: dict[Stack, list[tuple[Loader, LoaderEpoch]]] = {}
         for loader in self.state.data.loaders.values():
             for one in loader.first_passes:
                 if one.optimizer and one.taken > 1 and one.indices is not None:
@@ -66,9 +66,9 @@ class SameOrder(Rule):
         return found
 
 
-def _shuffles(loader: Loader, first: Pass) -> bool:
+def _shuffles(loader: Loader, first: LoaderEpoch) -> bool:
     indices, flag = first.indices, loader.setting("shuffle")
-    if indices is None or indices.ascending or indices.items < _FEWEST_INDICES or flag is False:
+    if indices is None or indices.ascending or indices.items < _MIN_INDICES or flag is False:
         return False
     is_random = any(
         "Random" in s.type_name and s.type_name.startswith("torch.") for s, _ in loader.samplers
@@ -76,7 +76,7 @@ def _shuffles(loader: Loader, first: Pass) -> bool:
     return flag is True or is_random or loader.setting("epoch") is not None
 
 
-def _describe(loader: Loader, first: Pass, second: Pass, count: int) -> Diagnosis:
+def _describe(loader: Loader, first: LoaderEpoch, second: LoaderEpoch, count: int) -> RawFinding:
     name = loader.samplers[-1][0].type_name.rpartition(".")[2]
     epoch = second.began.event.epoch
     if epoch is not None and epoch == first.began.event.epoch:
@@ -86,9 +86,9 @@ def _describe(loader: Loader, first: Pass, second: Pass, count: int) -> Diagnosi
         why = "its generator starts from the same state each time"
         fix = "seed the generator once, before the first epoch, or add the epoch to the seed"
     clues = [
-        Clue(loader.chooser, f"the {name} was built to shuffle"),
-        Clue(first.began, "one epoch drew its order"),
-        Clue(second.began, f"the next drew the same: {why}"),
+        RawEvidence(loader.sampler_location, f"the {name} was built to shuffle"),
+        RawEvidence(first.began, "one epoch drew its order"),
+        RawEvidence(second.began, f"the next drew the same: {why}"),
     ]
     message = f"the {name} repeats its order in every epoch: {why}"
-    return Diagnosis(Severity.WARNING, message, second.began, clues, fix, count=count)
+    return RawFinding(Severity.WARNING, message, second.began, clues, fix, count=count)

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
 from ....replayer import formatting
-from ....replayer.state.dataloaders import Loader, Pass
+from ....replayer.state.dataloaders import Loader, LoaderEpoch
 from ....traces.records.definitions import Sampler
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, Rule
+from ...engine.rule import RawEvidence, RawFinding, Rule
 
 # Sharding a shard again leaves half of it at most, plus padding. `drop_last` leaves far more.
 _SHARE_KEPT = 0.8
@@ -13,7 +13,7 @@ _SHARE_KEPT = 0.8
 _SHARD_COUNTS = ("num_replicas", "num_processes")
 
 # So many new iterators, with one batch from each, are a loop's and not short epochs.
-_FEWEST_RESTARTS = 8
+_MIN_RESTARTS = 8
 
 
 class SamplesSkipped(Rule):
@@ -48,16 +48,16 @@ class SamplesSkipped(Rule):
     needs_whole_run = True
     causes = ("sampler/same-order",)
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         return None if self.state.data.training else "no loader fed a backward"
 
-    def conclude(self) -> Iterator[Diagnosis]:
+    def conclude(self) -> Iterator[RawFinding]:
         for loader in self.state.data.loaders.values():
             if loader.trains and loader.first_passes:
                 yield from filter(None, [_judge_sharding(loader) or _judge_restarts(loader)])
 
 
-def _judge_sharding(loader: Loader) -> Diagnosis | None:
+def _judge_sharding(loader: Loader) -> RawFinding | None:
     sharders = [(sampler, built) for sampler, built in loader.samplers if _shards(sampler)]
     whole = next((p for p in loader.first_passes if p.indices and p.indices.done), None)
     if len(sharders) < 2 or whole is None or whole.indices is None:
@@ -68,11 +68,11 @@ def _judge_sharding(loader: Loader) -> Diagnosis | None:
         return None
     name, again = (sampler.type_name.rpartition(".")[2] for sampler in (inner, outer))
     clues = [
-        Clue(built, f"the {name} gives this rank {formatting.plural(share, 'sample')}"),
-        Clue(loader.built, f"a {again} sharded those again"),
-        Clue(whole.began, f"a whole epoch drew only {drawn:,} of them"),
+        RawEvidence(built, f"the {name} gives this rank {formatting.plural(share, 'sample')}"),
+        RawEvidence(loader.built, f"a {again} sharded those again"),
+        RawEvidence(whole.began, f"a whole epoch drew only {drawn:,} of them"),
     ]
-    return Diagnosis(
+    return RawFinding(
         Severity.WARNING,
         f"the data is sharded twice, so each epoch drops {1 - drawn / share:.0%} of it",
         built if built.stack else loader.built,
@@ -87,9 +87,9 @@ def _shards(sampler: Sampler) -> bool:
     return any(isinstance(count, int) and count > 1 for count in counts)
 
 
-def _judge_restarts(loader: Loader) -> Diagnosis | None:
+def _judge_restarts(loader: Loader) -> RawFinding | None:
     last, passes = loader.current, [p for p in loader.first_passes if p.first_trained]
-    if loader.passes < _FEWEST_RESTARTS or last is None or len(passes) < 2:
+    if loader.passes < _MIN_RESTARTS or last is None or len(passes) < 2:
         return None
     takes_one = (
         all(p.taken == 1 and not p.ended for p in passes) and loader.batches <= loader.passes
@@ -98,15 +98,15 @@ def _judge_restarts(loader: Loader) -> Diagnosis | None:
     if not (takes_one and has_more and _starts_alike(loader, [*passes, last])):
         return None
     clues = [
-        Clue(passes[0].began, "a new iterator was made, and one batch was taken from it"),
-        Clue(passes[1].began, "another was made, and gave the same batch"),
+        RawEvidence(passes[0].began, "a new iterator was made, and one batch was taken from it"),
+        RawEvidence(passes[1].began, "another was made, and gave the same batch"),
     ]
     message = "a new iterator is made for every step, so the same first batch is read each time"
     fix = "make the iterator once, and renew it only when it is exhausted"
-    return Diagnosis(Severity.WARNING, message, passes[1].began, clues, fix, count=loader.passes)
+    return RawFinding(Severity.WARNING, message, passes[1].began, clues, fix, count=loader.passes)
 
 
-def _starts_alike(loader: Loader, passes: list[Pass]) -> bool:
+def _starts_alike(loader: Loader, passes: list[LoaderEpoch]) -> bool:
     if passes[0].orders:
         return all(one.repeats(passes[0]) for one in passes)
-    return len(loader.samples) >= _FEWEST_RESTARTS and len(set(loader.samples[1:])) == 1
+    return len(loader.samples) >= _MIN_RESTARTS and len(set(loader.samples[1:])) == 1

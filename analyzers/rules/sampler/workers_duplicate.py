@@ -3,10 +3,10 @@ from collections.abc import Iterator
 from ....replayer.engine.run import Process
 from ....replayer.state.dataloaders import Loader
 from ...engine.findings import Severity
-from ...engine.rule import Clue, Diagnosis, RunRule
+from ...engine.rule import RawEvidence, RawFinding, RunRule
 
 # Rounds, of one batch from each worker, that must be alike within and differ from one another.
-_FEWEST_ROUNDS = 2
+_MIN_ROUNDS = 2
 
 
 class WorkersDuplicate(RunRule):
@@ -44,11 +44,11 @@ class WorkersDuplicate(RunRule):
     id = "sampler/workers-duplicate"
     probes = ("loaders", "workers", "samples")
 
-    def nothing_to_check(self) -> str | None:
+    def why_not_applicable(self) -> str | None:
         has_workers = any(_parallel_loaders(process) for process in self.run.processes)
         return None if has_workers else "no loader had several workers"
 
-    def judge(self) -> Iterator[tuple[Process, Diagnosis]]:
+    def check(self) -> Iterator[tuple[Process, RawFinding]]:
         children: dict[tuple[object, int], list[Process]] = {}
         for process in self.run.processes:
             if process.data.generators and process.definition is not None:
@@ -68,25 +68,27 @@ def _parallel_loaders(process: Process) -> list[Loader]:
     return [one for one in loaders if one.definition and one.definition.workers > 1 and one.passes]
 
 
-def _same_records(loader: Loader) -> Diagnosis | None:
+def _same_records(loader: Loader) -> RawFinding | None:
     assert loader.definition is not None
     workers, name = loader.definition.workers, loader.definition.dataset_type.rpartition(".")[2]
     samples = loader.samples[: loader.first_passes[0].taken]
     rounds = [samples[start : start + workers] for start in range(0, len(samples) - 1, workers)]
     is_alike = all(len(set(batches)) == 1 for batches in rounds)
-    enough = min(_FEWEST_ROUNDS, 1 + (workers <= 8))  # the samples hold two rounds of eight
+    enough = min(_MIN_ROUNDS, 1 + (workers <= 8))  # the samples hold two rounds of eight
     if loader.definition.sampler or not is_alike or len({r[0] for r in rounds}) < enough:
         return None
     clues = [
-        Clue(loader.built, f"each of {workers} workers was given a copy of the {name}"),
-        Clue(loader.first_passes[0].began, "every worker's batches were the same as the others'"),
+        RawEvidence(loader.built, f"each of {workers} workers was given a copy of the {name}"),
+        RawEvidence(
+            loader.first_passes[0].began, "every worker's batches were the same as the others'"
+        ),
     ]
     message = f"all {workers} workers read the whole {name}, so each record comes {workers} times"
     fix = "in __iter__, give each worker its own part by torch.utils.data.get_worker_info()"
-    return Diagnosis(Severity.WARNING, message, loader.built, clues, fix, count=loader.passes)
+    return RawFinding(Severity.WARNING, message, loader.built, clues, fix, count=loader.passes)
 
 
-def _same_numbers(loader: Loader, workers: list[Process]) -> Diagnosis | None:
+def _same_numbers(loader: Loader, workers: list[Process]) -> RawFinding | None:
     """The workers of an iterable dataset may share a seed on purpose, to agree on its shards."""
     assert loader.definition is not None
     users: dict[object, set[int]] = {}
@@ -97,8 +99,10 @@ def _same_numbers(loader: Loader, workers: list[Process]) -> Diagnosis | None:
                 users.setdefault(generator, set()).add(worker.id)
                 if len(users[generator]) > 1 and loader.trains:
                     clues = [
-                        Clue(loader.built, f"each worker got {generator.name} in the same state"),
-                        Clue(
+                        RawEvidence(
+                            loader.built, f"each worker got {generator.name} in the same state"
+                        ),
+                        RawEvidence(
                             loader.first_passes[0].began,
                             "their first batches drew the same from it",
                         ),
@@ -109,5 +113,5 @@ def _same_numbers(loader: Loader, workers: list[Process]) -> Diagnosis | None:
                     fix = (
                         "in a worker_init_fn, seed it from torch.utils.data.get_worker_info().seed"
                     )
-                    return Diagnosis(Severity.WARNING, message, loader.built, clues, fix)
+                    return RawFinding(Severity.WARNING, message, loader.built, clues, fix)
     return None

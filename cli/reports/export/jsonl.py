@@ -8,10 +8,11 @@ from typing import Any
 from ....replayer.engine import reorder_async
 from ....replayer.engine.selection import Selection
 from ....replayer.locations import Locator
-from ....replayer.state.definitions import Catalog
+from ....replayer.state.definitions import DefinitionTable
 from ....traces.format.frames import SUPERVISOR_STREAM
 from ....traces.format.reader import Stream
 from ....traces.records import events
+from ....traces.records.kinds import KIND_NAMES
 
 # Real fields are four deep at most, and a forged one could exhaust the stack.
 _DEEPEST = 16
@@ -48,7 +49,7 @@ def _definitions(stream: Stream, rank: int | None) -> Iterator[str]:
 def _events(
     stream: Stream, rank: int | None, selection: Selection, locator: Locator, trains: bool = False
 ) -> Iterator[str]:
-    catalog, origin = Catalog(stream.definitions()), _origin(stream, rank)
+    catalog, origin = DefinitionTable(stream.definitions()), _origin(stream, rank)
     locations: dict[int, dict[str, object] | None] = {0: None}
     step = thread = 0
     for time, event in reorder_async.in_order(stream.events()):
@@ -72,4 +73,5 @@ def _origin(stream: Stream, rank: int | None) -> dict[str, object]:
 
 def _line(record: Any, context: dict[str, object]) -> str:
     fields = dict(zip(record._fields, map(_strict, record), strict=True))
-    return _encode({"kind": type(record).__name__, **context, "fields": fields}) + "\n"
+    names = {"kind": KIND_NAMES[type(record)], "name": type(record).__name__}
+    return _encode({**names, **context, "fields": fields}) + "\n"

@@ -18,13 +18,15 @@ def render(selection: Selection, locator: Locator) -> Iterator[str]:
     """Times count from the first process's start, which `otherData` gives."""
     started = (p.definition.started for p in selection.run.processes if p.definition)
     origin = min(started, default=0)
-    about = {"started": origin, "complete": not selection.run.losses()}
+    about = {"started": origin, "complete": not selection.run.missing_data()}
     yield f'{{"otherData":{_encode(about)},"traceEvents":['
     # Not the real ids, which repeat between hosts. Perfetto takes 0 for the kernel's idle thread.
     ids = itertools.count(1)
     separator = "\n"
     for process in sorted(selection.ranks, key=lambda p: _order(p, selection)):
-        for event in _events(process, tracks.draw(process, selection, locator), ids, origin):
+        for event in _events(
+            process, tracks.track_events(process, selection, locator), ids, origin
+        ):
             yield separator + _encode(event)
             separator = ",\n"
     yield "\n]}\n"
@@ -35,7 +37,7 @@ def _order(process: Process, selection: Selection) -> tuple[bool, int]:
 
 
 def _events(
-    process: Process, drawn: Iterator[tracks.Drawn], ids: Iterator[int], origin: int
+    process: Process, drawn: Iterator[tracks.TrackEvent], ids: Iterator[int], origin: int
 ) -> Iterator[_Event]:
     pid = next(ids)
     tids: dict[tracks.Track, int] = {}
@@ -45,7 +47,7 @@ def _events(
     yield _metadata("process_sort_index", pid, pid, sort_index=pid)
     for item in drawn:
         at = {"ts": max(item.time - origin, 0), "pid": pid}
-        if isinstance(item, tracks.Reading):
+        if isinstance(item, tracks.CounterValue):
             yield {"ph": "C", "name": item.counter, **at, "tid": pid, "args": {"value": item.value}}
             continue
         if item.track not in tids:

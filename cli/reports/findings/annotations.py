@@ -79,7 +79,7 @@ def annotate(reports: Sequence[Report], checkout: Checkout) -> list[Annotation]:
 
 def incompleteness(report: Report) -> str:
     trace = f"The trace {report.name}" if report.name else "The trace"
-    losses = _listed(report.losses, _LOSSES_SHOWN, "; ")
+    losses = _listed(report.missing_data, _LOSSES_SHOWN, "; ")
     return printable(f"{trace} is incomplete, so faults may have been missed: {losses}")
 
 

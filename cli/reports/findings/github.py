@@ -25,7 +25,7 @@ def render(reports: Sequence[Report]) -> str:
     lines += [
         _command("warning", printable(doubt), title="tracerec")
         for report in reports
-        for doubt in report.doubts
+        for doubt in report.caveats
     ]
     return "\n".join([*lines, f"tracerec: {tally(reports)}"]) + "\n"
 

@@ -33,7 +33,7 @@ def _run(report: Report) -> dict[str, Any]:
         ],
         "checks": {"passed": report.passed, "not_checked": report.not_checked},
         "complete": report.complete,
-        "warnings": report.losses + report.doubts,
+        "warnings": report.missing_data + report.caveats,
     }
 
 

@@ -20,8 +20,8 @@ def render(reports: Sequence[Report]) -> str:
         for case in _cases(report, checkout):
             case.set("classname", name)
             suite.append(case)
-        if report.doubts:
-            SubElement(suite, "system-err").text = "\n".join(map(printable, report.doubts))
+        if report.caveats:
+            SubElement(suite, "system-err").text = "\n".join(map(printable, report.caveats))
         _count(suite)
     _count(root)
     indent(root)

@@ -33,7 +33,7 @@ def _details(reports: Sequence[Report]) -> Iterator[str]:
     for report in reports:
         if not report.complete:
             yield f"> **Warning:** {_text(incompleteness(report))}"
-        for doubt in report.doubts:
+        for doubt in report.caveats:
             yield f"> **Warning:** {_text(printable(doubt))}"
     yield from map(_finding, annotate(reports, Checkout()))
     if len(reports) > 1:

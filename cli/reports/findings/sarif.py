@@ -43,7 +43,7 @@ def render(reports: Sequence[Report]) -> str:
     pages = {rule.id: rule.page() for rule in rules.ALL} | {INCOMPLETE: _INCOMPLETE_PAGE}
     indices = {rule: index for index, rule in enumerate(pages)}
     warnings = [incompleteness(report) for report in incomplete]
-    warnings += [printable(doubt) for report in reports for doubt in report.doubts]
+    warnings += [printable(doubt) for report in reports for doubt in report.caveats]
     driver = {
         "name": "tracerec",
         "version": metadata.version("torch-tracerec"),

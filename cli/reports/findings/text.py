@@ -70,8 +70,8 @@ class _Page:
             yield f"{self._paint('not checked', dim=True)}  {rule:{width}}  {printable(reason)}"
 
     def summary(self, report: Report, verbose: bool) -> str:
-        if report.losses and not (report.ranks or report.findings or report.suppressed):
-            return f"{self._paint('Not judged:', bold=True)} {printable(report.losses[0])}"
+        if report.missing_data and not (report.ranks or report.findings or report.suppressed):
+            return f"{self._paint('Not judged:', bold=True)} {printable(report.missing_data[0])}"
         counts = Counter(finding.severity for finding in report.findings)
         found = ", ".join(plural(counts[level], level.label) for level in sorted(counts))
         where = f" in {plural(report.ranks, 'rank')}" if report.ranks else ""

@@ -42,7 +42,7 @@ def charts(overview: Overview) -> list[dict[str, object]]:
         if lines or quantity not in _OPTIONAL:
             found.append({**chart._asdict(), "lines": lines})
         if quantity is Quantity.HOST_MEMORY:
-            found.append({**_RATES._asdict(), "lines": _rate_lines(overview.rates)})
+            found.append({**_RATES._asdict(), "lines": _rate_lines(overview.learning_rates)})
     return found
 
 

@@ -16,14 +16,14 @@ from .text import embedded, escaped
 _SCRIPTS = ("formats.js", "charts.js", "lanes.js", "painter.js", "timeline.js", "report.js")
 
 # Findings come root cause first, and nobody reads this far.
-_MOST_FINDINGS = 200
+_MAX_FINDINGS = 200
 
 # The timeline keeps the calls of so many steps that findings speak of.
-_MOST_STEPS_IN_FOCUS = 24
+_MAX_STEPS_IN_FOCUS = 24
 
 
 def render(report: Report, trace: Trace) -> str:
-    findings = report.findings[:_MOST_FINDINGS]
+    findings = report.findings[:_MAX_FINDINGS]
     focus = _focus(findings)
     overview = Overview(trace, _featured(findings), focus)
     data = {
@@ -70,7 +70,7 @@ def _focus(findings: list[Finding]) -> Focus:
     steps += [finding.step + offset for finding in findings for offset in (-1, 1)]
     sites = [finding.location for finding in findings] + [e.site for e in evidence]
     return Focus(
-        steps=list(dict.fromkeys(steps))[:_MOST_STEPS_IN_FOCUS],
+        steps=list(dict.fromkeys(steps))[:_MAX_STEPS_IN_FOCUS],
         lines={(site.file, site.line) for site in sites},
     )
 

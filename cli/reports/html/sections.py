@@ -25,7 +25,7 @@ def header(report: Report, overview: Overview) -> str:
     worst = min((finding.severity for finding in report.findings), default=None)
     tone = worst.label if worst is not None else "clean" if report.complete else "warning"
     facts = [plural(report.steps, "step"), plural(report.ranks, "rank")]
-    if overview.lanes and (torch := overview.lanes[0].catalog.libraries.get("torch")):
+    if overview.lanes and (torch := overview.lanes[0].definitions.libraries.get("torch")):
         facts.append(f"torch {torch}")
     if failed := [lane.rank for lane in overview.lanes if lane.failed]:
         facts.append(f"{plural(len(set(failed)), 'rank')} failed")
@@ -35,8 +35,8 @@ def header(report: Report, overview: Overview) -> str:
         f'<h1 class="{tone}">{escaped(verdict(report))}</h1>'
         f'<ul class="facts">{_items(facts)}</ul>'
         + (f'<code class="command">{escaped(command)}</code>' if command else "")
-        + _warnings("The trace is incomplete", report.losses)
-        + _warnings("This may not be one run", report.doubts)
+        + _warnings("The trace is incomplete", report.missing_data)
+        + _warnings("This may not be one run", report.caveats)
     )
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from ....replayer import formatting
 from ....replayer.locations import Locator
-from ....replayer.state.definitions import Catalog
-from ....replayer.timeline.lanes import PHASES, Focus, Lane, Phase, Span, Stretch
+from ....replayer.state.definitions import DefinitionTable
+from ....replayer.timeline.lanes import PHASES, Focus, Lane, Phase, Span, StepRange
 from ....replayer.timeline.overview import Overview
 from ....traces.records import definitions, events
 from ....traces.records.definitions import Site
@@ -15,7 +15,7 @@ from .text import shown
 _LONGEST_TEXT = 160
 
 # Real runs have some tens of kinds of call. Past this many, they go by their phase alone.
-_MOST_KINDS = 1_000
+_MAX_KINDS = 1_000
 
 
 _NAMES = {
@@ -51,14 +51,14 @@ def timeline(overview: Overview, focus: Focus) -> dict[str, object]:
                 "ending": shown(lane.ending, _LONGEST_TEXT),
                 "failed": lane.failed,
                 "isRead": lane.is_read,
-                "stretches": [_stretch(stretch, origin) for stretch in lane.stretches],
+                "stretches": [_stretch(stretch, origin) for stretch in lane.step_ranges],
                 "spans": [_span(span, kinds.number(span, lane), origin) for span in lane.spans],
             }
         )
     return {"kinds": kinds.all, "lanes": lanes}
 
 
-def _stretch(stretch: Stretch, origin: int) -> list[int]:
+def _stretch(stretch: StepRange, origin: int) -> list[int]:
     """In the order of `STRETCH` in lanes.js, and then the percentage of each phase."""
     length = max(1, stretch.end - stretch.start)
     shares = [min(100, max(0, round(100 * spent / length))) for spent in stretch.spent]
@@ -88,17 +88,17 @@ class _Kinds:
             "isOpen": span.is_open,
             "failed": bool(span.raised) or isinstance(event, events.Failure),
         }
-        if not is_step and len(self.all) < _MOST_KINDS:
-            kind["name"] = shown(_name(event, lane.catalog), _LONGEST_TEXT)
+        if not is_step and len(self.all) < _MAX_KINDS:
+            kind["name"] = shown(_name(event, lane.definitions), _LONGEST_TEXT)
             kind["raised"] = shown(span.raised, _LONGEST_TEXT)
-            if site := self._site(event, lane.catalog):
+            if site := self._site(event, lane.definitions):
                 kind |= {"place": place(site), "source": shown(site.source.strip(), _LONGEST_TEXT)}
         number = self._numbers.setdefault(tuple(kind.items()), len(self.all))
         if number == len(self.all):
             self.all.append(kind)
         return number
 
-    def _site(self, event: Any, catalog: Catalog) -> Site | None:
+    def _site(self, event: Any, catalog: DefinitionTable) -> Site | None:
         """The user's line. A finding's own comes first, since it may be in their installed code."""
         stack = catalog.stack(getattr(event, "stack", 0))
         for site in stack:
@@ -107,7 +107,7 @@ class _Kinds:
         return Locator().line(stack) if stack else None
 
 
-def _name(event: Any, catalog: Catalog) -> str:
+def _name(event: Any, catalog: DefinitionTable) -> str:
     match event:
         case events.Forward():
             name = "forward" if event.grad_enabled else "forward (no grad)"

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ....replayer.locations import Locator
-from ....replayer.reexecute.outcome import Outcome, Verdict
-from ....replayer.reexecute.select_window import Action, Excerpt, moment_of
-from ....replayer.state.calls import Moment
+from ....replayer.reexecute.outcome import Outcome, Result
+from ....replayer.reexecute.select_window import Action, SelectedWindow, location_of
+from ....replayer.state.calls import Location
 from ....replayer.state.op_window import Op
 from ...terminal import printable
 
@@ -25,13 +25,13 @@ def as_text(outcome: Outcome, script: Path | None) -> str:
     lines = [*_verdict(outcome), "", *_counts(outcome)]
     lines += [f"note: {note}" for note in _notes(outcome)]
     if script is not None:
-        does = "fails the same way" if outcome.verdict is Verdict.REPRODUCED else "runs clean"
+        does = "fails the same way" if outcome.result is Result.REPRODUCED else "runs clean"
         lines.append(f"Wrote {script}, which {does}.")
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
 def as_json(outcome: Outcome, script: Path | None) -> str:
-    excerpt, tally = outcome.excerpt, outcome.tally
+    excerpt, tally = outcome.selected, outcome.counts
     failure = None
     if excerpt.failure is not None:
         failure = {
@@ -43,7 +43,7 @@ def as_json(outcome: Outcome, script: Path | None) -> str:
         }
     document = {
         "schema_version": SCHEMA_VERSION,
-        "result": outcome.verdict.value,
+        "result": outcome.result.value,
         "reason": outcome.reason or None,
         "rank": excerpt.process.rank,
         "steps": excerpt.steps,
@@ -57,13 +57,13 @@ def as_json(outcome: Outcome, script: Path | None) -> str:
         "backward_passes": tally.backward_passes,
         "script": script and str(script),
         "notes": list(_notes(outcome)),
-        "warnings": excerpt.losses,
+        "warnings": excerpt.missing_data,
     }
     return json.dumps(document, indent=2) + "\n"
 
 
-def _place(excerpt: Excerpt, action: Action | None, otherwise: Moment) -> dict[str, Any]:
-    moment = moment_of(action) if action is not None else otherwise
+def _place(excerpt: SelectedWindow, action: Action | None, otherwise: Location) -> dict[str, Any]:
+    moment = location_of(action) if action is not None else otherwise
     site = Locator().line(moment.stack)
     return {
         "op": excerpt.operator(action) if isinstance(action, Op) else action and "backward",
@@ -74,16 +74,16 @@ def _place(excerpt: Excerpt, action: Action | None, otherwise: Moment) -> dict[s
 
 
 def _verdict(outcome: Outcome) -> Iterator[str]:
-    excerpt, failure = outcome.excerpt, outcome.excerpt.failure
+    excerpt, failure = outcome.selected, outcome.selected.failure
     if failure is None:
-        is_clean = outcome.verdict is Verdict.CLEAN
+        is_clean = outcome.result is Result.CLEAN
         yield "The window ran clean." if is_clean else "The window could not be replayed."
         return
-    did = "reproduced" if outcome.verdict is Verdict.REPRODUCED else "did not reproduce"
+    did = "reproduced" if outcome.result is Result.REPRODUCED else "did not reproduce"
     failing = excerpt.failing
     at = f" at {_name(excerpt, failing)}" if failing is not None else ""
     yield f"The failure {did}{at}, in step {failure.step} of {excerpt.process.name}."
-    yield f"  --> {_line(moment_of(failing) if failing is not None else failure)}"
+    yield f"  --> {_line(location_of(failing) if failing is not None else failure)}"
     if outcome.node_op is not None:
         yield f"  in the backward of {_name(excerpt, outcome.node_op)}"
         yield f"      {_line(outcome.node_op)}"
@@ -96,7 +96,7 @@ def _verdict(outcome: Outcome) -> Iterator[str]:
 
 
 def _counts(outcome: Outcome) -> Iterator[str]:
-    excerpt, tally = outcome.excerpt, outcome.tally
+    excerpt, tally = outcome.selected, outcome.counts
     first, last = excerpt.steps
     steps = f"step {first}" if first == last else f"steps {first}-{last}"
     passes = "backward pass" if tally.backward_passes == 1 else "backward passes"
@@ -111,7 +111,7 @@ def _counts(outcome: Outcome) -> Iterator[str]:
 
 
 def _notes(outcome: Outcome) -> Iterator[str]:
-    excerpt, tally = outcome.excerpt, outcome.tally
+    excerpt, tally = outcome.selected, outcome.counts
     for process in excerpt.other_endings[:1]:
         yield f"{process.name} {process.ending.describe()}, which this replay does not show"
     if tally.caught:
@@ -122,14 +122,14 @@ def _notes(outcome: Outcome) -> Iterator[str]:
         yield f"the window was cut short by {excerpt.window.closed_by}"
 
 
-def _name(excerpt: Excerpt, action: Action) -> str:
+def _name(excerpt: SelectedWindow, action: Action) -> str:
     if not isinstance(action, Op):
         return "backward"
     inside = f", in {action.event.module}" if action.event.module else ""
     return f"{excerpt.operator(action)} (op {action.number}{inside})"
 
 
-def _line(moment: Moment) -> str:
+def _line(moment: Location) -> str:
     site = Locator().line(moment.stack)
     return f"{site.file}:{site.line}  {site.source.strip()}".rstrip()
 

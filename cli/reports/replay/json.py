@@ -9,20 +9,20 @@ from ....replayer.locations import Locator
 from ....replayer.snapshot.types import Place
 from ....replayer.timeline.entries import Calls
 from ....replayer.timeline.folding import Omitted, Repeat, span_of
-from ....replayer.timeline.view import Course, Inspection
+from ....replayer.timeline.view import RankTimeline, TimelineView
 from ....traces.records.definitions import Site
 from .step_ranges import Stretch, stretches
 
 SCHEMA_VERSION = 1
 
 
-def render(inspection: Inspection) -> str:
+def render(inspection: TimelineView) -> str:
     document = {
         "schema_version": SCHEMA_VERSION,
-        "timelines": [_course(course) for course in inspection.courses],
+        "timelines": [_course(course) for course in inspection.timelines],
         "state": _plain(inspection.snapshot, inspection.locator),
-        "complete": not inspection.losses,
-        "warnings": inspection.losses + inspection.doubts,
+        "complete": not inspection.missing_data,
+        "warnings": inspection.missing_data + inspection.caveats,
     }
     return json.dumps(document, indent=2) + "\n"
 
@@ -31,7 +31,7 @@ def location(site: Site | None) -> dict[str, Any] | None:
     return {"file": site.file, "line": site.line, "source": site.source} if site else None
 
 
-def _course(course: Course) -> dict[str, Any]:
+def _course(course: RankTimeline) -> dict[str, Any]:
     timeline = course.timeline
     end = timeline.first + span_of(timeline.steps)
     return {

@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from ....replayer import formatting
 from ....replayer.timeline.entries import Calls, Entry
 from ....replayer.timeline.folding import Omitted, Repeat, span_of
-from ....replayer.timeline.view import Course, Inspection
+from ....replayer.timeline.view import RankTimeline, TimelineView
 from ....traces.records.definitions import Site
 from ...terminal import printable
 from . import state
@@ -29,8 +29,8 @@ class _Row(NamedTuple):
     site: Site | None = None
 
 
-def render(inspection: Inspection) -> str:
-    courses = inspection.courses
+def render(inspection: TimelineView) -> str:
+    courses = inspection.timelines
     blocks = ["\n".join(_aligned(list(_course(course)))) for course in courses[:_COURSES_SHOWN]]
     if others := [rank for course in courses[_COURSES_SHOWN:] for rank in course.ranks]:
         blocks.append(f"Not shown: {formatting.ranks(others)}. Choose one with --rank.")
@@ -39,7 +39,7 @@ def render(inspection: Inspection) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _course(course: Course) -> Iterator[_Row]:
+def _course(course: RankTimeline) -> Iterator[_Row]:
     timeline = course.timeline
     end = timeline.first + span_of(timeline.steps)
     title = formatting.ranks(course.ranks)

@@ -16,12 +16,12 @@ from ...tracking.routines import Arguments, Keywords, Routine
 from ...tracking.safe_inspect import Registry
 from ...tracking.sampler_registry import inner_sampler
 
-_MOST_TENSORS = 8
+_MAX_TENSORS = 8
 _DEEPEST_SAMPLER = 8
 
 # Enough of a loader's batches for two from each of eight workers.
 _FIRST_BATCHES = 16
-_MOST_LOADERS = 256
+_MAX_LOADERS = 256
 
 
 class _Loaders:
@@ -59,12 +59,12 @@ class _Loaders:
             job.ledger.emit(events.LoaderEnd())
         elif invocation.error is None and self._is_due(loader):
             self._sampled_step = job.steps.step
-            tensors = safe_inspect.tensors_in(invocation.result, _MOST_TENSORS)
+            tensors = safe_inspect.tensors_in(invocation.result, _MAX_TENSORS)
             job.ledger.emit(events.BatchShapes(tuple(map(safe_inspect.shape_of, tensors))))
             job.readings.values(events.BATCH, enumerate(tensors))
 
     def _is_due(self, loader: int) -> bool:
-        if loader in self._batches or len(self._batches) < _MOST_LOADERS:
+        if loader in self._batches or len(self._batches) < _MAX_LOADERS:
             self._batches[loader] += 1
         step = self._job.steps.step
         is_early = 0 < self._batches[loader] <= _FIRST_BATCHES

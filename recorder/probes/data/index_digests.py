@@ -19,9 +19,9 @@ from ...tracking.patching import Probe
 _SKETCH_SIZE = 48
 
 # The order is recorded after 1, 2, 4, ... batches. In between, so many wait to be digested.
-_MOST_WAITING = 256
+_MAX_WAITING = 256
 
-_MOST_LOADERS = 256
+_MAX_LOADERS = 256
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
@@ -37,7 +37,7 @@ class _Pass:
         """Returns whether the number of batches is now a power of two."""
         old, waiting, self.waiting = self.summary, self.waiting, []
         batches = old.batches + len(waiting)
-        self.due = min(_MOST_WAITING, (1 << batches.bit_length()) - batches)
+        self.due = min(_MAX_WAITING, (1 << batches.bit_length()) - batches)
         indices = _flatten(waiting)
         if indices is None:
             self.is_numeric = False
@@ -84,7 +84,7 @@ class _Indices:
 
     def before_pass(self, call: Any) -> None:
         self.finish(call.loader, done=False)
-        if len(self._passes) >= _MOST_LOADERS:
+        if len(self._passes) >= _MAX_LOADERS:
             self.finish(next(iter(self._passes)), done=False)
         self._numbers[call.loader] += 1
         self._passes[call.loader] = _Pass(call.loader, self._numbers[call.loader])

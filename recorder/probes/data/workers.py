@@ -22,8 +22,8 @@ from ...tracking.patching import Probe
 
 # How far into a dataset's attributes, such as its transforms, to look for generators.
 _DEPTH = 4
-_MOST_OBJECTS = 256
-_MOST_MEMBERS = 16
+_MAX_OBJECTS = 256
+_MAX_MEMBERS = 16
 
 
 class _Workers:
@@ -83,20 +83,18 @@ def _generator_states(dataset: Any) -> Iterator[tuple[str, int]]:
     for path, value, depth in pending:
         if (state := _state_of(value)) is not None:
             yield path, state
-        elif depth < _DEPTH and len(pending) < _MOST_OBJECTS:
+        elif depth < _DEPTH and len(pending) < _MAX_OBJECTS:
             pending += [(path + step, member, depth + 1) for step, member in _members(value)]
 
 
 def _members(value: Any) -> list[tuple[str, Any]]:
     if type(value) in (list, tuple):
         return (
-            [(f"[{n}]", item) for n, item in enumerate(value)]
-            if len(value) <= _MOST_MEMBERS
-            else []
+            [(f"[{n}]", item) for n, item in enumerate(value)] if len(value) <= _MAX_MEMBERS else []
         )
     is_instance = not safe_inspect.is_a(value, (type, type(sys), torch.Tensor))
     fields = safe_inspect.attributes(value) if is_instance else {}
-    return [(f".{name}", member) for name, member in list(fields.items())[: 4 * _MOST_MEMBERS]]
+    return [(f".{name}", member) for name, member in list(fields.items())[: 4 * _MAX_MEMBERS]]
 
 
 def _state_of(value: Any) -> int | None:

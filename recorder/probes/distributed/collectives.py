@@ -20,7 +20,7 @@ from ...tracking.patching import Handling, Invocation, Probe
 
 _NAMESPACE = "c10d::"
 _PEER_ARGUMENTS = ("root_rank", "src", "dst")
-_MOST_SHAPES = 8
+_MAX_SHAPES = 8
 
 # gloo's threads let go of a collective's tensors just after it completes. They need the GIL for a
 # tensor with a Python object, as all have that passed through our kernel. If Python is by then
@@ -73,7 +73,7 @@ class _Collectives:
 
         def on_collective(invocation: Invocation) -> Handling:
             given = dict(zip(arguments, invocation.args[1:], strict=False)) | invocation.kwargs
-            tensors = safe_inspect.tensors_in(given[inputs], _MOST_SHAPES)
+            tensors = safe_inspect.tensors_in(given[inputs], _MAX_SHAPES)
             self._has_issued = True
             invocation.begin(
                 events.Collective(

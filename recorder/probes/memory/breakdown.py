@@ -18,7 +18,7 @@ _LARGEST = 5
 _STATE_TENSORS = 8  # for one parameter
 
 # A dataset may be a list of a million tensors. Beyond so many, the smaller ones are only summed.
-_MOST_HELD = 20_000
+_MAX_HELD = 20_000
 
 
 def weights(job: Job) -> Iterator[torch.Tensor]:
@@ -75,14 +75,14 @@ def record_held(job: Job, window: OpLog) -> None:
         tensor = tensors[address]
         size, device = _size(tensor), str(tensor.device)
         # To follow a checkpoint's idle tensor would count as a use of it.
-        if place >= _MOST_HELD or address in job.allocations.idle:
+        if place >= _MAX_HELD or address in job.allocations.idle:
             unfollowed[device] += size
         elif size:
             storage, shape = window.storage_id(tensor), safe_inspect.shape_of(tensor)
             role, parameter = roles.get(address, ("", None))
-            job.ledger.emit(events.Held(storage, size, device, shape, role, parameter))
+            job.ledger.emit(events.LiveStorage(storage, size, device, shape, role, parameter))
     for device, size in unfollowed.items():
-        job.ledger.emit(events.Held(None, size, device, (), "", None))
+        job.ledger.emit(events.LiveStorage(None, size, device, (), "", None))
 
 
 def _state_by_owner(job: Job) -> Iterator[tuple[Any, torch.Tensor]]:

@@ -15,9 +15,9 @@ from ...tracking.patching import Handling, Invocation, Probe
 from . import breakdown
 
 _SMALLEST = 16 << 20
-_MOST_TENSORS = 20_000
+_MAX_TENSORS = 20_000
 _DEPTH = 5
-_MOST_FOLLOWED = 8
+_MAX_FOLLOWED = 8
 
 # Long enough for the first windows to have shown whether training reads it.
 _STEPS_KEPT = 8
@@ -51,15 +51,15 @@ class _Checkpoints:
             return
         stack = job.here()
         job.ledger.emit(events.Checkpoint(stack, _digest(invocation.argument(0, "f")), saved=False))
-        tensors = safe_inspect.tensors_in(invocation.result, _MOST_TENSORS, _DEPTH)
+        tensors = safe_inspect.tensors_in(invocation.result, _MAX_TENSORS, _DEPTH)
         found = {a.address: a for a in filter(None, map(follow, tensors))}.values()
         if sum(a.size for a in found) >= _SMALLEST and not invocation.kwargs.get("mmap"):
             loaded = _Loaded(stack, job.steps.step, tensors[0].device.type, list(found))
-            self._loaded = [*self._loaded[1 - _MOST_FOLLOWED :], loaded]
+            self._loaded = [*self._loaded[1 - _MAX_FOLLOWED :], loaded]
 
     def on_load_weights(self, invocation: Invocation) -> Handling:
         yield
-        given = safe_inspect.tensors_in(invocation.argument(1, "state_dict"), _MOST_TENSORS, 1)
+        given = safe_inspect.tensors_in(invocation.argument(1, "state_dict"), _MAX_TENSORS, 1)
         addresses = set(map(address_of, given)) if self._loaded else set()
         for loaded in self._loaded:
             if any(a.address in addresses for a in loaded.allocations):
@@ -77,7 +77,9 @@ class _Checkpoints:
                     map(address_of, [*breakdown.weights(job), *breakdown.optimizer_state(job)])
                 )
                 if size := sum(a.size for a in alive if a.address not in in_use):
-                    job.ledger.emit(events.Unused(loaded.stack, size, loaded.device, _STEPS_KEPT))
+                    job.ledger.emit(
+                        events.UnusedCheckpoint(loaded.stack, size, loaded.device, _STEPS_KEPT)
+                    )
 
 
 def _digest(file: Any) -> int:

@@ -27,7 +27,7 @@ _BATCH_SECONDS = 0.05  # a loader that is being read into memory can fill it qui
 # An input this much larger than any before has its step's memory sampled on both sides.
 _LARGER = 1.5
 
-_MOST_POST_MORTEMS = 3
+_MAX_POST_MORTEMS = 3
 
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -97,7 +97,7 @@ class _Memory:
         """A search for the largest batch size runs out many times, and is not slowed for each."""
         self.sample()
         self._post_mortems += 1
-        if self._post_mortems <= _MOST_POST_MORTEMS:
+        if self._post_mortems <= _MAX_POST_MORTEMS:
             breakdown.record_use(self._job)
             breakdown.record_largest(self._job)
 

@@ -16,7 +16,7 @@ from . import referrers
 
 # Memory climbs if it rose in most of so many samples, and by this much in all.
 _SAMPLES = 7
-_FEWEST_RISES = 4
+_MIN_RISES = 4
 _LEAST_GROWTH = 8 << 20
 
 # Growth counts from this sample. Before it, optimizers and the first windows take what they need.
@@ -27,10 +27,10 @@ _WARMING_TRIPS = 2  # in which tracemalloc comes to know what every trip replace
 _TRACED_TRIPS = 2
 
 # Each survey stalls the job for a moment, so another needs twice the growth, and few are made.
-_MOST_SURVEYS = 3
+_MAX_SURVEYS = 3
 
 _FRAMES = 12
-_MOST_SITES = 4
+_MAX_SITES = 4
 _SMALLEST_SITE = 1 << 10  # bytes a trip
 
 
@@ -52,13 +52,13 @@ class Survey:
     def note_sample(self, device: str, used: int) -> None:
         recent = self._recent.setdefault(device, deque(maxlen=_SAMPLES))
         recent.append(used)
-        if self.is_running or len(recent) < _SAMPLES or self._surveys >= _MOST_SURVEYS:
+        if self.is_running or len(recent) < _SAMPLES or self._surveys >= _MAX_SURVEYS:
             return
         sizes = list(recent)
         rises = [after - before for before, after in pairwise(sizes) if after > before]
         # Slow growth may add up over many samples.
         threshold = self._thresholds.setdefault(device, sizes[_SETTLED] + _LEAST_GROWTH)
-        if len(rises) >= _FEWEST_RISES and used >= threshold and used > sizes[0]:
+        if len(rises) >= _MIN_RISES and used >= threshold and used > sizes[0]:
             self._thresholds[device] = used + (_LEAST_GROWTH << 2 * (self._surveys + 1))
             self._begin(device)
 
@@ -95,7 +95,7 @@ class Survey:
         """A buffer that has filled drops its oldest items, which a leak never does."""
         for stack in [stack for stack, one in self._followed.items() if one.storage() is None]:
             del self._followed[stack]
-            self._job.ledger.emit(events.Released(stack))
+            self._job.ledger.emit(events.LeakReleased(stack))
 
     def _begin(self, device: str) -> None:
         job = self._job
@@ -129,14 +129,14 @@ class Survey:
             )
             for (stack, device), alive in survivors.items()
         ]
-        for traceback, size in grown.most_common(_MOST_SITES):
+        for traceback, size in grown.most_common(_MAX_SITES):
             if size // _TRACED_TRIPS >= _SMALLEST_SITE and not _is_ours(traceback):
                 lines = [(frame.filename, frame.lineno) for frame in reversed(traceback)]
                 found.append(
                     (size // _TRACED_TRIPS, job.recorder.stacks.of_lines(lines), "cpu", set())
                 )
         found.sort(key=lambda site: -site[0])
-        for number, (size, stack, device, addresses) in enumerate(found[:_MOST_SITES]):
+        for number, (size, stack, device, addresses) in enumerate(found[:_MAX_SITES]):
             holder = referrers.Holder()
             if number == 0:
                 holder = (
@@ -144,7 +144,7 @@ class Survey:
                 )
             if addresses:
                 self._followed[stack] = survivors[stack, device][0]
-            job.ledger.emit(events.Survivors(stack, device, size, *holder))
+            job.ledger.emit(events.LeakedAllocations(stack, device, size, *holder))
 
 
 def _is_ours(traceback: tracemalloc.Traceback) -> bool:

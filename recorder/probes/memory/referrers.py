@@ -14,10 +14,10 @@ from ...tracking import safe_inspect
 from ...tracking.live_storages import address_of
 
 _SECONDS = 2.0
-_MOST_HOPS = 6
+_MAX_HOPS = 6
 
 # A shorter container is taken for one record, and not for the pile of them.
-_FEWEST_ITEMS = 4
+_MIN_ITEMS = 4
 
 _CONTAINERS = frozenset({list, dict, deque, set})
 
@@ -76,9 +76,9 @@ def of_plain_memory() -> Holder:
     # A dictionary of numbers and arrays is not tracked, and shows only as a referent.
     tracked = _objects_of(_family(object) - _family(tuple))
     referents = itertools.chain.from_iterable(map(gc.get_referents, tracked))
-    large = (r for r in referents if type(r) in _CONTAINERS and len(r) >= _FEWEST_ITEMS)
+    large = (r for r in referents if type(r) in _CONTAINERS and len(r) >= _MIN_ITEMS)
     in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, large)
-    piles = [r for r in tracked if type(r) in _CONTAINERS and len(r) >= _FEWEST_ITEMS]
+    piles = [r for r in tracked if type(r) in _CONTAINERS and len(r) >= _MIN_ITEMS]
     found = [max(itertools.chain(piles, in_time), key=_weight, default=None)]
     tracked.clear()  # it holds itself, and would keep everything until the next collection
     del tracked, referents, large, in_time, piles
@@ -105,7 +105,7 @@ def _bytes_in(value: Any) -> int:
 def _climb(chain: list[Any], deadline: float) -> Holder:
     """Extends the chain by referrers, until it passes a pile and reaches a name."""
     pile = chain[0] if _is_pile(chain[0]) else None
-    while len(chain) <= _MOST_HOPS and time.monotonic() < deadline:
+    while len(chain) <= _MAX_HOPS and time.monotonic() < deadline:
         referrers = [
             r
             for r in gc.get_referrers(chain[-1])
@@ -129,11 +129,11 @@ def _climb(chain: list[Any], deadline: float) -> Holder:
 
 
 def _is_pile(value: Any) -> bool:
-    if not safe_inspect.is_a(value, tuple(_CONTAINERS)) or len(value) < _FEWEST_ITEMS:
+    if not safe_inspect.is_a(value, tuple(_CONTAINERS)) or len(value) < _MIN_ITEMS:
         return False
     # A namespace has names for keys.
     return not safe_inspect.is_a(value, dict) or not all(
-        type(key) is str and key.isidentifier() for key in itertools.islice(value, _FEWEST_ITEMS)
+        type(key) is str and key.isidentifier() for key in itertools.islice(value, _MIN_ITEMS)
     )
 
 

@@ -20,7 +20,7 @@ _MARKS = {True: 5, False: 3}
 _COUNTED_AT = {True: 10, False: 4}
 
 _STEPS_BETWEEN_ROUNDS = 512
-_MOST_LINES = 256
+_MAX_LINES = 256
 
 
 class _Token:
@@ -60,7 +60,7 @@ class _Lifetimes:
         job = self._job
         if job.steps.step < self._quiet_until.get(stack, 0) or job.backward_passes:
             return False
-        has_room = len(self._rounds) < _MOST_LINES or (stack, True) in self._rounds
+        has_room = len(self._rounds) < _MAX_LINES or (stack, True) in self._rounds
         return has_room and not torch._C._are_functorch_transforms_active()
 
     def _follow(self, stack: int, result: Any, across_steps: bool) -> None:

@@ -227,8 +227,8 @@ class _Windows:
         calls = self._job.thread.calls
         enclosed = bool(calls) and not getattr(calls[-1], "closure", False)
         stray = 0 if enclosed or self._full else window.count - self._ops_at_last_call
-        most = window_policy.MOST_OPS_WHEN_FULL if self._full else window_policy.MOST_OPS
-        if window.count >= most or stray >= window_policy.MOST_STRAY_OPS:
+        most = window_policy.MAX_OPS_WHEN_FULL if self._full else window_policy.MAX_OPS
+        if window.count >= most or stray >= window_policy.MAX_STRAY_OPS:
             self.close("the op limit")
             return None
         return window.begin(function, args, kwargs)

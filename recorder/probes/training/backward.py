@@ -15,7 +15,7 @@ from . import saved_tensors
 from .graph_walk import GraphWalk
 
 # A job whose every backward meets overwritten weights has them counted this far.
-_MOST_REPEATED_WALKS = 1000
+_MAX_REPEATED_WALKS = 1000
 
 # As `backward` calls the engine: outputs, their gradients, two flags, and inputs.
 _POSITIONAL = 5
@@ -99,7 +99,7 @@ class _BackwardPasses:
         # A walk costs microseconds a node, so only a new order of calls is sure to get one.
         due = self._backoff.is_due((call.stack, *self._route), job.steps.step)
         self._route.clear()
-        if call.stack in self._fruitful and self._repeated_walks < _MOST_REPEATED_WALKS:
+        if call.stack in self._fruitful and self._repeated_walks < _MAX_REPEATED_WALKS:
             self._repeated_walks += 1
             due = True
         if due or job.window is not None:

@@ -10,7 +10,7 @@ import torch
 
 from ....traces.records.events import StepFailure
 
-_MOST_PARAMETERS = 4
+_MAX_PARAMETERS = 4
 
 
 def inspect(
@@ -31,7 +31,7 @@ def inspect(
     for entry in reversed(entries):
         values = _current_values(entry.tb_frame, entry.tb_lasti)
         if found := list(dict.fromkeys(ids[id(v)] for v in values if id(v) in ids)):
-            return StepFailure(False, tuple(found[:_MOST_PARAMETERS]))
+            return StepFailure(False, tuple(found[:_MAX_PARAMETERS]))
     return StepFailure(False, ())
 
 

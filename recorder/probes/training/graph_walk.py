@@ -11,8 +11,8 @@ from ...tracking import safe_inspect
 from ...tracking.job import Job
 from .saved_tensors import Node, Saved, SavedTensors
 
-_MOST_NODES = 200_000
-_MOST_REPORTED = 64
+_MAX_NODES = 200_000
+_MAX_REPORTED = 64
 _ELEMENTS_SEARCHED = 4096
 
 
@@ -40,7 +40,7 @@ class GraphWalk:
             for leaf, known in zip(leaves, ids, strict=True)
         )
         reached = job.ledger.parameter_set(sorted(known for known in ids if known is not None))
-        if len(nodes) < _MOST_NODES:
+        if len(nodes) < _MAX_NODES:
             job.ledger.emit(events.Graph(len(nodes), reached, weights, len(leaves) - weights))
 
         last_step = max(job.lineage.last_steps.values(), default=0) if job.lineage.ages_hold else 0
@@ -93,7 +93,7 @@ class GraphWalk:
         seen = set(nodes)
         for node in nodes:
             for following, _ in node.next_functions:
-                if following is not None and following not in seen and len(nodes) < _MOST_NODES:
+                if following is not None and following not in seen and len(nodes) < _MAX_NODES:
                     seen.add(following)
                     nodes.append(following)
         return nodes
@@ -121,7 +121,7 @@ class GraphWalk:
 
     def _report(self, found: list[tuple[Saved, events.SavedTensor]]) -> bool:
         window = self._job.window
-        for saved, described in found[:_MOST_REPORTED]:
+        for saved, described in found[:_MAX_REPORTED]:
             if window is not None:
                 op = window.node_ops.get(saved.node._sequence_nr())
                 described = described._replace(op=op, tensor=window.tensor_id(saved.tensor))

@@ -171,7 +171,7 @@ class _Modules:
         module_id = self._census.module_id(module)
         if contents.announced != contents.parameters:
             contents.announced = contents.parameters
-            self._job.ledger.emit(events.Contains(module_id, contents.parameters))
+            self._job.ledger.emit(events.ModuleParameters(module_id, contents.parameters))
         return module_id
 
     def _inspect(self, module: nn.Module) -> _Contents:

@@ -14,7 +14,7 @@ from ...tracking.patching import Handling, Invocation, Probe
 # Between full samples, a few weights show when replicas part or values are spoiled.
 _GLIMPSED = 3
 
-_MOST_PARAMETERS = 4096
+_MAX_PARAMETERS = 4096
 _SAMPLES_OF_NEW_PARAMETERS = 3
 
 _LIBRARIES = (
@@ -125,7 +125,7 @@ class _Samples:
 
     def _sample_weights(self) -> None:
         parameters = list(dict(self._job.census.everything().pairs()).items())
-        spacing = len(parameters) // _MOST_PARAMETERS + 1
+        spacing = len(parameters) // _MAX_PARAMETERS + 1
         self._job.readings.values(events.WEIGHTS, parameters[::spacing])
 
 

@@ -4,7 +4,7 @@ import pytest
 from harness.commands import tracerec, write
 from harness.streams import line, trace_bytes
 from tracerec.analyzers.diff.compare import compare
-from tracerec.analyzers.diff.compared_call import Kind
+from tracerec.analyzers.diff.compared_call import DifferenceKind
 from tracerec.replayer.locations import Locator
 from tracerec.traces import open_trace
 from tracerec.traces.records import events
@@ -69,27 +69,39 @@ def good(recorder, tmp_path_factory):
 )
 def test_the_same_training_matches(recorder, tmp_path, good, source):
     comparison = compared(good, record(recorder, tmp_path, source, "renamed.py"))
-    assert (comparison.difference, comparison.losses, comparison.steps) == (None, [], 12)
+    assert (comparison.difference, comparison.missing_data, comparison.steps) == (None, [], 12)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "kind", "step", "source"),
     [
-        ("optimizer.zero_grad()", "epoch or optimizer.zero_grad()", Kind.CALLS, 4, "model(x)"),
-        ("gamma=0.5", "gamma=0.1", Kind.LEARNING_RATE, 4, "scheduler.step()"),
-        ("shuffle=True", "shuffle=False", Kind.DATA, 0, "in data"),
+        (
+            "optimizer.zero_grad()",
+            "epoch or optimizer.zero_grad()",
+            DifferenceKind.CALLS,
+            4,
+            "model(x)",
+        ),
+        ("gamma=0.5", "gamma=0.1", DifferenceKind.LEARNING_RATE, 4, "scheduler.step()"),
+        ("shuffle=True", "shuffle=False", DifferenceKind.DATA, 0, "in data"),
         (
             "    model =",
             "    data.dataset.tensors[1].mul_(2)\n    model =",
-            Kind.DATA,
+            DifferenceKind.DATA,
             0,
             "in data",
         ),
-        ("model(x), y", "model(x[:4]), y[:4]", Kind.SHAPES, 0, "model(x[:4])"),
-        ("loss.backward()", "(loss + (epoch == 2)).backward()", Kind.LOSS, 8, "backward()"),
-        ("momentum=0.5", "momentum=0.9", Kind.WEIGHTS, 1, "optimizer.step()"),
-        ("sgd(model,", "sgd(model.head,", Kind.PARAMETERS, 0, "SGD("),
-        ("range(3)", "range(2)", Kind.ENDING, 8, "scheduler.step()"),
+        ("model(x), y", "model(x[:4]), y[:4]", DifferenceKind.SHAPES, 0, "model(x[:4])"),
+        (
+            "loss.backward()",
+            "(loss + (epoch == 2)).backward()",
+            DifferenceKind.LOSS,
+            8,
+            "backward()",
+        ),
+        ("momentum=0.5", "momentum=0.9", DifferenceKind.WEIGHTS, 1, "optimizer.step()"),
+        ("sgd(model,", "sgd(model.head,", DifferenceKind.PARAMETERS, 0, "SGD("),
+        ("range(3)", "range(2)", DifferenceKind.ENDING, 8, "scheduler.step()"),
     ],
 )
 def test_the_first_difference_is_found(recorder, tmp_path, good, old, new, kind, step, source):
@@ -109,7 +121,7 @@ def test_the_rank_that_parts_first_is_named(recorder, tmp_path):
     good, again, bad = (record(recorder, tmp_path / name, text) for name, text in sources.items())
     assert (compared(good, again).difference, compared(good, again).ranks) == (None, 2)
     found = compared(good, bad).difference
-    assert (found.kind, found.step, found.ranks) == (Kind.LOSS, 3, (1,))
+    assert (found.kind, found.step, found.ranks) == (DifferenceKind.LOSS, 3, (1,))
 
 
 def test_the_command_reports_and_exits(recorder, tmp_path, good):

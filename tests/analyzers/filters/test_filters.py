@@ -167,7 +167,7 @@ def test_a_comment_on_any_line_of_the_statement_travels_in_the_trace(record, tmp
 def test_a_mistyped_comment_suppresses_nothing(record):
     report = record(commented("# tracerec: ignore[unoptimised-parameters]"))
     assert report.has_alarms
-    assert f"did you mean {UNTRAINED}?" in report.doubts[0]
+    assert f"did you mean {UNTRAINED}?" in report.caveats[0]
 
 
 def test_the_checkout_has_the_last_word_on_comments(record, tmp_path):

@@ -6,7 +6,7 @@ from tracerec.analyzers.scrub import records
 from tracerec.analyzers.scrub import text as scrubbed_text
 from tracerec.replayer.engine.run import Run
 from tracerec.replayer.reexecute import arguments
-from tracerec.replayer.reexecute.outcome import Verdict
+from tracerec.replayer.reexecute.outcome import Result
 from tracerec.traces.format import codec, frames
 from tracerec.traces.format.writer import TraceWriter
 from tracerec.traces.records import definitions, events, ops
@@ -80,7 +80,7 @@ def test_rare_hiding_places_and_unknown_records(tmp_path):
     ]
     happened = [
         events.ProbeOff("windows", "OSError: alice"),
-        events.Survivors(0, "cpu", 1, "a list of 9 items in the global variable `alice`"),
+        events.LeakedAllocations(0, "cpu", 1, "a list of 9 items in the global variable `alice`"),
         ops.Op(0, 0, "heads./home/alice/x", True, (("list", "alice"), b"alice"), (), (), ()),
     ]
     later = b"\x93\xcc\xfa\x00\xa5alice" + b"\x94\x18\x00\x01\xa5alice"  # a kind, and a field
@@ -114,14 +114,14 @@ def test_damage_survives(tmp_path, where, is_cut):
     if len(Trace([damaged]).streams) > 1:
         assert verdict(public) == verdict(damaged)
     else:  # no process is left to judge
-        assert Run(Trace([public])).losses()
+        assert Run(Trace([public])).missing_data()
     assert b"PRIVATE" not in public.read_bytes()
 
 
 def test_a_failure_still_reproduces(tmp_path):
     public = scrubbed(ROOT / "traces/samples/two_losses.zst", tmp_path)
     result = tracerec(tmp_path, "replay", public, "--execute", "--format", "json")
-    assert f'"{Verdict.REPRODUCED.value}"' in result.stdout
+    assert f'"{Result.REPRODUCED.value}"' in result.stdout
     assert arguments._WORDS <= records.OP_WORDS
 
 

@@ -90,7 +90,7 @@ def test_a_cut_window_on_a_gpu_with_a_strangers_text(tmp_path):
         *line(7, "x = \x1b[2J"),
         definitions.Operator(1, "aten.mul.Tensor"),
         ops.WindowOpen("--ops", True),
-        events.Held(0, 9000, "cpu", (9000,), "", None),
+        events.LiveStorage(0, 9000, "cpu", (9000,), "", None),
         events.Forward(7, 0, True, True, 0),
         ops.Tensor(0, 1, 400, (100,), (1,), 0, "float32", "cuda:0"),
         ops.Op(7, 1, "\x1b]0;title", True, (("tensor", 0), 2), (), ((0, ops.NO_GRAD),), ()),

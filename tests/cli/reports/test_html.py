@@ -34,7 +34,7 @@ def training(steps, rank=None, loss=lambda step: 1.0, micro_batches=1):
             events.Backward(BACKWARD, True, False, False, False, True),
             events.Scalar(0, events.LOSS, loss(step)),
         ]
-        update = [events.Step(STEP, 1, False), events.Rates(1, (1 / (1 + step),))]
+        update = [events.Step(STEP, 1, False), events.LearningRates(1, (1 / (1 + step),))]
         for call in [forward, backward] * micro_batches + [update]:
             yield from (*call, events.Clock(time := time + 1000), events.Return())
         yield events.StepEnd(step + 1)
@@ -124,7 +124,7 @@ def test_the_findings_call_is_kept_in_a_step_of_very_many(trace_of):
 
 
 def test_a_large_trace_is_read_only_for_its_featured_ranks(trace_of, monkeypatch):
-    monkeypatch.setattr(overview, "_MOST_BYTES_OF_OTHERS", 0)
+    monkeypatch.setattr(overview, "_MAX_BYTES_OF_OTHERS", 0)
     lanes = Overview(trace_of(*(training(2, rank) for rank in range(8))), [6], Focus()).lanes
     assert len(lanes) == 8
     assert [lane.rank for lane in lanes if lane.is_read] == [0, 1, 2, 6]

@@ -52,7 +52,7 @@ def test_a_peers_lost_connection_is_evidence(report_of):
 def test_an_absent_rank_makes_the_trace_incomplete(report_of):
     report = report_of([events.Rank(0, 2), *FORWARD, events.Exit()])
     assert not report.complete
-    assert "1 of 2 ranks" in report.losses[0]
+    assert "1 of 2 ranks" in report.missing_data[0]
 
 
 def test_installed_training_code_can_be_named_as_the_users(report_of):
@@ -73,7 +73,7 @@ def test_installed_training_code_can_be_named_as_the_users(report_of):
 )
 def test_what_was_not_watched_is_not_passed(report_of, event, reason):
     rule = "optimizer/step-without-gradient"
-    steps = [events.Holds(1, (0,), ()), events.Step(5, 1, False), events.Return()]
+    steps = [events.ParamGroups(1, (0,), ()), events.Step(5, 1, False), events.Return()]
     assert rule in report_of([*PROBES_ON, *steps]).passed
     assert reason in report_of([*PROBES_ON, event, *steps]).not_checked[rule]
 

@@ -11,7 +11,7 @@ from harness.models import adam, batch, clip, deep, fit, loader, mlp, mse, sgd
 from tracerec.traces.records import events
 
 LEDGER = (events.CallEvent, events.Return, events.Raise, events.StepEnd, events.LoaderEnd)
-EFFECTS = (events.Gradients, events.Scalar, events.Rates, events.GradientSync)
+EFFECTS = (events.Gradients, events.Scalar, events.LearningRates, events.GradientSync)
 LATE = 60
 
 

@@ -3,7 +3,7 @@ from tracerec.replayer.engine.observer import Observer
 from tracerec.replayer.engine.reorder_async import in_order
 from tracerec.replayer.engine.replay import Replay
 from tracerec.replayer.locations import Locator
-from tracerec.replayer.state.definitions import Catalog
+from tracerec.replayer.state.definitions import DefinitionTable
 from tracerec.replayer.state.training_state import State
 from tracerec.traces.records import events
 
@@ -23,7 +23,7 @@ class Calls(Observer):
 
 def calls_in(*stream):
     calls = Calls()
-    Replay(State(Catalog(CATALOG)), calls).run((0, event) for event in stream)
+    Replay(State(DefinitionTable(CATALOG)), calls).run((0, event) for event in stream)
     return calls.seen
 
 

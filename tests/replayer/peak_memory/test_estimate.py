@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.utils.data import DataLoader, TensorDataset
 from tracerec.replayer.engine.observer import Observer
 from tracerec.replayer.engine.run import Run
-from tracerec.replayer.peak_memory.estimate import Question, assess
+from tracerec.replayer.peak_memory.estimate import Query, estimate_peak
 from tracerec.replayer.peak_memory.lifetimes import Category
 from tracerec.traces.sources.trace import Trace
 
@@ -194,13 +194,15 @@ def take(recorder, program, folder, batch, measure=False):
 
 
 def real_peak(bare, program, folder, batch):
-    return json.loads(run_program(bare, program, folder / f"bare-{batch}", batch, measure=True).stdout)
+    return json.loads(
+        run_program(bare, program, folder / f"bare-{batch}", batch, measure=True).stdout
+    )
 
 
 def assessed(recorded, **question):
     run = Run(Trace([recorded.path]))
     list(run.replay(lambda state: Observer()))
-    return assess(run, Question(**question))
+    return estimate_peak(run, Query(**question))
 
 
 @pytest.mark.parametrize(

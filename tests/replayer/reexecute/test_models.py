@@ -7,8 +7,8 @@ from harness.ranks import on_ranks, replicate
 from harness.runner import ProgramRunner
 from torch import nn
 from tracerec.replayer.reexecute.interpreter import re_execute
-from tracerec.replayer.reexecute.outcome import Verdict
-from tracerec.replayer.reexecute.select_window import choose
+from tracerec.replayer.reexecute.outcome import Result
+from tracerec.replayer.reexecute.select_window import select_window
 from tracerec.traces.records import events
 from tracerec.traces.sources.trace import Trace
 
@@ -78,11 +78,11 @@ def full_studio(tmp_path_factory):
 def test_a_full_step_runs_with_its_recorded_shapes(full_studio, tmp_path, program):
     run = full_studio.call(program, tmp_path)
     assert run.status == 0, run.stderr
-    excerpt = choose(Trace([run.path]))
+    excerpt = select_window(Trace([run.path]))
     module, outcome = re_execute(excerpt)
     tally = outcome.tally
     print(tally)
-    assert (outcome.verdict, excerpt.steps, tally.backward_passes) == (Verdict.CLEAN, (1, 1), 1)
+    assert (outcome.verdict, excerpt.steps, tally.backward_passes) == (Result.CLEAN, (1, 1), 1)
     assert all(name.startswith(NOT_ON_META) for name in tally.substituted), tally
     assert all(name.startswith(WORKSPACES) for name in tally.adjusted), tally
 

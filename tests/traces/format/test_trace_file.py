@@ -49,7 +49,7 @@ def read(trace):
         list(stream.definitions())
         found = [event for _, event in stream.events() if isinstance(event, events.StepEnd)]
         steps += [found] if stream.number else []
-    return steps, bool(trace.losses) or any(stream.losses for stream in trace.streams)
+    return steps, bool(trace.missing_data) or any(stream.missing_data for stream in trace.streams)
 
 
 @given(st.lists(RECORDS))

@@ -52,8 +52,8 @@ class LargeTensor(NamedTuple):
     has_graph: bool
 
 
-@kind(137)
-class Survivors(NamedTuple):
+@kind(137, released_as="Survivors")
+class LeakedAllocations(NamedTuple):
     """While memory climbed, one line allocated `size` bytes a trip that were still there later.
 
     A trip is a step, or a batch in a loader's worker. `holder` says what keeps them, if that was
@@ -75,8 +75,8 @@ class InputShapes(NamedTuple):
     shapes: tuple[tuple[int, ...], ...]
 
 
-@kind(139)
-class Unused(NamedTuple):
+@kind(139, released_as="Unused")
+class UnusedCheckpoint(NamedTuple):
     """Of a checkpoint that was loaded here and copied into a model, `size` bytes are still alive.
 
     They are not parameters or optimizer state, and no op in a window has read them.
@@ -88,15 +88,15 @@ class Unused(NamedTuple):
     steps: int
 
 
-@kind(142)
-class Released(NamedTuple):
+@kind(142, released_as="Released")
+class LeakReleased(NamedTuple):
     """The `Survivors` of this line have since been freed, while training went on."""
 
     stack: int
 
 
-@kind(143)
-class Held(NamedTuple):
+@kind(143, released_as="Held")
+class LiveStorage(NamedTuple):
     """A storage that is alive as a full op window opens, whether or not any op will touch it.
 
     `storage` is its id in the window, or None for a sum of those that are not followed. `role` is

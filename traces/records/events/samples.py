@@ -6,12 +6,12 @@ from ..kinds import kind
 
 # Weights are sampled in full at the dense steps and every 1,024th, and a few of them in between.
 DENSE_STEPS: Final = frozenset({0, 1, 2, 3, 4, 8, 16, 128})
-STEPS_BETWEEN_GLIMPSES: Final = 32
+STEPS_BETWEEN_SMALL_SAMPLES: Final = 32
 
 
 def is_scheduled(step: int) -> bool:
     """Whether every rank and every run samples weights as this step begins."""
-    return step in DENSE_STEPS or step % STEPS_BETWEEN_GLIMPSES == 0
+    return step in DENSE_STEPS or step % STEPS_BETWEEN_SMALL_SAMPLES == 0
 
 
 LOSS: Final = "loss"

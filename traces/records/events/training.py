@@ -27,8 +27,8 @@ class OptimizerBuilt(NamedTuple):
     optimizer: int
 
 
-@kind(26)
-class Holds(NamedTuple):
+@kind(26, released_as="Holds")
+class ParamGroups(NamedTuple):
     """An optimizer's parameter groups, and the optimizers it wraps. No groups: it is gone."""
 
     optimizer: int
@@ -36,15 +36,15 @@ class Holds(NamedTuple):
     wraps: tuple[int, ...]
 
 
-@kind(27)
-class Census(NamedTuple):
+@kind(27, released_as="Census")
+class ModelLayouts(NamedTuple):
     """The layouts of all living outermost modules."""
 
     layouts: tuple[int, ...]
 
 
-@kind(28)
-class Contains(NamedTuple):
+@kind(28, released_as="Contains")
+class ModuleParameters(NamedTuple):
     """The parameters under a module that is called."""
 
     module: int
@@ -72,8 +72,8 @@ class Attachments(NamedTuple):
     names: tuple[str, ...]
 
 
-@kind(31)
-class Rates(NamedTuple):
+@kind(31, released_as="Rates")
+class LearningRates(NamedTuple):
     """An optimizer's learning rates changed to these, one for each group."""
 
     optimizer: int
