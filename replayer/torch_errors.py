@@ -1,82 +1,119 @@
-"""Sorts exceptions by what they say about whose fault they are."""
+"""Every phrase of torch's error messages that analysis reads, and what each one means.
 
+Most of torch's errors are a plain `RuntimeError`, so only the text tells them apart. `scrub` keeps
+exactly the phrases in `Phrase` and removes the rest of a message. A rule that matched text of its
+own would therefore miss its finding in a scrubbed trace: add the phrase here instead.
+"""
+
+import enum
 import re
 
+from ..traces.records import events
 from .state.calls import Failure
 
-_DISTRIBUTED = re.compile(
-    r"gloo|nccl|c10d|tcpstore|\.Dist(Backend|Network|Store)?Error", re.IGNORECASE
-)
-_LOST_PEER = re.compile(
-    r"connection (closed|reset)|broken pipe|socket closed|remote ?(process|error)|"
-    r"failed to recv|connection was likely closed|communicator was aborted",
-    re.IGNORECASE,
-)
-_TIMED_OUT = re.compile(r"timed out|time-?out", re.IGNORECASE)
-_OUT_OF_MEMORY = re.compile(r"MemoryError|out of memory|can't allocate memory|bad_alloc")
-_DEVICE_FAILED = re.compile("CUDA error")
 
-# torch's autograd errors have no classes of their own.
-_OVERWRITTEN = re.compile("modified by an inplace operation")
-_FREED = re.compile("backward through the graph a second time")
-_NO_GRAPH = re.compile("does not require grad and does not have a grad_fn")
+class Phrase(enum.Enum):
+    """A regular expression. Each may match only torch's words and numbers, never the user's."""
 
-# What these match stays in a scrubbed trace, so none may match words of the user's.
-PHRASES = (
-    _DISTRIBUTED,
-    _LOST_PEER,
-    _TIMED_OUT,
-    _OUT_OF_MEMORY,
-    _DEVICE_FAILED,
-    _OVERWRITTEN,
-    _FREED,
-    _NO_GRAPH,
-)
+    # Communication
+    DISTRIBUTED = r"(?i)gloo|nccl|c10d|tcpstore|\.Dist(Backend|Network|Store)?Error"
+    LOST_PEER = (
+        r"(?i)connection (closed|reset)|broken pipe|socket closed|remote ?(process|error)|"
+        r"failed to recv|connection was likely closed|communicator was aborted"
+    )
+    TIMED_OUT = r"(?i)timed out|time-?out"
+    BACKEND_FAILED = r"/gloo/|NCCL|Connection (closed|reset) by peer"
+    UNFINISHED_REDUCTION = "Expected to have finished reduction"
 
+    # Memory and devices
+    OUT_OF_MEMORY = f"MemoryError|{events.OUT_OF_MEMORY_PATTERN}|bad_alloc"
+    ALLOCATION_SIZE = r"[Tt]ried to allocate ([\d.]+ (?:bytes|[KMGTPE]i?B))"
+    CUDA = "CUDA"
+    DEVICE_FAILED = events.DEVICE_ERROR_PATTERN
+    DEVICE_MISUSED = "same device|CUBLAS_STATUS|CUDNN_STATUS"
+    BAD_VALUE = r"index out of range in self|Target -?\d+ is out of bounds|returned nan values"
 
-def _matches(pattern: re.Pattern[str], failure: Failure) -> bool:
-    return bool(pattern.search(f"{failure.type_name}: {failure.message}"))
+    # Autograd
+    OVERWRITTEN = "modified by an inplace operation"
+    # The tensor's shape, and the op that made it. Later releases of torch leave out "Backward0".
+    OVERWRITTEN_TENSOR = (
+        r"inplace operation: \[[\w.]+ (\[[\d, ]*\])\]"
+        r"(?:, which is output \d+ of (\w+?)(?:Backward\d*)?\b)?"
+    )
+    FREED_GRAPH = "backward through the graph a second time"
+    NO_GRAPH = "does not require grad and does not have a grad_fn"
+    # Re-execution compares these first lines with its own error's, so each must be kept whole.
+    BACKWARD_REFUSED = (
+        r"^grad can be implicitly created only for (real )?scalar outputs"
+        r"|^Found dtype (Half|BFloat16|Float|Double|Int|Long) but expected "
+        r"(Half|BFloat16|Float|Double)"
+        r"|^derivative for aten::\w+ is not implemented"
+    )
+
+    # GradScaler
+    UNSCALED_TWICE = r"^unscale_\(\) has already( been called)?"
+    UNSCALED_AFTER_STEP = r"^unscale_\(\) is being called after"
+    STEPPED_TWICE = r"^step\(\) has already( been called)?"
+    UPDATE_WITHOUT_STEP = "^No inf checks were recorded prior"
+    NOTHING_TO_UNSCALE = "^No inf checks were recorded for"
+    NEVER_SCALED = "^Attempted"
+    HALF_GRADIENTS = "FP16"
+
+    def search(self, message: str) -> re.Match[str] | None:
+        """Return the first match of this phrase in an error message."""
+        return re.search(self.value, message)
+
+    def is_in(self, failure: Failure) -> bool:
+        """Whether the exception's message or the name of its class has this phrase."""
+        return bool(self.search(failure.message) or self.search(failure.type_name))
 
 
 def is_distributed(failure: Failure) -> bool:
-    return _matches(_DISTRIBUTED, failure)
+    """Whether a process group or its store raised the exception."""
+    return Phrase.DISTRIBUTED.is_in(failure)
 
 
 def lost_peer(failure: Failure) -> bool:
-    return _matches(_DISTRIBUTED, failure) and _matches(_LOST_PEER, failure)
+    """Whether another rank closed its connection."""
+    return is_distributed(failure) and Phrase.LOST_PEER.is_in(failure)
 
 
 def waited_for_peer(failure: Failure) -> bool:
-    return _matches(_DISTRIBUTED, failure) and _matches(_TIMED_OUT, failure)
+    """Whether a wait for another rank timed out."""
+    return is_distributed(failure) and Phrase.TIMED_OUT.is_in(failure)
 
 
 def out_of_memory(failure: Failure) -> bool:
-    return _matches(_OUT_OF_MEMORY, failure)
+    return Phrase.OUT_OF_MEMORY.is_in(failure)
 
 
 def interrupted(failure: Failure) -> bool:
+    """Whether a signal raised the exception, through Python's, torchrun's or Lightning's handler."""
     return failure.name in ("KeyboardInterrupt", "SignalException", "SIGTERMException")
 
 
 def is_external(failure: Failure) -> bool:
-    """Whether the code that raised it merely happened to be running."""
+    """Whether the code that raised the exception merely happened to be running."""
     return (
         lost_peer(failure)
         or waited_for_peer(failure)
         or out_of_memory(failure)
         or interrupted(failure)
         or failure.name == "SystemExit"
-        or _matches(_DEVICE_FAILED, failure)  # reported at some later call than the one at fault
+        or Phrase.DEVICE_FAILED.is_in(failure)  # reported at a later call than the one at fault
     )
 
 
 def is_overwritten_tensor(failure: Failure) -> bool:
-    return _matches(_OVERWRITTEN, failure)
+    """Whether backward found that a saved tensor had been changed in place."""
+    return Phrase.OVERWRITTEN.is_in(failure)
 
 
 def is_freed_graph(failure: Failure) -> bool:
-    return _matches(_FREED, failure)
+    """Whether backward ran into a graph that an earlier one had freed."""
+    return Phrase.FREED_GRAPH.is_in(failure)
 
 
 def is_missing_graph(failure: Failure) -> bool:
-    return _matches(_NO_GRAPH, failure)
+    """Whether backward was called on a tensor that has no graph."""
+    return Phrase.NO_GRAPH.is_in(failure)

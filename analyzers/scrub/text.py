@@ -3,40 +3,12 @@
 import re
 from collections.abc import Iterable
 
-from ...replayer import torch_errors
+from ...replayer.torch_errors import Phrase
 from ...traces import ignore_comments
 from .. import rules
 
 REMOVED = "[removed]"
 
-# All that is read in an exception's message. Each matches only torch's words, and numbers.
-_READ_IN_MESSAGES = (
-    *torch_errors.PHRASES,
-    *map(
-        re.compile,
-        (
-            # memory/out-of-memory
-            r"CUDA",
-            r"[Tt]ried to allocate [\d.]+ (bytes|[KMGTPE]i?B)",
-            # distributed/unused-parameters
-            r"Expected to have finished reduction",
-            # optimizer/scaler-order
-            r"^(unscale_|step)\(\) has already( been called)?",
-            r"^unscale_\(\) is being called after",
-            r"^No inf checks were recorded (prior|for)",
-            r"^Attempted|FP16",
-            # replay --execute: why a failure cannot recur on meta tensors
-            r"/gloo/|same device|CUBLAS_STATUS|CUDNN_STATUS",
-            r"index out of range in self|Target -?\d+ is out of bounds|returned nan values",
-            # replay --execute: whether a backward failed in the same way
-            r"inplace operation: \[[\w.]+ \[[\d, ]*\]\](, which is output \d+ of \w+)?",
-            r"^grad can be implicitly created only for (real )?scalar outputs",
-            r"^Found dtype (Half|BFloat16|Float|Double|Int|Long) but expected "
-            r"(Half|BFloat16|Float|Double)",
-            r"^derivative for aten::\w+ is not implemented",
-        ),
-    ),
-)
 
 # What the recorder says of a holder, short of the names of variables, attributes and classes.
 _HOLDER = re.compile(
@@ -50,7 +22,7 @@ _LEFT_OUT = "..."
 
 def message(text: str) -> str:
     """Such as `... out of memory ... Tried to allocate 2.00 GiB ...`."""
-    found = _merged(m.span() for phrase in _READ_IN_MESSAGES for m in phrase.finditer(text))
+    found = _merged(m.span() for phrase in Phrase for m in re.finditer(phrase.value, text))
     if not found:
         return REMOVED if text else ""
     pieces = dict.fromkeys(text[start:end] for start, end in found)

@@ -3,14 +3,13 @@
 import re
 from collections.abc import Callable
 
-from ...traces.records.events import Failure
+from ...traces.records.events import DEVICE_ERROR_PATTERN, OUT_OF_MEMORY_PATTERN, Failure
 from ..core.event_writer import Ledger
 from ..core.stacks import Stacks
 
 _LONGEST_MESSAGE = 4000
 _LONGEST_CHAIN = 8
 _REMEMBERED = 32
-_OUT_OF_MEMORY = re.compile("out of memory|can't allocate memory")
 
 
 class Failures:
@@ -27,7 +26,7 @@ class Failures:
 
     def record(self, error: BaseException, depth: int = 0) -> int:
         message = _message(error)
-        self.device_failed |= "CUDA error" in message
+        self.device_failed |= bool(re.search(DEVICE_ERROR_PATTERN, message))
         # An exception takes no weak reference, and a strong one would keep its frames' tensors.
         key = (id(error), _origin(error), type(error), message)
         if key in self._recent:
@@ -40,7 +39,7 @@ class Failures:
         if len(self._recent) >= _REMEMBERED:
             del self._recent[next(iter(self._recent))]
         self._recent[key] = failure.id
-        if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(message):
+        if isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY_PATTERN, message):
             self.on_out_of_memory()
         return failure.id
 

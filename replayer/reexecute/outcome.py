@@ -8,26 +8,18 @@ from dataclasses import dataclass, field
 from ..state.calls import Failure
 from ..state.gradients import BackwardPass
 from ..state.op_window import Op
+from ..torch_errors import Phrase
 from .select_window import SelectedWindow, involves_peers
 
-_OVERWRITTEN = "modified by an inplace operation"
-_FREED = "backward through the graph a second time"
-_NO_GRAPH = "does not require grad and does not have a grad_fn"
-_AUTOGRAD_CHECKS = (_OVERWRITTEN, _FREED, _NO_GRAPH)
+_AUTOGRAD_CHECKS = (Phrase.OVERWRITTEN, Phrase.FREED_GRAPH, Phrase.NO_GRAPH)
 
-# As in "[torch.FloatTensor [32, 55]], which is output 0 of AsStridedBackward0". Later releases of
-# torch leave out the "Backward0", and a trace may be replayed under any.
-_OVERWRITTEN_TENSOR = re.compile(
-    r"(\[[\d, ]*\])\](?:, which is output \d+ of (\w+?)(?:Backward\d*)?\b)?"
-)
 
 # Causes that meta tensors lack, by what torch says of them.
 _BEYOND_META = {
-    "out of memory|can't allocate memory": "meta tensors take no memory",
-    "same device|CUDA error|CUBLAS_STATUS|CUDNN_STATUS": "meta tensors have no real device",
-    "index out of range in self|Target -?\\d+ is out of bounds|returned nan values": (
-        "it depends on values, which a trace does not hold"
-    ),
+    Phrase.OUT_OF_MEMORY: "meta tensors take no memory",
+    Phrase.DEVICE_FAILED: "meta tensors have no real device",
+    Phrase.DEVICE_MISUSED: "meta tensors have no real device",
+    Phrase.BAD_VALUE: "it depends on values, which a trace does not hold",
 }
 _NO_META_KERNEL = re.compile(r"\bmeta\b|data-dependent|data-independent", re.IGNORECASE)
 
@@ -72,11 +64,11 @@ class Outcome:
 
 
 def is_autograd_check(error: Exception) -> bool:
-    return any(check in str(error) for check in _AUTOGRAD_CHECKS)
+    return any(check.search(str(error)) for check in _AUTOGRAD_CHECKS)
 
 
 def is_about_freed_graph(failure: Failure | None) -> bool:
-    return failure is not None and _FREED in failure.message
+    return failure is not None and Phrase.FREED_GRAPH.is_in(failure)
 
 
 def beyond_meta(failure: Failure) -> str | None:
@@ -84,7 +76,7 @@ def beyond_meta(failure: Failure) -> str | None:
     if involves_peers(failure):
         return "it came of communicating with other ranks, which a replay never does"
     return next(
-        (why for words, why in _BEYOND_META.items() if re.search(words, failure.message)), None
+        (why for phrase, why in _BEYOND_META.items() if phrase.search(failure.message)), None
     )
 
 
@@ -98,13 +90,13 @@ def is_same_backward_failure(backward: BackwardPass, error: Exception, node_op: 
     if backward.call.failure is None:
         return False
     recorded, replayed = backward.call.failure.message, str(error)
-    if _OVERWRITTEN in recorded and _OVERWRITTEN in replayed:
-        then, now = _OVERWRITTEN_TENSOR.search(recorded), _OVERWRITTEN_TENSOR.search(replayed)
+    if Phrase.OVERWRITTEN.search(recorded) and Phrase.OVERWRITTEN.search(replayed):
+        then, now = map(Phrase.OVERWRITTEN_TENSOR.search, (recorded, replayed))
         if then is None or now is None or then[1] != now[1]:
             return False
         savers = {saved.op for saved in backward.saved if saved.outdated}
         return then[2] == now[2] or (node_op is not None and node_op.number in savers)
-    if any(check in recorded and check in replayed for check in _AUTOGRAD_CHECKS):
+    if any(check.search(recorded) and check.search(replayed) for check in _AUTOGRAD_CHECKS):
         return True
     return bool(replayed) and recorded.partition("\n")[0] == replayed.partition("\n")[0]
 

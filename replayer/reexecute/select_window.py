@@ -1,6 +1,5 @@
 """Chooses the op window to re-execute."""
 
-import re
 from dataclasses import dataclass, field
 
 from ...traces.errors import TracerecError
@@ -13,14 +12,12 @@ from ..state.calls import Failure, Location
 from ..state.gradients import BackwardPass
 from ..state.op_window import Op, Window
 from ..state.training_state import State
+from ..torch_errors import Phrase
 
 Action = Op | BackwardPass
 
 # These mark time or answer a question about a tensor, and compute nothing.
 _BOOKKEEPING = ("profiler", "prim")
-
-# How a backward fails when the reduction inside it does.
-_FROM_A_BACKEND = re.compile(r"/gloo/|NCCL|Connection (closed|reset) by peer")
 
 
 @dataclass(eq=False)
@@ -60,7 +57,7 @@ def failure_of(action: Action) -> Failure | None:
 def involves_peers(failure: Failure) -> bool:
     call = failure.raised_in
     in_collective = call is not None and isinstance(call.event, events.Collective)
-    return in_collective or _FROM_A_BACKEND.search(failure.message) is not None
+    return in_collective or Phrase.BACKEND_FAILED.is_in(failure)
 
 
 def how_to_record(step: int) -> str:

@@ -4,15 +4,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ...traces.records import definitions, events
+from .. import frameworks
 from .calls import Call, Location
 from .definitions import DefinitionTable, Mask, union
 from .gradients import BackwardPass, Clipping, Contribution, parameters_of
 
 if TYPE_CHECKING:
     from .schedulers import Schedule
-
-# Where Opacus keeps a parameter's per-sample gradients and their clipped sum.
-PER_SAMPLE_STATE = frozenset({"grad_sample", "summed_grad"})
 
 
 @dataclass(eq=False)
@@ -136,7 +134,7 @@ class Optimizers:
 
     def take_attachments(self, attachments: events.Attachments) -> None:
         optimizer = self[attachments.optimizer]
-        optimizer.per_sample = PER_SAMPLE_STATE.intersection(attachments.names)
+        optimizer.per_sample = frameworks.PER_SAMPLE_ATTRIBUTES.intersection(attachments.names)
         optimizer.used_per_sample &= optimizer.per_sample
         optimizer.is_dp_optimizer |= bool(optimizer.per_sample)
         self.innermost(optimizer.id).is_dp_optimizer |= optimizer.is_dp_optimizer

@@ -3,23 +3,8 @@
 from dataclasses import dataclass
 
 from ...traces.records import definitions, events
+from .. import frameworks
 from .definitions import DefinitionTable, Mask, Stack, mask_of, members
-
-# The attributes under which DDP, Opacus, torch.compile and Lightning keep the module they wrap.
-_WRAPPER_ATTRIBUTES = ("module", "_module", "_orig_mod", "_forward_module")
-
-# The marks of engines that keep gradients somewhere other than `.grad`.
-_ENGINE_CLASSES = {
-    "deepspeed.": "DeepSpeed",
-    "megatron.": "Megatron",
-    "torch.distributed.fsdp.fully_sharded_data_parallel.": "FSDP1",
-    "fairscale.": "FairScale",
-}
-_ENGINE_ATTRIBUTES = {
-    "main_grad": "an engine that uses main_grad",
-    "ds_id": "DeepSpeed",
-    "_hp_mapping": "DeepSpeed",
-}
 
 _NAMES_LISTED = 3
 
@@ -45,7 +30,9 @@ class Parameters:
         self.compared: Mask = 0  # sampled twice or more
         self.changed: Mask = 0  # between any two samples
         self.non_finite: Mask = 0
-        self.engine = self._find_engine()
+        self.engine = frameworks.gradient_engine(
+            catalog.all(definitions.Layout), catalog.all(definitions.Parameter)
+        )
         self._paths: dict[int, str] = {}
         self._layouts: dict[int, definitions.Layout] = {}
         self._digests: dict[int, int] = {}
@@ -98,7 +85,7 @@ class Parameters:
     def name(self, parameter: int) -> str:
         """Its path in the model as the user wrote it, without the wrappers around that."""
         parts = self.path(parameter).split(".")
-        while len(parts) > 1 and parts[0] in _WRAPPER_ATTRIBUTES:
+        while len(parts) > 1 and parts[0] in frameworks.WRAPPER_ATTRIBUTES:
             del parts[0]
         return ".".join(parts) or f"parameter {parameter}"
 
@@ -113,14 +100,3 @@ class Parameters:
         if len(found) > shown:
             words.append(f"{len(found) - shown} more")
         return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-    def _find_engine(self) -> str | None:
-        for layout in self._catalog.all(definitions.Layout):
-            for prefix, engine in _ENGINE_CLASSES.items():
-                if any(name.startswith(prefix) for name in layout.classes):
-                    return engine
-        for parameter in self._catalog.all(definitions.Parameter):
-            for attribute in parameter.attributes:
-                if attribute in _ENGINE_ATTRIBUTES:
-                    return _ENGINE_ATTRIBUTES[attribute]
-        return None

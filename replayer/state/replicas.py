@@ -5,6 +5,7 @@ import zlib
 from dataclasses import dataclass
 
 from ...traces.records import events
+from .. import frameworks
 from .calls import Call, Location
 from .collectives import elements
 from .definitions import Mask, mask_of, members
@@ -57,7 +58,7 @@ class Replicas:
     ) -> None:
         event = call.event
         if "reduce_scatter" in event.operation and not self.peers and len(ranks) > 1:
-            if any("fsdp" in site.module for site in call.stack):
+            if frameworks.is_sharding(call.stack):
                 self.peers = ranks
         elif self.unsynced and call.parent is None and event.operation.startswith("allreduce"):
             sizes = [math.prod(parameters.shape(p)) for p in members(self.parameters)]

@@ -1,6 +1,6 @@
 """How to speak of a place where a graph was cut."""
 
-from ....replayer import formatting
+from ....replayer import formatting, frameworks
 from ....replayer.opgraph.detach_points import DetachKind, DetachPoint
 from ....replayer.state.calls import Location
 from ....traces.records import events
@@ -39,9 +39,7 @@ def what(cut: DetachPoint) -> str:
 
 
 def fix(kind: DetachKind, moment: Location) -> str:
-    if kind is DetachKind.NO_GRAD and any(
-        s.module.startswith("torchmetrics.") for s in moment.stack
-    ):
+    if kind is DetachKind.NO_GRAD and frameworks.is_metric(moment.stack):
         return "a metric's update() and compute() keep no graph: use a loss function for the loss"
     return _FIXES[kind]
 

@@ -2,6 +2,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ....replayer import frameworks
 from ....replayer.locations import is_built_by_library
 from ....replayer.opgraph import detach_points
 from ....replayer.opgraph.detach_points import DetachKind, DetachPoint
@@ -193,7 +194,7 @@ class NoGradient(Rule):
         parameters = self.state.parameters
         tail, shape = parameters.path(parameter).split(".")[-2:], parameters.shape(parameter)
         return any(
-            any(site.module == "copy" for site in parameters.made_at(other))
+            frameworks.is_deep_copy(parameters.made_at(other))
             and (parameters.path(other).split(".")[-2:], parameters.shape(other)) == (tail, shape)
             for other in self._relatives(parameter, "")
         )

@@ -3,6 +3,7 @@ from typing import Any
 from ....replayer.state.calls import Call
 from ....replayer.state.definitions import Mask, members
 from ....replayer.state.gradients import BackwardPass
+from ....replayer.torch_errors import Phrase
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
@@ -59,7 +60,7 @@ class UnusedParameters(Rule):
             last = self._passes.get(call.event.module)
             if call.event.grad_enabled and last is not None and last.call.order < call.order:
                 self._reached.pop(call.event.module, None)
-        elif "Expected to have finished reduction" in call.failure.message:
+        elif Phrase.UNFINISHED_REDUCTION.is_in(call.failure):
             known = self.state.replicas.wrappers
             for module in [call.event.module] if call.event.module in known else known:
                 if module in self._reached:

@@ -5,6 +5,7 @@ from ....replayer.state.calls import Location
 from ....replayer.state.exit_status import SIGKILL
 from ....replayer.state.memory import CUDA, HOST, LeakSite, MemoryGrowth
 from ....replayer.state.training_state import State
+from ....replayer.torch_errors import Phrase
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding
 
@@ -22,7 +23,7 @@ def exhausted(state: State) -> str | None:
     ending = state.ending
     if ending.failure is not None:
         found = next(filter(torch_errors.out_of_memory, ending.failure.chain()), None)
-        return None if found is None else CUDA if "CUDA" in found.message else HOST
+        return None if found is None else CUDA if Phrase.CUDA.search(found.message) else HOST
     return HOST if (ending.signal == SIGKILL or ending.vanished) and pressure(state) else None
 
 

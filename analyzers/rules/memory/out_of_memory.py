@@ -1,16 +1,14 @@
-import re
 from collections.abc import Iterator
 
 from ....replayer import formatting, torch_errors
 from ....replayer.state.calls import Location
 from ....replayer.state.memory import CUDA
+from ....replayer.torch_errors import Phrase
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
-
-_REQUEST = re.compile(r"[Tt]ried to allocate ([\d.]+ \w+)")
 
 # If the allocator holds this share more than is in use, the memory is there but in pieces.
 _SHARE_FRAGMENTED = 0.2
@@ -62,7 +60,7 @@ class OutOfMemory(Rule):
             if (phase := messages.phase(call))
             else f"in step {state.step}"
         )
-        request = _REQUEST.search(failure.message) if failure else None
+        request = Phrase.ALLOCATION_SIZE.search(failure.message) if failure else None
         if failure is None:
             first = f"the process {ending.describe()}; {_messages.pressure(state)}"
         else:

@@ -4,6 +4,7 @@ from ....replayer import formatting
 from ....replayer.state.calls import Call, Failure
 from ....replayer.state.gradients import Contribution
 from ....replayer.state.optimizers import Update
+from ....replayer.torch_errors import Phrase
 from ....traces.records import events
 from ...engine import messages
 from ...engine.findings import Severity
@@ -12,18 +13,18 @@ from ...engine.rule import RawEvidence, RawFinding, Rule
 _ORDER = "keep to scale(loss).backward(), unscale_ (optional), step, update, once each"
 _EVERY_PATH = "call scaler.update() once after each step, and also when a batch is skipped"
 
-# The start of torch's message, what it means, and the fix.
+# torch's message, what it means, and the fix.
 _REFUSALS = (
-    ("unscale_() has already", "unscale_ ran twice with no update() in between", _EVERY_PATH),
-    ("unscale_() is being called after", "unscale_ ran after step, before update()", _ORDER),
-    ("step() has already", "scaler.step ran twice with no update() in between", _EVERY_PATH),
-    ("No inf checks were recorded prior", "update() ran with no step before it", _ORDER),
+    (Phrase.UNSCALED_TWICE, "unscale_ ran twice with no update() in between", _EVERY_PATH),
+    (Phrase.UNSCALED_AFTER_STEP, "unscale_ ran after step, before update()", _ORDER),
+    (Phrase.STEPPED_TWICE, "scaler.step ran twice with no update() in between", _EVERY_PATH),
+    (Phrase.UPDATE_WITHOUT_STEP, "update() ran with no step before it", _ORDER),
     (
-        "No inf checks were recorded for",
+        Phrase.NOTHING_TO_UNSCALE,
         "the scaler found no gradients to unscale for this step",
         "run the scaled backward before unscale_ and step, and clear after them",
     ),
-    ("Attempted", "the scaler was used before scale() was ever called", _ORDER),
+    (Phrase.NEVER_SCALED, "the scaler was used before scale() was ever called", _ORDER),
 )
 
 _CALLS_SHOWN = 3
@@ -72,8 +73,8 @@ class ScalerOrder(Rule):
         failure = call.failure
         if failure is None or call.enclosing(events.ScalerCall) is not call:
             return
-        for start, meaning, fix in _REFUSALS:
-            if failure.message.startswith(start) and "FP16" not in failure.message:
+        for phrase, meaning, fix in _REFUSALS:
+            if phrase.is_in(failure) and not Phrase.HALF_GRADIENTS.is_in(failure):
                 self.report(call.event.stack, self._describe_refusal(call, failure, meaning, fix))
                 return
 

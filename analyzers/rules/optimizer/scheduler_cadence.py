@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from ....replayer import formatting
+from ....replayer import formatting, frameworks
 from ....replayer.state.calls import Call, Location
 from ....replayer.state.optimizers import Optimizer, Update
 from ....replayer.state.schedulers import Schedule
@@ -203,7 +203,7 @@ _UPDATE_FIX = "step the scheduler exactly once for each optimizer step, and size
 def _is_per_process(schedule: Schedule) -> bool:
     """accelerate steps it once for each process, and expects it to be sized for that."""
     last = schedule.last
-    return last.steps > 1 and any(site.module == "accelerate.scheduler" for site in last.call.stack)
+    return last.steps > 1 and frameworks.steps_scheduler_per_process(last.call.stack)
 
 
 def _describe_double(schedule: Schedule, first: Call[Any], second: Call[Any]) -> RawFinding:

@@ -1,4 +1,4 @@
-from ....replayer import formatting, torch_errors
+from ....replayer import formatting, frameworks, torch_errors
 from ....replayer.state.gradients import Contribution, parameters_of
 from ....replayer.state.optimizers import PerSampleReuse, Update
 from ....traces.records import events
@@ -127,7 +127,7 @@ class StaleGradient(Rule):
         outcome = f"raised {formatting.quote(failure)}" if failure else "used it again"
         clues.append(RawEvidence(call, f"{step} found the old {kept} and {outcome}"))
         fix = f"call zero_grad() on the {optimizer.name} itself after each step"
-        if any(site.module == "transformers.trainer" for site in at.stack):
-            fix += ", from a TrainerCallback's on_step_end"
+        if hook := frameworks.after_step_hook(at.stack):
+            fix += f", from {hook}"
         message += ", so its per-sample state was used twice"
         return RawFinding(Severity.ERROR, message, at, clues, fix, optimizer.parameters, failure)

@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from ....replayer import frameworks
 from ....replayer.locations import is_built_by_library
 from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask, mask_of, members
@@ -119,7 +120,7 @@ class UnoptimizedParameters(Rule):
                 if is_bare and use.autograd_state == ops.LEAF and op.event.grad_enabled:
                     readers.setdefault(use.tensor, []).append(op)
         for tensor, found in readers.items():
-            is_sharded = any("fsdp" in site.module for op in found for site in op.stack)
+            is_sharded = any(frameworks.is_sharding(op.stack) for op in found)
             steps = {op.step for op in found}
             if trained and len(steps) > 1 and not window.writers(tensor) and not is_sharded:
                 self._bare.setdefault(tensor.shape, (found[0], trained[0]))
@@ -132,7 +133,7 @@ class UnoptimizedParameters(Rule):
             return "they are in eval mode"
         if not self.state.optimizers.ever_held & parameters.called:
             return "what is optimized is their input"
-        is_cloned = any(site.module == "copy" for site in parameters.made_at(first))
+        is_cloned = frameworks.is_deep_copy(parameters.made_at(first))
         if parameters.is_copy(first) and not (is_cloned and group & self._observed):
             return "their model is a copy"
         if is_built_by_library(parameters.made_at(first)):

@@ -1,6 +1,6 @@
 from collections.abc import Iterator
 
-from ....replayer import formatting
+from ....replayer import formatting, frameworks
 from ....replayer.state.dataloaders import Loader, LoaderEpoch
 from ....traces.records.definitions import Sampler
 from ...engine.findings import Severity
@@ -9,8 +9,6 @@ from ...engine.rule import RawEvidence, RawFinding, Rule
 # Sharding a shard again leaves half of it at most, plus padding. `drop_last` leaves far more.
 _SHARE_KEPT = 0.8
 
-# What torch's and accelerate's samplers call their number of shards.
-_SHARD_COUNTS = ("num_replicas", "num_processes")
 
 # So many new iterators, with one batch from each, are a loop's and not short epochs.
 _MIN_RESTARTS = 8
@@ -83,7 +81,9 @@ def _judge_sharding(loader: Loader) -> RawFinding | None:
 
 
 def _shards(sampler: Sampler) -> bool:
-    counts = (value for name, value in sampler.settings if name in _SHARD_COUNTS)
+    counts = (
+        value for name, value in sampler.settings if name in frameworks.SHARD_COUNT_ATTRIBUTES
+    )
     return any(isinstance(count, int) and count > 1 for count in counts)
 
 
