@@ -12,7 +12,7 @@ from ...replayer.engine.ranks import RankProcess, Timed
 from ...replayer.locations import Locator
 from ...replayer.state.calls import Call, Location
 from ...replayer.state.definitions import Mask, members
-from ...replayer.state.gradients import BackwardPass
+from ...replayer.state.op_window import BackwardPass
 from ...replayer.state.optimizers import Optimizer, Update
 from ...replayer.state.schedulers import Schedule
 from ...replayer.state.training_state import ModeChange

@@ -4,8 +4,8 @@ from typing import Any
 
 from ...replayer import formatting
 from ...replayer.state.calls import Call, Location
+from ...replayer.state.clipping import Clipping
 from ...replayer.state.definitions import Mask
-from ...replayer.state.gradients import Clipping
 from ...replayer.state.optimizers import Optimizer
 from ...replayer.state.training_state import State
 from ...traces.records import events

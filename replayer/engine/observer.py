@@ -5,8 +5,8 @@ from typing import Any, ClassVar, get_args
 from ...traces.records import events
 from ..state.calls import Call, Location
 from ..state.dataloaders import Exhaustion
-from ..state.gradients import BackwardPass, Contribution
-from ..state.op_window import Window
+from ..state.gradients import Contribution
+from ..state.op_window import BackwardPass, Window
 from ..state.optimizers import Optimizer, PerSampleReuse, Update
 from ..state.parameters import WeightSample
 from ..state.schedulers import Schedule

@@ -6,7 +6,8 @@ from typing import Any, get_args
 from ...traces.records import definitions, events, ops
 from ...traces.records.kinds import Record
 from ..state.calls import TRAINING_CALLS, Failure, Location
-from ..state.op_window import Op, Window
+from ..state.op_window import Window
+from ..state.ops import Op
 from ..state.training_state import ModeChange, State
 from . import reorder_async
 from .data_memory_events import Resources

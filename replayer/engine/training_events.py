@@ -5,9 +5,11 @@ from typing import Any
 
 from ...traces.records import events, ops
 from ..state.calls import Call
+from ..state.clipping import Clipping
 from ..state.collectives import elements
-from ..state.gradients import BackwardPass, Clipping, Contribution, Gradients, parameters_of
-from ..state.op_window import Use
+from ..state.gradients import Contribution, Gradients, parameters_of
+from ..state.op_window import BackwardPass
+from ..state.ops import Use
 from ..state.optimizers import Optimizer, PerSampleReuse, Update
 from ..state.training_state import State
 from .observer import Observer

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from ...traces.records import events, ops
 from ..state.calls import Location
 from ..state.definitions import Mask, members
-from ..state.op_window import Op, Use, Window, behind
+from ..state.op_window import Window, behind
+from ..state.ops import Op, Use
 
 _READ_OUT = "_local_scalar_dense"
 _FROM_PYTHON = ("lift_fresh", "lift_fresh_copy", "scalar_tensor", "full")

@@ -5,7 +5,8 @@ import math
 
 from ...traces.records import events
 from ..state.calls import Call
-from ..state.op_window import Op, Use, Window, descendants
+from ..state.op_window import Window
+from ..state.ops import Op, Use, descendants
 
 _COMPARISONS = frozenset({"eq", "ne"})
 _DISTANCES = frozenset({"pow", "abs", "mul", "linalg_vector_norm", "square"})

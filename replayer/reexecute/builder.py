@@ -12,8 +12,8 @@ import torch
 from torch import fx
 
 from ..state.definitions import members
-from ..state.gradients import BackwardPass
-from ..state.op_window import Op
+from ..state.op_window import BackwardPass
+from ..state.ops import Op
 from . import allowed_ops, arguments, outcome, runtime
 from .outcome import OpCounts
 from .partial_graph import Stage, tensors_in

@@ -6,8 +6,8 @@ import torch
 from torch import fx
 
 from ...traces.sources.trace import Trace
-from ..state.gradients import BackwardPass
-from ..state.op_window import Op
+from ..state.op_window import BackwardPass
+from ..state.ops import Op
 from . import allowed_ops
 from .builder import Built, build, isolated
 from .outcome import Outcome, Result, beyond_meta, overwriter

@@ -6,8 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from ..state.calls import Failure
-from ..state.gradients import BackwardPass
-from ..state.op_window import Op
+from ..state.op_window import BackwardPass
+from ..state.ops import Op
 from ..torch_errors import Phrase
 from .select_window import SelectedWindow, involves_peers
 

@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from ...traces.records import ops
-from ..state.op_window import Op, Use
+from ..state.ops import Op, Use
 from . import runtime
 from .arguments import layout_of
 

@@ -9,8 +9,8 @@ from ...traces.summary import why_empty
 from ..engine.observer import Observer
 from ..engine.run import Process, Run
 from ..state.calls import Failure, Location
-from ..state.gradients import BackwardPass
-from ..state.op_window import Op, Window
+from ..state.op_window import BackwardPass, Window
+from ..state.ops import Op
 from ..state.training_state import State
 from ..torch_errors import Phrase
 

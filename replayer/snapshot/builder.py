@@ -8,9 +8,11 @@ from ..engine.observer import Observer
 from ..state.calls import Call, Location
 from ..state.collectives import GroupHistory
 from ..state.definitions import Mask, mask_of, members
-from ..state.gradients import BackwardPass, Contribution
+from ..state.gradients import Contribution
 from ..state.memory import HOST
+from ..state.op_window import BackwardPass
 from ..state.optimizers import Optimizer, Update
+from ..state.schedulers import Schedule
 from ..state.training_state import State
 from .types import (
     CollectiveCall,
@@ -94,7 +96,7 @@ class Snapshots(Observer):
             loss=backward.loss if backward is not None and backward.call.step == step else None,
             loss_scale=state.loss_scale,
             parameters=tuple(self._parameter(p, optimizers) for p in members(known)),
-            optimizers=tuple(map(_optimizer, optimizers)),
+            optimizers=tuple(_optimizer(o, state.schedules.driving(o)) for o in optimizers),
             models=tuple(self._models()),
             loaders=tuple(self._loaders()),
             groups=tuple(self._groups()),
@@ -201,8 +203,7 @@ def _rate(optimizer: Optimizer, parameter: int) -> float | None:
     )
 
 
-def _optimizer(optimizer: Optimizer) -> OptimizerState:
-    schedule = optimizer.schedule
+def _optimizer(optimizer: Optimizer, schedule: Schedule | None) -> OptimizerState:
     return OptimizerState(
         optimizer.name,
         built_at=_place(optimizer.built),

@@ -1,56 +1,16 @@
 """Follows each gradient from the backward that wrote it to the step or clear that ends it."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...traces.records import events
 from .calls import Call
+from .clipping import Clipping
 from .definitions import Mask, mask_of, union
-
-if TYPE_CHECKING:
-    from .op_window import Use, Window
+from .op_window import BackwardPass
 
 # With experts, every backward may write another set. Past this, the oldest are merged.
 _MAX_CONTRIBUTIONS = 256
-
-# People who want only the norm pass infinity, or some number like this.
-_NO_LIMIT = 1e6
-
-
-@dataclass(eq=False)
-class BackwardPass:
-    """An outermost backward, with all that was recorded inside it.
-
-    `forwards` built graphs since the previous pass. `scaled` is None where that cannot be told, and
-    `served` holds the optimizers that stepped on any part of what it wrote.
-    """
-
-    call: Call[events.Backward]
-    forwards: list[Call[events.Forward]]
-    window: "Window | None"
-    scaled: bool | None = False
-    loss: float | None = None
-    roots: list["Use"] = field(default_factory=list)
-    graph: events.Graph | None = None
-    saved: list[events.SavedTensor] = field(default_factory=list)
-    carried: events.CarriedNode | None = None
-    written: Mask = 0
-    reduced: bool = False  # a collective ran inside it, or after it and before the next
-    stepped_by: dict[int, Call[Any]] = field(default_factory=dict)
-
-
-@dataclass(eq=False)
-class Clipping:
-    """It is `used` once a step has found a gradient as it left it."""
-
-    call: Call[events.Clip]
-    parameters: Mask
-    norm: float | None = None
-    used: bool = False
-
-    @property
-    def only_measures(self) -> bool:
-        return self.call.event.limit >= _NO_LIMIT
 
 
 @dataclass(eq=False)

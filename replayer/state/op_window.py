@@ -1,15 +1,16 @@
-"""An op window as a dataflow graph."""
+"""Op windows as dataflow graphs, and backward passes. Each refers to the other."""
 
 import enum
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...traces.records import events, ops
 from .calls import Call, Failure, Location
+from .clipping import Clipping
 from .definitions import Mask, mask_of
-from .gradients import BackwardPass, Clipping
+from .ops import Op, Use, ancestors, descendants
 
 
 class GradientUse(enum.IntEnum):
@@ -18,54 +19,26 @@ class GradientUse(enum.IntEnum):
     USED = 2
 
 
-class Use(NamedTuple):
-    """A tensor as an op or a backward read it.
+@dataclass(eq=False)
+class BackwardPass:
+    """An outermost backward, with all that was recorded inside it.
 
-    `sources` made its value: the op that returned it, and the last that wrote to its storage.
-    `attached` means that a gradient would flow from it to some parameter.
+    `forwards` built graphs since the previous pass. `scaled` is None where that cannot be told, and
+    `served` holds the optimizers that stepped on any part of what it wrote.
     """
 
-    tensor: ops.Tensor
-    autograd_state: int
-    sources: tuple["Op", ...]
-    attached: bool
-
-
-@dataclass(eq=False, slots=True)
-class Op(Location):
-    """`name` is bare, as in `add_`. `ancestry` holds the parameters that its result depends on.
-
-    Dataflow ends at an op that `updates_weights`: a weight is a new start in every step. That and
-    `reads_attached` are stored, since each of a foreach op's thousands of tensors asks for them.
-    """
-
-    number: int
-    namespace: str
-    name: str
-    event: ops.Op
-    call: Call[Any] | None
-    inputs: list[Use]
-    ancestry: Mask
-    reads_attached: bool
-    updates_weights: bool
-    outputs: list[ops.Tensor] = field(default_factory=list)
-    consumers: list["Op"] = field(default_factory=list)
-    value: float | None = None
-    failure: Failure | None = None
-    collective: events.Collective | None = None  # that it issued
-    digests: dict[str, int] = field(default_factory=dict)  # around a write through `.data`
-
-    @property
-    def parents(self) -> list["Op"]:
-        return [source for use in self.inputs for source in use.sources]
-
-    @property
-    def parameters(self) -> Mask:
-        """Those that it reads directly."""
-        return mask_of(use.tensor.parameter for use in self.inputs)
-
-    def within(self, kind: type[Any]) -> Call[Any] | None:
-        return self.call.enclosing(kind) if self.call is not None else None
+    call: Call[events.Backward]
+    forwards: list[Call[events.Forward]]
+    window: "Window | None"
+    scaled: bool | None = False
+    loss: float | None = None
+    roots: list[Use] = field(default_factory=list)
+    graph: events.Graph | None = None
+    saved: list[events.SavedTensor] = field(default_factory=list)
+    carried: events.CarriedNode | None = None
+    written: Mask = 0
+    reduced: bool = False  # a collective ran inside it, or after it and before the next
+    stepped_by: dict[int, Call[Any]] = field(default_factory=dict)
 
 
 class Window:
@@ -232,27 +205,6 @@ class Window:
 def behind(backward: BackwardPass) -> set[Op]:
     """The ops that went into it."""
     return ancestors(source for root in backward.roots for source in root.sources)
-
-
-def ancestors(start: Iterable[Op]) -> set[Op]:
-    """These ops and all that they depend on."""
-    return set(_reach(start, upwards=True))
-
-
-def descendants(start: Iterable[Op]) -> set[Op]:
-    """These ops and all that depend on them."""
-    return set(_reach(start, upwards=False))
-
-
-def _reach(start: Iterable[Op], upwards: bool) -> Iterator[Op]:
-    pending = list(start)
-    seen = set(pending)
-    while pending:
-        yield (op := pending.pop())
-        for neighbour in op.parents if upwards else op.consumers:
-            if neighbour not in seen:
-                seen.add(neighbour)
-                pending.append(neighbour)
 
 
 def _updates_weights(event: ops.Op, call: Call[Any] | None, inputs: list[Use]) -> bool:

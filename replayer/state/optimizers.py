@@ -1,16 +1,15 @@
 """Where each optimizer stands, and what one of its updates consisted of."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...traces.records import definitions, events
 from .. import frameworks
 from .calls import Call, Location
+from .clipping import Clipping
 from .definitions import DefinitionTable, Mask, union
-from .gradients import BackwardPass, Clipping, Contribution, parameters_of
-
-if TYPE_CHECKING:
-    from .schedulers import Schedule
+from .gradients import Contribution, parameters_of
+from .op_window import BackwardPass
 
 
 @dataclass(eq=False)
@@ -28,7 +27,6 @@ class Optimizer:
     alive: bool = True
     learning_rates: tuple[float | None, ...] = ()
     lr_changes: int = 0
-    schedule: "Schedule | None" = None  # the last that stepped
     state_entries: int = 0
     state_at_start: int = 0  # entries, as its first step began
     loaded: Call[events.LoadOptimizerState] | None = None

@@ -9,8 +9,7 @@ from .. import frameworks
 from .calls import Call, Location
 from .collectives import elements
 from .definitions import Mask, mask_of, members
-from .gradients import BackwardPass
-from .op_window import Window
+from .op_window import BackwardPass, Window
 from .parameters import Parameters
 from .rolling_hash import RollingHash
 

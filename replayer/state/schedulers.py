@@ -43,12 +43,17 @@ class Schedules:
     def __init__(self, catalog: DefinitionTable) -> None:
         self._catalog = catalog
         self._by_id: dict[int, Schedule] = {}
+        self._by_optimizer: dict[int, Schedule] = {}
 
     def all(self) -> list[Schedule]:
         return list(self._by_id.values())
 
     def of(self, call: Call[events.SchedulerStep]) -> Schedule:
         return self._by_id[call.event.scheduler]
+
+    def driving(self, optimizer: Optimizer) -> Schedule | None:
+        """Return the scheduler that last stepped for this optimizer, if any has."""
+        return self._by_optimizer.get(optimizer.id)
 
     def take_step(
         self, call: Call[events.SchedulerStep], optimizer: Optimizer, all_updates: int, calls: int
@@ -68,7 +73,7 @@ class Schedules:
                 schedule.previous, schedule.last = schedule.last, turn
                 schedule.bursts += 1
         schedule.calls_before = calls
-        optimizer.schedule = schedule
+        self._by_optimizer[optimizer.id] = schedule
 
     def _new(self, turn: StepBurst, optimizer: Optimizer) -> Schedule:
         scheduler = turn.call.event.scheduler

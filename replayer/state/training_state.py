@@ -6,13 +6,14 @@ from typing import Any
 
 from ...traces.records import definitions, events
 from .calls import Call, CallStacks, Failure, Location
+from .clipping import Clipping
 from .collectives import Collectives
 from .dataloaders import DataLoaders
 from .definitions import DefinitionTable, Mask
 from .exit_status import Ending
-from .gradients import BackwardPass, Clipping, Gradients
+from .gradients import Gradients
 from .memory import Memory
-from .op_window import Window
+from .op_window import BackwardPass, Window
 from .optimizers import Optimizers
 from .parameters import Parameters
 from .replicas import Replicas

@@ -1,7 +1,6 @@
 from ....replayer import torch_errors
 from ....replayer.state.calls import Location
-from ....replayer.state.gradients import BackwardPass
-from ....replayer.state.op_window import behind
+from ....replayer.state.op_window import BackwardPass, behind
 from ....traces.records import ops
 from ...engine import messages
 from ...engine.findings import Severity

@@ -6,8 +6,8 @@ from ....replayer.opgraph import detach_points
 from ....replayer.opgraph.detach_points import DetachKind, DetachPoint, Term
 from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask
-from ....replayer.state.gradients import BackwardPass
-from ....replayer.state.op_window import Op, Use, Window, ancestors, behind
+from ....replayer.state.op_window import BackwardPass, Window, behind
+from ....replayer.state.ops import Op, Use, ancestors
 from ....replayer.state.optimizers import Optimizer, Update
 from ....traces.records import events
 from ...engine import messages

@@ -8,8 +8,8 @@ from ....replayer.opgraph import detach_points
 from ....replayer.opgraph.detach_points import DetachKind, DetachPoint
 from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask, Stack, mask_of, members, union
-from ....replayer.state.gradients import BackwardPass
-from ....replayer.state.op_window import Op, Window, descendants
+from ....replayer.state.op_window import BackwardPass, Window
+from ....replayer.state.ops import Op, descendants
 from ....replayer.state.optimizers import Optimizer, Update
 from ...engine import messages
 from ...engine.findings import Severity

@@ -3,8 +3,8 @@ from collections.abc import Iterator
 
 from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask
-from ....replayer.state.gradients import BackwardPass
-from ....replayer.state.op_window import Op, Window, behind
+from ....replayer.state.op_window import BackwardPass, Window, behind
+from ....replayer.state.ops import Op
 from ....replayer.state.optimizers import Optimizer, Update
 from ....replayer.state.parameters import WeightSample
 from ...engine import messages

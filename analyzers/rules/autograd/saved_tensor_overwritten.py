@@ -1,8 +1,8 @@
 from ....replayer import formatting, torch_errors
 from ....replayer.state.calls import Location
 from ....replayer.state.definitions import mask_of
-from ....replayer.state.gradients import BackwardPass
-from ....replayer.state.op_window import Op
+from ....replayer.state.op_window import BackwardPass
+from ....replayer.state.ops import Op
 from ....traces.records import events, ops
 from ...engine import messages
 from ...engine.findings import Severity

@@ -3,7 +3,7 @@ from typing import Any
 
 from ....replayer import formatting
 from ....replayer.state.calls import Call
-from ....replayer.state.gradients import BackwardPass
+from ....replayer.state.op_window import BackwardPass
 from ....replayer.state.optimizers import Update
 from ....traces.records import events
 from ...engine import messages

@@ -2,7 +2,7 @@ from typing import Any
 
 from ....replayer.state.calls import Call
 from ....replayer.state.definitions import Mask, members
-from ....replayer.state.gradients import BackwardPass
+from ....replayer.state.op_window import BackwardPass
 from ....replayer.torch_errors import Phrase
 from ....traces.records import events
 from ...engine import messages

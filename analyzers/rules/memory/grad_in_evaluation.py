@@ -7,8 +7,7 @@ from ....replayer.opgraph import forward_outputs
 from ....replayer.opgraph.forward_outputs import OutputUse
 from ....replayer.state.calls import Call, Location
 from ....replayer.state.dataloaders import Loader
-from ....replayer.state.gradients import BackwardPass
-from ....replayer.state.op_window import Window
+from ....replayer.state.op_window import BackwardPass, Window
 from ....traces.records import events
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule

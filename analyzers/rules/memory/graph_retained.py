@@ -1,9 +1,9 @@
 from collections.abc import Iterator
 
 from ....replayer.state.calls import Location
-from ....replayer.state.gradients import BackwardPass
 from ....replayer.state.memory import CUDA, HOST
-from ....replayer.state.op_window import Op, Window
+from ....replayer.state.op_window import BackwardPass, Window
+from ....replayer.state.ops import Op
 from ....traces.records import events, ops
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule

@@ -4,7 +4,7 @@ from typing import Any
 
 from ....replayer import formatting, torch_errors
 from ....replayer.state.calls import Call
-from ....replayer.state.gradients import Clipping
+from ....replayer.state.clipping import Clipping
 from ....replayer.state.optimizers import Update
 from ....traces.records import events
 from ...engine import messages

@@ -1,4 +1,5 @@
-from ....replayer.state.gradients import Clipping, Contribution
+from ....replayer.state.clipping import Clipping
+from ....replayer.state.gradients import Contribution
 from ....replayer.state.optimizers import Update
 from ...engine import messages
 from ...engine.findings import Severity

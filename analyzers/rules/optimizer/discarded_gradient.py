@@ -6,8 +6,8 @@ from typing import Any
 from ....replayer import formatting
 from ....replayer.state.calls import Call, Location
 from ....replayer.state.definitions import union
-from ....replayer.state.gradients import BackwardPass, Contribution
-from ....replayer.state.op_window import GradientUse, Window
+from ....replayer.state.gradients import Contribution
+from ....replayer.state.op_window import BackwardPass, GradientUse, Window
 from ....replayer.state.optimizers import Optimizer, Update
 from ....traces.records import events
 from ...engine import messages

@@ -1,7 +1,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from ....replayer.state.gradients import BackwardPass, Contribution
+from ....replayer.state.gradients import Contribution
+from ....replayer.state.op_window import BackwardPass
 from ....replayer.state.optimizers import Optimizer, Update
 from ...engine import messages
 from ...engine.findings import Severity

@@ -3,7 +3,8 @@ from dataclasses import dataclass
 
 from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask, mask_of, members
-from ....replayer.state.gradients import BackwardPass, parameters_of
+from ....replayer.state.gradients import parameters_of
+from ....replayer.state.op_window import BackwardPass
 from ....replayer.state.optimizers import Optimizer, Update
 from ....replayer.state.parameters import WeightSample
 from ....traces.records import events

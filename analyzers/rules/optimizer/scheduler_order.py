@@ -116,7 +116,8 @@ class SchedulerOrder(Rule):
         if idling.turns < _MIN_IDLE_TURNS or live.lr_changes != idling.rate_changes:
             return False
         in_use = driven.parameters & self.state.parameters.in_modules
-        return live.schedule is None and (not in_use or bool(driven.parameters & live.parameters))
+        is_unscheduled = self.state.schedules.driving(live) is None
+        return is_unscheduled and (not in_use or bool(driven.parameters & live.parameters))
 
     def _describe_early(self, schedule: Schedule, later: Call[Any]) -> RawFinding:
         call, update = schedule.first.call, self._first_updates[schedule.optimizer]

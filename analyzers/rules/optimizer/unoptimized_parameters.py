@@ -4,8 +4,8 @@ from ....replayer import frameworks
 from ....replayer.locations import is_built_by_library
 from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask, mask_of, members
-from ....replayer.state.gradients import BackwardPass
-from ....replayer.state.op_window import Op, Window, descendants
+from ....replayer.state.op_window import BackwardPass, Window
+from ....replayer.state.ops import Op, descendants
 from ....replayer.state.optimizers import Update
 from ....traces.records import ops
 from ...engine import messages
