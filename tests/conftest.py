@@ -1,9 +1,15 @@
+import os
 import signal
 
 import pytest
-from harness.runner import ProgramRunner
-from harness.snapshots import TextSnapshot
 from hypothesis import settings
+
+# Without cached bytecode, each of the hundreds of processes below would compile tracerec again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+pytest.register_assert_rewrite("harness.expect", "harness.snapshots")
+
+from harness.runner import LIBRARIES, ProgramRunner  # noqa: E402
+from harness.snapshots import TextSnapshot  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -12,16 +18,38 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Keep the tests that need third-party libraries on one worker, which imports them once."""
+    for item in items:
+        if item.get_closest_marker("libraries"):
+            item.add_marker(pytest.mark.xdist_group("libraries"))
+
+
 @pytest.fixture(scope="session")
 def recorder(tmp_path_factory):
-    with ProgramRunner(tmp_path_factory.mktemp("journals")) as recording:
-        yield recording
+    """Runs a program under the recorder."""
+    with ProgramRunner(tmp_path_factory.mktemp("journals")) as runner:
+        yield runner
 
 
 @pytest.fixture(scope="session")
 def bare():
-    with ProgramRunner() as unrecorded:
-        yield unrecorded
+    """Runs a program without the recorder."""
+    with ProgramRunner() as runner:
+        yield runner
+
+
+@pytest.fixture(scope="session")
+def recorder_with_libraries(tmp_path_factory):
+    with ProgramRunner(tmp_path_factory.mktemp("journals"), LIBRARIES) as runner:
+        yield runner
+
+
+@pytest.fixture(scope="session")
+def bare_with_libraries():
+    with ProgramRunner(preload=LIBRARIES) as runner:
+        yield runner
 
 
 @pytest.fixture

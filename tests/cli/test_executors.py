@@ -63,7 +63,7 @@ def a_long_graph_is_cut():
 
 def test_a_finding_about_an_op_comes_back_from_a_worker(recorder, tmp_path):
     recorded = recorder.call(a_long_graph_is_cut, tmp_path)
-    assert [finding.rule for finding in recorded.alarms] == ["autograd/graph-cut"]
+    assert [finding.rule for finding in recorded.errors_and_warnings] == ["autograd/graph-cut"]
     with ProcessPoolExecutor(1) as pool:
         assert analyze(Trace([recorded.path]), workers=Workers(pool, 1)) == recorded.report
 

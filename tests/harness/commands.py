@@ -1,4 +1,4 @@
-"""Runs the installed `tracerec` command, as a user does."""
+"""Runs the `tracerec` command and other programs, as a user does."""
 
 import json
 import os
@@ -8,6 +8,11 @@ import sys
 import textwrap
 import time
 from pathlib import Path
+
+import click
+import pytest
+from click.testing import CliRunner
+from tracerec.cli.main import main
 
 ROOT = Path(__file__).parent.parent.parent
 BIN = Path(sys.executable).parent
@@ -20,7 +25,7 @@ ENVIRONMENT = {
 TORCHRUN = ("torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2")
 
 # Generous, since it only stops a hang.
-TIMEOUT_SECONDS = 300
+TIMEOUT_SECONDS = 240
 
 
 def call(folder, *command, env=None, **options):
@@ -36,7 +41,19 @@ def call(folder, *command, env=None, **options):
 
 
 def tracerec(folder, *arguments, **options):
-    return call(folder, "tracerec", *arguments, **options)
+    """Run a command in `folder`, and return a `CompletedProcess`.
+
+    A command that only reads traces runs in this process, which saves starting Python. `run`,
+    `recover`, and any call with `subprocess` options get a process of their own.
+    """
+    if options or arguments[:1] in (("run",), ("recover",)):
+        return call(folder, "tracerec", *arguments, **options)
+    argv = ["tracerec", *map(str, arguments)]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        patch.setattr(sys, "argv", argv)
+        result = CliRunner().invoke(click.Command("main", callback=main), catch_exceptions=False)
+    return subprocess.CompletedProcess(argv, result.exit_code, result.stdout, result.stderr)
 
 
 def start(folder, *arguments, **options):
@@ -72,4 +89,4 @@ def wait_until(condition):
     deadline = time.monotonic() + TIMEOUT_SECONDS
     while not condition():
         assert time.monotonic() < deadline
-        time.sleep(0.3)
+        time.sleep(0.1)

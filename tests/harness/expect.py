@@ -1,6 +1,8 @@
 """Decorators that turn a training program into a test of what the rules say about it.
 
 The function's body is the program. `# here` marks the line that the finding must point at.
+A report with any finding, a note too, must also match the test's snapshot. A program that imports
+transformers, accelerate, Lightning, Opacus or peft needs `@pytest.mark.libraries` on top.
 """
 
 import inspect
@@ -16,11 +18,11 @@ def finds(rule, *mentions, severity=None, crashes=False, count=None, step=None):
 
     def check(program, run):
         assert bool(run.status) == crashes, run.stderr
-        assert [finding.rule for finding in run.alarms] == [rule], render(run.report)
-        _check_finding(program, run, run.alarms[0], mentions)
-        assert severity in (None, run.alarms[0].severity.label)
-        assert count in (None, run.alarms[0].count)
-        assert step in (None, run.alarms[0].step)
+        assert [finding.rule for finding in run.errors_and_warnings] == [rule], render(run.report)
+        _check_finding(program, run, run.errors_and_warnings[0], mentions)
+        assert severity in (None, run.errors_and_warnings[0].severity.label)
+        assert count in (None, run.errors_and_warnings[0].count)
+        assert step in (None, run.errors_and_warnings[0].step)
 
     return _as_test(check)
 
@@ -30,7 +32,7 @@ def notes(rule, *mentions):
 
     def check(program, run):
         assert run.status == 0, run.stderr
-        assert not run.alarms, render(run.report)
+        assert not run.errors_and_warnings, render(run.report)
         found = [f for f in run.report.findings if (f.rule, f.severity) == (rule, Severity.NOTE)]
         assert found, render(run.report)
         _check_finding(program, run, found[0], mentions)
@@ -43,7 +45,7 @@ def passes(rule):
 
     def check(program, run):
         assert run.status == 0, run.stderr
-        assert not run.alarms, render(run.report)
+        assert not run.errors_and_warnings, render(run.report)
         assert rule in run.report.passed, render(run.report, verbose=True)
 
     return _as_test(check)
@@ -52,7 +54,7 @@ def passes(rule):
 def does_not_check(rule, reason):
     def check(program, run):
         assert run.status == 0, run.stderr
-        assert not run.alarms, render(run.report)
+        assert not run.errors_and_warnings, render(run.report)
         assert reason in run.report.not_checked.get(rule, ""), render(run.report, verbose=True)
 
     return _as_test(check)
@@ -61,17 +63,23 @@ def does_not_check(rule, reason):
 def is_unchanged(program):
     """The program prints the same, recorded or bare, and gets no error or warning."""
 
-    def test(recorder, bare, tmp_path):
+    def test(request, tmp_path):
+        recorder, bare = _runner(request, "recorder"), _runner(request, "bare")
         expected, run = bare.call(program, tmp_path / "bare"), recorder.call(program, tmp_path)
         assert expected.status == 0, expected.stderr
         assert run.status == 0, run.stderr
         assert run.stdout == expected.stdout != ""
         assert "tracerec:" not in run.stderr
         assert run.report.steps >= 3
-        assert not run.alarms, render(run.report)
+        assert not run.errors_and_warnings, render(run.report)
 
     test.program, test.__name__ = program, program.__name__
     return test
+
+
+def _runner(request, fixture):
+    uses_libraries = request.node.get_closest_marker("libraries")
+    return request.getfixturevalue(f"{fixture}_with_libraries" if uses_libraries else fixture)
 
 
 def _check_finding(program, run, finding, mentions):
@@ -89,8 +97,8 @@ def _check_finding(program, run, finding, mentions):
 
 def _as_test(check):
     def decorate(program):
-        def test(recorder, snapshot, tmp_path):
-            run = recorder.call(program, tmp_path)
+        def test(request, snapshot, tmp_path):
+            run = _runner(request, "recorder").call(program, tmp_path)
             assert "tracerec:" not in run.stderr
             check(program, run)
             # A correct program has no snapshot, unless it gets a note.

@@ -1,19 +1,21 @@
 """Imports torch once, then runs each program that it is sent in a fork of itself.
 
 A program is a line of JSON: a file, the function in it to call (or null), and a working folder.
+The arguments name more to import beforehand, as in `transformers:Trainer`.
 """
 
+import gc
 import json
 import multiprocessing
 import os
+import pkgutil
 import runpy
 import sys
 
-import pytest  # noqa: F401  (test files import it)
 import torch
-import torch._dynamo
 
-import harness.verdicts  # noqa: F401  (likewise)
+# What every optimizer imports, and what test files do.
+_ALWAYS = ("torch._dynamo", "harness.expect", "harness.models", "harness.ranks")
 
 
 def run(path, function, folder):
@@ -30,6 +32,10 @@ def run(path, function, folder):
 
 def main():
     torch.set_num_threads(1)
+    for name in (*_ALWAYS, *sys.argv[1:]):
+        pkgutil.resolve_name(name)
+    # Otherwise each fork's first collection would touch, and so copy, all of these libraries.
+    gc.freeze()
     for line in sys.stdin:
         child = multiprocessing.get_context("fork").Process(target=run, args=json.loads(line))
         child.start()

@@ -19,6 +19,17 @@ from tracerec.traces.sources.trace import Trace
 
 TESTS = Path(__file__).parent.parent
 
+# These take some fifteen seconds to import, so the tests that need any share a second server.
+LIBRARIES = (
+    "accelerate",
+    "lightning",
+    "opacus",
+    "peft",
+    "transformers:BertModel",
+    "transformers:GPT2LMHeadModel",
+    "transformers:Trainer",
+)
+
 _SETTINGS = {
     "OMP_NUM_THREADS": "1",
     # Asking the driver whether there is a GPU would keep every later fork from using it.
@@ -51,7 +62,7 @@ class ProgramRun:
         return analyze(Trace([self.path]))
 
     @property
-    def alarms(self):
+    def errors_and_warnings(self):
         return [f for f in self.report.findings if f.severity is not Severity.NOTE]
 
     def events(self, *kinds):
@@ -60,16 +71,19 @@ class ProgramRun:
 
 
 class ProgramRunner:
-    """With no folder for `journals`, programs run bare."""
+    """Runs programs in forks of one server. With no folder for `journals`, they are not recorded.
 
-    def __init__(self, journals=None, **options):
+    `preload` names what the server imports first, and `options` are those of `tracerec run`.
+    """
+
+    def __init__(self, journals=None, preload=(), **options):
         self._journals = journals
         environment = dict(os.environ)
         if journals is not None:
             environment = job_environment(Request((), Path(), "test", **options), str(journals))
         search_path = filter(None, [environment.get("PYTHONPATH"), str(TESTS)])
         self._server = subprocess.Popen(
-            [sys.executable, "-m", "harness.fork_server"],
+            [sys.executable, "-m", "harness.fork_server", *preload],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

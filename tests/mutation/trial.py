@@ -42,12 +42,14 @@ def try_all(recorder, folder):
     for loop in loops.LOOPS:
         original = _record(recorder, folder, inspect.getsource(loop), loop.__name__)[0]
         assert original.status == 0, original.stderr
-        assert not original.alarms
+        assert not original.errors_and_warnings
         weights = original.stdout
         for mutant in mutants.mutants_of(loop):
             run, lines = _record(recorder, folder, mutant.source, mutant.loop)
-            named = any(_names(finding, lines, mutant.kind) for finding in run.alarms)
-            yield Outcome(mutant, run.stdout != weights, [f.rule for f in run.alarms], named)
+            named = any(_names(finding, lines, mutant.kind) for finding in run.errors_and_warnings)
+            yield Outcome(
+                mutant, run.stdout != weights, [f.rule for f in run.errors_and_warnings], named
+            )
 
 
 def _record(recorder, folder, source, name):

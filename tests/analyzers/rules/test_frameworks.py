@@ -1,5 +1,6 @@
 """The rules through the libraries that own the loop, and under torch.compile."""
 
+import pytest
 import torch
 from harness.expect import does_not_check, finds, passes
 from harness.models import adam, batch, batches, deep, fit, loader, mlp, mse, sgd, trainable
@@ -26,12 +27,14 @@ def trainer_for(model, optimizer=None, **options):
     )
 
 
+@pytest.mark.libraries
 @passes("optimizer/scheduler-cadence")
 def test_trainer():
     model = mlp(dropout=0.1)
     trainer_for(model, gradient_accumulation_steps=2, warmup_steps=2, learning_rate=0.01).train()
 
 
+@pytest.mark.libraries
 @finds("optimizer/orphaned-parameters", "net.head.weight")
 def test_trainer_with_an_optimizer_from_before_a_new_head():
     model = mlp()
@@ -40,6 +43,7 @@ def test_trainer_with_an_optimizer_from_before_a_new_head():
     trainer_for(model, optimizer).train()
 
 
+@pytest.mark.libraries
 @passes("optimizer/discarded-gradient")
 def test_accelerate():
     from accelerate import Accelerator
@@ -59,6 +63,7 @@ def test_accelerate():
                 optimizer.zero_grad()
 
 
+@pytest.mark.libraries
 @passes("optimizer/stale-gradient")
 def test_accelerate_with_a_deep_model_that_clears_itself():
     from accelerate import Accelerator
@@ -71,6 +76,7 @@ def test_accelerate_with_a_deep_model_that_clears_itself():
         model.zero_grad()
 
 
+@pytest.mark.libraries
 @finds("optimizer/clip-misplaced")
 def test_accelerate_with_a_late_clip():
     from accelerate import Accelerator
@@ -107,6 +113,7 @@ def lightning_job(interval, epochs=4, **options):
     return lightning.Trainer(accelerator="cpu", max_epochs=epochs, **quiet, **options), Regression()
 
 
+@pytest.mark.libraries
 @passes("optimizer/clip-misplaced")
 def test_lightning():
     options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1, "val_check_interval": 0.5}
@@ -114,12 +121,14 @@ def test_lightning():
     trainer.fit(model, loader(7), loader(2))
 
 
+@pytest.mark.libraries
 @finds("optimizer/scheduler-cadence", "sized in epochs")
 def test_lightning_with_the_wrong_interval():
     trainer, model = lightning_job("step")
     trainer.fit(model, loader(7), loader(2))  # here
 
 
+@pytest.mark.libraries
 @passes("optimizer/stale-gradient")
 def test_opacus_with_virtual_batches():
     from opacus import PrivacyEngine

@@ -27,7 +27,7 @@ def diverges_and_dies_in_a_forward():
 
 
 @pytest.fixture(scope="module")
-def take(recorder, tmp_path_factory):
+def run(recorder, tmp_path_factory):
     return recorder.call(diverges_and_dies_in_a_forward, tmp_path_factory.mktemp("export"))
 
 

@@ -89,7 +89,7 @@ def test_a_probe_raises(recorder, tmp_path, expected, probe, step):
     assert recorded.stderr.count("tracerec:") == recorded.stderr.count("injected") == 1, (
         recorded.stderr
     )
-    assert not recorded.alarms
+    assert not recorded.errors_and_warnings
     assert_not_checked(recorded.report, probe)
 
 
@@ -104,7 +104,7 @@ def test_a_probe_is_disabled(tmp_path, expected, probes):
         expected,
         False,
     )
-    assert not recorded.alarms
+    assert not recorded.errors_and_warnings
     for probe in probes:
         assert_not_checked(recorded.report, probe)
 

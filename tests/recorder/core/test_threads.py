@@ -52,4 +52,4 @@ def test_a_second_threads_events_land_in_the_backward(recorder, tmp_path):
     assert [call.enclosing(events.Backward).step for call in seen.calls] == [0, 1, 2]
     lines = {Locator().line(call.stack).source.strip() for call in seen.calls}
     assert lines == {"mse(model(x), y).backward()"}
-    assert not run.alarms
+    assert not run.errors_and_warnings

@@ -47,6 +47,7 @@ def train_on_tokens(model):
     digest(model)
 
 
+@pytest.mark.libraries
 @is_unchanged
 def test_gpt2_with_checkpointing():
     model = gpt2()
@@ -54,6 +55,7 @@ def test_gpt2_with_checkpointing():
     train_on_tokens(model)
 
 
+@pytest.mark.libraries
 @is_unchanged
 def test_peft():
     import peft
@@ -62,6 +64,7 @@ def test_peft():
     train_on_tokens(peft.get_peft_model(gpt2(), config))
 
 
+@pytest.mark.libraries
 @is_unchanged
 def test_trainer():
     import transformers
@@ -77,6 +80,7 @@ def test_trainer():
     digest(model)
 
 
+@pytest.mark.libraries
 @is_unchanged
 def test_accelerate():
     from accelerate import Accelerator
@@ -94,6 +98,7 @@ def test_accelerate():
     digest(model)
 
 
+@pytest.mark.libraries
 @is_unchanged
 def test_lightning():
     import lightning
@@ -115,6 +120,7 @@ def test_lightning():
     digest(model)
 
 
+@pytest.mark.libraries
 @is_unchanged
 def test_opacus():
     from opacus import PrivacyEngine

@@ -183,7 +183,7 @@ def full(tmp_path_factory):
         yield recording
 
 
-def take(recorder, program, folder, batch, measure=False):
+def run_program(recorder, program, folder, batch, measure=False):
     folder.mkdir()
     (folder / "batch").write_text(str(batch))
     if measure:

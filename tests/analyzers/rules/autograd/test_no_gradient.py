@@ -1,3 +1,4 @@
+import pytest
 import torch
 from harness.expect import finds, notes, passes
 from harness.models import adam, batches, fit, mlp, mse
@@ -106,6 +107,7 @@ def test_template_of_an_encoder():
     fit(model, adam(model))
 
 
+@pytest.mark.libraries
 @notes(RULE, "pooler", "a library built them")
 def test_unused_part_of_a_library_model():
     from transformers import BertConfig, BertModel

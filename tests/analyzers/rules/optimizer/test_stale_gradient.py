@@ -1,3 +1,4 @@
+import pytest
 import torch
 from harness.expect import finds, passes
 from harness.models import adam, batch, batches, deep, mlp, mse, sgd, trainable
@@ -73,6 +74,7 @@ def test_closure_that_does_not_clear():
         optimizer.step(lambda x=x, y=y: mse(model(x), y).backward())  # here
 
 
+@pytest.mark.libraries
 @finds(RULE, "summed_grad", "DPOptimizer", crashes=True)
 def test_private_optimizer_cleared_through_the_model():
     from opacus import GradSampleModule

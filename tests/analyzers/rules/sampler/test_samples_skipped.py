@@ -1,5 +1,6 @@
 import itertools
 
+import pytest
 import torch
 from harness.expect import finds, passes
 from harness.models import batch, fit, loader, trainable
@@ -13,6 +14,7 @@ def rows(count=96):
     return TensorDataset(*batch(count))
 
 
+@pytest.mark.libraries
 @finds(RULE, "sharded twice", "50%")
 def test_accelerates_shard_of_a_shard():
     from accelerate.data_loader import prepare_data_loader
@@ -23,6 +25,7 @@ def test_accelerates_shard_of_a_shard():
     fit(*trainable(), prepare_data_loader(batches, num_processes=2, process_index=0, rng_types=[]))
 
 
+@pytest.mark.libraries
 @finds(RULE, "sharded twice")
 def test_lightnings_wrapper_around_a_shard():
     from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
