@@ -48,6 +48,10 @@ class RawFinding:
 class Documented:
     id: ClassVar[str]
 
+    def __init_subclass__(cls) -> None:
+        """Derive the id from the path: `optimizer/step_failed.py` is `optimizer/step-failed`."""
+        cls.id = "/".join(cls.__module__.split(".")[-2:]).replace("_", "-")
+
     @classmethod
     def page(cls) -> str:
         """Markdown."""
@@ -94,7 +98,7 @@ class Rule(Documented, Observer):
     # It argues from what never happened, so a gap anywhere rules it out.
     needs_whole_run: ClassVar[bool] = False
     # Rules that report consequences of this one's fault. Their findings fold into its own.
-    causes: ClassVar[tuple[str, ...]] = ()
+    explains: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, state: State) -> None:
         self.state = state

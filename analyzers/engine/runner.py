@@ -94,7 +94,7 @@ def _without_consequences(
         causes = (
             cause
             for other, cause in found
-            if rule.id in other.causes and _accounts_for(cause, diagnosis)
+            if rule.id in other.explains and _accounts_for(cause, diagnosis)
         )
         if (cause := next(causes, None)) is None:
             yield rule, diagnosis

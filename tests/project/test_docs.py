@@ -28,5 +28,5 @@ def test_links_lead_somewhere(page):
 
 
 def test_rules_name_only_rules_that_exist():
-    named = {cause for rule in rules.PROCESS_RULES for cause in rule.causes}
+    named = {cause for rule in rules.PROCESS_RULES for cause in rule.explains}
     assert named <= {rule.id for rule in rules.ALL}

@@ -36,7 +36,6 @@ class FreedGraphReused(Rule):
     Outside an op window, the tensor's origin is known only as the forward that came before it.
     """
 
-    id = "autograd/freed-graph-reused"
     probes = ("backward",)
     reads_gradients = False
 

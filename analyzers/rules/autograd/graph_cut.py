@@ -57,10 +57,9 @@ class GraphCut(Rule):
     detached scalar that is subtracted may be a baseline, and gets a note.
     """
 
-    id = "autograd/graph-cut"
     probes = ("backward",)
     reads_gradients = False
-    causes = (
+    explains = (
         "autograd/no-gradient",
         "optimizer/clip-misplaced",
         "optimizer/discarded-gradient",

@@ -60,7 +60,6 @@ class NoGradient(Rule):
     run under `no_grad`.
     """
 
-    id = "autograd/no-gradient"
     probes = ("optimizers", "backward", "modules", "samples")
     needs_whole_run = True
 

@@ -42,7 +42,6 @@ class NonFinite(Rule):
     job goes back to finite weights, as a search for a learning rate does, this is a note.
     """
 
-    id = "autograd/non-finite"
     probes = ("optimizers", "backward", "samples")
     reads_gradients = False
 

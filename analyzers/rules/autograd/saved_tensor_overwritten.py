@@ -40,7 +40,6 @@ class SavedTensorOverwritten(Rule):
     non-reentrant checkpointing does.
     """
 
-    id = "autograd/saved-tensor-overwritten"
     probes = ("backward",)
     reads_gradients = False
 

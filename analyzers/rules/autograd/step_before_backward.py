@@ -40,10 +40,9 @@ class StepBeforeBackward(Rule):
     graphs have been built on several threads.
     """
 
-    id = "autograd/step-before-backward"
     probes = ("backward", "optimizers")
     reads_gradients = False
-    causes = (
+    explains = (
         "autograd/saved-tensor-overwritten",
         "optimizer/discarded-gradient",
         "optimizer/foreign-gradient",

@@ -38,7 +38,6 @@ class CollectiveMismatch(RunRule):
     issued for different purposes cannot be told apart.
     """
 
-    id = "distributed/collective-mismatch"
     probes = ("collectives",)
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:

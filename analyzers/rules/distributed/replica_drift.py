@@ -78,7 +78,6 @@ class ReplicaDrift(RunRule):
     Jobs that use `Join` or local SGD are left alone.
     """
 
-    id = "distributed/replica-drift"
     probes = ("optimizers", "collectives", "samples")
     follows = (
         "distributed/collective-mismatch",

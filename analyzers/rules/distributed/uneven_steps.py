@@ -34,7 +34,6 @@ class UnevenSteps(RunRule):
     Under `Join`, a rank that has run out stands in for its collectives, so nothing is reported.
     """
 
-    id = "distributed/uneven-steps"
     probes = ("collectives", "backward", "loaders")
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:

@@ -40,7 +40,6 @@ class UnsyncedStep(Rule):
     local SGD.
     """
 
-    id = "distributed/unsynced-step"
     probes = ("optimizers", "backward", "modules", "collectives")
     call_types = (events.Forward,)
 

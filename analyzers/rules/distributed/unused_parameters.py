@@ -34,10 +34,9 @@ class UnusedParameters(Rule):
     `find_unused_parameters=True` also ends the error, at the price of a graph walk in every step.
     """
 
-    id = "distributed/unused-parameters"
     probes = ("backward", "modules", "collectives")
     call_types = (events.Forward,)
-    causes = ("autograd/no-gradient", "distributed/unsynced-step")
+    explains = ("autograd/no-gradient", "distributed/unsynced-step")
 
     def prepare(self) -> None:
         self._reached: dict[int, Mask] = {}  # by wrapper, since its last forward

@@ -41,7 +41,6 @@ class DeadWeight(Rule):
     host it is a note. If weights are loaded again later, it may be a snapshot to go back to.
     """
 
-    id = "memory/dead-weight"
     probes = ("checkpoints", "modules", "windows")
     reads_gradients = False
     needs_whole_run = True

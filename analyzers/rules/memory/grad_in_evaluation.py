@@ -54,12 +54,11 @@ class GradInEvaluation(Rule):
     at once only waste time, and get a note.
     """
 
-    id = "memory/grad-in-evaluation"
     probes = ("lifetimes", "backward", "modules")
     call_types = (events.Forward,)
     reads_gradients = False
     needs_every_call = True
-    causes = ("memory/graph-retained", "memory/growth", "memory/out-of-memory")
+    explains = ("memory/graph-retained", "memory/growth", "memory/out-of-memory")
 
     def prepare(self) -> None:
         self._lines: dict[int, _Line] = {}

@@ -38,10 +38,9 @@ class GraphRetained(Rule):
     list leaves no mark of the line that appends to it: the finding then points at the tensor.
     """
 
-    id = "memory/graph-retained"
     probes = ("lifetimes", "backward", "modules", "memory")
     reads_gradients = False
-    causes = ("memory/growth", "memory/out-of-memory")
+    explains = ("memory/growth", "memory/out-of-memory")
 
     def prepare(self) -> None:
         self._alive: dict[int, tuple[events.GraphsAlive, Location]] = {}  # by stack

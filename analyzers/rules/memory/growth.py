@@ -47,10 +47,9 @@ class Growth(Rule):
     traced to their line.
     """
 
-    id = "memory/growth"
     probes = ("memory",)
     reads_gradients = False
-    causes = ("memory/out-of-memory",)
+    explains = ("memory/out-of-memory",)
 
     def why_not_applicable(self) -> str | None:
         if not self.state.memory.series:

@@ -35,7 +35,6 @@ class OutOfMemory(Rule):
     climbing. An error that the job catches, as a search for the batch size does, is left alone.
     """
 
-    id = "memory/out-of-memory"
     probes = ("memory",)
     reads_gradients = False
 

@@ -55,10 +55,9 @@ class Spike(Rule):
     ones, so a curriculum is left alone. A peak of 64 MiB or less above the last is ignored.
     """
 
-    id = "memory/spike"
     probes = ("memory", "modules")
     reads_gradients = False
-    causes = ("memory/out-of-memory",)
+    explains = ("memory/out-of-memory",)
 
     def prepare(self) -> None:
         self._largest: dict[int, _Shapes] = {}  # by stack

@@ -58,7 +58,6 @@ class ClipMisplaced(Rule):
     after every micro-batch does limit the update but also skews it, and gets a note.
     """
 
-    id = "optimizer/clip-misplaced"
     probes = ("optimizers", "backward", "modules", "clipping")
     needs_every_call = True
 

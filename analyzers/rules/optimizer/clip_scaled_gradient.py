@@ -40,7 +40,6 @@ class ClipScaledGradient(Rule):
     same order as the scale may have been scaled too. Both are left alone.
     """
 
-    id = "optimizer/clip-scaled-gradient"
     probes = ("optimizers", "backward", "clipping", "scalers", "samples")
     needs_every_call = True
 

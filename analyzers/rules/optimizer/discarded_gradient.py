@@ -85,10 +85,9 @@ class DiscardedGradient(Rule):
     the remainder of an accumulation window that is dropped when an epoch begins.
     """
 
-    id = "optimizer/discarded-gradient"
     probes = ("optimizers", "backward", "modules", "samples")
     needs_every_call = True
-    causes = (
+    explains = (
         "autograd/no-gradient",
         "optimizer/clip-misplaced",
         "optimizer/scheduler-cadence",

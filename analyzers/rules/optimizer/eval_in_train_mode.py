@@ -62,7 +62,6 @@ class EvalInTrainMode(Rule):
     in Monte Carlo dropout or recalibration, is left alone. Scoring the training batch gets a note.
     """
 
-    id = "optimizer/eval-in-train-mode"
     probes = ("optimizers", "backward", "modules", "loaders")
     call_types = (events.Forward, events.Backward)
     reads_gradients = False

@@ -55,7 +55,6 @@ class ForeignGradient(Rule):
     comes first, the losses may be meant for both, and the rule is quiet.
     """
 
-    id = "optimizer/foreign-gradient"
     probes = ("optimizers", "backward", "modules", "samples")
 
     def prepare(self) -> None:

@@ -61,10 +61,9 @@ class OrphanedParameters(Rule):
     master weights and shards.
     """
 
-    id = "optimizer/orphaned-parameters"
     probes = ("optimizers", "backward", "modules", "samples")
     needs_every_call = True
-    causes = (
+    explains = (
         "autograd/no-gradient",
         "optimizer/clip-misplaced",
         "optimizer/discarded-gradient",

@@ -61,10 +61,9 @@ class ScalerOrder(Rule):
     Gradients that the job has written to itself may have been unscaled by hand, and are left alone.
     """
 
-    id = "optimizer/scaler-order"
     probes = ("optimizers", "backward", "scalers", "samples")
     needs_every_call = True
-    causes = ("autograd/non-finite", "optimizer/clip-scaled-gradient")
+    explains = ("autograd/non-finite", "optimizer/clip-scaled-gradient")
 
     def why_not_applicable(self) -> str | None:
         return None if self.state.counts[events.ScalerCall] else "no GradScaler was enabled"

@@ -69,12 +69,11 @@ class SchedulerCadence(Rule):
     epochs or updates. A gentle decay at the wrong pace shows neither.
     """
 
-    id = "optimizer/scheduler-cadence"
     probes = ("optimizers", "schedulers", "scalers")
     reads_gradients = False
     needs_every_call = True
     needs_whole_run = True
-    causes = ("optimizer/scheduler-order",)
+    explains = ("optimizer/scheduler-order",)
 
     def prepare(self) -> None:
         self._rates: dict[Optimizer, _Rates] = {}

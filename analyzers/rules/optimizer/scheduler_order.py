@@ -51,7 +51,6 @@ class SchedulerOrder(Rule):
     on resuming, or that keeps time for an optimizer which starts late.
     """
 
-    id = "optimizer/scheduler-order"
     probes = ("optimizers", "schedulers", "scalers")
     reads_gradients = False
     needs_every_call = True

@@ -40,9 +40,8 @@ class StaleGradient(Rule):
     backward count as cleared. If it writes to them after that backward, this is a warning.
     """
 
-    id = "optimizer/stale-gradient"
     probes = ("optimizers", "backward", "modules", "samples")
-    causes = ("optimizer/foreign-gradient", "optimizer/step-failed", "optimizer/scaler-order")
+    explains = ("optimizer/foreign-gradient", "optimizer/step-failed", "optimizer/scaler-order")
 
     def on_update(self, update: Update) -> None:
         optimizer = update.optimizer

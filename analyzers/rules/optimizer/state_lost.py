@@ -68,7 +68,6 @@ class StateLost(Rule):
     for each single epoch cannot be told from the fault.
     """
 
-    id = "optimizer/state-lost"
     probes = ("optimizers", "modules", "samples")
     reads_gradients = False
 

@@ -38,7 +38,6 @@ class StepFailed(Rule):
     from a closure, from a peer rank and from running out of memory are left to other rules.
     """
 
-    id = "optimizer/step-failed"
     probes = ("optimizers",)
     reads_gradients = False
 

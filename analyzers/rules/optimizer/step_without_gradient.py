@@ -56,11 +56,10 @@ class StepWithoutGradient(Rule):
     unused head, and one whose modules are never called gets a note.
     """
 
-    id = "optimizer/step-without-gradient"
     probes = ("optimizers", "backward", "modules", "samples")
     needs_every_call = True
     needs_whole_run = True
-    causes = ("optimizer/clip-misplaced", "optimizer/scheduler-order")
+    explains = ("optimizer/clip-misplaced", "optimizer/scheduler-order")
 
     def prepare(self) -> None:
         self._records: dict[Optimizer, _Record] = {}

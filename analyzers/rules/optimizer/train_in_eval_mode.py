@@ -75,7 +75,6 @@ class TrainInEvalMode(Rule):
     recurrent layers count, and its dropout functions.
     """
 
-    id = "optimizer/train-in-eval-mode"
     probes = ("optimizers", "backward", "modules")
     call_types = (events.Forward,)
     needs_every_call = True

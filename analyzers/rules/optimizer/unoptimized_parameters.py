@@ -45,7 +45,6 @@ class UnoptimizedParameters(Rule):
     says that it is meant, and saves the work.
     """
 
-    id = "optimizer/unoptimized-parameters"
     probes = ("optimizers", "backward", "modules", "samples")
     needs_whole_run = True
 

@@ -53,8 +53,6 @@ class Crashed(Documented):
     A process started by a shell has a known exit status only if it is the shell's last command.
     """
 
-    id = "run/crashed"
-
     def __init__(self, run: Run, explained: set[Process]) -> None:
         self._run = run
         self._explained = explained

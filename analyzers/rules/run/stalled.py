@@ -31,7 +31,6 @@ class Stalled(RunRule):
     and then stopped by hand looks the same, and gets a warning.
     """
 
-    id = "run/stalled"
     probes = ("stalls",)
 
     def why_not_applicable(self) -> str | None:

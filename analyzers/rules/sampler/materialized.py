@@ -41,10 +41,9 @@ class Materialized(Rule):
     may be a deliberate cache, and gets a note.
     """
 
-    id = "sampler/materialized"
     probes = ("samplers", "loaders", "memory")
     reads_gradients = False
-    causes = ("memory/growth", "memory/out-of-memory")
+    explains = ("memory/growth", "memory/out-of-memory")
 
     def why_not_applicable(self) -> str | None:
         data = self.state.data

@@ -45,7 +45,6 @@ class RanksOverlap(RunRule):
     equal batches of which each rank may use a part, and equal losses with no loader.
     """
 
-    id = "sampler/ranks-overlap"
     probes = ("loaders", "indices", "collectives", "samples")
 
     def why_not_applicable(self) -> str | None:

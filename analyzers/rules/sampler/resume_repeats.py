@@ -41,7 +41,6 @@ class ResumeRepeats(RunRule):
     `torch.load` on a file of the same name.
     """
 
-    id = "sampler/resume-repeats"
     probes = ("loaders", "indices", "checkpoints")
 
     def why_not_applicable(self) -> str | None:

@@ -39,7 +39,6 @@ class SameOrder(Rule):
     the same seed with a new optimizer.
     """
 
-    id = "sampler/same-order"
     probes = ("loaders", "indices", "backward", "optimizers")
     reads_gradients = False
     needs_whole_run = True

@@ -40,11 +40,10 @@ class SamplesSkipped(Rule):
     An epoch that the job cuts short after several batches is taken to be meant.
     """
 
-    id = "sampler/samples-skipped"
     probes = ("loaders", "indices", "backward", "samples")
     reads_gradients = False
     needs_whole_run = True
-    causes = ("sampler/same-order",)
+    explains = ("sampler/same-order",)
 
     def why_not_applicable(self) -> str | None:
         return None if self.state.data.training else "no loader fed a backward"

@@ -41,7 +41,6 @@ class WorkersDuplicate(RunRule):
     dataset.
     """
 
-    id = "sampler/workers-duplicate"
     probes = ("loaders", "workers", "samples")
 
     def why_not_applicable(self) -> str | None:

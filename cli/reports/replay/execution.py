@@ -10,7 +10,7 @@ from ....replayer.locations import Locator
 from ....replayer.reexecute.outcome import Outcome, Result
 from ....replayer.reexecute.select_window import Action, SelectedWindow, location_of
 from ....replayer.state.calls import Location
-from ....replayer.state.op_window import Op
+from ....replayer.state.ops import Op
 from ...terminal import printable
 
 SCHEMA_VERSION = 1
