@@ -34,8 +34,20 @@ def program(source, name, seed):
     return f"{header}\n{source}\n{footer}"
 
 
+def all_by_name():
+    """Return every loop's mutants, under names that say what was changed."""
+    named = {}
+    for loop in loops.LOOPS:
+        for mutant in mutants_of(loop):
+            name = f"{mutant.loop}: {mutant.change}"
+            while name in named:  # a loop may make the same call in two places
+                name += " again"
+            named[name] = mutant
+    return named
+
+
 def mutants_of(loop):
-    """Left out: those that remove the clipping or the schedule, or clip twice."""
+    """Yield a loop's mutants, but none that drops the clipping or the schedule, or clips twice."""
     source = inspect.getsource(loop)
     lines, seen = source.splitlines(), {source}
     slots = _slots(ast.parse(source).body[0])

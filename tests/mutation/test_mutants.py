@@ -1,14 +1,37 @@
-"""Run with `-s` to see the figures and the misses that docs/accuracy.md gives."""
+"""A mutant gets a finding if, and only if, it changes the final weights."""
 
-from mutation.trial import try_all
+from pathlib import Path
+
+import pytest
+
+from mutation import mutants
+from mutation.trial import Outcome, Trial
+
+MUTANTS = mutants.all_by_name()
+
+# Pinned by name, so that a new miss cannot take an old one's place. docs/accuracy.md explains them.
+KNOWN_MISSES = set(Path(__file__).with_name("known_misses.txt").read_text().splitlines())
+
+# `make test` tries one mutant in so many, which is some forty.
+QUICK_SPACING = 11
 
 
-def test_findings_follow_the_final_weights(recorder, tmp_path):
-    outcomes = list(try_all(recorder, tmp_path))
-    changed = [outcome for outcome in outcomes if outcome.changed]
-    false_alarms = [str(outcome) for outcome in outcomes if outcome.is_false_alarm]
-    misses = [str(outcome) for outcome in outcomes if outcome.is_miss]
-    print(f"\nunchanged: {len(outcomes) - len(changed)}, false alarms: {len(false_alarms)}")
-    print(f"changed: {len(changed)}, missed: {len(misses)}", *misses, sep="\n")
-    assert false_alarms == []
-    assert len(misses) <= 0.05 * len(changed)
+@pytest.fixture(scope="module")
+def trial(recorder, tmp_path_factory):
+    return Trial(recorder, tmp_path_factory.mktemp("mutants"))
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=pytest.mark.slow if number % QUICK_SPACING else ())
+        for number, name in enumerate(MUTANTS)
+    ],
+)
+def test_mutant(trial, name):
+    expected = [Outcome.MISSED] if name in KNOWN_MISSES else [Outcome.QUIET, Outcome.CAUGHT]
+    assert trial.outcome(MUTANTS[name]) in expected
+
+
+def test_every_known_miss_is_a_mutant():
+    assert KNOWN_MISSES - MUTANTS.keys() == set()
