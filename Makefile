@@ -1,9 +1,16 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
-INSTALLED := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint docs install benchmark proof compatibility
+# Many tests wait on a child process, so one more worker than cores keeps two cores busy.
+PYTEST := $(BIN)/pytest -n 3
+
+# Each stamp file records that a set of requirements is installed.
+INSTALLED := .venv/.installed
+TESTABLE := .venv/.installed-test
+LINTABLE := .venv/.installed-lint
+
+.PHONY: demo install test test-slow snapshots lint docs proof compatibility benchmark
 
 demo: $(INSTALLED)
 	@mkdir -p build && rm -f build/demo.zst
@@ -12,13 +19,22 @@ demo: $(INSTALLED)
 		--nproc-per-node 2 examples/two_losses.py > build/demo.log 2>&1
 	@echo; $(BIN)/tracerec analyze build/demo.zst; test $$? -eq 1
 
-test: $(INSTALLED)
-	$(BIN)/pip install -q -r requirements/test.txt
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal
+install: $(TESTABLE) $(LINTABLE)
+
+test: $(TESTABLE)
+	$(PYTEST) -m "not slow"
+
+# Installs, the browser, Dask, launchers and most mutants.
+test-slow: $(TESTABLE)
+	$(PYTEST) -m slow
+
+# Rewrites the expected reports. Narrow it with ONLY=tests/analyzers/rules/memory, and read the diff.
+ONLY ?= tests/analyzers/rules tests/recorder/probes tests/recorder/tracking
+snapshots: $(TESTABLE)
+	$(BIN)/pytest --snapshot-update $(ONLY)
 
 # mypy needs the folders under their import name, which a link gives them.
-lint: $(INSTALLED)
-	$(BIN)/pip install -q -r requirements/test.txt -r requirements/lint.txt
+lint: $(LINTABLE)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && cd "$$folder" && \
@@ -27,10 +43,12 @@ lint: $(INSTALLED)
 		$(addprefix tracerec/,traces recorder replayer analyzers cli)
 	$(BIN)/lint-imports
 
-# The tests of the guarantees, with those that take too long for `make test`.
-proof: $(INSTALLED)
-	$(BIN)/pip install -q -r requirements/test.txt
-	THOROUGH=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal tests/recorder tests/cli/test_fuzz.py
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
+
+# The tests behind docs/guarantees.md, with many more trials than CI has time for.
+proof: $(TESTABLE)
+	THOROUGH=1 $(PYTEST) tests/recorder tests/cli/test_fuzz.py
 
 # The tests that depend on torch or Python, under other versions. uv finds or fetches that Python.
 TORCH ?= 2.13.0
@@ -42,19 +60,23 @@ compatibility: $(INSTALLED)
 	$(BIN)/uv venv -q --allow-existing --seed --no-project --python $(ON_PYTHON) $(OTHER)
 	$(BIN)/uv pip install -q --compile-bytecode --python $(OTHER) torch==$(TORCH) -e . \
 		$$(sed -n '/^torch==/d; s/==.*//p' requirements/base.txt requirements/test.txt)
-	$(OTHER)/bin/pytest $(TESTS)
+	$(OTHER)/bin/pytest --snapshot-warn-unused $(TESTS)
 
 benchmark: $(INSTALLED)
 	$(BIN)/pip install -q -r requirements/benchmarks.txt
 	$(BIN)/python benchmarks/everything.py
 
-docs: $(INSTALLED)
-	$(BIN)/python docs/generate.py
-
-install: $(INSTALLED)
-
 $(INSTALLED): pyproject.toml requirements/base.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements/base.txt
 	$(BIN)/pip install -q --no-deps --no-build-isolation -e .
+	touch $@
+
+$(TESTABLE): $(INSTALLED) requirements/test.txt
+	$(BIN)/pip install -q -r requirements/test.txt
+	touch $@
+
+# mypy reads the types of the libraries that the tests install, such as Dask's.
+$(LINTABLE): $(TESTABLE) requirements/lint.txt
+	$(BIN)/pip install -q -r requirements/lint.txt
 	touch $@

@@ -7,6 +7,9 @@ import pytest
 import yaml
 from compatibility.surface import TRACES, run, surface
 from harness.commands import ROOT
+from tracerec.analyzers import analyze
+from tracerec.replayer import iter_events
+from tracerec.traces import open_trace
 from tracerec.traces.format import codec, frames
 from tracerec.traces.records.kinds import NUMBERS
 
@@ -42,6 +45,25 @@ def test_the_stored_traces_hold_every_record_kind_of_format_1_0():
         for _, record in codec.decode(frame.unpack())
     }
     assert stored == released
+
+
+def test_a_released_trace_keeps_its_source_and_evidence():
+    (finding,) = analyze(open_trace(CRASH)).findings
+    assert finding.location.source.strip() == "optimizer.step()"
+    assert "encoder.2.weight [4, 32]" in finding.evidence[0].note
+
+
+def test_the_plain_names_stand_beside_the_released_ones():
+    report = analyze(open_trace(TRACES / "0.1.0-synthetic.zst"))
+    assert report.missing_data == report.losses != []
+    assert report.caveats is report.doubts
+    assert (report.has_errors_or_warnings, report.has_alarms) == (True, True)
+    names = {event.kind: event.name for event in iter_events(open_trace(CRASH))}
+    assert (names["Census"], names["Holds"], names["Step"]) == (
+        "ModelLayouts",
+        "ParamGroups",
+        "Step",
+    )
 
 
 def test_a_released_baseline_covers_the_findings_that_it_accepted():

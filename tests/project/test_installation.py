@@ -1,6 +1,7 @@
 """The package as a user gets it: from a wheel or from git, in an environment of their own."""
 
 import json
+import re
 import shutil
 import sys
 import sysconfig
@@ -8,6 +9,8 @@ from pathlib import Path
 
 import pytest
 from harness.commands import ROOT, call, places, tracerec, write
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("installation")]
 
 DEVELOPMENT = Path(sysconfig.get_path("purelib"))
 PIP = (sys.executable, "-m", "pip", "--disable-pip-version-check")
@@ -60,6 +63,16 @@ def environment(folder, source, libraries):
     return folder / "bin"
 
 
+@pytest.fixture(scope="module")
+def installations(repository, wheel, tmp_path_factory):
+    """The `bin` folder of an environment for each way to install."""
+    sources = {"wheel": wheel, "git": f"git+{repository.as_uri()}"}
+    return {
+        kind: environment(tmp_path_factory.mktemp(kind) / "venv", source, DEVELOPMENT.iterdir())
+        for kind, source in sources.items()
+    }
+
+
 def project(folder):
     write(folder, "OWNER = 'mine'", "recorder.py")
     write(folder, "OWNER = 'also mine'", "traces/__init__.py")
@@ -67,14 +80,26 @@ def project(folder):
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git"])
-def test_both_commands_work_beside_the_users_own_modules(tmp_path, repository, wheel, kind):
-    source = wheel if kind == "wheel" else f"git+{repository.as_uri()}"
-    installed = environment(tmp_path / "venv", source, DEVELOPMENT.iterdir())
+def test_both_commands_work_beside_the_users_own_modules(tmp_path, installations, kind):
+    installed = installations[kind]
     line, command = project(tmp_path), installed / "tracerec"
     job = f"PYTHONPATH={tmp_path} {installed / 'python'} train.py"
     assert call(tmp_path, command, "run", "--", "sh", "-c", job).stdout == "mine also mine\n"
     report = json.loads(call(tmp_path, command, "analyze", "trace.zst", "--format=json").stdout)
     assert places(report) == [("optimizer/stale-gradient", "train.py", line)]
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_the_readmes_example(tmp_path, installations, kind):
+    """Each command of its first console block prints what the README shows."""
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    blocks = re.findall(r"```console\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    example = next(block for block in blocks if "$ tracerec run" in block)
+    steps = re.findall(r"^\$ (tracerec .*)\n((?:(?!\$ ).*\n)*)", example, re.MULTILINE)
+    path = {"PATH": f"{installations[kind]}:/usr/bin:/bin"}
+    results = [call(tmp_path, "sh", "-c", command, env=path) for command, _ in steps]
+    assert [result.returncode for result in results] == [0, 1]
+    assert results[-1].stdout == steps[-1][1]
 
 
 def test_the_same_findings_elsewhere_with_no_sources_and_no_torch(tmp_path, wheel):

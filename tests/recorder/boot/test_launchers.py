@@ -43,13 +43,11 @@ def assert_diagnosed(folder, line, ranks):
     ("command", "ranks"),
     [
         (("python", "train.py"), 1),
-        (("python", "-m", "train"), 1),
-        (("python", "-I", "train.py"), 1),
-        (("python", "train.py", "spawn"), 2),
-        ((*TORCHRUN, "train.py"), 2),
-        (("sh", "-c", "export PYTHONPATH=/nowhere; python train.py; echo done"), 1),
+        pytest.param(("python", "-m", "train"), 1, marks=pytest.mark.slow),
+        pytest.param(("python", "train.py", "spawn"), 2, marks=pytest.mark.slow),
+        pytest.param((*TORCHRUN, "train.py"), 2, marks=pytest.mark.slow),
     ],
-    ids=["python", "module", "isolated", "spawn", "torchrun", "shell"],
+    ids=["python", "module", "spawn", "torchrun"],
 )
 def test_launcher(tmp_path, command, ranks):
     line = write(tmp_path, FAULTY)
@@ -57,6 +55,7 @@ def test_launcher(tmp_path, command, ranks):
     assert_diagnosed(tmp_path, line, ranks)
 
 
+@pytest.mark.slow
 def test_accelerate_launch(tmp_path):
     line = write(tmp_path, FAULTY)
     options = ["--multi_gpu", "--num_processes=2", "--main_process_ip=127.0.0.1"]
@@ -65,6 +64,7 @@ def test_accelerate_launch(tmp_path):
     assert_diagnosed(tmp_path, line, 2)
 
 
+@pytest.mark.slow
 def test_lightnings_own_subprocesses(tmp_path):
     line = write(
         tmp_path,

@@ -2,8 +2,8 @@
 
 import pytest
 from harness.commands import as_json, places, tracerec, write
-from harness.effort import thorough
 
+# It builds no optimizer, which would import torch's compiler and triple the test's time.
 TRAIN = """
     import os
     import sys
@@ -11,16 +11,20 @@ TRAIN = """
     import torch
 
     def train():
-        model = torch.nn.Linear(2, 1)
-        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-        for _ in range(4):
-            model(torch.randn(3, 2)).square().sum().backward()
-            optimizer.step()  # here
+        loss = torch.nn.Linear(2, 1)(torch.randn(3, 2)).square().sum()
+        loss.backward()
+        try:
+            loss.backward()  # here
+        except RuntimeError:
+            pass
 
 """
 
 WAYS = {
-    "overwritten PYTHONPATH": (("sh", "-c", "PYTHONPATH=/nowhere python train.py"), "train()"),
+    "overwritten PYTHONPATH": (
+        ("sh", "-c", "PYTHONPATH=/nowhere python train.py; true"),
+        "train()",
+    ),
     "isolated": (("python", "-I", "train.py"), "train()"),
     "chdir and _exit": (("python", "train.py"), "os.chdir('/'); train(); os._exit(0)"),
     "exec before": (
@@ -31,11 +35,11 @@ WAYS = {
     "thread": (("python", "train.py"), "threading.Thread(target=train).start()"),
     "nested": (("tracerec", "run", "-o", "inner.zst", "--", "python", "train.py"), "train()"),
 }
-QUICK = ("isolated", "chdir and _exit", "nested")
+QUICK = ("isolated", "chdir and _exit")
 
 
 @pytest.mark.parametrize(
-    "way", [pytest.param(way, marks=() if way in QUICK else thorough) for way in WAYS]
+    "way", [pytest.param(way, marks=() if way in QUICK else pytest.mark.slow) for way in WAYS]
 )
 def test_the_fault_is_found(tmp_path, way):
     command, last_line = WAYS[way]
@@ -45,5 +49,5 @@ def test_the_fault_is_found(tmp_path, way):
     assert "trace written to trace.zst" in result.stderr
     for trace in tmp_path.glob("*.zst"):
         report = as_json(tmp_path, "analyze", trace)
-        assert places(report) == [("optimizer/stale-gradient", "train.py", line)]
+        assert places(report) == [("autograd/freed-graph-reused", "train.py", line)]
         assert report["complete"]

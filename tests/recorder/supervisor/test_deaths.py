@@ -52,6 +52,8 @@ def killed(tmp_path_factory):
     return folder, line
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("killed")
 def test_a_killed_ranks_last_call_is_on_record(killed):
     folder, line = killed
     report = as_json(folder, "analyze")
@@ -62,6 +64,8 @@ def test_a_killed_ranks_last_call_is_on_record(killed):
     assert report["complete"]
 
 
+@pytest.mark.slow
+@pytest.mark.xdist_group("killed")
 def test_a_cut_trace_joined_to_a_whole_one_reads_as_both(killed, tmp_path):
     line = write(tmp_path, "import torch\ntorch.nn.Linear(2, 1)(torch.ones(3))  # here", "other.py")
     tracerec(tmp_path, "run", "--", "python", "other.py")

@@ -1,5 +1,6 @@
 import subprocess
 
+import pytest
 from harness.commands import (
     TIMEOUT_SECONDS,
     TORCHRUN,
@@ -14,6 +15,7 @@ from harness.commands import (
 )
 
 
+@pytest.mark.slow
 def test_a_hung_rank_among_four_on_two_nodes(tmp_path):
     line = write(
         tmp_path,
@@ -66,6 +68,7 @@ def test_a_hung_rank_among_four_on_two_nodes(tmp_path):
     assert "2 of 4 ranks" in alone["warnings"][0]
 
 
+@pytest.mark.slow
 def test_a_timeout_ends_a_job_whose_worker_is_stuck(tmp_path):
     line = write(
         tmp_path,
@@ -105,7 +108,7 @@ def test_a_stall_that_passes_is_no_finding(tmp_path):
 
         model = torch.nn.Linear(2, 1)
         model(torch.ones(2))
-        time.sleep(3)
+        time.sleep(1.5)
         model(torch.ones(2))
         """,
     )
@@ -117,6 +120,7 @@ def test_a_stall_that_passes_is_no_finding(tmp_path):
     assert "run/stalled" in report["checks"]["passed"]
 
 
+@pytest.mark.slow
 def test_an_elastic_restart_is_another_attempt(tmp_path):
     line = write(
         tmp_path,

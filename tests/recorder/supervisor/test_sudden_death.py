@@ -103,6 +103,7 @@ def running(tmp_path):
         (tmp_path / "stop").touch()
 
 
+@pytest.mark.slow
 def test_the_job_outlives_its_supervisor_and_is_recovered(tmp_path, running):
     early = tracerec(tmp_path, "recover", "trace.zst", *JOURNALS)
     assert (early.returncode, "still recording" in early.stderr) == (2, True)
@@ -122,6 +123,7 @@ def test_the_job_outlives_its_supervisor_and_is_recovered(tmp_path, running):
     assert (again.returncode, "no journals of trace.zst" in again.stderr) == (2, True)
 
 
+@pytest.mark.slow
 def test_the_whole_tree_is_killed(tmp_path, running):
     killed_at = time.time()
     os.killpg(running.pid, signal.SIGKILL)

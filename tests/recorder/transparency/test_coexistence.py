@@ -294,7 +294,7 @@ def test_tracemalloc_is_the_jobs_when_it_asks():
 
 
 @is_unchanged
-def test_a_routine_keeps_nothing_alive():
+def test_a_steady_loop_keeps_nothing_alive():
     gc.disable()
     fit(*trainable(adam))  # the imports that a first optimizer brings hold their callers' frames
     model, data = mlp(), loader(STEPS)
@@ -306,4 +306,5 @@ def test_a_routine_keeps_nothing_alive():
         optimizer.step()
     references = list(map(weakref.ref, (model, optimizer, data, loss, x, model.head.weight)))
     del model, optimizer, data, loss, x
-    print([reference() is None for reference in references])
+    assert [reference() for reference in references] == [None] * len(references)
+    print("all freed")

@@ -221,7 +221,7 @@ def test_tensor_parallel(rank):
 @pytest.mark.parametrize(
     ("method", "persistent"),
     [
-        ("spawn", True),
+        pytest.param("spawn", True, marks=pytest.mark.slow),
         pytest.param("spawn", False, marks=thorough),
         pytest.param("forkserver", True, marks=thorough),
         pytest.param("forkserver", False, marks=thorough),
