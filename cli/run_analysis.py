@@ -11,9 +11,9 @@ from ..analyzers.engine.findings import Report
 from ..analyzers.filters import baseline
 from ..replayer.formatting import plural
 from ..traces.errors import TracerecError
-from ..traces.sources.group_runs import Group, runs_in
+from ..traces.sources.group_runs import RunFiles, runs_in
 from ..traces.sources.trace import Trace
-from . import outputs, terminal
+from . import atomic_file, outputs, terminal
 from .config import Config
 from .executors import workers_for
 from .main import COULD_NOT
@@ -70,7 +70,7 @@ class Check:
             )
         return report
 
-    def _judge_one_of_many(self, group: Group) -> Judged:
+    def _judge_one_of_many(self, group: RunFiles) -> Judged:
         try:
             trace = Trace(group.files)
             run = Judged(self._judge(trace), trace)
@@ -84,7 +84,7 @@ class Check:
         assert self.config.baseline is not None
         before, self._accepted = Counter(self._accepted), baseline.updated(self._accepted, reports)
         after = Counter(self._accepted)
-        baseline.write(self.config.baseline, self._accepted)
+        write_baseline(self.config.baseline, self._accepted)
         terminal.tell(
             f"{self.config.baseline} now accepts {plural(after.total(), 'finding')}: "
             f"{(after - before).total()} added, {(before - after).total()} removed"
@@ -104,6 +104,19 @@ class Check:
             return _FOUND
         is_whole = all(report.complete for report in reports)
         return 0 if is_whole or self.config.allow_incomplete else COULD_NOT
+
+
+def write_baseline(path: Path, entries: Sequence[baseline.Entry]) -> None:
+    """Write a baseline. The old file stays until the new one is safely on disk."""
+    try:
+        with atomic_file.replacing(path) as file:
+            file.write(baseline.serialize(entries))
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        raise TracerecError(
+            f"cannot write the baseline {path}: {error.strerror}; it is left as it was"
+        ) from None
 
 
 def _is_blank(path: Path) -> bool:

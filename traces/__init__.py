@@ -1,4 +1,7 @@
-"""The vocabulary of a trace, and its file. The format and `__all__` are public, and no more."""
+"""The trace format: its record types, and the code that reads and writes trace files.
+
+Only the file format and the names in `__all__` are public.
+"""
 
 from typing import TYPE_CHECKING
 

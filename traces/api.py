@@ -1,4 +1,4 @@
-"""Opening a trace from Python."""
+"""The public function that opens a trace."""
 
 import os
 from pathlib import Path
@@ -11,8 +11,8 @@ class IncompleteTraceWarning(UserWarning):
 
 
 def open_trace(path: str | os.PathLike[str], *others: str | os.PathLike[str]) -> Trace:
-    """Open trace files, or folders of them, as one run. Nothing is unpacked until it is needed.
+    """Open trace files, or folders of them, as one run. Frames are decompressed on demand.
 
-    Raises `TracerecError` if one is missing, is no trace, or is of a newer format.
+    Raises `TracerecError` if a file is missing, is not a trace, or has a newer format.
     """
     return Trace([Path(each) for each in (path, *others)])

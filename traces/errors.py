@@ -1,9 +1,9 @@
-"""The errors that reach a user as one line."""
+"""The exceptions that tracerec raises on purpose."""
 
 
 class TracerecError(Exception):
-    """Something the user can put right. The message names the cause and the way out."""
+    """An error that the user can fix. The message names the cause and the way out."""
 
 
 class DamagedFrame(Exception):
-    """A frame's bytes are not what was written. The reader skips the frame and reports it."""
+    """A frame's bytes differ from what was written. The reader skips the frame and reports it."""

@@ -1,4 +1,4 @@
-"""A trace numbers signals as Linux does, whichever system writes or reads it."""
+"""Signal numbers in a trace, which are Linux's on whichever system writes or reads it."""
 
 import signal
 
@@ -14,9 +14,10 @@ def signal_name(number: int) -> str:
 
 
 def signal_in_trace(local: int) -> int:
-    """The trace's number for this system's. On macOS, 10 is a bus error and not SIGUSR1."""
+    """Convert this system's signal number to the trace's. On macOS, 10 is SIGBUS, not SIGUSR1."""
     return next((n for name, n in NUMBERS.items() if getattr(signal, name, None) == local), local)
 
 
 def status_in_trace(local: int) -> int:
+    """Convert a `subprocess` return code, which is minus the signal number after a fatal signal."""
     return -signal_in_trace(-local) if local < 0 else local

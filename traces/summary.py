@@ -1,10 +1,10 @@
-"""What both `run` and `analyze` say of a recording."""
+"""Messages about a recording that `run` and the reading commands share."""
 
 from .records.events import RecordingEnd
 
 
 def why_empty(end: RecordingEnd | None) -> str:
-    """The likely reason that no process recorded any training."""
+    """Return the likely reason why no process recorded any training."""
     if end is None:
         return "the trace ends before any process wrote to it"
     if not end.started_python:

@@ -1,4 +1,15 @@
-"""Finds the first place at which two runs part ways. Each pair of ranks is read in lockstep."""
+"""Finds the first point at which two runs diverge.
+
+Each rank of the good run is replayed in lockstep with the same rank of the bad run, one call at a
+time. Two calls must be the same call, and must agree in every value that both runs measured there.
+No attempt is made to realign the sequences after a mismatch, as a text diff would: once training
+has diverged, nearly every later value differs, and only the first difference points to the cause.
+Lockstep also keeps only a few calls in memory.
+
+The earliest difference over all ranks is reported, so each later rank is replayed only up to the
+step of the earliest difference so far. A gap in either trace ends the comparison of that rank, and
+is reported as missing data and not as a difference.
+"""
 
 import math
 from collections.abc import Iterator
@@ -12,12 +23,12 @@ from ...replayer.state.calls import Location
 from ...traces.records.definitions import Site
 from ...traces.sources.trace import Trace
 from .call_sequence import CallSequence
-from .compared_call import ComparedCall, DifferenceKind, Digest, Subject
+from .compared_call import ComparedCall, DifferenceKind, Digest, MeasurementKey
 from .settings import Setting, differing_settings
 
 
 class Side(NamedTuple):
-    """What one run did or had there."""
+    """What one run did or measured at the point of divergence, and the source line."""
 
     what: str
     site: Site | None = None
@@ -25,7 +36,11 @@ class Side(NamedTuple):
 
 @dataclass(frozen=True)
 class Difference:
-    """`after` is the last thing that both did, at the bad run's line. `position` counts those."""
+    """The first point at which the runs diverge.
+
+    `position` is the number of the call within its step. `after` is the last call that both runs
+    made, at its line in the bad run.
+    """
 
     kind: DifferenceKind
     message: str
@@ -40,7 +55,11 @@ class Difference:
 
 @dataclass(frozen=True)
 class Comparison:
-    """With no `difference`, `steps` matched. `losses` say what could not be compared."""
+    """The result of comparing two runs.
+
+    If `difference` is None, the runs match for `steps` steps. `missing_data` says what could not be
+    compared.
+    """
 
     difference: Difference | None
     settings: list[Setting]
@@ -50,33 +69,37 @@ class Comparison:
 
 
 def compare(good: Trace, bad: Trace, locator: Locator, tolerance: float = 0.0) -> Comparison:
+    """Compare two runs. `tolerance` is the relative error allowed in losses and gradient norms."""
     ours, theirs = RankProcesses(good), RankProcesses(bad)
     shared = [rank for rank in ours.ranks if rank in theirs.ranks]
-    first = _in_world_size(ours, theirs)
-    losses: list[str] = []
+    first = _compare_world_sizes(ours, theirs)
+    missing_data: list[str] = []
     steps = 0
     for rank in shared if first is None else ():
-        walk = _Walk(rank, locator, tolerance, until=first.step if first else math.inf)
-        first = _earlier(first, walk.through(ours.of(rank), theirs.of(rank)))
-        losses += walk.losses
-        steps = max(steps, walk.steps)
-    for name, trainers in (("good", ours), ("bad", theirs)):
-        losses += [f"in the {name} run, {loss}" for loss in trainers.missing_data()]
+        comparison = _RankComparison(
+            rank, locator, tolerance, last_step=first.step if first else math.inf
+        )
+        first = _earlier(first, comparison.first_difference(ours.of(rank), theirs.of(rank)))
+        missing_data += comparison.missing_data
+        steps = max(steps, comparison.steps)
+    for name, processes in (("good", ours), ("bad", theirs)):
+        missing_data += [f"in the {name} run, {gap}" for gap in processes.missing_data()]
     rank_shown = first.ranks[0] if first and first.ranks else next(iter(shared), None)
     settings = differing_settings(ours.of(rank_shown)[0], theirs.of(rank_shown)[0])
-    return Comparison(first, settings, len(shared), steps, losses)
+    return Comparison(first, settings, len(shared), steps, missing_data)
 
 
-def _in_world_size(ours: RankProcesses, theirs: RankProcesses) -> Difference | None:
+def _compare_world_sizes(ours: RankProcesses, theirs: RankProcesses) -> Difference | None:
     if ours.world_size == theirs.world_size:
         return None
-    good, bad = (Side(formatting.plural(it.world_size, "rank")) for it in (ours, theirs))
+    good, bad = (Side(formatting.plural(run.world_size, "rank")) for run in (ours, theirs))
     return Difference(
         DifferenceKind.RANKS, "the runs have different numbers of ranks", 0, 0, (), good, bad
     )
 
 
 def _earlier(first: Difference | None, other: Difference | None) -> Difference | None:
+    """Return the earlier difference. The same difference on several ranks is merged into one."""
     if first is None or other is None:
         return first or other
     if (first.step, first.position, first.kind) == (other.step, other.position, other.kind):
@@ -84,30 +107,35 @@ def _earlier(first: Difference | None, other: Difference | None) -> Difference |
     return min(first, other, key=lambda difference: (difference.step, difference.position))
 
 
-class _Walk:
-    """One rank of both runs, no further than step `until`."""
+class _RankComparison:
+    """Compares one rank of the two runs, up to `last_step`."""
 
-    def __init__(self, rank: int, locator: Locator, tolerance: float, until: float) -> None:
+    def __init__(self, rank: int, locator: Locator, tolerance: float, last_step: float) -> None:
         self._rank = rank
         self._locator = locator
         self._tolerance = tolerance
-        self._until = until
+        self._last_step = last_step
         self.steps = 0
-        self.losses: list[str] = []
+        self.missing_data: list[str] = []
 
-    def through(self, ours: list[RankProcess], theirs: list[RankProcess]) -> Difference | None:
+    def first_difference(
+        self, ours: list[RankProcess], theirs: list[RankProcess]
+    ) -> Difference | None:
+        """Compare the rank's processes in order. A rank that was restarted has several."""
         for good, bad in zip(ours, theirs, strict=False):
-            if found := self._pair(
+            if found := self._compare_processes(
                 CallSequence(good, self._locator), CallSequence(bad, self._locator)
             ):
                 return found
-        if len(ours) == len(theirs) or self.losses:
+        if len(ours) == len(theirs) or self.missing_data:
             return None
-        a, b = (Side(formatting.plural(len(it), "process", "processes")) for it in (ours, theirs))
+        a, b = (
+            Side(formatting.plural(len(side), "process", "processes")) for side in (ours, theirs)
+        )
         message = "the rank was started a different number of times"
         return Difference(DifferenceKind.RANKS, message, self.steps, 0, (self._rank,), a, b)
 
-    def _pair(self, ours: CallSequence, theirs: CallSequence) -> Difference | None:
+    def _compare_processes(self, ours: CallSequence, theirs: CallSequence) -> Difference | None:
         previous: ComparedCall | None = None
         note: str | None = None
         step = position = 0
@@ -116,65 +144,77 @@ class _Walk:
             if (now := min(good.at.step, bad.at.step)) > step:
                 step, position = now, 0
             self.steps, position = step, position + 1
-            if step > self._until:
+            if step > self._last_step:
                 return None
-            note = note or _on_generators(good, bad)
-            if found := self._in_act(good, bad, ours, theirs):
+            note = note or _rng_note(good, bad)
+            if found := self._compare_calls(good, bad, ours, theirs):
                 kind, message, a, b = found
                 if note is None and good.key == bad.key:
-                    note = _on_generators_later(pairs, step)
-                is_call = good.key != bad.key and previous is not None and previous.at.stack
-                after = _side(previous.what, previous.at, theirs) if previous and is_call else None
+                    note = _rng_note_in_rest_of_step(pairs, step)
+                after = None
+                if good.key != bad.key and previous is not None and previous.at.stack:
+                    after = _side(previous.label, previous.at, theirs)
                 return Difference(kind, message, step, position, (self._rank,), a, b, after, note)
             previous = bad
-        # One of them may have read ahead into a gap that the comparison never reached.
+        # A sequence may have read ahead into a gap that the comparison never reached, so gaps count
+        # only if the comparison stopped before the processes ended.
         if previous is None or previous.kind is not DifferenceKind.ENDING:
-            self.losses += [
+            self.missing_data += [
                 f"rank {self._rank} is compared only up to step {step}: in the {name} run, {why}"
-                for name, why in (("good", ours.blind), ("bad", theirs.blind))
+                for name, why in (
+                    ("good", ours.truncation_reason),
+                    ("bad", theirs.truncation_reason),
+                )
                 if why
             ]
         return None
 
-    def _in_act(
+    def _compare_calls(
         self, good: ComparedCall, bad: ComparedCall, ours: CallSequence, theirs: CallSequence
     ) -> tuple[DifferenceKind, str, Side, Side] | None:
+        """Return the kind, message and two sides of the first difference between two calls, if any."""
         if good.key != bad.key:
             kind, message = DifferenceKind.CALLS, "the runs make different calls"
-            names = good.what, bad.what
+            names = good.label, bad.label
             if DifferenceKind.ENDING in (good.kind, bad.kind):
                 kind, message = DifferenceKind.ENDING, "the runs end differently"
-            elif good.what == bad.what:
+            elif good.label == bad.label:
                 message = "the runs make the same call on different objects"
                 if good.target:
-                    names = f"{good.what} on {good.target}", f"{bad.what} on {bad.target}"
+                    names = f"{good.label} on {good.target}", f"{bad.label} on {bad.target}"
             return kind, message, _side(names[0], good.at, ours), _side(names[1], bad.at, theirs)
         unequal = [
-            subject
-            for subject, (value, _) in good.readings.items()
-            if subject in bad.readings and not self._agree(subject, value, bad.readings[subject][0])
+            measured
+            for measured, (value, _) in good.measurements.items()
+            if measured in bad.measurements
+            and not self._agree(measured, value, bad.measurements[measured][0])
         ]
         if not unequal:
             return None
-        subject = unequal[0]
-        message = f"the runs differ in {subject.name}"
-        if subject.part is not None:
-            others = sum(other.name == subject.name for other in unequal) - 1
-            message += f": {subject.part}" + (f" and {others:,} more" if others else "")
-        (a, a_at), (b, b_at) = good.readings[subject], bad.readings[subject]
-        return subject.kind, message, _side(_shown(a), a_at, ours), _side(_shown(b), b_at, theirs)
+        measured = unequal[0]
+        message = f"the runs differ in {measured.name}"
+        if measured.part is not None:
+            others = sum(other.name == measured.name for other in unequal) - 1
+            message += f": {measured.part}" + (f" and {others:,} more" if others else "")
+        (a, a_at), (b, b_at) = good.measurements[measured], bad.measurements[measured]
+        return (
+            measured.kind,
+            message,
+            _side(_format_value(a), a_at, ours),
+            _side(_format_value(b), b_at, theirs),
+        )
 
-    def _agree(self, subject: Subject, good: object, bad: object) -> bool:
+    def _agree(self, measured: MeasurementKey, good: object, bad: object) -> bool:
         if isinstance(good, float) and isinstance(bad, float):
-            is_computed = subject.kind in (DifferenceKind.LOSS, DifferenceKind.GRADIENTS)
+            is_computed = measured.kind in (DifferenceKind.LOSS, DifferenceKind.GRADIENTS)
             is_close = math.isclose(good, bad, rel_tol=self._tolerance if is_computed else 0)
             return is_close or (math.isnan(good) and math.isnan(bad))
-        # A digest cannot say by how much weights differ.
-        return good == bad or (subject.kind is DifferenceKind.WEIGHTS and self._tolerance > 0)
+        # A digest cannot say by how much weights differ, so any tolerance accepts them.
+        return good == bad or (measured.kind is DifferenceKind.WEIGHTS and self._tolerance > 0)
 
 
-def _on_generators(good: ComparedCall, bad: ComparedCall) -> str | None:
-    if None in (good.generator, bad.generator) or good.generator == bad.generator:
+def _rng_note(good: ComparedCall, bad: ComparedCall) -> str | None:
+    if None in (good.rng_state, bad.rng_state) or good.rng_state == bad.rng_state:
         return None
     return (
         f"torch's random generator was in different states in step {good.at.step}: the seeds "
@@ -182,21 +222,21 @@ def _on_generators(good: ComparedCall, bad: ComparedCall) -> str | None:
     )
 
 
-def _on_generators_later(
+def _rng_note_in_rest_of_step(
     pairs: Iterator[tuple[ComparedCall, ComparedCall]], step: int
 ) -> str | None:
-    """A step's batch is drawn before its generator is sampled."""
+    """Look ahead for differing generator states, which are sampled after a step's batch is drawn."""
     for good, bad in pairs:
         if good.key != bad.key or good.at.step > step:
             break
-        if note := _on_generators(good, bad):
+        if note := _rng_note(good, bad):
             return note
     return None
 
 
-def _side(what: str, at: Location, acts: CallSequence) -> Side:
-    return Side(what, acts.words.site(at))
+def _side(what: str, at: Location, sequence: CallSequence) -> Side:
+    return Side(what, sequence.call_labels.site(at))
 
 
-def _shown(value: object) -> str:
+def _format_value(value: object) -> str:
     return f"digest {value.value:08x}" if isinstance(value, Digest) else str(value)

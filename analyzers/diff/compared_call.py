@@ -1,4 +1,4 @@
-"""The unit in which two runs are compared."""
+"""The data types in which two runs are compared."""
 
 import enum
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from ...replayer.state.calls import Location
 
 
 class DifferenceKind(enum.Enum):
-    """In what two runs part ways."""
+    """The respect in which two runs diverge."""
 
     RANKS = "ranks"
     CALLS = "call order"
@@ -23,8 +23,8 @@ class DifferenceKind(enum.Enum):
     ENDING = "ending"
 
 
-class Subject(NamedTuple):
-    """What was read. Where several things are read at once, each is a `part`."""
+class MeasurementKey(NamedTuple):
+    """Identifies a measured value. `part` distinguishes several of one name, such as each weight."""
 
     kind: DifferenceKind
     name: str
@@ -32,20 +32,25 @@ class Subject(NamedTuple):
 
 
 class Digest(NamedTuple):
+    """A hash of some values, which can only be compared for equality."""
+
     value: int
 
 
 @dataclass(eq=False, slots=True)
 class ComparedCall:
-    """A call, a change of mode, a new optimizer or an ending, and what was read up to the next.
+    """A call, mode change, optimizer construction or process ending, with the values measured
+    there.
 
-    Acts are the same if their `key`s are. A reading counts only if both runs took it.
+    Two calls match if their `key`s are equal. `measurements` holds the values recorded from this
+    call up to the next, each with its location. A measurement is compared only if both runs have
+    it.
     """
 
     key: tuple[object, ...]
-    what: str
+    label: str
     at: Location
     kind: DifferenceKind = DifferenceKind.CALLS
     target: str = ""  # which of several models or optimizers it acts on
-    readings: dict[Subject, tuple[object, Location]] = field(default_factory=dict)
-    generator: int | None = None  # a digest of torch's
+    measurements: dict[MeasurementKey, tuple[object, Location]] = field(default_factory=dict)
+    rng_state: int | None = None  # a hash of torch's random generator state, if it was sampled here

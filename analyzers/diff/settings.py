@@ -1,4 +1,4 @@
-"""The versions and settings of a run, by names that mean the same in another."""
+"""Collects the versions and settings of two runs, and lists those that differ."""
 
 import shlex
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from ...replayer.engine.ranks import RankProcess
 from ...replayer.state.definitions import DefinitionTable
 from ...traces.records import definitions
 
-# The rest of the recorded variables only say which job and rank this was.
-_VARIABLES = (
+# The other recorded environment variables only identify the job and the rank.
+_COMPARED_VARIABLES = (
     "CUDA_LAUNCH_BLOCKING",
     "CUBLAS_WORKSPACE_CONFIG",
     "PYTORCH_ALLOC_CONF",
@@ -17,14 +17,14 @@ _VARIABLES = (
     "OMP_NUM_THREADS",
 )
 
-# A job may build an optimizer or a loader for every epoch.
-_FIRST_OF_EACH_KIND = 4
+# A job may build an optimizer or a loader for every epoch, so only the first few are compared.
+_MAX_OBJECTS_PER_KIND = 4
 
 _Pairs = Iterator[tuple[str, object]]
 
 
 class Setting(NamedTuple):
-    """None where a run does not have it."""
+    """A setting's value in each run, or None in a run that does not have it."""
 
     name: str
     good: str | None
@@ -36,44 +36,52 @@ def differing_settings(good: RankProcess, bad: RankProcess) -> list[Setting]:
     found = []
     for owner in {**ours, **theirs}:
         a, b = ours.get(owner, {}), theirs.get(owner, {})
-        # Objects of different classes have different settings, and that says nothing more.
+        # If the classes differ, report only that: their other settings are bound to differ too.
         names = {**a, **b} if a.get("") == b.get("") else [""]
         pairs = (Setting(f"{owner} {n}".strip(), a.get(n), b.get(n)) for n in names)
         found += [setting for setting in pairs if setting.good != setting.bad]
     return found
 
 
-def _settings(trainer: RankProcess) -> dict[str, dict[str, str]]:
-    """By owner and then by name. An object's class has the empty name."""
-    catalog = DefinitionTable(trainer.stream.definitions())
-    found = {"": dict(_of_process(trainer, catalog))}
+def _settings(rank_process: RankProcess) -> dict[str, dict[str, str]]:
+    """Return `{owner: {name: value}}`, where an owner is an object such as "optimizer #2".
+
+    The process's own settings have the owner "", and an object's class has the name "".
+    """
+    table = DefinitionTable(rank_process.stream.definitions())
+    found = {"": dict(_process_settings(rank_process, table))}
     kinds = (definitions.Optimizer, definitions.Scheduler, definitions.Loader, definitions.Sampler)
     for kind in kinds:
-        met: list[Any] = catalog.all(kind)
-        for number, definition in enumerate(met[:_FIRST_OF_EACH_KIND], 1):
+        objects: list[Any] = table.all(kind)
+        for number, definition in enumerate(objects[:_MAX_OBJECTS_PER_KIND], 1):
             owner = kind.__name__.lower() + (f" #{number}" if number > 1 else "")
-            found[owner] = {"": catalog.class_name(kind, definition.id), **dict(_of(definition))}
-    return {owner: {n: str(value) for n, value in its.items()} for owner, its in found.items()}
+            found[owner] = {
+                "": table.class_name(kind, definition.id),
+                **dict(_object_settings(definition)),
+            }
+    return {
+        owner: {n: str(value) for n, value in values.items()} for owner, values in found.items()
+    }
 
 
-def _of_process(trainer: RankProcess, catalog: DefinitionTable) -> _Pairs:
-    if header := trainer.recording.header:
+def _process_settings(rank_process: RankProcess, table: DefinitionTable) -> _Pairs:
+    if header := rank_process.recording.header:
         yield "command", shlex.join(header.command)
         yield "tracerec", header.version
-    if process := catalog.process:
+    if process := table.process:
         yield "python", process.python
-        yield from (pair for pair in process.environment if pair[0] in _VARIABLES)
-    yield from catalog.libraries.items()
-    yield "probes", ", ".join(sorted(set(catalog.probes)))
-    yield "world size", trainer.world_size
-    if backends := {group.backend for group in catalog.all(definitions.ProcessGroup)}:
+        yield from (pair for pair in process.environment if pair[0] in _COMPARED_VARIABLES)
+    yield from table.libraries.items()
+    yield "probes", ", ".join(sorted(set(table.probes)))
+    yield "world size", rank_process.world_size
+    if backends := {group.backend for group in table.all(definitions.ProcessGroup)}:
         yield "backend", ", ".join(sorted(backends))
-    parameters = catalog.all(definitions.Parameter)
+    parameters = table.all(definitions.Parameter)
     formats = {f"{p.dtype} on {p.device.partition(':')[0]}" for p in parameters}
     yield "parameters", ", ".join(sorted(formats))
 
 
-def _of(definition: Any) -> _Pairs:
+def _object_settings(definition: Any) -> _Pairs:
     yield from getattr(definition, "settings", ())
     for name in ("horizon", "length", "dataset_type", "batch_size", "workers", "drop_last"):
         if hasattr(definition, name):

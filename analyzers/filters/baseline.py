@@ -1,12 +1,9 @@
-"""The findings that a project has accepted for now, so that only new ones fail its checks.
+"""The baseline: findings that a project has accepted for now, so that only new ones fail CI.
 
-The file is committed, so every later release must read version 1. Keys may be added to it.
+Projects commit this file, so every later release must read version 1. Keys may be added to it.
 """
 
 import json
-import os
-import shutil
-import uuid
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
@@ -16,7 +13,7 @@ from typing import Any
 from ...traces import ignore_comments
 from ...traces.errors import TracerecError
 from ..engine.findings import Finding, Reason, Report, Severity, Suppressed
-from .fingerprints import identity
+from .fingerprints import base_fingerprint
 
 VERSION = 1
 
@@ -26,7 +23,11 @@ _SEVERITIES = {severity.label: severity for severity in Severity}
 
 @dataclass(frozen=True, order=True)
 class Entry:
-    """With no line number, step or rank, it changes only when the fault does. Twins repeat it."""
+    """One accepted finding.
+
+    It has no line number, step or rank, so it changes only when the fault does. Findings with the
+    same fingerprint each have an entry of their own.
+    """
 
     file: str
     function: str
@@ -45,14 +46,14 @@ class Entry:
             site.function,
             finding.rule,
             ignore_comments.split(site.source)[0].strip(),
-            identity(finding),
+            base_fingerprint(finding),
             finding.severity.label,
             finding.fatal,
             tuple(sorted(finding.subjects)),
         )
 
     def covers(self, finding: Finding) -> bool:
-        """Whether the fault at this place is no worse and no wider than the one accepted."""
+        """Return whether `finding` is no more severe than this entry, and has no new subject."""
         return (
             finding.severity >= _SEVERITIES[self.severity]
             and (self.fatal or not finding.fatal)
@@ -61,41 +62,54 @@ class Entry:
 
 
 def apply(entries: Sequence[Entry], report: Report) -> Report:
+    """Return the report with the findings that the baseline accepts moved to `suppressed`.
+
+    A finding matches an entry that has its fingerprint and covers it. So an accepted warning does
+    not hide an error or a crash on the same line, and one accepted untrained layer does not hide a
+    second. Each entry matches one finding at most. Identical lines in one function share a
+    fingerprint, and if more of them have findings than there are entries, the new one cannot be
+    identified. All of them are then reported, so that a new fault is never hidden.
+    """
     accepted: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
         accepted[entry.fingerprint].append(entry)
-    twins = Counter(map(identity, report.findings))
-    new, old = [], []
+    unmatched = Counter(map(base_fingerprint, report.findings))
+    new, suppressed = [], []
     for finding in report.findings:
-        candidates = accepted[key := identity(finding)]
+        candidates = accepted[key := base_fingerprint(finding)]
         covering = next((entry for entry in candidates if entry.covers(finding)), None)
-        # With more twins than entries there is no telling which is the new one, so all are shown.
-        if covering is None or twins[key] > len(candidates):
+        if covering is None or unmatched[key] > len(candidates):
             new.append(finding)
             continue
         candidates.remove(covering)
-        twins[key] -= 1
-        old.append(Suppressed(finding, Reason.BASELINE))
-    return replace(report, findings=new, suppressed=report.suppressed + old)
+        unmatched[key] -= 1
+        suppressed.append(Suppressed(finding, Reason.BASELINE))
+    return replace(report, findings=new, suppressed=report.suppressed + suppressed)
 
 
 def updated(entries: Sequence[Entry], reports: Sequence[Report]) -> list[Entry]:
-    """Today's findings, and the entries that these reports cannot show to be fixed."""
+    """Return the new baseline: the current findings, plus old entries that may not be fixed.
+
+    An entry is removed only if the traces are complete, its rule was checked, and its finding was
+    not merely outside `--steps`.
+    """
     found: Counter[Entry] = Counter()
     for report in reports:
         found |= Counter(map(Entry.of, report.findings))
-    present = {entry.fingerprint for entry in found}
+    still_found = {entry.fingerprint for entry in found}
     checked = {rule for r in reports for rule in (*r.passed, *(f.rule for f in r.findings))}
-    unseen = {
-        identity(s.finding) for r in reports for s in r.suppressed if s.reason is Reason.STEPS
+    outside_steps = {
+        base_fingerprint(s.finding)
+        for r in reports
+        for s in r.suppressed
+        if s.reason is Reason.STEPS
     }
-    is_whole = all(report.complete for report in reports)
-    kept = [
-        entry
-        for entry in entries
-        if not is_whole or entry.rule not in checked or entry.fingerprint in unseen
-        if entry.fingerprint not in present
-    ]
+    is_complete = all(report.complete for report in reports)
+
+    def is_fixed(entry: Entry) -> bool:
+        return is_complete and entry.rule in checked and entry.fingerprint not in outside_steps
+
+    kept = [e for e in entries if e.fingerprint not in still_found and not is_fixed(e)]
     return sorted([*found.elements(), *kept])
 
 
@@ -124,27 +138,10 @@ def read(path: Path) -> list[Entry]:
     return [_entry(path, number, row) for number, row in enumerate(rows, 1)]
 
 
-def write(path: Path, entries: Sequence[Entry]) -> None:
-    """All or nothing: the old file stays until the new one is safely on disk."""
+def serialize(entries: Sequence[Entry]) -> bytes:
+    """Return the contents of a baseline file."""
     document = {_VERSION_KEY: VERSION, "findings": [asdict(entry) for entry in entries]}
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".baseline-{uuid.uuid4().hex}")
-    try:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            with draft.open("x", encoding="ascii") as file:
-                file.write(json.dumps(document, indent=2) + "\n")
-                file.flush()
-                os.fsync(file.fileno())
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise TracerecError(
-            f"cannot write the baseline {path}: {error.strerror}; it is left as it was"
-        ) from None
+    return (json.dumps(document, indent=2) + "\n").encode("ascii")
 
 
 def _entry(path: Path, number: int, row: Any) -> Entry:

@@ -1,4 +1,4 @@
-"""Finds a recorded line in today's sources, for a comment that was added since."""
+"""Finds a recorded line in the current sources, so that a new ignore comment needs no new run."""
 
 import ast
 import os
@@ -9,21 +9,25 @@ from pathlib import Path
 from ...traces import ignore_comments
 from ...traces.records.definitions import Site
 
-# A trace may name any file at all.
-_LARGEST_SOURCE = 8 << 20
+# A trace can name any file as a source, including a huge one.
+_MAX_SOURCE_SIZE = 8 << 20
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
 def folders_up(start: Path) -> list[Path]:
-    """From a folder up to the root of its repository, or of the file system."""
+    """Return `start` and its parents, up to the root of its repository or of the file system."""
     folders = [start, *start.parents]
     top = next((n for n, f in enumerate(folders) if os.path.exists(f / ".git")), len(folders))
     return folders[: top + 1]
 
 
 def comment_at(site: Site, start: Path) -> str | None:
-    """The ignore comments on that statement now. None if there is no telling which line it is."""
+    """Return the ignore comments that the statement at `site` has in the current sources.
+
+    The line is found by its code, since it may have moved. The result is None if it is not found,
+    or if several lines match and their comments differ.
+    """
     if site.installed or not (code := ignore_comments.normalized_code(site.source)):
         return None
     # The recorder's paths start at the repository's root, or at its own folder if there is none.
@@ -38,15 +42,15 @@ def comment_at(site: Site, start: Path) -> str | None:
         if site.line in numbers:
             numbers = [site.line]
         if numbers:
-            written = ignore_comments.ignore_comments(lines)
-            readings = {written.get(number, "") for number in numbers}
-            return readings.pop() if len(readings) == 1 else None
+            comments_by_line = ignore_comments.ignore_comments(lines)
+            comments = {comments_by_line.get(number, "") for number in numbers}
+            return comments.pop() if len(comments) == 1 else None
     return None
 
 
 def _lines(path: Path) -> list[str]:
     try:
-        if not path.is_file() or not 0 < path.stat().st_size <= _LARGEST_SOURCE:
+        if not path.is_file() or not 0 < path.stat().st_size <= _MAX_SOURCE_SIZE:
             return []
         with tokenize.open(path) as file:
             return file.readlines()
@@ -55,6 +59,7 @@ def _lines(path: Path) -> list[str]:
 
 
 def _in_function(numbers: list[int], lines: list[str], function: str) -> list[int]:
+    """Return the line numbers among `numbers` that are inside the named function."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about the user's own escape sequences
@@ -62,7 +67,7 @@ def _in_function(numbers: list[int], lines: list[str], function: str) -> list[in
     except (SyntaxError, ValueError, RecursionError):
         return []
     scopes = [node for node in ast.walk(tree) if isinstance(node, _SCOPES)]  # outermost first
-    # Before Python 3.11 a trace has only the last of these names.
+    # Before Python 3.11, a trace has only the last part of the qualified name.
     wanted = [name for name in function.split(".") if not name.startswith("<")]
 
     def is_inside(number: int) -> bool:

@@ -1,4 +1,4 @@
-"""Leaves out of a report what the user has chosen not to see, and keeps count of it."""
+"""Suppresses the findings that the user has excluded, and lists them in the report."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,7 +12,11 @@ from . import current_source, rule_names
 
 @dataclass(frozen=True)
 class Scope:
-    """`select` holds rule ids, or None for all. Sources are sought from the folder `checkout`."""
+    """Which findings the user wants to see.
+
+    `select` holds rule ids, or None for all rules. `checkout` is the folder from which the current
+    sources are searched for ignore comments.
+    """
 
     select: frozenset[str] | None = None
     ignore: frozenset[str] = frozenset()
@@ -20,37 +24,43 @@ class Scope:
     checkout: Path | None = None
 
     def excludes(self, rule: str) -> Reason | None:
+        """Return why the rule is excluded, or None if it is not."""
         if rule in self.ignore:
             return Reason.IGNORE
         return Reason.SELECT if self.select is not None and rule not in self.select else None
 
 
 def apply_scope(report: Report, scope: Scope) -> Report:
-    """A job's failure stays in the report unless its own `run/` rule is ignored by name."""
-    sieve = _Sieve(scope)
-    findings = [kept for finding in report.findings for kept in sieve.sift(finding)]
+    """Return the report with the findings outside `scope` moved to `suppressed`.
+
+    A failed job must not look clean. If the cause of a failure is suppressed, the plain failure is
+    reported in its place, unless its own `run/` rule is explicitly ignored too.
+    """
+    suppressor = _Suppressor(scope)
+    findings = [kept for finding in report.findings for kept in suppressor.filter(finding)]
     findings.sort(key=lambda finding: finding.order)
-    fired = {finding.rule for finding in findings if finding.fatal}
-    rules = {*report.passed, *report.not_checked, *(f.rule for f in report.findings)} - fired
+    fatal_rules = {finding.rule for finding in findings if finding.fatal}
+    rules = {*report.passed, *report.not_checked, *(f.rule for f in report.findings)} - fatal_rules
     excluded = {rule: why.value for rule in sorted(rules) if (why := scope.excludes(rule))}
     not_checked = report.not_checked | excluded
     return replace(
         report,
         findings=findings,
-        passed=[rule for rule in report.passed if rule not in excluded and rule not in fired],
-        not_checked={rule: not_checked[rule] for rule in sorted(not_checked.keys() - fired)},
-        doubts=report.doubts + list(dict.fromkeys(sieve.doubts)),
-        suppressed=report.suppressed + sieve.suppressed,
+        passed=[rule for rule in report.passed if rule not in excluded and rule not in fatal_rules],
+        not_checked={rule: not_checked[rule] for rule in sorted(not_checked.keys() - fatal_rules)},
+        doubts=report.caveats + list(dict.fromkeys(suppressor.caveats)),
+        suppressed=report.suppressed + suppressor.suppressed,
     )
 
 
-class _Sieve:
+class _Suppressor:
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
         self.suppressed: list[Suppressed] = []
-        self.doubts: list[str] = []
+        self.caveats: list[str] = []
 
-    def sift(self, finding: Finding) -> Iterator[Finding]:
+    def filter(self, finding: Finding) -> Iterator[Finding]:
+        """Yield the finding or, if it is suppressed, the job failure that it caused, if any."""
         if (reason := self._reason(finding)) is None:
             yield finding
             return
@@ -60,18 +70,25 @@ class _Sieve:
                 f"its cause, {finding.rule} at {finding.location.file}:{finding.location.line}, is "
                 f"{reason.value}; fix that, or ignore {finding.ending.rule} too"
             )
-            yield from self.sift(replace(finding.ending, fix=fix))
+            yield from self.filter(replace(finding.ending, fix=fix))
 
     def _reason(self, finding: Finding) -> Reason | None:
-        is_ending = finding.fatal and finding.ending is None
+        """Return why the finding is suppressed, or None if it is to be reported."""
+        is_job_failure = finding.fatal and finding.ending is None
         reason = self._scope.excludes(finding.rule)
-        if reason is Reason.IGNORE or (reason is not None and not is_ending):
+        if reason is Reason.IGNORE:
+            return reason
+        if reason is not None and not is_job_failure:
             return reason
         named = self._named_by_comment(finding)
-        if finding.rule in named or (ignore_comments.EVERY_RULE in named and not is_ending):
+        if finding.rule in named:
+            return Reason.COMMENT
+        if is_job_failure:
+            return None
+        if ignore_comments.EVERY_RULE in named:
             return Reason.COMMENT
         steps = self._scope.steps
-        return None if steps is None or is_ending or _may_fall_in(finding, steps) else Reason.STEPS
+        return None if steps is None or _may_overlap(finding, steps) else Reason.STEPS
 
     def _named_by_comment(self, finding: Finding) -> set[str]:
         site, folder = finding.location, self._scope.checkout
@@ -88,10 +105,11 @@ class _Sieve:
                     else rule_names.resolve([name], where)
                 )
             except TracerecError as error:
-                self.doubts.append(str(error))
+                self.caveats.append(str(error))
         return named
 
 
-def _may_fall_in(finding: Finding, steps: range) -> bool:
+def _may_overlap(finding: Finding, steps: range) -> bool:
+    """Return whether the fault may have happened during `steps`."""
     known = (finding.step, *(evidence.step for evidence in finding.evidence))
     return any(step in steps for step in known) or finding.step < steps.start <= finding.until

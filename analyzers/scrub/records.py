@@ -1,4 +1,13 @@
-"""What becomes of each piece of text in a trace that is to be made public."""
+"""Decides what `tracerec scrub` keeps of each text field in a trace.
+
+A scrubbed trace must give the same findings on the same lines, so it keeps every number, the
+strings that tracerec or torch chose, and the names in the code: files, functions, classes and
+parameters. Hosts, users, outside folders, threads and run ids become pseudonyms. Command lines and
+source text are removed, and exception messages are reduced to the phrases that the rules look for.
+
+`FIELD_POLICIES` is an allow-list. A text field that is not in it is removed, so that a field added
+to the format later cannot leak by oversight.
+"""
 
 import enum
 import functools
@@ -11,15 +20,17 @@ from ...traces.format import rewrite
 from ...traces.records import definitions, events, ops
 from ...traces.records.kinds import Plain, Record
 from ...traces.sources.trace import Trace
-from . import text as scrubbed_text
+from . import free_text
+from .free_text import REMOVED
 from .pseudonyms import Pseudonyms
-from .text import REMOVED
 
 
-class Fate(enum.Enum):
-    KEEP = enum.auto()  # tracerec or torch chose the words
+class Policy(enum.Enum):
+    """How a text field is scrubbed. `_Scrubber` maps each policy to a function."""
+
+    KEEP = enum.auto()  # the string comes from tracerec or torch
     NAME = enum.auto()  # a name in the code, which stays unless it holds a path
-    CLASS = enum.auto()  # the same, less any package named after a user or a host
+    CLASS = enum.auto()  # like NAME, but also hides a package named after a user or a host
     REMOVE = enum.auto()
     HOST = enum.auto()
     RUN = enum.auto()
@@ -35,78 +46,78 @@ class Fate(enum.Enum):
     KEYWORDS = enum.auto()
 
 
-_TYPE = {"type_name": Fate.CLASS}
-_FORMAT = {"dtype": Fate.KEEP, "device": Fate.KEEP}
-_CONFIGURED = {**_TYPE, "settings": Fate.SETTINGS}
+_TYPE_FIELD = {"type_name": Policy.CLASS}
+_TENSOR_FIELDS = {"dtype": Policy.KEEP, "device": Policy.KEEP}
+_TYPE_AND_SETTINGS = {**_TYPE_FIELD, "settings": Policy.SETTINGS}
 
-# Every field that can hold text. One that is missing here is removed, and fails a test.
-FATES: dict[type, dict[str, Fate]] = {
+# A test checks that every field that can hold text is listed here.
+FIELD_POLICIES: dict[type, dict[str, Policy]] = {
     definitions.Recording: {
-        "command": Fate.REMOVE,
-        "host": Fate.HOST,
-        "version": Fate.VERSION,
-        "run_id": Fate.RUN,
-        "options": Fate.SETTINGS,
+        "command": Policy.REMOVE,
+        "host": Policy.HOST,
+        "version": Policy.VERSION,
+        "run_id": Policy.RUN,
+        "options": Policy.SETTINGS,
     },
     definitions.Process: {
-        "host": Fate.HOST,
-        "arguments": Fate.REMOVE,
-        "python": Fate.VERSION,
-        "environment": Fate.ENVIRONMENT,
+        "host": Policy.HOST,
+        "arguments": Policy.REMOVE,
+        "python": Policy.VERSION,
+        "environment": Policy.ENVIRONMENT,
     },
-    definitions.Library: {"name": Fate.KEEP, "version": Fate.VERSION},
-    definitions.ProbeOn: {"probe": Fate.KEEP},
+    definitions.Library: {"name": Policy.KEEP, "version": Policy.VERSION},
+    definitions.ProbeOn: {"probe": Policy.KEEP},
     definitions.Site: {
-        "file": Fate.SITE,
-        "function": Fate.NAME,
-        "module": Fate.SITE,
-        "source": Fate.SITE,
+        "file": Policy.SITE,
+        "function": Policy.NAME,
+        "module": Policy.SITE,
+        "source": Policy.SITE,
     },
-    definitions.Parameter: {**_TYPE, **_FORMAT, "attributes": Fate.NAME},
-    definitions.Module: _TYPE,
-    definitions.Layout: {"paths": Fate.NAME, "containers": Fate.NAME, "classes": Fate.CLASS},
-    definitions.Optimizer: _CONFIGURED,
-    definitions.Scheduler: _CONFIGURED,
-    definitions.Sampler: _CONFIGURED,
-    definitions.Loader: {**_TYPE, "dataset_type": Fate.CLASS},
-    definitions.ProcessGroup: {"name": Fate.GROUP, "backend": Fate.KEEP},
-    definitions.Operator: {"name": Fate.NAME},
-    events.Thread: {"name": Fate.THREAD},
-    events.Gap: {"reason": Fate.KEEP},
-    events.ProbeOff: {"probe": Fate.KEEP, "reason": Fate.REMOVE},
-    events.ScalerCall: {"method": Fate.KEEP},
-    events.Collective: {"operation": Fate.KEEP, "dtype": Fate.KEEP},
-    events.Attachments: {"names": Fate.NAME},
-    events.Scalar: {"subject": Fate.KEEP},
-    events.Values: {"subject": Fate.KEEP},
-    events.SavedTensor: {"node": Fate.NAME},
-    events.CarriedNode: {"node": Fate.NAME},
-    events.Failure: {**_TYPE, "message": Fate.MESSAGE},
-    events.ThreadStack: {"name": Fate.THREAD},
-    events.GroupProgress: {"name": Fate.GROUP},
-    events.Worker: {"dataset_type": Fate.CLASS},
-    events.WorkerRandom: {"name": Fate.NAME},
-    events.MemoryUse: {"device": Fate.KEEP},
-    events.LargeTensor: _FORMAT,
-    events.LeakedAllocations: {"device": Fate.KEEP, "holder": Fate.HOLDER},
-    events.UnusedCheckpoint: {"device": Fate.KEEP},
-    events.LiveStorage: {"device": Fate.KEEP, "role": Fate.KEEP},
-    ops.WindowOpen: {"reason": Fate.KEEP},
-    ops.WindowClose: {"reason": Fate.KEEP},
-    ops.Tensor: {**_TYPE, **_FORMAT},
-    ops.Op: {"module": Fate.NAME, "arguments": Fate.ARGUMENTS, "keywords": Fate.KEYWORDS},
+    definitions.Parameter: {**_TYPE_FIELD, **_TENSOR_FIELDS, "attributes": Policy.NAME},
+    definitions.Module: _TYPE_FIELD,
+    definitions.Layout: {"paths": Policy.NAME, "containers": Policy.NAME, "classes": Policy.CLASS},
+    definitions.Optimizer: _TYPE_AND_SETTINGS,
+    definitions.Scheduler: _TYPE_AND_SETTINGS,
+    definitions.Sampler: _TYPE_AND_SETTINGS,
+    definitions.Loader: {**_TYPE_FIELD, "dataset_type": Policy.CLASS},
+    definitions.ProcessGroup: {"name": Policy.GROUP, "backend": Policy.KEEP},
+    definitions.Operator: {"name": Policy.NAME},
+    events.Thread: {"name": Policy.THREAD},
+    events.Gap: {"reason": Policy.KEEP},
+    events.ProbeOff: {"probe": Policy.KEEP, "reason": Policy.REMOVE},
+    events.ScalerCall: {"method": Policy.KEEP},
+    events.Collective: {"operation": Policy.KEEP, "dtype": Policy.KEEP},
+    events.Attachments: {"names": Policy.NAME},
+    events.Scalar: {"subject": Policy.KEEP},
+    events.Values: {"subject": Policy.KEEP},
+    events.SavedTensor: {"node": Policy.NAME},
+    events.CarriedNode: {"node": Policy.NAME},
+    events.Failure: {**_TYPE_FIELD, "message": Policy.MESSAGE},
+    events.ThreadStack: {"name": Policy.THREAD},
+    events.GroupProgress: {"name": Policy.GROUP},
+    events.Worker: {"dataset_type": Policy.CLASS},
+    events.WorkerRandom: {"name": Policy.NAME},
+    events.MemoryUse: {"device": Policy.KEEP},
+    events.LargeTensor: _TENSOR_FIELDS,
+    events.LeakedAllocations: {"device": Policy.KEEP, "holder": Policy.HOLDER},
+    events.UnusedCheckpoint: {"device": Policy.KEEP},
+    events.LiveStorage: {"device": Policy.KEEP, "role": Policy.KEEP},
+    ops.WindowOpen: {"reason": Policy.KEEP},
+    ops.WindowClose: {"reason": Policy.KEEP},
+    ops.Tensor: {**_TYPE_FIELD, **_TENSOR_FIELDS},
+    ops.Op: {"module": Policy.NAME, "arguments": Policy.ARGUMENTS, "keywords": Policy.KEYWORDS},
 }
 
-# The options that torch's ops take as text. Any other text is the user's, like a profiler's label.
-OP_WORDS = frozenset(
+# The string options of torch's ops. Any other string is the user's, such as a profiler label.
+OP_STRING_OPTIONS = frozenset(
     "none tanh trunc floor sum prod mean amax amin add multiply left right "  # noqa: SIM905
     "L U reduced complete r same valid".split()
 )
 
 # Real arguments are lists of lists at most.
-_DEEPEST_ARGUMENT = 4
+_MAX_ARGUMENT_DEPTH = 4
 
-# Variables that stay if they hold numbers and torch's options, and those that name a run.
+# These environment variables are kept if their values consist of numbers and torch's options.
 _PLAIN_VARIABLE = re.compile(
     r"(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE|(TORCHELASTIC|SLURM)_RESTART_COUNT"
     r"|SLURM_(PROCID|STEP_ID)|CUDA_(VISIBLE_DEVICES|LAUNCH_BLOCKING)|CUBLAS_WORKSPACE_CONFIG"
@@ -116,17 +127,23 @@ _PLAIN_VALUE = re.compile(
     r"([\d,:. -]|True|False|expandable_segments|max_split_size_mb|garbage_collection_threshold"
     r"|roundup_power2_divisions|backend|native|cudaMallocAsync)*"
 )
+# These identify a run, so their values become pseudonyms.
 _RUN_VARIABLES = ("TORCHELASTIC_RUN_ID", "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
-_OWN_OPTION = re.compile(r"auto|off|\d+:\d+")  # the values of `run --ops`
+_OPS_OPTION = re.compile(r"auto|off|\d+:\d+")  # the values of `run --ops`
 _NUMBERED_GROUP = re.compile(r"\d+|[0-9a-f]{40}")  # torch counts groups, or hashes their ranks
 
 # The rest of a private build's version can name whoever built it.
-_RELEASE = re.compile(r"\d+(\.\d+)*((a|b|rc|\.dev|\.post)\d+)*(\+(cpu|xpu|cu\d+|rocm[\d.]+)$)?")
+_PUBLIC_VERSION = re.compile(
+    r"\d+(\.\d+)*((a|b|rc|\.dev|\.post)\d+)*(\+(cpu|xpu|cu\d+|rocm[\d.]+)$)?"
+)
 
 
 def scrub(trace: Trace, copy: BinaryIO, users: Iterable[str] = ()) -> None:
-    """`users` are names to hide, besides those that the trace's home folders give away."""
+    """Write a scrubbed copy of `trace` to `copy`.
+
+    `users` are user names to hide, in addition to those found in the trace's home folder paths.
+    """
     records = (record for stream in trace.streams for record in stream.definitions())
     rewrite.rewrite(
         trace.streams,
@@ -138,6 +155,8 @@ def scrub(trace: Trace, copy: BinaryIO, users: Iterable[str] = ()) -> None:
 
 @functools.cache
 def text_fields(kind: type) -> list[str]:
+    """Return the names of a record type's fields that can hold text."""
+
     def holds_text(hint: Any) -> bool:
         return hint in (str, bytes, Any) or any(map(holds_text, typing.get_args(hint)))
 
@@ -145,23 +164,29 @@ def text_fields(kind: type) -> list[str]:
 
 
 class _Scrubber:
-    def __init__(self, aliases: Pseudonyms) -> None:
-        self._aliases = aliases
-        self._edits: dict[Fate, Callable[[Any], Any]] = {
-            Fate.NAME: _each(aliases.name),
-            Fate.CLASS: _each(aliases.qualified),
-            Fate.REMOVE: lambda value: REMOVED if isinstance(value, str) else (),
-            Fate.HOST: functools.partial(aliases.of, "host"),
-            Fate.RUN: functools.partial(aliases.of, "run"),
-            Fate.THREAD: lambda n: n if n == "MainThread" else aliases.of("thread", n),
-            Fate.GROUP: lambda n: n if _NUMBERED_GROUP.fullmatch(n) else aliases.of("group", n),
-            Fate.VERSION: lambda text: found[0] if (found := _RELEASE.match(text)) else REMOVED,
-            Fate.ENVIRONMENT: self._environment,
-            Fate.SETTINGS: lambda pairs: tuple((aliases.name(n), _setting(v)) for n, v in pairs),
-            Fate.MESSAGE: scrubbed_text.message,
-            Fate.HOLDER: scrubbed_text.holder,
-            Fate.ARGUMENTS: _each(self._argument),
-            Fate.KEYWORDS: lambda pairs: tuple((name, self._argument(v)) for name, v in pairs),
+    def __init__(self, pseudonyms: Pseudonyms) -> None:
+        self._pseudonyms = pseudonyms
+        self._edits: dict[Policy, Callable[[Any], Any]] = {
+            Policy.NAME: _each(pseudonyms.name),
+            Policy.CLASS: _each(pseudonyms.qualified),
+            Policy.REMOVE: lambda value: REMOVED if isinstance(value, str) else (),
+            Policy.HOST: functools.partial(pseudonyms.of, "host"),
+            Policy.RUN: functools.partial(pseudonyms.of, "run"),
+            Policy.THREAD: lambda n: n if n == "MainThread" else pseudonyms.of("thread", n),
+            Policy.GROUP: lambda n: (
+                n if _NUMBERED_GROUP.fullmatch(n) else pseudonyms.of("group", n)
+            ),
+            Policy.VERSION: lambda text: (
+                found[0] if (found := _PUBLIC_VERSION.match(text)) else REMOVED
+            ),
+            Policy.ENVIRONMENT: self._environment,
+            Policy.SETTINGS: lambda pairs: tuple(
+                (pseudonyms.name(n), _setting(v)) for n, v in pairs
+            ),
+            Policy.MESSAGE: free_text.message,
+            Policy.HOLDER: free_text.holder,
+            Policy.ARGUMENTS: _each(self._argument),
+            Policy.KEYWORDS: lambda pairs: tuple((name, self._argument(v)) for name, v in pairs),
         }
 
     def record(self, record: Any) -> Record:
@@ -169,26 +194,27 @@ class _Scrubber:
         if kind is definitions.Site:
             record = self._site(record)
         changes = {
-            name: self._edits[fate](getattr(record, name))
+            name: self._edits[policy](getattr(record, name))
             for name in text_fields(kind)
-            if (fate := FATES.get(kind, {}).get(name, Fate.REMOVE)) not in (Fate.KEEP, Fate.SITE)
+            if (policy := FIELD_POLICIES.get(kind, {}).get(name, Policy.REMOVE))
+            not in (Policy.KEEP, Policy.SITE)
         }
         scrubbed: Record = record._replace(**changes) if changes else record
         return scrubbed
 
     def _site(self, site: definitions.Site) -> definitions.Site:
-        aliases = self._aliases
+        pseudonyms = self._pseudonyms
         return site._replace(
-            file=aliases.file(site.file, site.installed),
-            module=(aliases.name if site.installed else aliases.qualified)(site.module),
-            source=scrubbed_text.source(site.source),
+            file=pseudonyms.file(site.file, site.installed),
+            module=(pseudonyms.name if site.installed else pseudonyms.qualified)(site.module),
+            source=free_text.source(site.source),
             column=0,
             end_column=0,
         )
 
     def _environment(self, variables: Iterable[tuple[str, str]]) -> tuple[tuple[str, str], ...]:
         return tuple(
-            (name, self._aliases.of("job", value) if name in _RUN_VARIABLES else value)
+            (name, self._pseudonyms.of("job", value) if name in _RUN_VARIABLES else value)
             for name, value in variables
             if name in _RUN_VARIABLES
             or (_PLAIN_VARIABLE.fullmatch(name) and _PLAIN_VALUE.fullmatch(value))
@@ -198,21 +224,21 @@ class _Scrubber:
         match value:
             case None | bool() | int() | float():
                 return value
-            case str() if value in OP_WORDS:
+            case str() if value in OP_STRING_OPTIONS:
                 return value
             case ("tensor", int()) | ("complex", float(), float()):
                 return value
             case ("torch" | "device" | "opaque" as tag, str(name)):
-                return tag, self._aliases.name(name)
-            case ("list", *items) if depth < _DEEPEST_ARGUMENT:
+                return tag, self._pseudonyms.name(name)
+            case ("list", *items) if depth < _MAX_ARGUMENT_DEPTH:
                 return "list", *(self._argument(item, depth + 1) for item in items)
         return REMOVED
 
 
 def _each(edit: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For a field that holds one value, or several."""
+    """Extend `edit` to a field that holds either one value or a tuple of values."""
     return lambda value: tuple(map(edit, value)) if isinstance(value, tuple) else edit(value)
 
 
 def _setting(value: Plain) -> Plain:
-    return REMOVED if isinstance(value, str) and not _OWN_OPTION.fullmatch(value) else value
+    return REMOVED if isinstance(value, str) and not _OPS_OPTION.fullmatch(value) else value

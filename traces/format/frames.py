@@ -1,4 +1,7 @@
-"""The frames of a trace file: a zstd skippable frame as a header, then a zstd frame of rows."""
+"""Packs and finds the frames of a trace file.
+
+Each frame is a header, stored as a zstd skippable frame, followed by a zstd frame of rows.
+"""
 
 import enum
 import mmap
@@ -14,12 +17,12 @@ from ..errors import DamagedFrame
 MAJOR_VERSION = 1
 MINOR_VERSION = 0
 
-# A writer's frame holds a mebibyte and at most one full journal, so only a forged one reaches this.
-LARGEST_PAYLOAD = 12 << 20
+# The writer's frames hold 1 MiB plus at most one full ring buffer, so no real frame is this large.
+_MAX_PAYLOAD_SIZE = 12 << 20
 
-# At this level the supervisor still needs a thousandth of a core for a step of a millisecond.
-_LEVEL = 6
-_LONGEST_ZSTD_HEADER = 18
+# At this level, compression costs the supervisor 0.1% of a core when a step takes a millisecond.
+_COMPRESSION_LEVEL = 6
+_MAX_ZSTD_HEADER_SIZE = 18
 
 SUPERVISOR_STREAM = 0
 
@@ -41,7 +44,11 @@ class Content(enum.IntEnum):
 
 
 class Header(NamedTuple):
-    """`sequence` counts a stream's frames of one content; a repeated frame keeps its number."""
+    """A frame's header.
+
+    `sequence` numbers the frames of one stream and content, and a repeated frame keeps its number.
+    `last` marks a stream's final frame of events. `length` is the compressed size of the rows.
+    """
 
     major: int
     minor: int
@@ -54,12 +61,14 @@ class Header(NamedTuple):
 
 
 class Frame(NamedTuple):
+    """A frame whose compressed rows begin at offset `start` of `buffer`."""
+
     header: Header
     buffer: Buffer
     start: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """It takes its own bytes along, since another machine may not have the file."""
+        """Pickle only this frame's bytes, since a worker on another machine may not have the file."""
         return Frame, (self.header, self.packed, 0)
 
     @property
@@ -68,21 +77,23 @@ class Frame(NamedTuple):
 
     @property
     def claimed_size(self) -> int:
-        """Of its rows, without unpacking them."""
+        """The uncompressed size that the zstd header states. Nothing is decompressed to check it."""
         try:
-            start = self.buffer[self.start : self.start + _LONGEST_ZSTD_HEADER]
-            return min(max(zstandard.frame_content_size(start), 0), LARGEST_PAYLOAD)
+            start = self.buffer[self.start : self.start + _MAX_ZSTD_HEADER_SIZE]
+            return min(max(zstandard.frame_content_size(start), 0), _MAX_PAYLOAD_SIZE)
         except zstandard.ZstdError:
             return 0
 
     def renumbered(self, sequence: int) -> bytes:
-        return seal(self.header._replace(sequence=sequence)) + self.packed
+        """Return the frame's bytes, header included, with the given sequence number."""
+        return _encode_header(self.header._replace(sequence=sequence)) + self.packed
 
     def unpack(self) -> bytes:
+        """Decompress the rows, or raise `DamagedFrame`."""
         packed = self.packed
         try:
             parameters = zstandard.get_frame_parameters(packed)
-            if not parameters.has_checksum or parameters.content_size > LARGEST_PAYLOAD:
+            if not parameters.has_checksum or parameters.content_size > _MAX_PAYLOAD_SIZE:
                 raise DamagedFrame("it has no checksum, or an impossible size")
             return zstandard.ZstdDecompressor().decompress(packed)
         except zstandard.ZstdError as error:
@@ -90,7 +101,7 @@ class Frame(NamedTuple):
 
 
 class DamagedBytes(NamedTuple):
-    """Bytes that belong to no whole frame."""
+    """A range of bytes that belongs to no complete frame."""
 
     start: int
     end: int
@@ -99,41 +110,48 @@ class DamagedBytes(NamedTuple):
 def pack(
     payload: bytes, content: Content, recording: int, stream: int, sequence: int, last: bool = False
 ) -> bytes:
-    packed = zstandard.ZstdCompressor(_LEVEL, write_checksum=True).compress(payload)
+    """Compress encoded rows, and return them as a frame with its header."""
+    packed = zstandard.ZstdCompressor(_COMPRESSION_LEVEL, write_checksum=True).compress(payload)
     header = Header(
         MAJOR_VERSION, MINOR_VERSION, content, last, recording, stream, sequence, len(packed)
     )
-    return seal(header) + packed
+    return _encode_header(header) + packed
 
 
-def seal(header: Header) -> bytes:
+def _encode_header(header: Header) -> bytes:
     fields = _FIELDS.pack(*header)
     return SYNC + fields + _CHECKSUM.pack(zlib.crc32(fields))
 
 
 def scan(buffer: Buffer) -> Iterator[Frame | DamagedBytes]:
-    """Split a file into frames and the rubble between them, without unpacking anything.
+    """Split a file into frames and the damaged bytes between them, without decompressing anything.
 
-    A frame's length is not trusted to lead to the next header: after a cut and a `cat`, the next
-    file begins inside it.
+    Headers are found by searching for the sync marker and verifying the CRC, and never by skipping
+    `length` bytes. This is how the reader resynchronises after damage. If a truncated file is
+    concatenated with another, the second file begins inside the last frame of the first, and
+    skipping by length would lose its first frames. So a frame counts as complete only if it ends
+    before the next valid header. Damage within the compressed rows is detected later, by zstd's
+    checksum in `Frame.unpack`.
     """
-    covered = 0
-    found = _next_header(buffer, 0)
-    while found is not None:
-        position, header = found
-        found = _next_header(buffer, position + 1)
+    parsed_until = 0
+    following = _next_header(buffer, 0)
+    while following is not None:
+        position, header = following
+        following = _next_header(buffer, position + 1)
         start = position + HEADER_SIZE
-        if start + header.length > (found[0] if found else len(buffer)):
+        limit = following[0] if following else len(buffer)
+        if start + header.length > limit:
             continue
-        if position > covered:
-            yield DamagedBytes(covered, position)
+        if position > parsed_until:
+            yield DamagedBytes(parsed_until, position)
         yield Frame(header, buffer, start)
-        covered = start + header.length
-    if covered < len(buffer):
-        yield DamagedBytes(covered, len(buffer))
+        parsed_until = start + header.length
+    if parsed_until < len(buffer):
+        yield DamagedBytes(parsed_until, len(buffer))
 
 
 def _next_header(buffer: Buffer, position: int) -> tuple[int, Header] | None:
+    """Return the offset and fields of the first valid header at or after `position`."""
     while (position := buffer.find(SYNC, position)) >= 0:
         body = buffer[position + len(SYNC) : position + HEADER_SIZE]
         fields, checksum = body[: _FIELDS.size], body[_FIELDS.size :]

@@ -1,4 +1,4 @@
-"""Reads one stream of a trace, and yields whatever in it is intact."""
+"""Reads the intact records of one stream, and notes which parts are missing."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -9,24 +9,27 @@ from ..records.kinds import Record
 from . import codec
 from .frames import Content, Frame
 
-_SPECIAL = frozenset({Clock, Gap, type(None)})
+_SPECIAL_TYPES = frozenset({Clock, Gap, type(None)})
 
 _Rows = list[tuple[int, Record | None]]
-_Copies = dict[int, list[Frame]]
+_CopiesBySequence = dict[int, list[Frame]]
 
 
 class Stream:
-    """One process's records, or a supervisor's. Reading it unpacks no other stream.
+    """The records of one process or supervisor. Reading a stream decompresses no other stream.
 
-    `losses` says what is missing from it, and is final once it has been read to the end.
+    `missing_data` describes what is lost. It is complete once the stream has been read to the end.
     """
 
     def __init__(self, recording: int, number: int) -> None:
         self.recording = recording
         self.number = number
         self.missing_data: list[str] = []
-        self.on_read: Callable[[int], None] | None = None  # told the size of each frame of events
-        self._frames: dict[int, _Copies] = {content: defaultdict(list) for content in Content}
+        # A progress callback, called with the compressed size of each frame of events.
+        self.on_read: Callable[[int], None] | None = None
+        self._frames: dict[int, _CopiesBySequence] = {
+            content: defaultdict(list) for content in Content
+        }
 
     def add(self, frame: Frame) -> None:
         if frame.header.content in self._frames:
@@ -34,7 +37,7 @@ class Stream:
 
     @property
     def size(self) -> int:
-        """The compressed bytes of its events."""
+        """The compressed size of the stream's events, in bytes."""
         return sum(copies[0].header.length for copies in self._frames[Content.EVENTS].values())
 
     def definitions(self) -> Iterator[Record]:
@@ -42,7 +45,10 @@ class Stream:
             yield from (record for _, record in rows or () if record is not None)
 
     def events(self) -> Iterator[tuple[int, Record]]:
-        """Each event with its time, in microseconds since the Unix epoch."""
+        """Yield `(time, event)`, with the time in microseconds since the Unix epoch.
+
+        A `Gap` event takes the place of lost frames.
+        """
         time, tick = 0, codec.TICK_MICROSECONDS
         for rows in self._read(Content.EVENTS):
             if rows is None:
@@ -50,26 +56,27 @@ class Stream:
                 continue
             for ticks, event in rows:
                 time += ticks * tick
-                if type(event) not in _SPECIAL:
+                if type(event) not in _SPECIAL_TYPES:
                     yield time, event  # type: ignore[misc]
                 elif type(event) is Clock:
                     time = event.time
                 elif type(event) is Gap:
-                    self._lose(event.reason)
+                    self._report_missing(event.reason)
                     yield time, event
         if not self.closed:
-            self._lose("its end is missing (the file was cut, or is still being written)")
+            self._report_missing("its end is missing (the file was cut, or is still being written)")
 
     @property
     def closed(self) -> bool:
+        """Whether the stream's final frame is present."""
         return any(copies[0].header.last for copies in self._frames[Content.EVENTS].values())
 
     def _read(self, content: Content) -> Iterator[_Rows | None]:
-        """The rows of each frame in order, with None wherever frames are lost."""
+        """Yield the rows of each frame in order, and None wherever frames are lost."""
         expected = 0
         for sequence, copies in sorted(self._frames[content].items()):
             if sequence != expected:
-                self._lose(f"some of its {content.name.lower()} are missing")
+                self._report_missing(f"some of its {content.name.lower()} are missing")
                 yield None
             expected = sequence + 1
             yield self._first_intact(copies, content)
@@ -81,9 +88,9 @@ class Stream:
             try:
                 return codec.decode(frame.unpack())
             except DamagedFrame as error:
-                self._lose(f"a frame of its {content.name.lower()} is damaged: {error}")
+                self._report_missing(f"a frame of its {content.name.lower()} is damaged: {error}")
         return None
 
-    def _lose(self, what: str) -> None:
-        if what not in self.missing_data:
-            self.missing_data.append(what)
+    def _report_missing(self, description: str) -> None:
+        if description not in self.missing_data:
+            self.missing_data.append(description)

@@ -1,4 +1,4 @@
-"""Copies a trace record by record, with the same times and as incomplete as it was.
+"""Copies a trace record by record, preserving its times and any incompleteness.
 
 Only what the reader understood is copied: no unknown kind or field, and no byte of a damaged frame.
 """
@@ -12,14 +12,14 @@ from .codec import TICK_MICROSECONDS, Encoder
 from .reader import Stream
 from .writer import StreamWriter
 
-# As when recording, since times are off from a lost frame to the next clock.
+# The same interval as when recording: after a lost frame, times are wrong until the next `Clock`.
 _MICROSECONDS_BETWEEN_CLOCKS = 1_000_000
 
-# What msgpack can hold. Only forged ticks add up to more.
-_LATEST = (1 << 63) - 1
+# The largest signed integer that msgpack can hold. Only forged ticks add up to more.
+_MAX_TIME = (1 << 63) - 1
 
 # An empty skippable frame. zstd accepts it, and a reader counts it as damage.
-_DAMAGE = b"\x50\x2a\x4d\x18\x00\x00\x00\x00"
+_DAMAGE_MARKER = b"\x50\x2a\x4d\x18\x00\x00\x00\x00"
 
 
 def rewrite(
@@ -32,31 +32,33 @@ def rewrite(
 
     `is_damaged` says that the original had damage between its frames, which the copy must show too.
     """
-    is_damage_hidden = is_damaged
+    needs_damage_marker = is_damaged
     for stream in streams:
         writer = StreamWriter(copy, stream.recording, stream.number)
-        has_gaps = _copy(stream, writer, edit)
+        has_gaps = _copy_stream(stream, writer, edit)
         if stream.closed:
             writer.close()
         else:
             writer.flush()
-        is_damage_hidden |= bool(stream.missing_data) and stream.closed and not has_gaps
-    if is_damage_hidden:
-        copy.write(_DAMAGE)
+        copy_looks_complete = stream.closed and not has_gaps
+        if stream.missing_data and copy_looks_complete:
+            needs_damage_marker = True
+    if needs_damage_marker:
+        copy.write(_DAMAGE_MARKER)
 
 
-def _copy(stream: Stream, writer: StreamWriter, edit: Callable[[Record], Record]) -> bool:
-    """Returns whether its events have gaps."""
+def _copy_stream(stream: Stream, writer: StreamWriter, edit: Callable[[Record], Record]) -> bool:
+    """Copy one stream, and return whether its events contain a `Gap`."""
     encode = Encoder().encode
     for definition in stream.definitions():
         writer.append(definitions=encode(edit(definition)))
-    # A stream with nothing intact still leaves a frame, and so is still known to be cut.
+    # Always write one row, so that a stream with no intact events still appears, as truncated.
     writer.append(events=encode(Clock(0)))
     previous, clock, has_gaps = 0, 0, False
     for recorded, event in stream.events():
-        time = max(-_LATEST, min(recorded, _LATEST))
-        ticks, rest = divmod(time - previous, TICK_MICROSECONDS)
-        if rest or abs(time - clock) >= _MICROSECONDS_BETWEEN_CLOCKS:
+        time = max(-_MAX_TIME, min(recorded, _MAX_TIME))
+        ticks, remainder = divmod(time - previous, TICK_MICROSECONDS)
+        if remainder or abs(time - clock) >= _MICROSECONDS_BETWEEN_CLOCKS:
             rows, clock = encode(Clock(time)) + encode(edit(event)), time
         else:
             rows = encode(edit(event), ticks)

@@ -1,4 +1,4 @@
-"""Copies a growing trace without its middle, for a run that must stay under a size."""
+"""Drops the middle of a growing trace, to keep it under `--max-size`."""
 
 from collections import defaultdict
 from typing import BinaryIO
@@ -11,9 +11,17 @@ _Frames = dict[int, list[Frame]]  # by stream
 
 
 def trim(trace: Buffer, copy: BinaryIO, start_size: int, end_size: int) -> dict[int, int]:
-    """Keep about so many bytes at each end. Returns each stream's number of event frames.
+    """Copy about `start_size` bytes from the start of a trace and `end_size` bytes from its end.
 
-    The trace is one recording's. Its start is copied as it is, so it stays the same at every trim.
+    The start holds the model's setup and the end holds whatever went wrong, so the middle is the
+    part to lose. The start is copied unchanged, so repeated trims always keep the same start.
+    Definitions are kept wherever they occur, because later events refer to them, and so is the
+    supervisor's stream.
+
+    In each stream, one frame with a `Gap` that names the lost steps replaces the dropped frames.
+    The frames after it are renumbered, or the reader would report the jump in sequence numbers as
+    damage. The return value is each stream's new number of event frames, from which its writer must
+    continue. `trace` must hold a single recording.
     """
     start: _Frames = defaultdict(list)
     middle: _Frames = defaultdict(list)
@@ -34,14 +42,14 @@ def trim(trace: Buffer, copy: BinaryIO, start_size: int, end_size: int) -> dict[
         else:
             middle[header.stream].append(frame)
 
-    # Processes that came and went in the middle, such as loader workers, are left out whole.
+    # Processes that started and ended in the middle, such as loader workers, are omitted entirely.
     ended = {stream for stream, dropped in middle.items() if dropped[-1].header.last}
-    gone = ended - start.keys()
+    omitted = ended - start.keys()
     for (stream, _), frame in definitions.items():
-        if frame.start >= start_size and stream not in gone:
+        if frame.start >= start_size and stream not in omitted:
             copy.write(frame.renumbered(frame.header.sequence))
     counts = {}
-    for stream in sorted({*start, *middle, *end} - gone):
+    for stream in sorted({*start, *middle, *end} - omitted):
         count = len(start[stream])
         if dropped := middle[stream]:
             row = codec.Encoder().encode(_gap(start[stream], dropped, end[stream]))
@@ -59,8 +67,9 @@ def _gap(start: list[Frame], dropped: list[Frame], end: list[Frame]) -> Gap:
     return Gap(f"{what} were dropped to keep the trace under --max-size")
 
 
-def _last_step(stretch: list[Frame]) -> int:
-    for frame in reversed(stretch):
+def _last_step(event_frames: list[Frame]) -> int:
+    """Return the step number of the last `StepEnd` in the frames, or 0."""
+    for frame in reversed(event_frames):
         for _, event in reversed(codec.decode(frame.unpack())):
             if isinstance(event, StepEnd):
                 return event.step

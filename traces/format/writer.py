@@ -10,17 +10,19 @@ from .frames import Buffer, Content, Frame
 # Large enough to compress well, small enough that damage costs little.
 _FRAME_SIZE = 1 << 20
 
-# Definitions are repeated once events have added this many times their size, which bounds what
-# the repeats cost, and again when a stream ends.
+# Definitions are written several times, so that one damaged frame does not make later events
+# unreadable. They are repeated when a stream ends, and whenever events have added this multiple of
+# their size, which bounds the overhead.
 _REPEAT_RATIO = 16
 
 
 def recordings_in(content: Buffer) -> set[int]:
+    """Return the ids of the recordings in a trace file's bytes."""
     return {piece.header.recording for piece in frames.scan(content) if isinstance(piece, Frame)}
 
 
 class TraceWriter:
-    """One recording's streams."""
+    """Writes the streams of one recording. `streams` is the number opened so far."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -30,7 +32,7 @@ class TraceWriter:
 
     @classmethod
     def resume(cls, file: BinaryIO, content: Buffer, recording: int) -> "TraceWriter":
-        """To append to a recording in a file with this content."""
+        """Return a writer that appends to `recording` in a file that already holds `content`."""
         writer = cls(file)
         writer.recording = recording
         for frame in frames.scan(content):
@@ -39,28 +41,31 @@ class TraceWriter:
         return writer
 
     def open_stream(self) -> "StreamWriter":
-        """The first stream is the supervisor's."""
+        """Open the next stream. The first one is the supervisor's."""
         return self.stream(self.streams)
 
     def stream(self, number: int) -> "StreamWriter":
+        """Return the writer of the stream with this number, creating it if needed."""
         if number not in self._streams:
             self._streams[number] = StreamWriter(self._file, self.recording, number)
             self.streams = max(self.streams, number + 1)
         return self._streams[number]
 
     def release_stream(self, stream: "StreamWriter") -> None:
-        """A run of many days may have thousands of short streams."""
+        """Drop a finished stream's writer. A run of many days may have thousands of short streams."""
         del self._streams[stream.id]
 
     def move_to(self, file: BinaryIO, event_frames: dict[int, int]) -> None:
-        """Go on in a copy, in which each stream has so many frames of events."""
+        """Continue in a trimmed copy of the file. `event_frames` is each stream's frame count
+        there.
+        """
         self._file = file
         for stream in self._streams.values():
             stream.move_to(file, event_frames.get(stream.id, 0))
 
 
 class StreamWriter:
-    """Takes whole rows, and holds them back until a flush or a frame's worth."""
+    """Buffers one stream's encoded rows, and writes a frame on `flush` or when one is full."""
 
     def __init__(self, file: BinaryIO, recording: int, stream: int) -> None:
         self.id = stream
@@ -73,7 +78,7 @@ class StreamWriter:
         self._definitions_size = 0
         self._event_frames = 0
         self._written_since_repeat = 0
-        self._last_found: Frame | None = None
+        self._last_existing_frame: Frame | None = None
 
     @property
     def is_flushed(self) -> bool:
@@ -81,22 +86,23 @@ class StreamWriter:
 
     @property
     def last_events(self) -> bytes:
-        """The rows of the last frame that an earlier writer wrote."""
+        """The rows of the last frame of events that the file held when writing was resumed."""
         try:
-            return self._last_found.unpack() if self._last_found else b""
+            return self._last_existing_frame.unpack() if self._last_existing_frame else b""
         except DamagedFrame:
             return b""
 
     def resume_after(self, frame: Frame) -> None:
-        """By an earlier writer."""
+        """Account for a frame that an earlier writer wrote, so that the numbering continues."""
         header = frame.header
         if header.content == Content.EVENTS:
-            self._event_frames, self._last_found = header.sequence + 1, frame
+            self._event_frames, self._last_existing_frame = header.sequence + 1, frame
             self.is_closed = bool(header.last)
         elif header.sequence == len(self._definition_frames):
             self._definition_frames.append(frame.renumbered(header.sequence))
 
     def append(self, definitions: bytes = b"", events: bytes = b"") -> None:
+        """Buffer encoded rows. Each argument must consist of complete rows."""
         self._definitions += definitions
         self._events += events
         if len(self._definitions) + len(self._events) >= _FRAME_SIZE:
@@ -114,7 +120,7 @@ class StreamWriter:
         self._file.flush()
 
     def close(self) -> None:
-        """Mark the stream as whole. One that is never closed reads as cut short."""
+        """Mark the stream as complete. A stream that is never closed reads as truncated."""
         self.flush()
         self._repeat_definitions()
         self._write_events(last=True)

@@ -1,1 +1,1 @@
-"""What a trace can say: the types of its definitions and events, and their numbers."""
+"""The record types that a trace can hold: definitions, events and op-window events."""

@@ -1,7 +1,8 @@
-"""Definitions: lasting facts, which events refer to by id.
+"""Definitions describe lasting objects, such as a parameter, which events refer to by id.
 
-They travel in frames of their own, which are repeated. Ids belong to one stream. A `stack` field
-holds a `Stack` id. 0 stands for "unknown" or "none", except in parameter ids, which count from 0.
+They are stored in frames of their own, which are repeated in case one is damaged. Ids are local to
+one stream. A `stack` field holds a `Stack` id: for an object, the place where it was created. The
+id 0 means "unknown" or "none", except for parameter ids, which count from 0.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,11 @@ from .kinds import Settings, kind
 
 @kind(64)
 class Recording(NamedTuple):
-    """One `tracerec run`. Times are microseconds since the Unix epoch, by this host's clock."""
+    """One invocation of `tracerec run`.
+
+    `started` is in microseconds since the Unix epoch, by this host's clock. `version` is tracerec's
+    version, and `options` are the recording options.
+    """
 
     command: tuple[str, ...]
     host: str
@@ -23,7 +28,11 @@ class Recording(NamedTuple):
 
 @kind(65)
 class Process(NamedTuple):
-    """The process that wrote this stream. `environment` holds allow-listed variables only."""
+    """The process that wrote this stream.
+
+    `parent` is the parent's pid, and `python` the Python version. `environment` holds only
+    allow-listed variables.
+    """
 
     pid: int
     parent: int
@@ -51,9 +60,11 @@ class ProbeOn(NamedTuple):
 
 @kind(68)
 class Site(NamedTuple):
-    """A place in the source. Columns count characters of `source`; both are 0 if unknown.
+    """A source location, with the text of its line.
 
-    In the user's code, `loops` holds the first line of each loop that it is in.
+    `installed` is true for a file of an installed package. `column` and `end_column` count
+    characters of `source`, and both are 0 if unknown. In the user's code, `loops` holds the first
+    line of each enclosing loop.
     """
 
     id: int
@@ -70,7 +81,7 @@ class Site(NamedTuple):
 
 @kind(69)
 class Stack(NamedTuple):
-    """Site ids, innermost first, without the recorder's own frames."""
+    """A call stack, as `Site` ids from the innermost frame outwards, without the recorder's frames."""
 
     id: int
     sites: tuple[int, ...]
@@ -78,9 +89,10 @@ class Stack(NamedTuple):
 
 @kind(70)
 class Parameter(NamedTuple):
-    """A tensor that a module or an optimizer holds. If it is defined again, the last one counts.
+    """A tensor that a module or an optimizer holds. A later definition replaces an earlier one.
 
-    `stack` is where it was put on its module, and `attributes` names what libraries hung on it.
+    `stack` is where it was registered on its module. `attributes` names the extra attributes that
+    libraries have set on it.
     """
 
     id: int
@@ -94,7 +106,7 @@ class Parameter(NamedTuple):
 
 @kind(71)
 class ParameterSet(NamedTuple):
-    """Parameter ids, as half-open ranges. Set 0 is empty and has no definition."""
+    """A set of parameter ids, as half-open ranges. Set 0 is empty and has no definition."""
 
     id: int
     ranges: tuple[tuple[int, int], ...]
@@ -102,7 +114,7 @@ class ParameterSet(NamedTuple):
 
 @kind(72)
 class Module(NamedTuple):
-    """A module that was called or acted on. `copied` means deep-copied or unpickled."""
+    """An `nn.Module` that an event refers to. `copied` means that it was deep-copied or unpickled."""
 
     id: int
     stack: int
@@ -112,9 +124,11 @@ class Module(NamedTuple):
 
 @kind(73)
 class Layout(NamedTuple):
-    """The parameters of an outermost module by path, and the classes that it is made of.
+    """The structure of a top-level module.
 
-    `containers` holds the paths of its `ModuleList`s, `ModuleDict`s and their parameter twins.
+    `paths` and `parameters` give each parameter's name and id. `containers` holds the paths of its
+    `ModuleList`, `ModuleDict`, `ParameterList` and `ParameterDict` submodules, and `classes` the
+    classes that it is made of.
     """
 
     id: int
@@ -127,7 +141,7 @@ class Layout(NamedTuple):
 
 @kind(74)
 class Optimizer(NamedTuple):
-    """An optimizer, or a wrapper that is one. `settings` are its scalar defaults."""
+    """An optimizer, or a wrapper that subclasses `Optimizer`. `settings` are its scalar defaults."""
 
     id: int
     stack: int
@@ -137,7 +151,7 @@ class Optimizer(NamedTuple):
 
 @kind(75)
 class Scheduler(NamedTuple):
-    """A learning-rate scheduler. `horizon` is the number of steps it was sized for, or 0."""
+    """A learning-rate scheduler. `horizon` is the total number of steps it was built for, or 0."""
 
     id: int
     stack: int
@@ -148,7 +162,10 @@ class Scheduler(NamedTuple):
 
 @kind(76)
 class Sampler(NamedTuple):
-    """A sampler. `inner` is the one it draws from; `length` is None unless torch's code knows."""
+    """A sampler.
+
+    `inner` is the sampler that it wraps. `length` is None unless torch's own code can compute it.
+    """
 
     id: int
     stack: int

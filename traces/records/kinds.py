@@ -1,6 +1,6 @@
-"""Gives each record type the number that stands for it in a trace.
+"""The registry that maps each record type to its number in the file format.
 
-Numbers and field order are the file format. A number is never reused, and a field is only ever
+Numbers and field order are part of the format. A number is never reused, and a new field is always
 added at the end of its record, with a default.
 """
 

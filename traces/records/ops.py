@@ -1,14 +1,15 @@
-"""The events of an op window: a short stretch in which every dispatcher op is recorded.
+"""Op-window events describe an op window: a short period in which every dispatcher op is recorded.
 
-Tensor and storage ids, and op indexes, count from 0 in each window. Ledger events go on as usual
-between a window's ops.
+Tensor ids, storage ids and op indexes count from 0 in each window. The ordinary events continue
+between a window's ops. A tensor's autograd state is 0 if it does not require a gradient, 1 if it
+has a `grad_fn`, and 2 if it is a leaf that requires a gradient.
 """
 
 from typing import Any, Final, NamedTuple
 
 from .kinds import kind
 
-# How an input stood to autograd when an op read it.
+# The autograd state of a tensor at the time when an op reads it.
 NO_GRAD: Final = 0
 HAS_HISTORY: Final = 1
 LEAF: Final = 2
@@ -16,7 +17,7 @@ LEAF: Final = 2
 
 @kind(96)
 class WindowOpen(NamedTuple):
-    """A window opens. Unless it is `full`, it leaves out backward passes and data loading."""
+    """An op window opens. Unless it is `full`, it omits backward passes and data loading."""
 
     reason: str
     full: bool
@@ -24,14 +25,18 @@ class WindowOpen(NamedTuple):
 
 @kind(97)
 class WindowClose(NamedTuple):
-    """The window closes."""
+    """The op window closes."""
 
     reason: str
 
 
 @kind(98)
 class Tensor(NamedTuple):
-    """A tensor, before its first use. `storage` is None for wrappers and sparse layouts."""
+    """A tensor's metadata, written before the first op that uses it.
+
+    `storage` is None for wrapper subclasses and sparse layouts. `parameter` is its id if it is a
+    parameter.
+    """
 
     id: int
     storage: int | None
@@ -47,12 +52,12 @@ class Tensor(NamedTuple):
 
 @kind(99)
 class Op(NamedTuple):
-    """An op is about to run, in the module with this path.
+    """An op is about to run. `module` is the path of the module that calls it.
 
     An argument is a plain value or a tagged tuple: `("tensor", id)`, `("list", *arguments)`,
     `("complex", real, imaginary)`, `("torch", name)` for a dtype, layout or memory format,
-    `("device", name)`, or `("opaque", type name)`. `inputs` lists every tensor among them with how
-    it stood to autograd, and `writes` those that the op changes in place.
+    `("device", name)`, or `("opaque", type name)`. `inputs` pairs each tensor argument with its
+    autograd state, and `writes` lists the tensors that the op modifies in place.
     """
 
     stack: int
@@ -67,7 +72,10 @@ class Op(NamedTuple):
 
 @kind(100)
 class OpResult(NamedTuple):
-    """The op returned these tensors, or this number if it read out a value with a graph."""
+    """The preceding op returned the tensors in `outputs`.
+
+    `value` is set if the op read a number out of a tensor that has a graph, as `item()` does.
+    """
 
     outputs: tuple[int, ...]
     value: float | None = None
@@ -75,7 +83,7 @@ class OpResult(NamedTuple):
 
 @kind(101)
 class OpFailure(NamedTuple):
-    """The op raised the `Failure` with this id."""
+    """The preceding op raised the `Failure` with this id."""
 
     failure: int
 
@@ -89,13 +97,16 @@ class Free(NamedTuple):
 
 @kind(103)
 class Roots(NamedTuple):
-    """The tensors that the open backward starts from, with how they stand to autograd."""
+    """The tensors that the current backward pass starts from, each with its autograd state."""
 
     tensors: tuple[tuple[int, int], ...]
 
 
 @kind(104)
 class GradientTensors(NamedTuple):
-    """Parameters and their gradients' tensors, as the window opens and as a backward ends."""
+    """Pairs of a parameter id and the tensor id of its gradient.
+
+    It is written when the window opens and when a backward pass ends.
+    """
 
     gradients: tuple[tuple[int, int], ...]

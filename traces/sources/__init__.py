@@ -1,1 +1,1 @@
-"""Where traces are found: files, folders and zips, and how they add up to runs."""
+"""Finds traces in files, folders and zips, and groups them into runs."""

@@ -1,4 +1,4 @@
-"""Finds the trace files in what a user names: files, folders, and zips as CI servers make them."""
+"""Finds the trace files in the paths that a user gives: files, folders and zipped CI artifacts."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -6,12 +6,12 @@ from pathlib import Path
 
 from ..errors import TracerecError
 from ..format.frames import Buffer
-from .files import FOREIGN_MAGIC, SUFFIX, ZIP_MAGIC, TraceFile, contents_of, is_metadata
+from .files import SUFFIX, ZIP_MAGIC, TraceFile, contents_of, is_macos_metadata, is_plain_zstd
 
-_EMPTY_ZIP = b"PK\x05\x06"
+_EMPTY_ZIP_MAGIC = b"PK\x05\x06"
 
-# An environment holds the sample traces, which are no part of anyone's run.
-_PACKAGE_FOLDERS = ("site-packages", "dist-packages", "__MACOSX")
+# A virtual environment contains tracerec's sample traces, which are not part of the user's run.
+_SKIPPED_FOLDERS = ("site-packages", "dist-packages", "__MACOSX")
 
 
 def find(paths: Sequence[Path]) -> list[TraceFile]:
@@ -24,7 +24,7 @@ def find(paths: Sequence[Path]) -> list[TraceFile]:
 
 def _in_file(path: Path) -> list[TraceFile]:
     contents = _read(path)
-    if contents[: len(ZIP_MAGIC)] not in (ZIP_MAGIC, _EMPTY_ZIP) or path.suffix == SUFFIX:
+    if contents[: len(ZIP_MAGIC)] not in (ZIP_MAGIC, _EMPTY_ZIP_MAGIC) or path.suffix == SUFFIX:
         return [TraceFile(path, contents)]
     if not (files := _in_zip(path, contents)):
         raise TracerecError(
@@ -37,8 +37,8 @@ def _in_file(path: Path) -> list[TraceFile]:
 def _in_folder(folder: Path) -> list[TraceFile]:
     paths = sorted(_walk(folder))
     files = [TraceFile(path, _read(path)) for path in paths if path.suffix == SUFFIX]
-    files = [file for file in files if file.contents[: len(FOREIGN_MAGIC)] != FOREIGN_MAGIC]
-    # Beside traces, a zip is their unpacked source or something else altogether.
+    files = [file for file in files if not is_plain_zstd(file.contents)]
+    # A zip next to trace files is either the archive that they came from or unrelated.
     zips = [] if files else [path for path in paths if path.suffix == ".zip"]
     files += [file for path in zips for file in _in_zip(path, _read(path))]
     if not files:
@@ -50,14 +50,14 @@ def _in_folder(folder: Path) -> list[TraceFile]:
 
 def _walk(folder: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
-        # Going on without it could leave a run's faults out of a clean report.
+        # Skipping an unreadable folder could hide a run's faults behind a clean report.
         raise TracerecError(
             f"{error.filename} cannot be read: {error.strerror}; name the traces themselves"
         )
 
     for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = [f for f in folders if not f.startswith(".") and f not in _PACKAGE_FOLDERS]
-        wanted = (n for n in names if n.endswith((SUFFIX, ".zip")) and not is_metadata(n))
+        folders[:] = [f for f in folders if not f.startswith(".") and f not in _SKIPPED_FOLDERS]
+        wanted = (n for n in names if n.endswith((SUFFIX, ".zip")) and not is_macos_metadata(n))
         yield from filter(os.path.isfile, (Path(parent, name) for name in wanted))
 
 

@@ -1,4 +1,7 @@
-"""Sorts unrelated trace files into runs. A file is a run, unless it lacks some of its ranks."""
+"""Groups trace files into runs, for `analyze --each`.
+
+Each file is a run of its own, unless it holds only some of a job's ranks or shares a run id.
+"""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -9,74 +12,80 @@ from ..errors import TracerecError
 from ..records import definitions
 from . import discover
 from .files import TraceFile
-from .trace import Trace, refuse_bombs
+from .trace import Trace, refuse_zip_bombs
 
-# The hosts of one job agree on these.
+# These environment variables have the same value on every host of one job.
 _JOB_VARIABLES = ("WORLD_SIZE", "MASTER_PORT", "SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
 
-class Group(NamedTuple):
+class RunFiles(NamedTuple):
+    """The files of one run, and a name for the run in reports."""
+
     name: str
     files: list[TraceFile]
 
 
-class _Part(NamedTuple):
-    """`job` is None if the file stands alone."""
+class _JobFile(NamedTuple):
+    """A file, the ranks in it, and a key that its job's other files share (None if it has none)."""
 
     file: TraceFile
     job: Hashable
     ranks: frozenset[str]
 
 
-def runs_in(paths: Sequence[Path]) -> list[Group]:
+def runs_in(paths: Sequence[Path]) -> list[RunFiles]:
     files = discover.find(list(dict.fromkeys(paths)))
-    refuse_bombs(files)
-    jobs: dict[Hashable, list[_Part]] = defaultdict(list)
-    for number, part in enumerate(map(_part, files)):
-        jobs[number if part.job is None else part.job].append(part)
-    runs = [run for parts in jobs.values() for run in _apart(parts)]
-    return [Group(_name(run), [part.file for part in run]) for run in runs]
+    refuse_zip_bombs(files)
+    jobs: dict[Hashable, list[_JobFile]] = defaultdict(list)
+    for number, member in enumerate(map(_identify, files)):
+        jobs[number if member.job is None else member.job].append(member)
+    runs = [run for members in jobs.values() for run in _split_by_folder(members)]
+    return [RunFiles(_name(run), [member.file for member in run]) for run in runs]
 
 
-def _part(file: TraceFile) -> _Part:
+def _identify(file: TraceFile) -> _JobFile:
     try:
         records = [record for stream in Trace([file]).streams for record in stream.definitions()]
     except TracerecError:
-        return _Part(file, None, frozenset())  # it is refused when its turn comes
+        return _JobFile(file, None, frozenset())  # the error is reported when it is analyzed
     run_id = next((r.run_id for r in records if isinstance(r, definitions.Recording)), "")
     environments = [dict(r.environment) for r in records if isinstance(r, definitions.Process)]
     launched = [variables for variables in environments if "RANK" in variables]
     if not launched:
-        return _Part(file, run_id or None, frozenset())
+        return _JobFile(file, run_id or None, frozenset())
     ranks = frozenset(variables["RANK"] for variables in launched)
     if launched[0].get("WORLD_SIZE") == str(len(ranks)):
-        return _Part(file, None, ranks)
-    return _Part(file, (run_id, *map(launched[0].get, _JOB_VARIABLES)), ranks)
+        return _JobFile(file, None, ranks)
+    return _JobFile(file, (run_id, *map(launched[0].get, _JOB_VARIABLES)), ranks)
 
 
-def _apart(parts: list[_Part]) -> Iterator[list[_Part]]:
-    """Jobs that were launched alike repeat each other's ranks. Their folders tell them apart."""
-    ranks = [rank for part in parts for rank in part.ranks]
+def _split_by_folder(members: list[_JobFile]) -> Iterator[list[_JobFile]]:
+    """Separate jobs that have the same key, such as two launches of one command.
+
+    Such jobs show up as a rank that occurs twice. They are split at the first path component that
+    differs, until no rank repeats.
+    """
+    ranks = [rank for member in members for rank in member.ranks]
     if len(ranks) == len(set(ranks)):
-        yield parts
+        yield members
         return
-    depth = len(_shared([part.file.path for part in parts]))
-    branches: dict[tuple[str, ...], list[_Part]] = defaultdict(list)
-    for part in parts:
-        branches[part.file.path.parts[: depth + 1]].append(part)
+    depth = len(_common_prefix([member.file.path for member in members]))
+    branches: dict[tuple[str, ...], list[_JobFile]] = defaultdict(list)
+    for member in members:
+        branches[member.file.path.parts[: depth + 1]].append(member)
     if len(branches) == 1:
-        yield parts  # copies of one file
+        yield members  # copies of one file
         return
     for branch in branches.values():
-        yield from _apart(branch)
+        yield from _split_by_folder(branch)
 
 
-def _shared(paths: list[Path]) -> tuple[str, ...]:
+def _common_prefix(paths: list[Path]) -> tuple[str, ...]:
     levels = list(zip(*(path.parts for path in paths), strict=False))
     depth = next((n for n, names in enumerate(levels) if len(set(names)) > 1), len(levels))
     return paths[0].parts[:depth]
 
 
-def _name(run: list[_Part]) -> str:
+def _name(run: list[_JobFile]) -> str:
     first = str(run[0].file.path)
     return first if len(run) == 1 else f"{first} and {len(run) - 1} more"

@@ -1,4 +1,4 @@
-"""Opens trace files as one set of streams, and refuses those that are not safe to unpack."""
+"""Opens trace files as one set of streams, and refuses decompression bombs."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,19 +9,20 @@ from ..format import frames
 from ..format.frames import Buffer, Frame
 from ..format.reader import Stream
 from . import discover
-from . import files as inputs
-from .files import TraceFile
+from .files import ZIP_MAGIC, Archive, TraceFile
 
-# Real traces unpack to some 5 to 30 times their size.
+# Real traces decompress to between 5 and 30 times their size.
 _MAX_EXPANSION = 500
 
-_SMALL_UNPACKED = 32 << 20
+# The ratio is not enforced for a file that decompresses to less than this.
+_ALWAYS_SAFE_SIZE = 32 << 20
 
 
 class Trace:
-    """The streams in some files, folders or zips. `losses` is the damage between frames.
+    """The streams in a set of trace files, folders or zips.
 
-    `files` are names for people: that of a zip's member is nowhere on disk.
+    `missing_data` describes damage between frames; each stream reports its own damage. `files` is
+    only for display, because the path of a zip member does not exist on disk.
     """
 
     def __init__(self, paths: Sequence[Path | TraceFile]) -> None:
@@ -30,7 +31,7 @@ class Trace:
             for path in paths
             for file in ([path] if isinstance(path, TraceFile) else discover.find([path]))
         ]
-        refuse_bombs(found)
+        refuse_zip_bombs(found)
         self.files = [file.path for file in found]
         self.missing_data: list[str] = []
         self._streams: dict[tuple[int, int], Stream] = {}
@@ -66,14 +67,17 @@ class Trace:
 
 
 def is_trace(path: Path) -> bool:
-    """Whether writing over this file might destroy a trace. Any zip might hold one."""
+    """Return whether overwriting this file might destroy a trace. Any zip might hold one."""
     with path.open("rb") as file:
-        return file.read(len(frames.SYNC)).startswith((frames.SYNC, inputs.ZIP_MAGIC))
+        return file.read(len(frames.SYNC)).startswith((frames.SYNC, ZIP_MAGIC))
 
 
-def refuse_bombs(files: Sequence[TraceFile]) -> None:
-    """A zip is held to the limit of a single trace, or the two compressions would multiply."""
-    unpacked: Counter[inputs.Archive] = Counter()
+def refuse_zip_bombs(files: Sequence[TraceFile]) -> None:
+    """Apply the expansion limit to each zip as a whole.
+
+    Otherwise the zip's compression ratio and that of its traces would multiply.
+    """
+    unpacked: Counter[Archive] = Counter()
     for file in files:
         if file.archive is not None:
             for piece in frames.scan(file.contents):
@@ -82,7 +86,7 @@ def refuse_bombs(files: Sequence[TraceFile]) -> None:
 
 
 def _refuse_expansion(path: Path, size: int, unpacked: int) -> None:
-    if unpacked > max(_SMALL_UNPACKED, _MAX_EXPANSION * size):
+    if unpacked > max(_ALWAYS_SAFE_SIZE, _MAX_EXPANSION * size):
         raise TracerecError(
             f"{path} would unpack to over {_MAX_EXPANSION} times its size, which no recording "
             "does; it is forged or damaged, so get another copy"

@@ -12,6 +12,7 @@ from tracerec.analyzers.analysis import analyze
 from tracerec.analyzers.filters import baseline
 from tracerec.analyzers.filters.fingerprints import fingerprints
 from tracerec.analyzers.filters.suppression import Scope
+from tracerec.cli.run_analysis import write_baseline
 from tracerec.traces import ignore_comments
 from tracerec.traces.errors import TracerecError
 from tracerec.traces.sources.trace import Trace
@@ -283,7 +284,7 @@ def test_a_failed_write_leaves_the_baseline(tmp_path, monkeypatch):
     path = shutil.copy(CRASH.with_name("v1-baseline.json"), tmp_path)
     monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(TracerecError, match="No space left"):
-        baseline.write(tmp_path / path, [])
+        write_baseline(tmp_path / path, [])
     assert [len(baseline.read(file)) for file in tmp_path.iterdir()] == [1]
 
 

@@ -2,8 +2,7 @@ import pytest
 from harness.commands import ROOT, tracerec, write
 from tracerec.analyzers.analysis import analyze
 from tracerec.analyzers.rules.optimizer import scaler_order
-from tracerec.analyzers.scrub import records
-from tracerec.analyzers.scrub import text as scrubbed_text
+from tracerec.analyzers.scrub import free_text, records
 from tracerec.replayer.engine.run import Run
 from tracerec.replayer.reexecute import arguments
 from tracerec.replayer.reexecute.outcome import Result
@@ -40,7 +39,7 @@ def scrubbed(path, folder):
     return folder / "public.zst"
 
 
-def verdict(path):
+def summary(path):
     report = analyze(Trace([path]))
     return [(f.rule, f.severity, f.location.line) for f in report.findings], report.complete
 
@@ -61,12 +60,12 @@ def test_secrets_are_never_recorded_and_private_words_are_scrubbed(tmp_path):
     assert b"PRIVATE" not in public
     assert str(tmp_path).encode() not in public
     assert b"# tracerec: ignore[optimizer/stale-gradient]" in public
-    assert verdict(project / "public.zst") == verdict(project / "trace.zst")
+    assert summary(project / "public.zst") == summary(project / "trace.zst")
 
 
-def test_every_text_field_has_a_fate():
+def test_every_text_field_has_a_policy():
     fields = {kind: set(records.text_fields(kind)) for kind in codec.TYPES.values()}
-    decided = {kind: set(fates) for kind, fates in records.FATES.items()}
+    decided = {kind: set(policies) for kind, policies in records.FIELD_POLICIES.items()}
     assert {kind: names for kind, names in fields.items() if names} == decided
 
 
@@ -99,7 +98,7 @@ def test_findings_and_times_survive(sample, tmp_path):
         return [[time for time, _ in stream.events()] for stream in Trace([path]).streams]
 
     public = scrubbed(sample, tmp_path)
-    assert verdict(public) == verdict(sample)
+    assert summary(public) == summary(sample)
     assert times(public) == times(sample)
 
 
@@ -112,8 +111,8 @@ def test_damage_survives(tmp_path, where, is_cut):
     damaged.write_bytes(content[:at] + (b"" if is_cut else b"PRIVATE" + content[at + 7 :]))
     public = scrubbed(damaged, tmp_path)
     if len(Trace([damaged]).streams) > 1:
-        assert verdict(public) == verdict(damaged)
-    else:  # no process is left to judge
+        assert summary(public) == summary(damaged)
+    else:  # no process is left to analyze
         assert Run(Trace([public])).missing_data()
     assert b"PRIVATE" not in public.read_bytes()
 
@@ -122,13 +121,13 @@ def test_a_failure_still_reproduces(tmp_path):
     public = scrubbed(ROOT / "traces/samples/two_losses.zst", tmp_path)
     result = tracerec(tmp_path, "replay", public, "--execute", "--format", "json")
     assert f'"{Result.REPRODUCED.value}"' in result.stdout
-    assert arguments._WORDS <= records.OP_WORDS
+    assert arguments._WORDS <= records.OP_STRING_OPTIONS
 
 
 def test_messages_keep_what_rules_read():
-    said = "job 7 of alice: CUDA out of memory. Tried to allocate 2.00 GiB. Process 4 has 1 GiB"
+    message = "job 7 of alice: CUDA out of memory. Tried to allocate 2.00 GiB. Process 4 has 1 GiB"
     kept = "... CUDA ... out of memory ... Tried to allocate 2.00 GiB ..."
-    assert scrubbed_text.message(said) == kept
+    assert free_text.message(message) == kept
     for start, *_ in scaler_order._REFUSALS:
-        assert scrubbed_text.message(f"{start} alice").startswith(start)
-        assert not scrubbed_text.message(f"alice {start}").startswith(start)
+        assert free_text.message(f"{start} alice").startswith(start)
+        assert not free_text.message(f"alice {start}").startswith(start)

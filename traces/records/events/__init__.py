@@ -1,8 +1,8 @@
-"""Events: what happened, in order. They state facts and never judge.
+"""Events record what happened, in order. They state facts, and leave conclusions to the analysis.
 
-A call is written before it runs, and a `Return` or `Raise` on the same thread closes it. Whatever
-lies between happened inside the call. Fields named after a definition hold its id, and sets of
-parameters are `ParameterSet` ids.
+A call is written before it runs, and a `Return` or `Raise` on the same thread closes it. The events
+in between happened inside the call, which is then the "current" call. A field that is named after a
+definition holds its id, and a set of parameters is a `ParameterSet` id.
 """
 
 # ruff: noqa: F403

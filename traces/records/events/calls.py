@@ -1,4 +1,4 @@
-"""The calls that order training."""
+"""Events for the calls that make up a training loop."""
 
 from typing import NamedTuple
 
@@ -19,7 +19,7 @@ class Raise(NamedTuple):
 
 @kind(10)
 class Forward(NamedTuple):
-    """A module with parameters was called from outside any other.
+    """A top-level forward: a module with parameters was called from outside any other module.
 
     `active` counts its dropout and batch-norm layers that are in training mode.
     """
@@ -33,7 +33,10 @@ class Forward(NamedTuple):
 
 @kind(11)
 class Backward(NamedTuple):
-    """`backward`, which accumulates, or `autograd.grad`. `limited` means `inputs` was given."""
+    """A call of `backward` (`accumulates` is true) or of `autograd.grad`.
+
+    `limited` means that the `inputs` argument was given.
+    """
 
     stack: int
     accumulates: bool
@@ -45,7 +48,7 @@ class Backward(NamedTuple):
 
 @kind(12)
 class Step(NamedTuple):
-    """`optimizer.step`."""
+    """A call of `optimizer.step`. `closure` means that a closure was passed."""
 
     stack: int
     optimizer: int
@@ -54,7 +57,7 @@ class Step(NamedTuple):
 
 @kind(13)
 class ZeroGrad(NamedTuple):
-    """`zero_grad` on an optimizer or on a module; the other id is 0."""
+    """A call of `zero_grad` on an optimizer or on a module. The other id is 0."""
 
     stack: int
     optimizer: int
@@ -63,7 +66,10 @@ class ZeroGrad(NamedTuple):
 
 @kind(14)
 class Clip(NamedTuple):
-    """Gradient clipping, by norm or by value, of this many `tensors`."""
+    """A call that clips gradients to `limit`, by norm or by value.
+
+    `tensors` is the number of tensors passed, and `parameters` the set of parameters among them.
+    """
 
     stack: int
     parameters: int
@@ -74,7 +80,7 @@ class Clip(NamedTuple):
 
 @kind(15)
 class ScalerCall(NamedTuple):
-    """A method of an enabled GradScaler: scale, unscale_, step, update or get_scale."""
+    """A call on an enabled GradScaler: `scale`, `unscale_`, `step`, `update` or `get_scale`."""
 
     stack: int
     scaler: int
@@ -84,7 +90,10 @@ class ScalerCall(NamedTuple):
 
 @kind(16)
 class SchedulerStep(NamedTuple):
-    """`scheduler.step`, other than from its constructor. `explicit` if given an epoch."""
+    """A call of `scheduler.step`, except from the scheduler's constructor.
+
+    `explicit` means that an epoch was passed.
+    """
 
     stack: int
     scheduler: int
@@ -94,7 +103,7 @@ class SchedulerStep(NamedTuple):
 
 @kind(17)
 class LoadWeights(NamedTuple):
-    """`Module.load_state_dict`."""
+    """A call of `Module.load_state_dict`."""
 
     stack: int
     module: int
@@ -104,7 +113,7 @@ class LoadWeights(NamedTuple):
 
 @kind(18)
 class LoadOptimizerState(NamedTuple):
-    """`Optimizer.load_state_dict`, with state for `entries` parameters."""
+    """A call of `Optimizer.load_state_dict`, with state for `entries` parameters."""
 
     stack: int
     optimizer: int
@@ -113,7 +122,10 @@ class LoadOptimizerState(NamedTuple):
 
 @kind(19)
 class LoaderPass(NamedTuple):
-    """`iter(loader)`. `epoch` is what its sampler was last told, if it keeps one."""
+    """A call of `iter(loader)`, which starts an epoch.
+
+    `epoch` is the value last given to the sampler's `set_epoch`, or None if it keeps no epoch.
+    """
 
     stack: int
     loader: int
@@ -122,7 +134,7 @@ class LoaderPass(NamedTuple):
 
 @kind(20)
 class Batch(NamedTuple):
-    """`next` on a loader's iterator."""
+    """A call of `next` on a DataLoader's iterator."""
 
     stack: int
     loader: int
@@ -130,14 +142,14 @@ class Batch(NamedTuple):
 
 @kind(21)
 class InitProcessGroup(NamedTuple):
-    """`init_process_group`."""
+    """A call of `init_process_group`."""
 
     stack: int
 
 
 @kind(22)
 class Collective(NamedTuple):
-    """A collective or point-to-point operation was issued. Its return is not its completion.
+    """A collective or point-to-point operation was issued. It may complete after it returns.
 
     `shapes` and `dtype` describe this rank's tensors; `peer` is the root, source or destination,
     as a rank of the group. `handling` is the failure that was being handled, if any.

@@ -1,4 +1,4 @@
-"""What loaders and samplers drew."""
+"""Events about DataLoaders, their samplers and their workers."""
 
 from typing import NamedTuple
 
@@ -7,12 +7,12 @@ from ..kinds import kind
 
 @kind(36)
 class LoaderEnd(NamedTuple):
-    """The open `Batch` found its loader exhausted."""
+    """The current `Batch` call found its DataLoader exhausted."""
 
 
 @kind(37)
 class SamplerPass(NamedTuple):
-    """Something other than a loader began to iterate over a sampler. `id` names this pass."""
+    """Code other than a DataLoader began to iterate over a sampler. `id` identifies the iterator."""
 
     stack: int
     sampler: int
@@ -21,7 +21,11 @@ class SamplerPass(NamedTuple):
 
 @kind(38)
 class SamplerProgress(NamedTuple):
-    """At least `items` were drawn in a pass. With 0 and not `done`, the first is being drawn."""
+    """At least `items` items have been drawn from the `SamplerPass` with this `id`.
+
+    `resident` is the process's resident memory in bytes, and `done` means that the sampler is
+    exhausted. If `items` is 0 and `done` is false, the first item is being drawn.
+    """
 
     id: int
     items: int
@@ -31,17 +35,20 @@ class SamplerProgress(NamedTuple):
 
 @kind(39)
 class BatchShapes(NamedTuple):
-    """The shapes of the first few tensors in the open `Batch`."""
+    """The shapes of the first few tensors that the current `Batch` call returns."""
 
     shapes: tuple[tuple[int, ...], ...]
 
 
 @kind(130)
 class Indices(NamedTuple):
-    """All that a loader has drawn from its sampler in one pass, which may be ahead of its batches.
+    """A summary of the indices that a DataLoader has drawn from its sampler so far in one epoch.
 
-    `order` is a digest of the sequence. `sketch` holds the smallest hashes of the indices, and is
-    given only when the pass is `done` or left. `number` counts the loader's passes from 1.
+    With prefetching, this is ahead of the batches delivered. `number` counts the loader's epochs
+    from 1. `order` is a hash of the index sequence, `ascending` says whether the sequence is
+    sorted, and `largest` is the highest index. `sketch` is a MinHash sketch (the smallest hashes of
+    the indices), which estimates the overlap between ranks. It is present only once the epoch is
+    `done` or abandoned.
     """
 
     loader: int
@@ -57,7 +64,7 @@ class Indices(NamedTuple):
 
 @kind(131)
 class Worker(NamedTuple):
-    """This process is worker `id` of a loader's `workers`."""
+    """This process is DataLoader worker number `id`, out of `workers`."""
 
     id: int
     workers: int
@@ -67,14 +74,14 @@ class Worker(NamedTuple):
 
 @kind(132)
 class Fetched(NamedTuple):
-    """This worker has now fetched so many batches."""
+    """This DataLoader worker has fetched `batches` batches so far."""
 
     batches: int
 
 
 @kind(133)
 class WorkerRandom(NamedTuple):
-    """Digests of a generator that this worker's first fetch drew from, before and after."""
+    """Hashes of a random generator's state before and after this worker's first fetch used it."""
 
     name: str
     before: int

@@ -1,4 +1,4 @@
-"""Failures, stalls and endings."""
+"""Events about exceptions, stalls and the end of a process."""
 
 from typing import Final, NamedTuple
 
@@ -23,7 +23,11 @@ class Failure(NamedTuple):
 
 @kind(49)
 class StepFailure(NamedTuple):
-    """What the frames of the open, failing step were working on."""
+    """Context for an exception inside the current `optimizer.step`.
+
+    `in_closure` means that the closure raised it. `parameters` are the ids of the parameters that
+    the failing frames were working on.
+    """
 
     in_closure: bool
     parameters: tuple[int, ...]
@@ -31,7 +35,7 @@ class StepFailure(NamedTuple):
 
 @kind(50)
 class ThreadStack(NamedTuple):
-    """Where another thread stood when the process failed or stalled."""
+    """The stack of another thread at the time when the process failed or stalled."""
 
     name: str
     stack: int
@@ -39,7 +43,7 @@ class ThreadStack(NamedTuple):
 
 @kind(51)
 class Uncaught(NamedTuple):
-    """This failure ended the program."""
+    """The `Failure` with this id was not caught, and ended the program."""
 
     failure: int
 
@@ -55,19 +59,22 @@ class ExitCall(NamedTuple):
 
 @kind(53)
 class Exit(NamedTuple):
-    """The program is over, and the interpreter is shutting down."""
+    """The program has finished, and the interpreter is shutting down."""
 
 
 @kind(140)
 class Stall(NamedTuple):
-    """Nothing had moved for a while, and the main thread stood here. `ThreadStack`s may follow."""
+    """The main thread's stack after the job made no progress for a while.
+
+    `ThreadStack` events for the other threads may follow.
+    """
 
     stack: int
 
 
 @kind(141)
 class GroupProgress(NamedTuple):
-    """In a stall: how many collectives the backend has enqueued and completed on a group."""
+    """How many collectives the backend has enqueued and completed on a group, read during a stall."""
 
     name: str
     enqueued: int

@@ -1,4 +1,4 @@
-"""Autograd graphs."""
+"""Events about autograd graphs."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,11 @@ from ..kinds import kind
 
 @kind(45)
 class Graph(NamedTuple):
-    """The graph was walked. Of its leaves, `weights` are parameters and `others` are not."""
+    """A summary of the autograd graph of a backward pass.
+
+    `parameters` is the set of parameters that it reaches. `weights` counts its leaves that are
+    parameters, and `others` the remaining leaves.
+    """
 
     nodes: int
     parameters: int
@@ -17,11 +21,12 @@ class Graph(NamedTuple):
 
 @kind(46)
 class SavedTensor(NamedTuple):
-    """A tensor that a node saved, and that something has since happened to.
+    """A tensor that was saved for backward and has since been modified, or is not finite.
 
-    `stack` is the op that made the node if a window saw it, and otherwise the nearest forward.
-    `stepped` lists the optimizers that hold `parameter` and stepped after the node was made.
-    `op` and `tensor` place it in the open window. `outdated` is torch's own version check.
+    `node` names the autograd node that saved it. `stack` is the op that created the node if an op
+    window recorded it, and otherwise the nearest forward. `stepped` lists the optimizers that hold
+    `parameter` and stepped after the node was created. `op` and `tensor` identify it in the current
+    op window. `outdated` means that it fails torch's version check.
     """
 
     node: str
@@ -37,9 +42,10 @@ class SavedTensor(NamedTuple):
 
 @kind(47)
 class CarriedNode(NamedTuple):
-    """The graph of a failed backward enters that of an earlier one at this node.
+    """The node at which the graph of a failed backward pass joins the graph of an earlier pass.
 
-    `forwards` counts the forwards that began between that earlier backward and this one.
+    `stack` and `step` say where the node came from. `forwards` counts the forwards that began
+    between the two backward passes.
     """
 
     node: str
@@ -50,9 +56,10 @@ class CarriedNode(NamedTuple):
 
 @kind(134)
 class GraphsAlive(NamedTuple):
-    """Of the graphs that `marked` earlier calls from this line built, so many still exist.
+    """Of `marked` autograd graphs that earlier calls at `stack` built, `alive` still exist.
 
-    With `across_steps` each was built in another step, and otherwise no backward came between.
+    With `across_steps`, each was built in a different step. Otherwise no backward pass ran between
+    them.
     """
 
     stack: int

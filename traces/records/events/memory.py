@@ -1,17 +1,17 @@
-"""Memory: how much is used, by what, and what keeps it."""
+"""Events about memory use and leaks."""
 
 from typing import Final, NamedTuple
 
 from ..kinds import kind
 
-# What a `Held` storage is for, if that is known.
+# The values of `LiveStorage.role`.
 WEIGHT: Final = "weight"  # a parameter or a buffer
-STATE: Final = "state"  # an optimizer's
+STATE: Final = "state"  # optimizer state
 
 
 @kind(43)
 class HostMemory(NamedTuple):
-    """The process's resident bytes, now and at most."""
+    """The process's current and peak resident memory, in bytes."""
 
     resident: int
     peak: int = 0
@@ -19,7 +19,11 @@ class HostMemory(NamedTuple):
 
 @kind(44)
 class DeviceMemory(NamedTuple):
-    """The CUDA allocator's counters for one device, in bytes. `peak` is the job's own."""
+    """The CUDA caching allocator's statistics for one device.
+
+    Sizes are in bytes. `peak` is torch's own counter, which the job may reset. `retries` and
+    `out_of_memory` count allocations that were retried and that failed.
+    """
 
     device: int
     allocated: int
@@ -32,7 +36,7 @@ class DeviceMemory(NamedTuple):
 
 @kind(135)
 class MemoryUse(NamedTuple):
-    """The bytes that parameters, their gradients and optimizer state take on a kind of device."""
+    """The bytes that parameters, gradients and optimizer state occupy on one type of device."""
 
     device: str
     parameters: int
@@ -54,10 +58,12 @@ class LargeTensor(NamedTuple):
 
 @kind(137, released_as="Survivors")
 class LeakedAllocations(NamedTuple):
-    """While memory climbed, one line allocated `size` bytes a trip that were still there later.
+    """A result of a leak search: the line at `stack` leaks `size` bytes in each iteration.
 
-    A trip is a step, or a batch in a loader's worker. `holder` says what keeps them, if that was
-    found; `bounded` means a container with a maximum length.
+    The recorder searches while memory grows, by checking which allocations are still alive later.
+    An iteration is a step, or a batch in a DataLoader worker. `holder` describes the object that
+    refers to them, if one was found. `in_graph` means that an autograd graph keeps them alive, and
+    `bounded` that the holder is a container with a maximum length.
     """
 
     stack: int
@@ -70,16 +76,17 @@ class LeakedAllocations(NamedTuple):
 
 @kind(138)
 class InputShapes(NamedTuple):
-    """The shapes of the first few tensors given to the forward that has just begun."""
+    """The shapes of the first few tensors passed to the forward that has just begun."""
 
     shapes: tuple[tuple[int, ...], ...]
 
 
 @kind(139, released_as="Unused")
 class UnusedCheckpoint(NamedTuple):
-    """Of a checkpoint that was loaded here and copied into a model, `size` bytes are still alive.
+    """`size` bytes of the checkpoint loaded at `stack` are still alive `steps` steps later.
 
-    They are not parameters or optimizer state, and no op in a window has read them.
+    The checkpoint was copied into a model. These bytes are not parameters or optimizer state, and
+    no op in an op window has read them.
     """
 
     stack: int
@@ -90,17 +97,18 @@ class UnusedCheckpoint(NamedTuple):
 
 @kind(142, released_as="Released")
 class LeakReleased(NamedTuple):
-    """The `Survivors` of this line have since been freed, while training went on."""
+    """The `LeakedAllocations` of this line have since been freed, while training continued."""
 
     stack: int
 
 
 @kind(143, released_as="Held")
 class LiveStorage(NamedTuple):
-    """A storage that is alive as a full op window opens, whether or not any op will touch it.
+    """A storage that is alive when a full op window opens, whether or not an op will use it.
 
-    `storage` is its id in the window, or None for a sum of those that are not followed. `role` is
-    `weight`, `state` or empty, and `parameter` is the one that it is or holds state for.
+    `storage` is its id in the window, or None for the total of the storages that are not tracked
+    individually. `role` is `weight`, `state` or empty. `parameter` is the parameter that it stores,
+    or holds optimizer state for.
     """
 
     storage: int | None

@@ -1,16 +1,17 @@
-"""Small readings of tensors and generators."""
+"""Events with small samples of tensor values and of random generator states."""
 
 from typing import Final, NamedTuple
 
 from ..kinds import kind
 
-# Weights are sampled in full at the dense steps and every 1,024th, and a few of them in between.
+# All parameters are sampled at the dense steps and at every 1,024th step. In between, a few
+# parameters are sampled at a fixed interval.
 DENSE_STEPS: Final = frozenset({0, 1, 2, 3, 4, 8, 16, 128})
 STEPS_BETWEEN_SMALL_SAMPLES: Final = 32
 
 
 def is_scheduled(step: int) -> bool:
-    """Whether every rank and every run samples weights as this step begins."""
+    """Return whether every rank of every run samples its weights at the start of this step."""
     return step in DENSE_STEPS or step % STEPS_BETWEEN_SMALL_SAMPLES == 0
 
 
@@ -21,7 +22,11 @@ LOSS_SCALE: Final = "loss scale"
 
 @kind(40)
 class Scalar(NamedTuple):
-    """The loss of the open backward, the norm of the open clip, or a scaler's scale."""
+    """One number, named by `subject`.
+
+    It is the loss of the current backward pass, the gradient norm of the current clip, or a
+    GradScaler's scale. A nonzero `ticket` refers to the `Placeholder` where it was requested.
+    """
 
     ticket: int
     subject: str
@@ -30,8 +35,8 @@ class Scalar(NamedTuple):
 
 WEIGHTS: Final = "weights"
 GRADIENTS: Final = "gradients"
-USED_GRADIENTS: Final = "used gradients"  # as a step left them
-CARRIED_GRADIENTS: Final = "carried gradients"  # used by a step, and to all appearances still there
+USED_GRADIENTS: Final = "used gradients"  # sampled after an optimizer step
+CARRIED_GRADIENTS: Final = "carried gradients"  # used by a step, and apparently not cleared
 BATCH: Final = "batch"
 BEFORE_WRITE: Final = "before write"
 AFTER_WRITE: Final = "after write"
@@ -39,10 +44,11 @@ AFTER_WRITE: Final = "after write"
 
 @kind(41)
 class Values(NamedTuple):
-    """Digests of a few evenly spaced elements of some tensors.
+    """One hash for each of some tensors, computed from a few evenly spaced elements.
 
-    `keys` are parameter ids, positions in a batch, or the index of the op that wrote. `zero` and
-    `non_finite` list the keys whose elements were all zero, or held a NaN or an infinity.
+    `subject` says what the tensors are. `keys` are parameter ids, positions in a batch, or the
+    index of the op that wrote the tensor. `zero` lists the keys whose sampled elements were all
+    zero, and `non_finite` the keys with a NaN or an infinity. `ticket` is as in `Scalar`.
     """
 
     ticket: int
@@ -55,7 +61,7 @@ class Values(NamedTuple):
 
 @kind(42)
 class RandomState(NamedTuple):
-    """Digests of torch's CPU generator and of Python's."""
+    """Hashes of the states of torch's CPU random generator and of Python's `random`."""
 
     torch: int
     python: int

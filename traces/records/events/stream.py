@@ -7,7 +7,7 @@ from ..kinds import kind
 
 @kind(0)
 class Clock(NamedTuple):
-    """The time, in microseconds since the Unix epoch. Other events store a difference."""
+    """The absolute time, in microseconds since the Unix epoch. Other events store time deltas."""
 
     time: int
 
@@ -22,14 +22,14 @@ class Thread(NamedTuple):
 
 @kind(2)
 class Gap(NamedTuple):
-    """Events are missing here."""
+    """Events are missing at this point, because they were dropped or their frame is damaged."""
 
     reason: str
 
 
 @kind(3)
 class ProbeOff(NamedTuple):
-    """A probe saw nothing from here on."""
+    """A probe was switched off, and records nothing after this point."""
 
     probe: str
     reason: str
@@ -37,7 +37,10 @@ class ProbeOff(NamedTuple):
 
 @kind(4)
 class Placeholder(NamedTuple):
-    """A device was asked for values here. The event with this ticket brings them later."""
+    """The point at which an asynchronous read from a device was started.
+
+    A later `Scalar` or `Values` event with the same `ticket` holds the result.
+    """
 
     ticket: int
 

@@ -1,4 +1,4 @@
-"""The supervisor's stream. A `status` is an exit code, or minus the number of a fatal signal."""
+"""Events in the supervisor's stream."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from ..kinds import kind
 
 @kind(56)
 class Resident(NamedTuple):
-    """The resident bytes of a stream's process, seen from outside."""
+    """The resident memory of a stream's process in bytes, as the supervisor measured it."""
 
     stream: int
     resident: int
@@ -15,7 +15,10 @@ class Resident(NamedTuple):
 
 @kind(57)
 class ProcessEnd(NamedTuple):
-    """A stream's process ended. `status` is None if its parent kept that to itself."""
+    """A stream's process ended.
+
+    `status` is its exit code, minus the number of a fatal signal, or None if it is unknown.
+    """
 
     stream: int
     status: int | None
@@ -30,9 +33,10 @@ class Signal(NamedTuple):
 
 @kind(59)
 class RecordingEnd(NamedTuple):
-    """The command ended, after `streams` processes wrote events.
+    """The command ended with `status`, as in `ProcessEnd`.
 
-    `started_python` and `imported_torch` say how far into the command the recorder got.
+    `streams` counts the processes that wrote events. `started_python` and `imported_torch` say
+    whether any process got that far, which explains an empty trace.
     """
 
     status: int
@@ -43,7 +47,7 @@ class RecordingEnd(NamedTuple):
 
 @kind(60)
 class Silence(NamedTuple):
-    """No process had recorded anything for so long. With `ends_job`, the job was then stopped."""
+    """No process recorded anything for `seconds`. With `ends_job`, the job was then stopped."""
 
     seconds: float
     ends_job: bool
@@ -59,6 +63,8 @@ class MemoryLimit(NamedTuple):
 
 @kind(62)
 class OutOfMemoryKills(NamedTuple):
-    """The kernel has killed so many processes in the job's cgroup since the job began."""
+    """The number of processes in the job's cgroup that the OOM killer has ended since the job
+    began.
+    """
 
     kills: int

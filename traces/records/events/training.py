@@ -1,4 +1,4 @@
-"""Changes to the state of training."""
+"""Events that change the state of training."""
 
 from typing import NamedTuple
 
@@ -7,14 +7,14 @@ from ..kinds import kind
 
 @kind(23)
 class Trainable(NamedTuple):
-    """The parameters that require a gradient now."""
+    """The set of parameters that currently require a gradient."""
 
     parameters: int
 
 
 @kind(24)
 class StepEnd(NamedTuple):
-    """An update finished, and `step` is the number of the one that now begins."""
+    """An optimizer update finished. `step` is the number of the step that now begins."""
 
     step: int
 
@@ -29,7 +29,10 @@ class OptimizerBuilt(NamedTuple):
 
 @kind(26, released_as="Holds")
 class ParamGroups(NamedTuple):
-    """An optimizer's parameter groups, and the optimizers it wraps. No groups: it is gone."""
+    """An optimizer's parameter groups, as parameter sets, and the optimizers that it wraps.
+
+    An empty `groups` means that the optimizer no longer exists.
+    """
 
     optimizer: int
     groups: tuple[int, ...]
@@ -38,14 +41,14 @@ class ParamGroups(NamedTuple):
 
 @kind(27, released_as="Census")
 class ModelLayouts(NamedTuple):
-    """The layouts of all living outermost modules."""
+    """The `Layout` ids of all top-level modules that currently exist."""
 
     layouts: tuple[int, ...]
 
 
 @kind(28, released_as="Contains")
 class ModuleParameters(NamedTuple):
-    """The parameters under a module that is called."""
+    """The set of parameters in a called module and its submodules."""
 
     module: int
     parameters: int
@@ -53,10 +56,12 @@ class ModuleParameters(NamedTuple):
 
 @kind(29)
 class Gradients(NamedTuple):
-    """Since the last look, the `written` gradients appeared or changed and the `removed` went.
+    """The changes to `.grad` since the recorder last checked.
 
-    With `by_call`, the innermost open call did it and is about to end. Otherwise it happened
-    between calls. Writes through `.data` are not seen here; `Values` can show them.
+    The parameters in `written` have a new or modified gradient, and those in `removed` no longer
+    have one. With `by_call`, the current call made the changes and is about to end. Otherwise they
+    happened between calls. Writes through `.data` are not detected here, but `Values` can show
+    them.
     """
 
     written: int
@@ -66,7 +71,10 @@ class Gradients(NamedTuple):
 
 @kind(30)
 class Attachments(NamedTuple):
-    """The tensor attributes now on an optimizer's first trainable parameter (`grad_sample`)."""
+    """The extra tensor attributes on an optimizer's first trainable parameter.
+
+    An example is Opacus's `grad_sample`.
+    """
 
     optimizer: int
     names: tuple[str, ...]
@@ -74,7 +82,7 @@ class Attachments(NamedTuple):
 
 @kind(31, released_as="Rates")
 class LearningRates(NamedTuple):
-    """An optimizer's learning rates changed to these, one for each group."""
+    """An optimizer's learning rates changed. `rates` has the new value for each parameter group."""
 
     optimizer: int
     rates: tuple[float | None, ...]
@@ -91,7 +99,7 @@ class OptimizerState(NamedTuple):
 
 @kind(33)
 class SetMode(NamedTuple):
-    """`train` or `eval` was called on a module, other than by its parent's."""
+    """`train` or `eval` was called on a module, other than recursively by its parent."""
 
     stack: int
     module: int
@@ -109,7 +117,7 @@ class Rank(NamedTuple):
 
 @kind(35)
 class GradientSync(NamedTuple):
-    """Whether a DistributedDataParallel's forwards now lead to a reduction (see `no_sync`)."""
+    """Whether a DistributedDataParallel module now all-reduces its gradients (see `no_sync`)."""
 
     module: int
     enabled: bool
@@ -117,7 +125,10 @@ class GradientSync(NamedTuple):
 
 @kind(128)
 class Replicated(NamedTuple):
-    """A DistributedDataParallel was built, to keep these parameters equal across a group."""
+    """A DistributedDataParallel module was built for these parameters and this process group.
+
+    `finds_unused` is its `find_unused_parameters` argument.
+    """
 
     stack: int
     module: int
@@ -128,7 +139,7 @@ class Replicated(NamedTuple):
 
 @kind(129)
 class Checkpoint(NamedTuple):
-    """`torch.save` or `torch.load` returned. `file` is a digest of the path, or 0."""
+    """`torch.save` (`saved` is true) or `torch.load` returned. `file` is a hash of the path, or 0."""
 
     stack: int
     file: int
