@@ -1,4 +1,4 @@
-"""What to judge and what fails the check: `[tool.tracerec]` in pyproject.toml, under the flags."""
+"""The settings of an analysis: `[tool.tracerec]` in pyproject.toml, overridden by flags."""
 
 import difflib
 import os
@@ -17,7 +17,7 @@ from . import param_types, terminal
 FAIL_ON = {**{severity.label: severity for severity in Severity}, "never": None}
 
 _TOOL = "tracerec"
-_KEYS = {
+_KEY_TYPES = {
     "select": list,
     "ignore": list,
     "steps": str,
@@ -26,15 +26,22 @@ _KEYS = {
     "user-code": list,
     "allow-incomplete": bool,
 }
-_KINDS = {list: 'a list of strings, such as ["a", "b"]', str: "a string", bool: "true or false"}
+_TYPE_DESCRIPTIONS = {
+    list: 'a list of strings, such as ["a", "b"]',
+    str: "a string",
+    bool: "true or false",
+}
 
-# As alike as a slip of one or two letters leaves a name.
-_MISTYPED = 0.87
+# The difflib similarity that a name keeps after a typo of one or two letters.
+_TYPO_SIMILARITY = 0.87
 
 
 @dataclass(frozen=True)
 class Config:
-    """`fail_on` is the mildest severity that fails the check, or None if none does."""
+    """What to report, and what fails the check.
+
+    `fail_on` is the mildest severity that fails the check, or None if none does.
+    """
 
     scope: Scope = field(default_factory=lambda: Scope(checkout=Path.cwd()))
     fail_on: Severity | None = Severity.WARNING
@@ -42,7 +49,7 @@ class Config:
     user_code: tuple[str, ...] = ()
     allow_incomplete: bool = False
 
-    def overridden(
+    def with_overrides(
         self,
         prefix: str,
         select: Sequence[str] = (),
@@ -53,21 +60,28 @@ class Config:
         user_code: Sequence[str] = (),
         allow_incomplete: bool = False,
     ) -> "Config":
-        """`prefix` and a key name the place of a mistake."""
+        """Return a copy with the given flags or table entries validated and applied.
+
+        In an error message, `prefix` is put before a key to say where the bad value came from.
+        """
         scope = self.scope
         if select:
-            if not (names := _split(select)):
+            if not (names := _split_names(select)):
                 raise TracerecError(f"{prefix}select names no rule; name some, or leave it out")
             chosen = rule_names.resolve(names, f"{prefix}select")
-            # To ask for a rule by its own name overrides an earlier ignore; its family's does not.
-            singled_out = {rule for rule in chosen if {rule, rule.partition("/")[2]} & {*names}}
-            scope = replace(scope, select=chosen, ignore=scope.ignore - singled_out)
-        ignored = rule_names.resolve(_split(ignore), f"{prefix}ignore")
+            # Selecting a rule by name overrides an earlier ignore. Selecting its family does not.
+            named_individually = {
+                rule for rule in chosen if {rule, rule.partition("/")[2]} & {*names}
+            }
+            scope = replace(scope, select=chosen, ignore=scope.ignore - named_individually)
+        ignored = rule_names.resolve(_split_names(ignore), f"{prefix}ignore")
         scope = replace(scope, ignore=scope.ignore | ignored)
         if steps is not None:
-            scope = replace(scope, steps=param_types.steps_in(steps, f"{prefix}steps"))
+            scope = replace(scope, steps=param_types.parse_steps(steps, f"{prefix}steps"))
         if fail_on is not None and fail_on not in FAIL_ON:
-            raise TracerecError(f"{prefix}fail-on cannot be {fail_on!r}; {hint(fail_on, FAIL_ON)}")
+            raise TracerecError(
+                f"{prefix}fail-on cannot be {fail_on!r}; {suggestion(fail_on, FAIL_ON)}"
+            )
         return Config(
             scope,
             self.fail_on if fail_on is None else FAIL_ON[fail_on],
@@ -78,35 +92,38 @@ class Config:
 
 
 def load(path: Path | None = None) -> Config:
-    """From that file, or else the nearest pyproject.toml that has our table."""
+    """Load the settings from `path`, or from the nearest pyproject.toml with a tracerec table."""
     if path is not None:
-        if (table := _table(path, _bytes(path))) is None:
+        if (table := _tool_table(path, _read_bytes(path))) is None:
             raise TracerecError(
                 f"{path} has no [tool.{_TOOL}] table; add one, or name another file"
             )
         return _parse(path, table)
     for folder in current_source.folders_up(Path.cwd()):
         path = Path(os.path.relpath(folder / "pyproject.toml"))
-        # One that cannot concern us is not ours to find fault with.
-        is_ours = os.path.isfile(path) and b"trac" in (data := _bytes(path)).lower()
-        if is_ours and (table := _table(path, data)) is not None:
+        # Parse only a file that might have the table, even misspelled, so that a syntax error in an
+        # unrelated pyproject.toml does not stop the analysis.
+        may_have_table = os.path.isfile(path) and b"trac" in (data := _read_bytes(path)).lower()
+        if may_have_table and (table := _tool_table(path, data)) is not None:
             return _parse(path, table)
     return Config()
 
 
-def hint(given: str, valid: Iterable[str]) -> str:
+def suggestion(given: str, valid: Iterable[str]) -> str:
+    """Return the closest valid name as a question, or else list the valid names."""
     nearest = difflib.get_close_matches(given.lower(), names := list(valid), n=1)
     return f"did you mean {nearest[0]}?" if nearest else f"choose from {', '.join(names)}"
 
 
-def _bytes(path: Path) -> bytes:
+def _read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
         raise TracerecError(f"{path} cannot be read: {error.strerror}; check the path") from None
 
 
-def _table(path: Path, data: bytes) -> Any:
+def _tool_table(path: Path, data: bytes) -> Any:
+    """Return the `[tool.tracerec]` table, or None. Warn about a table with a similar name."""
     if sys.version_info >= (3, 11):
         import tomllib
     else:
@@ -121,8 +138,10 @@ def _table(path: Path, data: bytes) -> Any:
         return None
     if _TOOL not in tools:
         for name in tools:
-            if _TOOL in name.lower() or difflib.get_close_matches(name, [_TOOL], cutoff=_MISTYPED):
-                terminal.tell(f"warning: {path}: did you mean [tool.{_TOOL}] for [tool.{name}]?")
+            if _TOOL in name.lower() or difflib.get_close_matches(
+                name, [_TOOL], cutoff=_TYPO_SIMILARITY
+            ):
+                terminal.log(f"warning: {path}: did you mean [tool.{_TOOL}] for [tool.{name}]?")
     return tools.get(_TOOL)
 
 
@@ -131,16 +150,22 @@ def _parse(path: Path, table: Any) -> Config:
     if not isinstance(table, dict):
         raise TracerecError(f"{path}: tool.{_TOOL} must be a table; write [tool.{_TOOL}]")
     for key, value in table.items():
-        if key not in _KEYS:
-            raise TracerecError(f"{path}: [tool.{_TOOL}] has no key {key!r}; {hint(key, _KEYS)}")
+        if key not in _KEY_TYPES:
+            raise TracerecError(
+                f"{path}: [tool.{_TOOL}] has no key {key!r}; {suggestion(key, _KEY_TYPES)}"
+            )
         items = value if isinstance(value, list) else []
-        if not isinstance(value, _KEYS[key]) or not all(isinstance(item, str) for item in items):
-            raise TracerecError(f"{prefix}{key} must be {_KINDS[_KEYS[key]]}, not {value!r}")
+        if not isinstance(value, _KEY_TYPES[key]) or not all(
+            isinstance(item, str) for item in items
+        ):
+            raise TracerecError(
+                f"{prefix}{key} must be {_TYPE_DESCRIPTIONS[_KEY_TYPES[key]]}, not {value!r}"
+            )
     settings = {key.replace("-", "_"): value for key, value in table.items()}
     if "baseline" in settings:
         settings["baseline"] = path.parent / settings["baseline"]
-    return Config().overridden(prefix, **settings)
+    return Config().with_overrides(prefix, **settings)
 
 
-def _split(lists: Sequence[str]) -> list[str]:
+def _split_names(lists: Sequence[str]) -> list[str]:
     return [name for names in lists for name in names.replace(",", " ").split()]

@@ -1,4 +1,4 @@
-"""Where the ranks of a trace are replayed: in this process, in several, or on a Dask cluster."""
+"""Chooses where ranks are replayed: in this process, in a process pool or on a Dask cluster."""
 
 import contextlib
 import os
@@ -10,29 +10,31 @@ from ..analyzers.engine.processes import Workers
 from ..traces.errors import TracerecError
 from ..traces.sources.trace import Trace
 
-# A trace of fewer compressed bytes is replayed in less time than it takes to start processes.
-_WORTH_SHARING = 200_000
+# Starting processes pays off only if there are at least this many compressed bytes besides the
+# largest stream.
+_MIN_PARALLEL_BYTES = 200_000
 
-_CONNECT_SECONDS = 10
+_CONNECT_TIMEOUT_SECONDS = 10
 
 
 @contextlib.contextmanager
 def workers_for(trace: Trace, jobs: int | None, scheduler: str | None) -> Iterator[Workers | None]:
+    """Yield the workers for `--jobs` and `--scheduler`, or None to replay in this process."""
     if scheduler is not None:
         if jobs is not None:
             raise TracerecError("--jobs counts local processes; with --scheduler, leave it out")
-        with _cluster(scheduler) as workers:
+        with _dask_workers(scheduler) as workers:
             yield workers
         return
     sizes = sorted(stream.size for stream in trace.streams if stream.number)
     if jobs is None:
-        jobs = _cores() if sum(sizes[:-1]) >= _WORTH_SHARING else 1
+        jobs = _cores() if sum(sizes[:-1]) >= _MIN_PARALLEL_BYTES else 1
     if (jobs := min(jobs, len(sizes))) <= 1:
         yield None
         return
     from concurrent.futures import ProcessPoolExecutor
 
-    # Ctrl-C reaches the whole group, and is this process's to answer.
+    # Ctrl-C reaches the whole process group. The workers die silently, and this process handles it.
     pool = ProcessPoolExecutor(jobs, None, signal.signal, (signal.SIGINT, signal.SIG_DFL))
     try:
         yield Workers(pool, jobs)
@@ -49,7 +51,7 @@ def _cores() -> int:
 
 
 @contextlib.contextmanager
-def _cluster(address: str) -> Iterator[Workers]:
+def _dask_workers(address: str) -> Iterator[Workers]:
     try:
         import distributed
     except ImportError:
@@ -59,21 +61,24 @@ def _cluster(address: str) -> Iterator[Workers]:
     import importlib.metadata
 
     try:
-        client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        client = distributed.Client(address, timeout=_CONNECT_TIMEOUT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError) as error:
         raise TracerecError(
             f"cannot reach a Dask scheduler at {address} ({error}); "
             "give the address that `dask scheduler` prints, such as tcp://10.0.0.1:8786"
         ) from None
     with client:
-        ours = importlib.metadata.version("torch-tracerec")
-        theirs = client.run(importlib.metadata.version, "torch-tracerec", on_error="return")
-        if not theirs:
+        required = importlib.metadata.version("torch-tracerec")
+        worker_versions = client.run(
+            importlib.metadata.version, "torch-tracerec", on_error="return"
+        )
+        if not worker_versions:
             raise TracerecError(f"the Dask cluster at {address} has no workers; start some")
-        for worker, version in theirs.items():
-            if version != ours:
+        for worker, version in worker_versions.items():
+            if version != required:
                 raise TracerecError(
-                    f"the Dask worker at {worker} lacks tracerec {ours}; install it on every worker"
+                    f"the Dask worker at {worker} lacks tracerec {required}; "
+                    "install it on every worker"
                 )
         try:
             yield Workers(client.get_executor(pure=False), sum(client.nthreads().values()))

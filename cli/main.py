@@ -10,7 +10,8 @@ import click
 from ..traces.errors import TracerecError
 from . import terminal
 
-COULD_NOT = 2
+# The command could not do its work. Status 1 is reserved for a finding or a difference.
+EXIT_ERROR = 2
 
 _COMMANDS = (
     "run",
@@ -24,7 +25,7 @@ _COMMANDS = (
     "recover",
     "explain",
 )
-_INTERRUPTED = 130
+_EXIT_INTERRUPTED = 130
 
 
 class _LazyGroup(click.Group):
@@ -56,20 +57,20 @@ def main() -> None:
     try:
         status = tracerec.main(prog_name="tracerec", standalone_mode=False)
     except TracerecError as error:
-        terminal.tell(f"error: {error}")
-        status = COULD_NOT
+        terminal.log(f"error: {error}")
+        status = EXIT_ERROR
     except click.ClickException as error:
         error.show()
-        status = COULD_NOT
+        status = EXIT_ERROR
     except click.Abort:
-        status = _INTERRUPTED
+        status = _EXIT_INTERRUPTED
     except BrokenPipeError:
-        # Python flushes stdout once more as it exits.
+        # Python flushes stdout again as it exits, which would raise a second time.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = COULD_NOT
+        status = EXIT_ERROR
     except Exception as error:  # a traceback would exit 1, which CI takes for a finding
         place = traceback.extract_tb(error.__traceback__)[-1]
         where = f"{os.path.basename(place.filename)}:{place.lineno}"
-        terminal.tell(f"error: tracerec itself failed ({error!r} at {where}); please report this")
-        status = COULD_NOT
+        terminal.log(f"error: tracerec itself failed ({error!r} at {where}); please report this")
+        status = EXIT_ERROR
     sys.exit(status)

@@ -12,9 +12,9 @@ traces = click.argument(
     "traces", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="TRACE..."
 )
 
-form = click.option(
+report_format = click.option(
     "--format",
-    "form",
+    "format_name",
     type=click.Choice(["text", "json"]),
     default="text",
     help="The report's format. Default: text.",

@@ -1,4 +1,4 @@
-"""Sizes and ranges of steps, as people write them."""
+"""Parses the sizes and step ranges in command-line options."""
 
 import re
 import sys
@@ -10,8 +10,8 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d{1,20})?) *(?:([kmgt])(b|ib?)?|b)?", re.IGN
 _STEPS = re.compile(r"(\d{0,15}):(\d{0,15})")
 
 
-def bytes_in(text: str, option: str) -> int:
-    """`GB` is decimal. `GiB` is binary, and so is a bare `G`, as it is for Slurm and Docker."""
+def parse_size(text: str, option: str) -> int:
+    """Return a size in bytes. `GB` is decimal; `GiB` and a bare `G` are binary, as in Slurm."""
     match = _SIZE.fullmatch(text.strip())
     if match is None or not Decimal(match[1]):
         raise TracerecError(f"{option} {text!r} is no size; write it as 80GiB, 500MB or in bytes")
@@ -19,7 +19,8 @@ def bytes_in(text: str, option: str) -> int:
     return int(Decimal(match[1]) * base ** " kmgt".index((match[2] or " ").lower()))
 
 
-def steps_in(text: str, option: str) -> range:
+def parse_steps(text: str, option: str) -> range:
+    """Parse `A:B` as the steps from A to B-1. Either end may be omitted."""
     match = _STEPS.fullmatch(text.strip())
     steps = match and range(int(match[1] or 0), int(match[2] or sys.maxsize))
     if not steps:

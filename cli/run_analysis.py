@@ -1,4 +1,4 @@
-"""Judges traces, writes the reports and picks the exit status, for `analyze` and `run --check`."""
+"""Analyzes traces, writes reports and picks the exit status, for `analyze` and `run --check`."""
 
 import os
 from collections import Counter
@@ -16,16 +16,20 @@ from ..traces.sources.trace import Trace
 from . import atomic_file, outputs, terminal
 from .config import Config
 from .executors import workers_for
-from .main import COULD_NOT
-from .outputs import Judged, Output
+from .main import EXIT_ERROR
+from .outputs import AnalyzedRun, Output
 from .progress import progress_bar
 
-_FOUND = 1
+_EXIT_FINDINGS = 1
 
 
 @dataclass
-class Check:
-    """Making one raises for every mistake that can be seen without a trace."""
+class AnalysisCommand:
+    """An analysis with its settings and outputs.
+
+    The constructor raises for every mistake that can be found without a trace, so that `run
+    --check` fails before the training starts.
+    """
 
     config: Config
     outputs: Sequence[Output] = (Output("text", None),)
@@ -40,29 +44,38 @@ class Check:
         if self.update_baseline and path is None:
             raise TracerecError("--update-baseline needs a file; name one with --baseline FILE")
         outputs.refuse_to_overwrite([output.path for output in self.outputs], path)
-        self._accepted: list[baseline.Entry] = []
-        if path is not None and not (self.update_baseline and _is_blank(path)):
-            self._accepted = baseline.read(path)
+        self._baseline: list[baseline.Entry] = []
+        if path is not None:
+            is_new = self.update_baseline and _is_missing_or_empty(path)
+            self._baseline = [] if is_new else baseline.read(path)
 
     def run(self, paths: Sequence[Path]) -> int:
+        """Analyze the traces, write the reports, and return the exit status."""
         if self.each:
-            runs = [self._judge_one_of_many(group) for group in runs_in(paths)]
+            runs = [self._analyze_group(group) for group in runs_in(paths)]
         else:
-            whole = Trace(paths)
-            runs = [Judged(self._judge(whole), whole)]
+            combined = Trace(paths)
+            runs = [AnalyzedRun(self._analyze(combined), combined)]
         if self.update_baseline:
-            self._accept([run.report for run in runs])
-        runs = [Judged(baseline.apply(self._accepted, report), trace) for report, trace in runs]
+            self._update_baseline([run.report for run in runs])
+        runs = [
+            AnalyzedRun(baseline.apply(self._baseline, report), trace) for report, trace in runs
+        ]
         outputs.write(self.outputs, runs, self.verbose)
         for report, trace in runs:
             if trace is not None:
                 self._warn(report)
-        return self._status(runs)
+        return self._exit_status(runs)
 
-    def _judge(self, trace: Trace) -> Report:
+    def _analyze(self, trace: Trace) -> Report:
         config = self.config
-        with workers_for(trace, self.jobs, self.scheduler) as workers, progress_bar(trace) as told:
-            report = analysis.analyze(trace, config.user_code, workers, told, scope=config.scope)
+        with (
+            workers_for(trace, self.jobs, self.scheduler) as workers,
+            progress_bar(trace) as on_progress,
+        ):
+            report = analysis.analyze(
+                trace, config.user_code, workers, on_progress, scope=config.scope
+            )
         if (steps := config.scope.steps) is not None and steps.start > report.steps:
             report.caveats.append(
                 f"the run has {plural(report.steps, 'step')}, so none from {steps.start} on "
@@ -70,40 +83,41 @@ class Check:
             )
         return report
 
-    def _judge_one_of_many(self, group: RunFiles) -> Judged:
+    def _analyze_group(self, group: RunFiles) -> AnalyzedRun:
+        """Analyze one run of `--each`. An error is reported and does not stop the other runs."""
         try:
             trace = Trace(group.files)
-            run = Judged(self._judge(trace), trace)
+            run = AnalyzedRun(self._analyze(trace), trace)
         except TracerecError as error:
-            terminal.tell(f"error: {error}")
-            run = Judged(Report([], [], {}, ranks=0, steps=0, losses=[str(error)]), None)
+            terminal.log(f"error: {error}")
+            run = AnalyzedRun(Report([], [], {}, ranks=0, steps=0, losses=[str(error)]), None)
         run.report.name = group.name
         return run
 
-    def _accept(self, reports: list[Report]) -> None:
+    def _update_baseline(self, reports: list[Report]) -> None:
         assert self.config.baseline is not None
-        before, self._accepted = Counter(self._accepted), baseline.updated(self._accepted, reports)
-        after = Counter(self._accepted)
-        write_baseline(self.config.baseline, self._accepted)
-        terminal.tell(
+        before, self._baseline = Counter(self._baseline), baseline.updated(self._baseline, reports)
+        after = Counter(self._baseline)
+        write_baseline(self.config.baseline, self._baseline)
+        terminal.log(
             f"{self.config.baseline} now accepts {plural(after.total(), 'finding')}: "
             f"{(after - before).total()} added, {(before - after).total()} removed"
         )
 
     def _warn(self, report: Report) -> None:
         run = f"{report.name}: " if report.name else ""
-        terminal.warn_of(report.missing_data, report.caveats, run)
+        terminal.warn_incomplete(report.missing_data, report.caveats, run)
         if report.suppressed and Output("text", None) not in self.outputs:
-            terminal.tell(run + report.suppression)
+            terminal.log(run + report.suppression)
 
-    def _status(self, runs: Sequence[Judged]) -> int:
+    def _exit_status(self, runs: Sequence[AnalyzedRun]) -> int:
         if any(run.trace is None for run in runs):
-            return COULD_NOT
+            return EXIT_ERROR
         reports, mildest = [run.report for run in runs], self.config.fail_on
         if mildest is not None and any(f.severity <= mildest for r in reports for f in r.findings):
-            return _FOUND
-        is_whole = all(report.complete for report in reports)
-        return 0 if is_whole or self.config.allow_incomplete else COULD_NOT
+            return _EXIT_FINDINGS
+        is_complete = all(report.complete for report in reports)
+        return 0 if is_complete or self.config.allow_incomplete else EXIT_ERROR
 
 
 def write_baseline(path: Path, entries: Sequence[baseline.Entry]) -> None:
@@ -119,5 +133,5 @@ def write_baseline(path: Path, entries: Sequence[baseline.Entry]) -> None:
         ) from None
 
 
-def _is_blank(path: Path) -> bool:
+def _is_missing_or_empty(path: Path) -> bool:
     return not os.path.exists(path) or (os.path.isfile(path) and not os.path.getsize(path))

@@ -1,4 +1,4 @@
-"""Writing for people. Text from a trace is a stranger's, and must stay text."""
+"""Writes to stdout and stderr. Text from a trace is untrusted, so it is escaped first."""
 
 import contextlib
 import os
@@ -10,20 +10,20 @@ from pathlib import Path
 
 from ..traces.errors import TracerecError
 
-_LOSSES_SHOWN = 5
+_MAX_MISSING_PARTS_SHOWN = 5
 
-# Control, formatting (such as a change of direction), separator, surrogate and unassigned
-# characters. XML cannot hold some of the last.
+# The Unicode categories of control, formatting (such as a change of direction), separator,
+# surrogate and unassigned characters. XML cannot hold some of the unassigned ones.
 _UNPRINTABLE = ("Cc", "Cf", "Zl", "Zp", "Cs", "Cn")
 
-# CI servers obey commands in a job's output: GitHub `::error` at the start of a line, and anywhere
-# in one `##[error]`, as Azure does `##vso[...]` and TeamCity `##teamcity[...]`.
+# CI servers execute commands that appear in a job's log. GitHub reads `::error` at the start of a
+# line and `##[error]` anywhere, Azure reads `##vso[...]`, and TeamCity `##teamcity[...]`.
 _LEADING_COMMAND = re.compile(r"^(\s*):(?=:)")
 _INLINE_COMMAND = re.compile(r"#(?=#(?:vso|teamcity)?\[)", re.IGNORECASE)
 
 
 def printable(text: str) -> str:
-    """With whatever a terminal, or a CI server that reads the log, would act on spelled out."""
+    """Escape everything that a terminal, or a CI server that reads the log, would act on."""
     if not text.isprintable():
         text = "".join(
             ascii(character)[1:-1] if unicodedata.category(character) in _UNPRINTABLE else character
@@ -39,33 +39,38 @@ def wants_color() -> bool:
     return not plain and sys.stdout is not None and sys.stdout.isatty()
 
 
-def tell(message: str) -> None:
-    """One line on stderr, if there still is one: a job may outlive its terminal."""
+def log(message: str) -> None:
+    """Print one line to stderr. Errors are ignored, because a job may outlive its terminal."""
     if sys.stderr is not None:
         with contextlib.suppress(OSError):
             print(f"tracerec: {printable(message)}", file=sys.stderr, flush=True)
 
 
-def warn_of(
-    losses: Sequence[str],
-    doubts: Sequence[str] = (),
+def warn_incomplete(
+    missing_data: Sequence[str],
+    caveats: Sequence[str] = (),
     run: str = "",
     preamble: str = "the trace is incomplete: ",
 ) -> None:
-    """What a trace lacks, and why it may not be of one run. `run` tells it from other runs."""
-    for warning in (*doubts, *(preamble + loss for loss in losses[:_LOSSES_SHOWN])):
-        tell(f"warning: {run}{warning}")
-    if len(losses) > _LOSSES_SHOWN:
-        tell(f"warning: {run}more is missing; `tracerec info` lists it all")
+    """Print a trace's caveats and missing data. `run` is a prefix that names the run."""
+    for warning in (
+        *caveats,
+        *(preamble + part for part in missing_data[:_MAX_MISSING_PARTS_SHOWN]),
+    ):
+        log(f"warning: {run}{warning}")
+    if len(missing_data) > _MAX_MISSING_PARTS_SHOWN:
+        log(f"warning: {run}more is missing; `tracerec info` lists it all")
 
 
 def write(text: str, destination: Path | None = None) -> None:
+    """Write a report to a file, or to stdout if `destination` is None."""
     try:
         if destination is not None:
             destination.parent.mkdir(parents=True, exist_ok=True)
             destination.write_text(text, encoding="utf-8")
         elif sys.stdout is not None:
-            # What has not been through `printable` is JSON, where this escape changes no value.
+            # Only JSON has not been through `printable`, and this escape does not change a JSON
+            # value.
             text = _INLINE_COMMAND.sub(r"\\u0023", text)
             encoding = sys.stdout.encoding or "utf-8"
             sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -19,7 +19,7 @@ def split(line: str) -> tuple[str, str]:
 
 
 def normalized_code(line: str) -> str:
-    """Return a line's code without whitespace or comment, so that reformatting does not change it."""
+    """Return a line without whitespace or comment, so that reformatting does not change it."""
     return "".join(split(line)[0].split())
 
 

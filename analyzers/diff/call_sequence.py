@@ -251,7 +251,7 @@ class CallSequence(Observer):
         return (name,)
 
     def _target(self, event: Any) -> str:
-        """Name the model or optimizer that a call acts on, numbered in order of first appearance."""
+        """Name the model or optimizer that a call acts on, numbered by first appearance."""
         if isinstance(event, events.Forward | events.ZeroGrad) and event.module:
             return f"model #{self._number('model', event.module)}"
         if isinstance(event, events.Step | events.ZeroGrad | events.SchedulerStep):
@@ -265,7 +265,7 @@ class CallSequence(Observer):
         return self._object_numbers[kind, id]
 
     def _parameter_names(self) -> dict[int, str]:
-        """Return the name of each live parameter. A name that two models share gets a number."""
+        """Return the name of each live parameter. A name that two models share is numbered."""
         state = self.state
         if self._names_computed_for != (
             live := (state.parameters.in_modules, state.optimizers.held)

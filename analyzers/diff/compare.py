@@ -172,7 +172,7 @@ class _RankComparison:
     def _compare_calls(
         self, good: ComparedCall, bad: ComparedCall, ours: CallSequence, theirs: CallSequence
     ) -> tuple[DifferenceKind, str, Side, Side] | None:
-        """Return the kind, message and two sides of the first difference between two calls, if any."""
+        """Return the kind, message and sides of the first difference between two calls."""
         if good.key != bad.key:
             kind, message = DifferenceKind.CALLS, "the runs make different calls"
             names = good.label, bad.label
@@ -225,7 +225,7 @@ def _rng_note(good: ComparedCall, bad: ComparedCall) -> str | None:
 def _rng_note_in_rest_of_step(
     pairs: Iterator[tuple[ComparedCall, ComparedCall]], step: int
 ) -> str | None:
-    """Look ahead for differing generator states, which are sampled after a step's batch is drawn."""
+    """Look ahead for differing generator states, which are sampled after a step's batch."""
     for good, bad in pairs:
         if good.key != bad.key or good.at.step > step:
             break

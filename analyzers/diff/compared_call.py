@@ -24,7 +24,7 @@ class DifferenceKind(enum.Enum):
 
 
 class MeasurementKey(NamedTuple):
-    """Identifies a measured value. `part` distinguishes several of one name, such as each weight."""
+    """Identifies a measured value. `part` tells apart several of one name, such as weights."""
 
     kind: DifferenceKind
     name: str
@@ -39,8 +39,7 @@ class Digest(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class ComparedCall:
-    """A call, mode change, optimizer construction or process ending, with the values measured
-    there.
+    """A call, mode change, optimizer construction or process ending, with its measurements.
 
     Two calls match if their `key`s are equal. `measurements` holds the values recorded from this
     call up to the next, each with its location. A measurement is compared only if both runs have

@@ -41,9 +41,7 @@ class Pseudonyms:
         return f"{kind}-{numbers.setdefault(name, len(numbers) + 1)}"
 
     def file(self, path: str, installed: bool) -> str:
-        """Scrub a source path. A file outside the project and its packages keeps only its base
-        name.
-        """
+        """Scrub a source path. A file outside the project and its packages loses its folder."""
         if path.startswith("<"):
             return path if _GENERATED_FILE.fullmatch(path) else f"<{self.of('generated', path)}>"
         folder, _, name = path.replace("\\", "/").rpartition("/")
@@ -54,7 +52,7 @@ class Pseudonyms:
         return "/".join([*map(self._folder, folder.split("/")), name])
 
     def name(self, dotted: str) -> str:
-        """Scrub a dotted name from the code. Its parts may be paths, as `ModuleDict` keys can be."""
+        """Scrub a dotted name from the code, whose parts (`ModuleDict` keys) may be paths."""
         if not _PATH_CHARACTER.search(dotted):
             return dotted
         parts = dotted.split(".")

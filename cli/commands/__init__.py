@@ -1,1 +1,1 @@
-"""One module for each command. They parse and delegate."""
+"""One module for each command. Each parses its arguments and delegates the work."""

@@ -1,3 +1,5 @@
+"""The `tracerec analyze` command."""
+
 from pathlib import Path
 
 import click
@@ -6,16 +8,16 @@ from click.shell_completion import CompletionItem
 from ...analyzers import rules
 from ...traces.errors import TracerecError
 from .. import config, options, outputs
-from ..run_analysis import Check
+from ..run_analysis import AnalysisCommand
 
 _FILE = click.Path(path_type=Path)
 
 
-def _completing(*names: str) -> options.Completer:
+def _completer(*names: str) -> options.Completer:
     return lambda context, option, typed: [CompletionItem(n) for n in names if n.startswith(typed)]
 
 
-_RULES = _completing(*(rule.id for rule in rules.ALL))
+_COMPLETE_RULES = _completer(*(rule.id for rule in rules.ALL))
 
 
 @click.command()
@@ -25,7 +27,7 @@ _RULES = _completing(*(rule.id for rule in rules.ALL))
     "formats",
     multiple=True,
     metavar="FORMAT[=FILE]",
-    shell_complete=_completing(*outputs.FORMATS),
+    shell_complete=_completer(*outputs.FORMATS),
     help=f"One of {', '.join(outputs.FORMATS)}. Default: text. Repeat it as FORMAT=FILE to write "
     "several reports.",
 )
@@ -43,21 +45,21 @@ _RULES = _completing(*(rule.id for rule in rules.ALL))
     "--select",
     multiple=True,
     metavar="RULES",
-    shell_complete=_RULES,
+    shell_complete=_COMPLETE_RULES,
     help="Report only these rules or families, separated by commas.",
 )
 @click.option(
     "--ignore",
     multiple=True,
     metavar="RULES",
-    shell_complete=_RULES,
+    shell_complete=_COMPLETE_RULES,
     help="Leave out these rules or families.",
 )
 @click.option("--steps", metavar="A:B", help="Report only on the steps from A up to B.")
 @click.option(
     "--fail-on",
     metavar="LEVEL",
-    shell_complete=_completing(*config.FAIL_ON),
+    shell_complete=_completer(*config.FAIL_ON),
     help="Exit 1 from this severity up: error, warning (the default), note or never.",
 )
 @click.option("--baseline", type=_FILE, metavar="FILE", help="Leave out the findings in this file.")
@@ -121,8 +123,10 @@ def analyze(
     """
     if no_config and config_file is not None:
         raise TracerecError("--config and --no-config contradict each other; leave one out")
-    settings = (config.Config() if no_config else config.load(config_file)).overridden(
+    settings = (config.Config() if no_config else config.load(config_file)).with_overrides(
         "--", select, ignore, steps, fail_on, baseline, user_code, allow_incomplete
     )
     reports = outputs.plan(formats, files, each)
-    return Check(settings, reports, each, update_baseline, jobs, scheduler, verbose).run(traces)
+    return AnalysisCommand(settings, reports, each, update_baseline, jobs, scheduler, verbose).run(
+        traces
+    )

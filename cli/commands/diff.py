@@ -1,3 +1,5 @@
+"""The `tracerec diff` command."""
+
 from pathlib import Path
 
 import click
@@ -7,10 +9,10 @@ from ...replayer.locations import Locator
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
 from .. import options, terminal
-from ..main import COULD_NOT
+from ..main import EXIT_ERROR
 from ..reports import diff as diff_report
 
-_DIFFERENT = 1
+_EXIT_DIFFERENT = 1
 
 
 @click.command()
@@ -24,8 +26,10 @@ _DIFFERENT = 1
     help="Let losses and gradient norms differ by this fraction, and ignore weight digests.",
 )
 @options.user_code
-@options.form
-def diff(good: Path, bad: Path, tolerance: float, user_code: tuple[str, ...], form: str) -> int:
+@options.report_format
+def diff(
+    good: Path, bad: Path, tolerance: float, user_code: tuple[str, ...], format_name: str
+) -> int:
     """Find the first place where two runs part ways.
 
     Each run is a trace, or a folder of them. Exits 0 if they match, 1 if they do not, and 2 if
@@ -38,8 +42,10 @@ def diff(good: Path, bad: Path, tolerance: float, user_code: tuple[str, ...], fo
     if not 0 <= tolerance < 1:
         raise TracerecError(f"--tolerance is {tolerance}; give a fraction below 1, such as 1e-4")
     comparison = compare(Trace([good]), Trace([bad]), Locator(user_code), tolerance)
-    terminal.write((diff_report.as_json if form == "json" else diff_report.as_text)(comparison))
-    terminal.warn_of(comparison.missing_data, preamble="")
+    terminal.write(
+        (diff_report.as_json if format_name == "json" else diff_report.as_text)(comparison)
+    )
+    terminal.warn_incomplete(comparison.missing_data, preamble="")
     if comparison.difference is not None:
-        return _DIFFERENT
-    return COULD_NOT if comparison.missing_data else 0
+        return _EXIT_DIFFERENT
+    return EXIT_ERROR if comparison.missing_data else 0

@@ -1,4 +1,4 @@
-"""What `replay` does for --execute and --export."""
+"""The `--execute` and `--export` options of `tracerec replay`."""
 
 import importlib
 import os
@@ -11,7 +11,7 @@ from ...traces.sources.trace import Trace
 from .. import terminal
 from ..reports.replay import execution
 
-_REPRODUCED = 1
+_EXIT_REPRODUCED = 1
 
 
 def execute(
@@ -23,26 +23,30 @@ def execute(
     export: Path | None,
     run: bool,
 ) -> int:
-    """An export is run too, so that no script is written that does not do what it says."""
-    excerpt = select_window(Trace(traces), rank, step)
-    terminal.warn_of(excerpt.missing_data)
+    """Re-execute an op window, print the outcome, and return the exit status.
+
+    The window is executed even for `--export` alone, so that a script is written only if it behaves
+    as the recorded run did.
+    """
+    window = select_window(Trace(traces), rank, step)
+    terminal.warn_incomplete(window.missing_data)
     _require_torch("--execute" if run else "--export")
     from ...replayer.reexecute import interpreter, script
 
     if export is not None:
         _refuse_to_overwrite(export, script.FIRST_LINE)
-    module, outcome = interpreter.re_execute(excerpt)
-    is_decided = outcome.result is not Result.NOT_REPRODUCED
+    module, outcome = interpreter.re_execute(window)
+    is_replayed = outcome.result is not Result.NOT_REPRODUCED
     fails = outcome.result is Result.REPRODUCED
-    written = export if is_decided else None
+    written = export if is_replayed else None
     if written is not None:
         terminal.write(script.render(module, fails), written)
     render = execution.as_json if form == "json" else execution.as_text
     terminal.write(render(outcome, written))
-    if not is_decided:
+    if not is_replayed:
         unwritten = f", so {export} was not written" if export is not None else ""
         raise TracerecError(f"this window cannot be replayed{unwritten}: {outcome.reason}")
-    return _REPRODUCED if run and fails else 0
+    return _EXIT_REPRODUCED if run and fails else 0
 
 
 def _require_torch(option: str) -> None:
@@ -55,7 +59,7 @@ def _require_torch(option: str) -> None:
 
 
 def _refuse_to_overwrite(path: Path, first_line: str) -> None:
-    """Only an earlier export gives way: the name may be a trace's, or the training script's."""
+    """Raise unless the file is empty or an earlier export. It might be a trace or a script."""
     if not os.path.isfile(path):
         return
     try:

@@ -1,3 +1,5 @@
+"""The `tracerec explain` command."""
+
 import difflib
 
 import click
@@ -13,7 +15,7 @@ from ..reports import rule_pages
 def _complete(
     context: click.Context, parameter: click.Parameter, typed: str
 ) -> list[CompletionItem]:
-    """Ids that start so or, failing that, names without their family."""
+    """Complete a rule's id or, if no id matches, its name without the family."""
     ids = {rule.id: rule.summary().replace("`", "") for rule in rules.ALL}
     if not any(id.startswith(typed) for id in ids):
         ids = {id.partition("/")[2]: summary for id, summary in ids.items()}
@@ -42,7 +44,7 @@ def explain(rule: str | None) -> None:
 
 
 def _find(name: str) -> type[Documented]:
-    """By its id, with or without the family."""
+    """Return the rule with this id, which may be given without its family."""
     by_name = {key: rule for rule in rules.ALL for key in (rule.id, rule.id.partition("/")[2])}
     if name in by_name:
         return by_name[name]

@@ -1,3 +1,5 @@
+"""The `tracerec export` command."""
+
 from pathlib import Path
 
 import click
@@ -15,7 +17,7 @@ _RENDERERS = {"perfetto": perfetto.render, "jsonl": jsonl.render}
 @options.traces
 @click.option(
     "--format",
-    "form",
+    "format_name",
     type=click.Choice(list(_RENDERERS)),
     help="A timeline for ui.perfetto.dev, or every record as a line of JSON. "
     "Default: jsonl if FILE ends in .jsonl, and otherwise perfetto.",
@@ -39,7 +41,7 @@ _RENDERERS = {"perfetto": perfetto.render, "jsonl": jsonl.render}
 @options.user_code
 def export(
     traces: tuple[Path, ...],
-    form: str | None,
+    format_name: str | None,
     output: Path | None,
     steps: str | None,
     ranks: tuple[int, ...],
@@ -52,16 +54,17 @@ def export(
       tracerec export trace.zst --steps 100:110 --rank 0 -o timeline.json
       tracerec export trace.zst --format jsonl -o events.jsonl
     """
-    form = form or ("jsonl" if output is not None and output.suffix == ".jsonl" else "perfetto")
-    chosen_steps = None if steps is None else param_types.steps_in(steps, "--steps")
+    format_name = format_name or (
+        "jsonl" if output is not None and output.suffix == ".jsonl" else "perfetto"
+    )
+    chosen_steps = None if steps is None else param_types.parse_steps(steps, "--steps")
     trace = Trace(traces)
     selection = select(trace, ranks, chosen_steps)
-    pieces = _RENDERERS[form](selection, Locator(user_code))
+    pieces = _RENDERERS[format_name](selection, Locator(user_code))
     if output is None:
         for piece in pieces:
-            # In a log, CI servers obey `##[error]` and its like. In JSON, only text holds a `#`.
-            terminal.write(piece.replace("##", r"\u0023\u0023"))
+            terminal.write(piece)
     else:
         with atomic_file.writing(output, [*traces, *trace.files]) as file:
             file.writelines(piece.encode() for piece in pieces)
-    terminal.warn_of(selection.run.missing_data(), selection.run.caveats())
+    terminal.warn_incomplete(selection.run.missing_data(), selection.run.caveats())

@@ -1,3 +1,5 @@
+"""The `tracerec info` command."""
+
 from pathlib import Path
 
 import click
@@ -11,8 +13,8 @@ from ..reports import info as info_report
 
 @click.command()
 @options.traces
-@options.form
-def info(traces: tuple[Path, ...], form: str) -> None:
+@options.report_format
+def info(traces: tuple[Path, ...], format_name: str) -> None:
     """Show what was recorded, and how each process ended.
 
     \b
@@ -21,6 +23,6 @@ def info(traces: tuple[Path, ...], form: str) -> None:
     run = Run(Trace(traces))
     for _ in run.replay(lambda state: Observer()):
         pass
-    terminal.write(info_report.as_json(run) if form == "json" else info_report.as_text(run))
+    terminal.write(info_report.as_json(run) if format_name == "json" else info_report.as_text(run))
     if run.missing_data():
-        terminal.tell("warning: the trace is incomplete")
+        terminal.log("warning: the trace is incomplete")

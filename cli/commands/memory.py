@@ -1,3 +1,5 @@
+"""The `tracerec memory` command."""
+
 from pathlib import Path
 
 import click
@@ -27,7 +29,7 @@ from ..reports import memory as memory_report
 )
 @click.option("--rank", type=int, metavar="R", help="The rank to look at. Default: the lowest.")
 @options.user_code
-@options.form
+@options.report_format
 def memory(
     traces: tuple[Path, ...],
     batch_size: int | None,
@@ -35,7 +37,7 @@ def memory(
     recorded_batch_size: int | None,
     rank: int | None,
     user_code: tuple[str, ...],
-    form: str,
+    format_name: str,
 ) -> None:
     """Show what made up the peak of memory, and what another batch size would need.
 
@@ -49,18 +51,18 @@ def memory(
     """
     _check_batch_size("--batch-size", batch_size)
     _check_batch_size("--recorded-batch-size", recorded_batch_size)
-    limit = None if capacity is None else param_types.bytes_in(capacity, "--capacity")
+    limit = None if capacity is None else param_types.parse_size(capacity, "--capacity")
     run = Run(Trace(traces))
     for _ in run.replay(lambda state: Observer()):
         pass
     run.refuse_other_runs()
-    assessment = estimate_peak(run, Query(rank, batch_size, limit, recorded_batch_size))
-    report = memory_report.MemoryReport(assessment, Locator(user_code), run)
-    terminal.write(report.as_json() if form == "json" else report.as_text())
-    for doubt in run.caveats():
-        terminal.tell(f"warning: {doubt}")
+    estimate = estimate_peak(run, Query(rank, batch_size, limit, recorded_batch_size))
+    report = memory_report.MemoryReport(estimate, Locator(user_code), run)
+    terminal.write(report.as_json() if format_name == "json" else report.as_text())
+    for caveat in run.caveats():
+        terminal.log(f"warning: {caveat}")
     if run.missing_data():
-        terminal.tell("warning: the trace is incomplete; `tracerec info` says what is missing")
+        terminal.log("warning: the trace is incomplete; `tracerec info` says what is missing")
 
 
 def _check_batch_size(option: str, size: int | None) -> None:

@@ -1,3 +1,5 @@
+"""The `tracerec recover` command."""
+
 import shlex
 from pathlib import Path
 
@@ -25,9 +27,10 @@ def recover(trace: Path, journal_dir: Path | None) -> None:
     \b
       tracerec recover trace.zst
     """
-    Trace([trace])  # names what is wrong with a file that is no trace
+    Trace([trace])  # raises a clear error if the file is not a trace
     journals, running = recovery.recover(trace, journal_dir)
     advice = f"next: tracerec analyze {shlex.quote(str(trace))}"
     if running:
         advice = f"{running} still being written, so recover again when the job has ended"
-    terminal.tell(f"added {journals} journal{'s' * (journals != 1)} to {trace}; {advice}")
+    noun = "journal" if journals == 1 else "journals"
+    terminal.log(f"added {journals} {noun} to {trace}; {advice}")

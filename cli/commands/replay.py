@@ -1,3 +1,5 @@
+"""The `tracerec replay` command."""
+
 from pathlib import Path
 
 import click
@@ -39,7 +41,7 @@ from ..reports.replay import text as replay_text
     metavar="FILE",
     help="Write that window as a script that needs only torch.",
 )
-@options.form
+@options.report_format
 def replay(
     traces: tuple[Path, ...],
     step: int | None,
@@ -48,7 +50,7 @@ def replay(
     user_code: tuple[str, ...],
     run: bool,
     export: Path | None,
-    form: str,
+    format_name: str,
 ) -> int:
     """Step through a recorded run, or run part of it again.
 
@@ -69,9 +71,9 @@ def replay(
             )
         from .execute import execute
 
-        return execute(traces, rank=rank, step=step, form=form, export=export, run=run)
+        return execute(traces, rank=rank, step=step, form=format_name, export=export, run=run)
 
-    inspection = build_view(Trace(traces), Locator(user_code), rank, step, parameter)
-    terminal.write((replay_json if form == "json" else replay_text).render(inspection))
-    terminal.warn_of(inspection.missing_data, inspection.caveats)
+    view = build_view(Trace(traces), Locator(user_code), rank, step, parameter)
+    terminal.write((replay_json if format_name == "json" else replay_text).render(view))
+    terminal.warn_incomplete(view.missing_data, view.caveats)
     return 0

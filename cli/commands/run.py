@@ -1,3 +1,5 @@
+"""The `tracerec run` command."""
+
 import importlib.metadata
 import re
 import shlex
@@ -13,10 +15,10 @@ from ...recorder.supervisor.supervise import STALL_SECONDS, Outcome, Request, su
 from ...traces.errors import TracerecError
 from ...traces.summary import why_empty
 from .. import param_types, terminal
-from ..main import COULD_NOT
+from ..main import EXIT_ERROR
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
-_FILES = click.Path().shell_complete
+_COMPLETE_FILES = click.Path().shell_complete
 _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
 
 
@@ -25,7 +27,7 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
     "-o",
     "--output",
     metavar="FILE",
-    shell_complete=_FILES,
+    shell_complete=_COMPLETE_FILES,
     help="Where to write the trace; {host} and {pid} are filled in. Default: trace.zst, or "
     "trace-{host}-{pid}.zst under a scheduler.",
 )
@@ -73,7 +75,11 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
     help="Leave out a probe; the rules that need it are then not checked. May be repeated.",
 )
 @click.argument(
-    "command", nargs=-1, type=click.UNPROCESSED, metavar="-- COMMAND...", shell_complete=_FILES
+    "command",
+    nargs=-1,
+    type=click.UNPROCESSED,
+    metavar="-- COMMAND...",
+    shell_complete=_COMPLETE_FILES,
 )
 def run(
     output: str | None,
@@ -107,44 +113,42 @@ def run(
         run_id,
         journal_dir,
         disabled=(*disable, "windows") if ops == "off" else disable,
-        full_window=None if ops in ("auto", "off") else _steps(ops),
+        full_window=None if ops in ("auto", "off") else _parse_window(ops),
         stall_after=stall_after,
         timeout=timeout,
-        max_size=None if max_size is None else _max_size(max_size),
+        max_size=None if max_size is None else _parse_max_size(max_size),
     )
-    # A mistake in the settings shows now, and not after hours of training.
-    judge = _judge() if check else None
-    outcome = supervise(request, terminal.tell)
+    # Load the settings first, so that a mistake in them shows now and not after hours of training.
+    analyze = _prepare_analysis() if check else None
+    outcome = supervise(request, terminal.log)
     stopped = (
         f"nothing moved for {timeout:g} s, so the job was ended; " if outcome.timed_out else ""
     )
-    terminal.tell(stopped + _last_word(request.output, outcome, advise=not check))
-    if judge is None:
+    terminal.log(stopped + _closing_message(request.output, outcome, advise=not check))
+    if analyze is None:
         return outcome.status
-    status = COULD_NOT
+    status = EXIT_ERROR
     try:
-        if not _is_lost(request.output, outcome):
-            status = judge([request.output])
+        if request.output.is_file() and not _recorded_nothing(outcome):
+            status = analyze([request.output])
     except TracerecError as error:
-        terminal.tell(f"error: {error}")
+        terminal.log(f"error: {error}")
     return outcome.status or status
 
 
-def _judge() -> Callable[[list[Path]], int]:
-    # A plain `run` does not pay for importing the analyzers.
+def _prepare_analysis() -> Callable[[list[Path]], int]:
+    # Imported here, so that a plain `run` does not pay for importing the analyzers.
     from .. import config
-    from ..run_analysis import Check
+    from ..run_analysis import AnalysisCommand
 
-    return Check(config.load()).run
-
-
-def _is_lost(path: Path, outcome: Outcome) -> bool:
-    return not path.is_file() or (
-        outcome.end is not None and not (outcome.end.streams or outcome.nested)
-    )
+    return AnalysisCommand(config.load()).run
 
 
-def _steps(text: str) -> tuple[int, int]:
+def _recorded_nothing(outcome: Outcome) -> bool:
+    return outcome.end is not None and not (outcome.end.streams or outcome.nested)
+
+
+def _parse_window(text: str) -> tuple[int, int]:
     match = _STEPS.fullmatch(text)
     if match is None or int(match[1]) >= int(match[2]):
         raise TracerecError(
@@ -153,19 +157,19 @@ def _steps(text: str) -> tuple[int, int]:
     return int(match[1]), int(match[2])
 
 
-def _max_size(text: str) -> int:
-    if (size := param_types.bytes_in(text, "--max-size")) < size_cap.SMALLEST:
+def _parse_max_size(text: str) -> int:
+    if (size := param_types.parse_size(text, "--max-size")) < size_cap.SMALLEST:
         raise TracerecError(f"--max-size {text} is too small for any trace; give 1MB or more")
     return size
 
 
-def _last_word(path: Path, outcome: Outcome, advise: bool) -> str:
-    if outcome.end is not None and not (outcome.end.streams or outcome.nested):
+def _closing_message(path: Path, outcome: Outcome, advise: bool) -> str:
+    if _recorded_nothing(outcome):
         return f"nothing was recorded in {path}: {why_empty(outcome.end)}"
     if not path.exists():
         return f"{path} was removed while the job ran, so there is no trace; record again"
     what = "trace" if outcome.end is not None else "an incomplete trace was"
     name = f"./{path}" if str(path).startswith("-") else str(path)
-    less = ", less the middle of the run (--max-size)" if outcome.is_trimmed else ""
+    trimmed = ", less the middle of the run (--max-size)" if outcome.is_trimmed else ""
     advice = f"; next: tracerec analyze {shlex.quote(name)}" if advise else ""
-    return f"{what} written to {path}{less}{advice}"
+    return f"{what} written to {path}{trimmed}{advice}"

@@ -1,3 +1,5 @@
+"""The `tracerec scrub` command."""
+
 import getpass
 from pathlib import Path
 
@@ -31,17 +33,17 @@ def scrub(traces: tuple[Path, ...], output: Path) -> None:
     """
     trace = Trace(traces)
     with atomic_file.writing(output, [*traces, *trace.files]) as copy:
-        records.scrub(trace, copy, _own_names())
+        records.scrub(trace, copy, _current_user())
     if trace.missing_data or any(stream.missing_data for stream in trace.streams):
-        terminal.tell("warning: the trace is incomplete, and so is the copy")
-    terminal.tell(
+        terminal.log("warning: the trace is incomplete, and so is the copy")
+    terminal.log(
         f"wrote {output}, which still names files, functions, classes and parameters; "
         "`tracerec export --format jsonl` shows all that it holds"
     )
 
 
-def _own_names() -> list[str]:
-    """Whoever scrubs a trace has most likely recorded it."""
+def _current_user() -> list[str]:
+    """Return the current user's name, if any, since that user most likely recorded the trace."""
     try:
         return [getpass.getuser()]
     except (KeyError, OSError, ImportError):  # the user has no name, or the system no `pwd`

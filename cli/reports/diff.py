@@ -17,7 +17,7 @@ def as_json(comparison: Comparison) -> str:
     document = {
         "schema_version": SCHEMA_VERSION,
         "match": difference is None and not comparison.missing_data,
-        "difference": _difference(difference) if difference else None,
+        "difference": _difference_json(difference) if difference else None,
         "settings": [setting._asdict() for setting in comparison.settings],
         "complete": not comparison.missing_data,
         "warnings": comparison.missing_data,
@@ -27,16 +27,14 @@ def as_json(comparison: Comparison) -> str:
 
 def as_text(comparison: Comparison) -> str:
     if comparison.difference is not None:
-        lines = list(_parting(comparison.difference, comparison.ranks))
+        lines = list(_divergence_lines(comparison.difference, comparison.ranks))
     else:
-        verdict = (
-            "No difference in the intact part" if comparison.missing_data else "The runs match"
-        )
+        result = "No difference in the intact part" if comparison.missing_data else "The runs match"
         extent = (
             formatting.plural(comparison.steps, "step"),
             formatting.plural(comparison.ranks, "rank"),
         )
-        lines = [f"{verdict}: {extent[0]} on {extent[1]}."]
+        lines = [f"{result}: {extent[0]} on {extent[1]}."]
     if comparison.settings:
         lines += ["", "versions and settings that differ (good -> bad):"]
         width = max(len(setting.name) for setting in comparison.settings)
@@ -47,7 +45,7 @@ def as_text(comparison: Comparison) -> str:
     return "".join(f"{printable(line)}\n" for line in lines)
 
 
-def _parting(difference: Difference, ranks: int) -> Iterator[str]:
+def _divergence_lines(difference: Difference, ranks: int) -> Iterator[str]:
     where = f", {formatting.ranks(difference.ranks)}" if ranks > 1 and difference.ranks else ""
     yield f"step {difference.step}{where}: {difference.message}"
     sides = {"both": difference.after, "good": difference.good, "bad": difference.bad}
@@ -60,18 +58,18 @@ def _parting(difference: Difference, ranks: int) -> Iterator[str]:
         yield f"  note: {difference.note}"
 
 
-def _difference(difference: Difference) -> dict[str, Any]:
+def _difference_json(difference: Difference) -> dict[str, Any]:
     return {
         "kind": difference.kind.value,
         "message": difference.message,
         "step": difference.step,
         "ranks": difference.ranks,
-        "good": _side(difference.good),
-        "bad": _side(difference.bad),
-        "after": _side(difference.after) if difference.after else None,
+        "good": _side_json(difference.good),
+        "bad": _side_json(difference.bad),
+        "after": _side_json(difference.after) if difference.after else None,
         "note": difference.note,
     }
 
 
-def _side(side: Side) -> dict[str, Any]:
+def _side_json(side: Side) -> dict[str, Any]:
     return {"what": side.what, "location": location(side.site)}

@@ -22,8 +22,8 @@ def as_json(run: Run) -> str:
         "steps": run.steps,
         "complete": not run.missing_data(),
         "warnings": run.missing_data() + run.caveats(),
-        "recordings": [_recording(recording) for recording in run.recordings],
-        "processes": [_process(process) for process in _in_order(run.processes)],
+        "recordings": [_recording_json(recording) for recording in run.recordings],
+        "processes": [_process_json(process) for process in _by_rank(run.processes)],
     }
     return json.dumps(document, indent=2) + "\n"
 
@@ -35,22 +35,22 @@ def as_text(run: Run) -> str:
     rows += [
         ("versions", ", ".join(f"{name} {version}" for name, version in sorted(libraries))),
         ("probes", ", ".join(sorted(probes))),
-        ("recorded", _extent(run)),
+        ("recorded", _run_summary(run)),
     ]
     if workers := sum(process.data.worker is not None for process in run.processes):
         rows.append(("workers", f"{workers} of loaders"))
-    for process in _in_order([p for p in run.processes if not p.data.worker or p.ending.failed]):
-        rows.append((process.name, _fate(process)))
+    for process in _by_rank([p for p in run.processes if not p.data.worker or p.ending.failed]):
+        rows.append((process.name, _process_summary(process)))
         rows += [
             ("", f"the {name} probe failed: {why}") for name, why in process.probes_off.items()
         ]
-    rows += [("missing", loss) for loss in run.missing_data()]
-    rows += [("doubt", doubt) for doubt in run.caveats()]
+    rows += [("missing", part) for part in run.missing_data()]
+    rows += [("doubt", caveat) for caveat in run.caveats()]
     width = max(len(label) for label, _ in rows)
     return "".join(f"{label:{width}}  {printable(text)}\n" for label, text in rows if text)
 
 
-def _in_order(processes: list[Process]) -> list[Process]:
+def _by_rank(processes: list[Process]) -> list[Process]:
     return sorted(processes, key=lambda process: (process.rank is None, process.rank or 0))
 
 
@@ -62,13 +62,13 @@ def _versions(process: Process) -> dict[str, str]:
 def _started(recording: Recording) -> str | None:
     try:
         seconds = recording.header.started / 1e6 if recording.header else None
-        moment = datetime.fromtimestamp(seconds, timezone.utc) if seconds else None
+        started = datetime.fromtimestamp(seconds, timezone.utc) if seconds else None
     except (OverflowError, OSError, ValueError):
         return None
-    return moment.isoformat(timespec="seconds") if moment else None
+    return started.isoformat(timespec="seconds") if started else None
 
 
-def _recording(recording: Recording) -> dict[str, Any]:
+def _recording_json(recording: Recording) -> dict[str, Any]:
     header = recording.header
     return {
         "command": header.command if header else None,
@@ -80,7 +80,7 @@ def _recording(recording: Recording) -> dict[str, Any]:
     }
 
 
-def _process(process: Process) -> dict[str, Any]:
+def _process_json(process: Process) -> dict[str, Any]:
     definition = process.definition
     return {
         "rank": process.rank,
@@ -107,13 +107,13 @@ def _recording_rows(recording: Recording) -> Iterator[tuple[str, str]]:
         )
 
 
-def _extent(run: Run) -> str:
+def _run_summary(run: Run) -> str:
     if not run.ranks:
         return f"nothing: {why_empty(run.recordings[0].end)}"
     return f"{formatting.plural(run.steps, 'step')} on {formatting.plural(len(run.ranks), 'rank')}"
 
 
-def _fate(process: Process) -> str:
+def _process_summary(process: Process) -> str:
     parts = [process.ending.describe()]
     if process.rank is not None:
         parts[0] += f" after {formatting.plural(process.steps, 'step')}"

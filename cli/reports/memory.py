@@ -14,15 +14,16 @@ from ...replayer.peak_memory.profile import LARGEST_BATCH
 from ...replayer.state.definitions import Stack
 from ...replayer.state.memory import CUDA, HOST
 from ..terminal import printable
+from .phrases import step_range
 
 SCHEMA_VERSION = 1
 
-_ROWS = 8
-_COLUMNS = 60
+_MAX_TABLE_ROWS = 8
+_SPARKLINE_WIDTH = 60
 _BARS = "▁▂▃▄▅▆▇█"
-_LONGEST_SOURCE = 60
+_MAX_SOURCE_LENGTH = 60
 _NO_MODULE = "(no submodule)"
-_SAMPLED = {HOST: "resident", CUDA: "allocated on CUDA"}
+_SERIES_LABELS = {HOST: "resident", CUDA: "allocated on CUDA"}
 
 _NOT_COUNTED = (
     "scratch space inside an op, such as cuDNN's workspaces, except where shown as estimated",
@@ -36,43 +37,47 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 class MemoryReport:
-    def __init__(self, assessment: Estimate, locator: Locator, run: Run) -> None:
-        self._found = assessment
-        self._question = assessment.query
-        self._profile = assessment.profile
-        self._peak = assessment.peak
+    """Renders a peak-memory estimate as text or JSON."""
+
+    def __init__(self, estimate: Estimate, locator: Locator, run: Run) -> None:
+        self._estimate = estimate
+        self._query = estimate.query
+        self._profile = estimate.profile
+        self._peak = estimate.peak
         self._locator = locator
         self._run = run
 
     def as_json(self) -> str:
-        found, scaling, op = self._found, self._profile.scaling, self._peak.operation
+        estimate, scaling, op = self._estimate, self._profile.scaling, self._peak.operation
         document = {
             "schema_version": SCHEMA_VERSION,
-            "rank": found.process.rank,
+            "rank": estimate.process.rank,
             "device": self._profile.device,
             "peak_bytes": self._peak.size,
-            "predicted": self._question.batch_size is not None,
-            "lower_bound": bool(found.caveats),
-            "lower_bound_reasons": found.caveats,
-            "batch_size": self._question.batch_size or (scaling.batch_size if scaling else None),
+            "predicted": self._query.batch_size is not None,
+            "lower_bound": bool(estimate.caveats),
+            "lower_bound_reasons": estimate.caveats,
+            "batch_size": self._query.batch_size or (scaling.batch_size if scaling else None),
             "recorded_batch_size": scaling.batch_size if scaling else None,
             "recorded_peak_bytes": self._profile.recorded_peak,
-            "capacity_bytes": self._question.capacity,
-            "max_batch_size": found.largest_batch,
-            "peak_at": op and self._moment(op.name, self._line(op.stack)),
-            "by_category": dict(self._by(lambda block: block.category.value)),
-            "by_module": [{"module": m, "bytes": n} for m, n in self._by(lambda b: b.module)],
+            "capacity_bytes": self._query.capacity,
+            "max_batch_size": estimate.largest_batch,
+            "peak_at": op and self._peak_location(op.name, self._line(op.stack)),
+            "by_category": dict(self._peak_by(lambda block: block.category.value)),
+            "by_module": [{"module": m, "bytes": n} for m, n in self._peak_by(lambda b: b.module)],
             "by_line": [
                 {"file": file, "line": line, "source": source, "bytes": size}
-                for (file, line, source), size in self._by(lambda block: self._line(block.stack))
+                for (file, line, source), size in self._peak_by(
+                    lambda block: self._line(block.stack)
+                )
             ],
             "window_bytes": self._window_curve(),
             "over_time": {
                 device: [{"step": step, "bytes": size} for step, size in series.points.items()]
-                for device, series in found.process.memory.series.items()
+                for device, series in estimate.process.memory.series.items()
             },
-            "process_peak_bytes": found.process.memory.peaks,
-            "leaves_out": self._left_out(),
+            "process_peak_bytes": estimate.process.memory.peaks,
+            "leaves_out": self._not_counted(),
             "complete": not self._run.missing_data(),
             "warnings": self._run.missing_data() + self._run.caveats(),
         }
@@ -82,70 +87,73 @@ class MemoryReport:
         sections = [
             list(self._headline()),
             list(self._over_time()),
-            self._table("by category", self._by(lambda block: block.category.value)),
-            self._table("by module", self._by(lambda block: block.module or _NO_MODULE)),
-            self._table("by line", self._by(self._line_label)),
-            ["not counted", *(f"  {what}" for what in self._left_out())],
+            self._table("by category", self._peak_by(lambda block: block.category.value)),
+            self._table("by module", self._peak_by(lambda block: block.module or _NO_MODULE)),
+            self._table("by line", self._peak_by(self._line_label)),
+            ["not counted", *(f"  {what}" for what in self._not_counted())],
         ]
         texts = ("".join(f"{printable(line)}\n" for line in lines) for lines in sections if lines)
         return "\n".join(texts)
 
     def _headline(self) -> Iterator[str]:
-        found, question, scaling = self._found, self._question, self._profile.scaling
-        bound = "at least " if found.caveats else ""
-        where = f"of live tensors on {self._profile.device}, {found.process.name}"
+        estimate, query, scaling = self._estimate, self._query, self._profile.scaling
+        bound = "at least " if estimate.caveats else ""
+        where = f"of live tensors on {self._profile.device}, {estimate.process.name}"
         yield f"peak: {bound}{formatting.size(self._profile.recorded_peak)} {where}"
         if scaling is not None:
             shape, position = list(scaling.source.tensor.shape), scaling.source.position
             along = f"along dimension {position} of the input {shape}"
             yield f"  batch size {scaling.batch_size:,}, {along}"
-        if question.batch_size is not None:
+        if query.batch_size is not None:
             size = formatting.size(self._peak.size)
-            yield f"predicted peak at batch size {question.batch_size:,}: {bound}{size}"
+            yield f"predicted peak at batch size {query.batch_size:,}: {bound}{size}"
         if (op := self._peak.operation) is not None:
             file, line, _ = self._line(op.stack)
             stage = self._peak.stage
             yield f"  in step {stage.step} ({stage.phase}), after {op.name} at {file}:{line}"
-        if question.capacity is not None:
-            yield f"largest batch that fits in {formatting.size(question.capacity)}: {self._largest()}"
-        yield from (f"lower bound: {reason}" for reason in found.caveats)
+        if query.capacity is not None:
+            capacity = formatting.size(query.capacity)
+            yield f"largest batch that fits in {capacity}: {self._largest_batch()}"
+        yield from (f"lower bound: {reason}" for reason in estimate.caveats)
 
-    def _largest(self) -> str:
-        largest = self._found.largest_batch
+    def _largest_batch(self) -> str:
+        largest = self._estimate.largest_batch
         if not largest:
             return f"none; one sample needs {formatting.size(self._profile.peak(1).size)}"
         if largest == LARGEST_BATCH:
             return f"more than {largest:,}"
-        return f"at most {largest:,}" if self._found.caveats else f"{largest:,}"
+        return f"at most {largest:,}" if self._estimate.caveats else f"{largest:,}"
 
     def _over_time(self) -> Iterator[str]:
-        memory, operations = self._found.process.memory, self._profile.window.operations
+        memory, operations = self._estimate.process.memory, self._profile.window.operations
         if memory.series or operations:
             yield "over time"
         for device, series in memory.series.items():
             steps, sizes = list(series.points), list(series.points.values())
             yield (
-                f"  {_SAMPLED[device]} between steps, {_steps(steps[0], steps[-1])}: "
+                f"  {_SERIES_LABELS[device]} between steps, {step_range(steps[0], steps[-1])}: "
                 f"{formatting.size(sizes[0])} at first, {formatting.size(sizes[-1])} at last; "
                 f"{formatting.size(max(memory.peaks[device], *sizes))} at most"
             )
-            yield f"    {_sparkline(_thinned(sizes))}"
+            yield f"    {_sparkline(_downsample(sizes))}"
         if operations:
-            steps_shown = _steps(operations[0].step, operations[-1].step)
-            yield f"  live tensors op by op, {steps_shown}: up to {formatting.size(self._peak.size)}"
+            steps_shown = step_range(operations[0].step, operations[-1].step)
+            peak = formatting.size(self._peak.size)
+            yield f"  live tensors op by op, {steps_shown}: up to {peak}"
             yield f"    {_sparkline(self._window_curve())}"
 
     def _table(self, title: str, rows: list[tuple[str, int]]) -> list[str]:
-        if len(rows) > _ROWS + 1:
-            rest = sum(size for _, size in rows[_ROWS:])
-            rows = [*rows[:_ROWS], (f"{len(rows) - _ROWS:,} more", rest)]
+        if len(rows) > _MAX_TABLE_ROWS + 1:
+            rest = sum(size for _, size in rows[_MAX_TABLE_ROWS:])
+            rows = [*rows[:_MAX_TABLE_ROWS], (f"{len(rows) - _MAX_TABLE_ROWS:,} more", rest)]
         total = self._peak.size
         lines = [
             f"  {formatting.size(size):>10}  {size / total:4.0%}  {name}" for name, size in rows
         ]
         return [title, *lines] if lines else []
 
-    def _by(self, key: Callable[[Block], _Key]) -> list[tuple[_Key, int]]:
+    def _peak_by(self, key: Callable[[Block], _Key]) -> list[tuple[_Key, int]]:
+        """Return the bytes alive at the peak, grouped by `key`, largest first."""
         totals: Counter[_Key] = Counter()
         for block, size in self._peak.sizes.items():
             totals[key(block)] += size
@@ -157,11 +165,11 @@ class MemoryReport:
 
     def _line_label(self, block: Block) -> str:
         file, line, source = self._line(block.stack)
-        if len(source) > _LONGEST_SOURCE:
-            source = source[:_LONGEST_SOURCE] + "..."
+        if len(source) > _MAX_SOURCE_LENGTH:
+            source = source[:_MAX_SOURCE_LENGTH] + "..."
         return f"{file}:{line}  {source}".rstrip() if line else "(made before the window)"
 
-    def _moment(self, op: str, place: tuple[str, int, str]) -> dict[str, Any]:
+    def _peak_location(self, op: str, place: tuple[str, int, str]) -> dict[str, Any]:
         stage = self._peak.stage
         return {
             "step": stage.step,
@@ -172,25 +180,21 @@ class MemoryReport:
         }
 
     def _window_curve(self) -> list[int]:
-        return _thinned(self._profile.curve(self._question.batch_size))
+        return _downsample(self._profile.curve(self._query.batch_size))
 
-    def _left_out(self) -> list[str]:
-        return [*_NOT_COUNTED, *([_NOT_PREDICTED] if self._question.predicts else [])]
-
-
-def _steps(first: int, last: int) -> str:
-    return f"step {first}" if first == last else f"steps {first}-{last}"
+    def _not_counted(self) -> list[str]:
+        return [*_NOT_COUNTED, *([_NOT_PREDICTED] if self._query.predicts else [])]
 
 
-def _thinned(sizes: Sequence[int]) -> list[int]:
-    """The most in each stretch, so that the peak survives."""
-    count = min(len(sizes), _COLUMNS)
+def _downsample(sizes: Sequence[int]) -> list[int]:
+    """Reduce the sizes to a sparkline's width, by each bucket's maximum so that the peak stays."""
+    count = min(len(sizes), _SPARKLINE_WIDTH)
     return [
         max(sizes[len(sizes) * n // count : len(sizes) * (n + 1) // count]) for n in range(count)
     ]
 
 
 def _sparkline(sizes: Sequence[int]) -> str:
-    """From zero, so that a small change looks small."""
+    """Draw the sizes as bars on a scale from zero, so that a small change looks small."""
     top = max(1, *sizes)
     return "".join(_BARS[max(0, size) * (len(_BARS) - 1) // top] for size in sizes)

@@ -69,7 +69,7 @@ def test_a_finding_about_an_op_comes_back_from_a_worker(recorder, tmp_path):
 
 
 def test_a_scheduler_that_is_not_there(monkeypatch):
-    monkeypatch.setattr(executors, "_CONNECT_SECONDS", 0.5)
+    monkeypatch.setattr(executors, "_CONNECT_TIMEOUT_SECONDS", 0.5)
     trace, address = (
         Trace([ROOT / "tests/compatibility/traces/v1.zst"]),
         f"tcp://127.0.0.1:{free_port()}",

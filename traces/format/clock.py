@@ -23,9 +23,7 @@ def now() -> int:
 
 
 class TimedEncoder(Encoder):
-    """Encodes each event with the time since the previous one, and inserts periodic `Clock`
-    records.
-    """
+    """Encodes each event with the time since the previous one, and inserts `Clock` records."""
 
     def __init__(self) -> None:
         super().__init__()

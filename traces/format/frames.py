@@ -68,7 +68,7 @@ class Frame(NamedTuple):
     start: int
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle only this frame's bytes, since a worker on another machine may not have the file."""
+        """Pickle only this frame's bytes, since a remote worker may not have the file."""
         return Frame, (self.header, self.packed, 0)
 
     @property
@@ -77,7 +77,7 @@ class Frame(NamedTuple):
 
     @property
     def claimed_size(self) -> int:
-        """The uncompressed size that the zstd header states. Nothing is decompressed to check it."""
+        """The uncompressed size that the zstd header states, which is not verified."""
         try:
             start = self.buffer[self.start : self.start + _MAX_ZSTD_HEADER_SIZE]
             return min(max(zstandard.frame_content_size(start), 0), _MAX_PAYLOAD_SIZE)

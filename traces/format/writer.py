@@ -52,13 +52,11 @@ class TraceWriter:
         return self._streams[number]
 
     def release_stream(self, stream: "StreamWriter") -> None:
-        """Drop a finished stream's writer. A run of many days may have thousands of short streams."""
+        """Drop a finished stream's writer. A long run may have thousands of short streams."""
         del self._streams[stream.id]
 
     def move_to(self, file: BinaryIO, event_frames: dict[int, int]) -> None:
-        """Continue in a trimmed copy of the file. `event_frames` is each stream's frame count
-        there.
-        """
+        """Continue in a trimmed copy of the file, given each stream's frame count there."""
         self._file = file
         for stream in self._streams.values():
             stream.move_to(file, event_frames.get(stream.id, 0))

@@ -81,7 +81,7 @@ class Site(NamedTuple):
 
 @kind(69)
 class Stack(NamedTuple):
-    """A call stack, as `Site` ids from the innermost frame outwards, without the recorder's frames."""
+    """A call stack, as `Site` ids from the innermost frame out, without the recorder's frames."""
 
     id: int
     sites: tuple[int, ...]
@@ -114,7 +114,7 @@ class ParameterSet(NamedTuple):
 
 @kind(72)
 class Module(NamedTuple):
-    """An `nn.Module` that an event refers to. `copied` means that it was deep-copied or unpickled."""
+    """An `nn.Module` that an event refers to. `copied` means deep-copied or unpickled."""
 
     id: int
     stack: int
@@ -141,7 +141,7 @@ class Layout(NamedTuple):
 
 @kind(74)
 class Optimizer(NamedTuple):
-    """An optimizer, or a wrapper that subclasses `Optimizer`. `settings` are its scalar defaults."""
+    """An optimizer, or a wrapper that subclasses one. `settings` are its scalar defaults."""
 
     id: int
     stack: int
@@ -151,7 +151,7 @@ class Optimizer(NamedTuple):
 
 @kind(75)
 class Scheduler(NamedTuple):
-    """A learning-rate scheduler. `horizon` is the total number of steps it was built for, or 0."""
+    """A learning-rate scheduler. `horizon` is the total number of steps it expects, or 0."""
 
     id: int
     stack: int

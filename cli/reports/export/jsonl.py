@@ -14,8 +14,8 @@ from ....traces.format.reader import Stream
 from ....traces.records import events
 from ....traces.records.kinds import KIND_NAMES
 
-# Real fields are four deep at most, and a forged one could exhaust the stack.
-_DEEPEST = 16
+# Real fields are nested four deep at most. A forged one could exhaust the stack.
+_MAX_DEPTH = 16
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
@@ -31,25 +31,32 @@ def render(selection: Selection, locator: Locator) -> Iterator[str]:
         yield from _events(process.stream, rank, selection, locator, process.rank is not None)
 
 
-def _strict(value: Any, depth: int = 0) -> Any:
-    """JSON has no NaN and no infinities, so they become text."""
+def _json_value(value: Any, depth: int = 0) -> Any:
+    """Convert a field to strict JSON, in which NaN and the infinities must be strings."""
     if isinstance(value, float):
         return value if math.isfinite(value) else json.dumps(value)
     if isinstance(value, tuple):
-        return [_strict(item, depth + 1) for item in value] if depth < _DEEPEST else None
+        return [_json_value(item, depth + 1) for item in value] if depth < _MAX_DEPTH else None
     return value if isinstance(value, int | str) else None
 
 
 def _definitions(stream: Stream, rank: int | None) -> Iterator[str]:
-    context = {**_origin(stream, rank), **dict.fromkeys(("time", "step", "thread", "location"))}
+    context = {
+        **_stream_fields(stream, rank),
+        **dict.fromkeys(("time", "step", "thread", "location")),
+    }
     for definition in stream.definitions():
         yield _line(definition, context)
 
 
 def _events(
-    stream: Stream, rank: int | None, selection: Selection, locator: Locator, trains: bool = False
+    stream: Stream,
+    rank: int | None,
+    selection: Selection,
+    locator: Locator,
+    has_steps: bool = False,
 ) -> Iterator[str]:
-    catalog, origin = DefinitionTable(stream.definitions()), _origin(stream, rank)
+    table, stream_fields = DefinitionTable(stream.definitions()), _stream_fields(stream, rank)
     locations: dict[int, dict[str, object] | None] = {0: None}
     step = thread = 0
     for time, event in reorder_async.in_order(stream.events()):
@@ -57,21 +64,21 @@ def _events(
             thread = event.id
         if selection.covers(step):
             if (stack := getattr(event, "stack", 0)) not in locations:
-                site = locator.line(frames) if (frames := catalog.stack(stack)) else None
+                site = locator.line(frames) if (frames := table.stack(stack)) else None
                 locations[stack] = {"file": site.file, "line": site.line} if site else None
-            when = {"time": time, "step": step if trains else None, "thread": thread}
-            yield _line(event, {**origin, **when, "location": locations[stack]})
+            when = {"time": time, "step": step if has_steps else None, "thread": thread}
+            yield _line(event, {**stream_fields, **when, "location": locations[stack]})
         if isinstance(event, events.StepEnd):
             step = event.step
             if selection.is_past(step):
                 return
 
 
-def _origin(stream: Stream, rank: int | None) -> dict[str, object]:
+def _stream_fields(stream: Stream, rank: int | None) -> dict[str, object]:
     return {"recording": f"{stream.recording:016x}", "stream": stream.number, "rank": rank}
 
 
 def _line(record: Any, context: dict[str, object]) -> str:
-    fields = dict(zip(record._fields, map(_strict, record), strict=True))
+    fields = dict(zip(record._fields, map(_json_value, record), strict=True))
     names = {"kind": KIND_NAMES[type(record)], "name": type(record).__name__}
     return _encode({**names, **context, "fields": fields}) + "\n"

@@ -15,12 +15,13 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 
 
 def render(selection: Selection, locator: Locator) -> Iterator[str]:
-    """Times count from the first process's start, which `otherData` gives."""
+    """Yield the JSON text in pieces. Times count from `otherData.started`, the earliest start."""
     started = (p.definition.started for p in selection.run.processes if p.definition)
     origin = min(started, default=0)
-    about = {"started": origin, "complete": not selection.run.missing_data()}
-    yield f'{{"otherData":{_encode(about)},"traceEvents":['
-    # Not the real ids, which repeat between hosts. Perfetto takes 0 for the kernel's idle thread.
+    other_data = {"started": origin, "complete": not selection.run.missing_data()}
+    yield f'{{"otherData":{_encode(other_data)},"traceEvents":['
+    # Real pids and thread ids repeat between hosts, so new ones are assigned. They start at 1,
+    # because Perfetto takes 0 for the kernel's idle thread.
     ids = itertools.count(1)
     separator = "\n"
     for process in sorted(selection.ranks, key=lambda p: _order(p, selection)):
@@ -37,15 +38,19 @@ def _order(process: Process, selection: Selection) -> tuple[bool, int]:
 
 
 def _events(
-    process: Process, drawn: Iterator[tracks.TrackEvent], ids: Iterator[int], origin: int
+    process: Process, track_events: Iterator[tracks.TrackEvent], ids: Iterator[int], origin: int
 ) -> Iterator[_Event]:
     pid = next(ids)
     tids: dict[tracks.Track, int] = {}
-    where = process.definition
-    name = f"{process.name} (pid {where.pid} on {where.host})" if where else process.name
+    definition = process.definition
+    name = (
+        f"{process.name} (pid {definition.pid} on {definition.host})"
+        if definition
+        else process.name
+    )
     yield _metadata("process_name", pid, pid, name=name)
     yield _metadata("process_sort_index", pid, pid, sort_index=pid)
-    for item in drawn:
+    for item in track_events:
         at = {"ts": max(item.time - origin, 0), "pid": pid}
         if isinstance(item, tracks.CounterValue):
             yield {"ph": "C", "name": item.counter, **at, "tid": pid, "args": {"value": item.value}}

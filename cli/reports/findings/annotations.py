@@ -1,7 +1,6 @@
-"""What the formats for CI servers share: each finding once, on a line, with its story in words."""
+"""Turns findings into annotations, which all the formats for CI servers are rendered from."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,18 +10,20 @@ from ....analyzers.filters.fingerprints import fingerprints
 from ....replayer import formatting
 from ....traces.records.definitions import Site
 from ...terminal import printable
+from .. import phrases
 from .repo_paths import Checkout
 
-# No rule has this id. It stands where a format would otherwise be empty, and so read as a pass.
+# A pseudo rule id for an incomplete trace. Without it the report could be empty, and read as a
+# pass.
 INCOMPLETE = "trace/incomplete"
 
-# A trace of a thousand ranks may have as many losses.
-_LOSSES_SHOWN = 5
-_RUNS_SHOWN = 5
+# A trace of a thousand ranks may have a thousand missing parts.
+_MAX_MISSING_PARTS_SHOWN = 5
+_MAX_RUNS_SHOWN = 5
 
 
-class Step(NamedTuple):
-    """A piece of evidence. Its words are safe to print."""
+class EvidenceText(NamedTuple):
+    """A piece of evidence, with its `place` and `note` escaped for printing."""
 
     site: Site
     place: str
@@ -31,9 +32,11 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Annotation:
-    """A finding, hung on `site`: its own line, or else the first of its evidence in the repository.
+    """A finding, attached to a line that a CI server can show.
 
-    `place` names the finding's own line. All but `finding`, `site` and `path` is safe to print.
+    `site` is the finding's own line or, if that is outside the repository, the first line of its
+    evidence that is inside. `place` always names the finding's own line. Every field except
+    `finding`, `site` and `path` is escaped for printing.
     """
 
     finding: Finding
@@ -45,53 +48,56 @@ class Annotation:
     message: str
     when: str
     source: str
-    steps: list[Step]
+    evidence: list[EvidenceText]
     fix: str
 
     @property
     def line(self) -> int:
         return max(self.site.line, 1)
 
-    def story(self) -> str:
-        """The fix comes before the evidence, because servers cut long messages."""
+    def full_message(self) -> str:
+        """Return the message, place, fix and evidence, in that order since servers truncate."""
         lines = [self.message, f"at {self.place} ({self.when})", f"fix: {self.fix}"]
-        lines += [f"{n}. {step.place}: {step.note}" for n, step in enumerate(self.steps, 1)]
+        lines += [f"{n}. {each.place}: {each.note}" for n, each in enumerate(self.evidence, 1)]
         return "\n".join(lines)
 
 
 def annotate(reports: Sequence[Report], checkout: Checkout) -> list[Annotation]:
-    """Runs that share a fault share its annotation, which names them if there are several runs."""
-    sightings: dict[tuple[str, str, int], list[tuple[Finding, Report]]] = {}
+    """Return one annotation for each rule and line, which names the runs if there are several."""
+    occurrences: dict[tuple[str, str, int], list[tuple[Finding, Report]]] = {}
     for report in reports:
         for finding in report.findings:
             key = (finding.rule, finding.location.file, finding.location.line)
-            sightings.setdefault(key, []).append((finding, report))
-    surest = [min(seen, key=lambda pair: pair[0].severity) for seen in sightings.values()]
-    marks = fingerprints([finding for finding, _ in surest])
+            occurrences.setdefault(key, []).append((finding, report))
+    most_severe = [
+        min(in_runs, key=lambda pair: pair[0].severity) for in_runs in occurrences.values()
+    ]
+    unique_fingerprints = fingerprints([finding for finding, _ in most_severe])
     annotations = []
-    for (finding, report), mark, seen in zip(surest, marks, sightings.values(), strict=True):
-        when = _when(finding, report)
+    for (finding, report), fingerprint, in_runs in zip(
+        most_severe, unique_fingerprints, occurrences.values(), strict=True
+    ):
+        when = phrases.occurrence(finding, report.ranks)
         if len(reports) > 1:
-            when += f", in {_listed([run.name for _, run in seen], _RUNS_SHOWN, ', ')}"
-        annotations.append(_annotation(finding, mark, printable(when), checkout))
+            when += f", in {_join_first([run.name for _, run in in_runs], _MAX_RUNS_SHOWN, ', ')}"
+        annotations.append(_annotation(finding, fingerprint, printable(when), checkout))
     return annotations
 
 
-def incompleteness(report: Report) -> str:
+def incomplete_message(report: Report) -> str:
     trace = f"The trace {report.name}" if report.name else "The trace"
-    losses = _listed(report.missing_data, _LOSSES_SHOWN, "; ")
-    return printable(f"{trace} is incomplete, so faults may have been missed: {losses}")
+    missing = _join_first(report.missing_data, _MAX_MISSING_PARTS_SHOWN, "; ")
+    return printable(f"{trace} is incomplete, so faults may have been missed: {missing}")
 
 
-def tally(reports: Sequence[Report]) -> str:
-    """The verdict in a line, which holds no text from a trace."""
-    counts = Counter(finding.severity for report in reports for finding in report.findings)
-    found = ", ".join(formatting.plural(counts[level], level.label) for level in sorted(counts))
-    verdict = found or "No findings"
+def summary(reports: Sequence[Report]) -> str:
+    """Return a one-line summary of the reports. It contains no text from a trace."""
+    findings = (finding for report in reports for finding in report.findings)
+    counts = phrases.severity_counts(findings) or "No findings"
     incomplete = sum(not report.complete for report in reports)
     if len(reports) == 1:
-        return _tally_of_one(reports[0], verdict)
-    line = f"{verdict} in {formatting.plural(len(reports), 'run')}."
+        return _single_run_summary(reports[0], counts)
+    line = f"{counts} in {formatting.plural(len(reports), 'run')}."
     if incomplete:
         line = f"{formatting.plural(incomplete, 'trace is', 'traces are')} incomplete. {line}"
     if suppressed := sum(len(report.suppressed) for report in reports):
@@ -104,17 +110,17 @@ def incomplete_fingerprint(report: Report) -> str:
 
 
 def trace_path(report: Report) -> str:
-    """Stands in for a file, where a format wants one for what concerns a whole trace."""
+    """Return a file name for a problem with a whole trace, for formats that require a file."""
     return report.name.rstrip("/").rpartition("/")[2].strip(".") or "trace.zst"
 
 
-def _tally_of_one(report: Report, verdict: str) -> str:
+def _single_run_summary(report: Report, counts: str) -> str:
     extent = (
         f"{formatting.plural(report.steps, 'step')} on {formatting.plural(report.ranks, 'rank')}"
     )
-    line = f"{verdict} in {extent}."
+    line = f"{counts} in {extent}."
     if not report.complete:
-        line = f"The trace is incomplete. {verdict} in the intact part: {extent}."
+        line = f"The trace is incomplete. {counts} in the intact part: {extent}."
     line += f" {formatting.plural(len(report.passed), 'rule')} passed"
     if report.not_checked:
         line += f", {len(report.not_checked)} not checked"
@@ -126,8 +132,8 @@ def _annotation(finding: Finding, fingerprint: str, when: str, checkout: Checkou
     sites = (location, *(evidence.site for evidence in finding.evidence))
     anchor = next(filter(checkout.find, sites), None)
     spans_steps = len({evidence.step for evidence in finding.evidence}) > 1
-    steps = [
-        Step(
+    evidence_texts = [
+        EvidenceText(
             evidence.site,
             printable(checkout.place(evidence.site)),
             printable(f"step {evidence.step}: {evidence.note}" if spans_steps else evidence.note),
@@ -144,18 +150,11 @@ def _annotation(finding: Finding, fingerprint: str, when: str, checkout: Checkou
         message=printable(finding.message),
         when=when,
         source=printable(location.source.strip()),
-        steps=steps,
+        evidence=evidence_texts,
         fix=printable(finding.fix),
     )
 
 
-def _when(finding: Finding, report: Report) -> str:
-    when = f"step {finding.step}"
-    if finding.count > 1:
-        when = f"{finding.count:,} times from {when}"
-    return f"{when}, {formatting.ranks(finding.ranks)}" if report.ranks > 1 else when
-
-
-def _listed(items: Sequence[str], most: int, separator: str) -> str:
-    rest = [f"and {len(items) - most:,} more"] if len(items) > most else []
-    return separator.join([*items[:most], *rest])
+def _join_first(items: Sequence[str], limit: int, separator: str) -> str:
+    rest = [f"and {len(items) - limit:,} more"] if len(items) > limit else []
+    return separator.join([*items[:limit], *rest])

@@ -10,7 +10,7 @@ from .annotations import (
     Annotation,
     annotate,
     incomplete_fingerprint,
-    incompleteness,
+    incomplete_message,
     trace_path,
 )
 from .repo_paths import Checkout
@@ -39,7 +39,7 @@ def _finding(annotation: Annotation) -> dict[str, Any]:
 
 
 def _incomplete(report: Report) -> dict[str, Any]:
-    message, fingerprint = incompleteness(report), incomplete_fingerprint(report)
+    message, fingerprint = incomplete_message(report), incomplete_fingerprint(report)
     return _issue(INCOMPLETE, message, Severity.WARNING, fingerprint, trace_path(report), 1)
 
 
@@ -51,6 +51,6 @@ def _issue(
         "check_name": rule,
         "fingerprint": fingerprint,
         "severity": _SEVERITIES[severity],
-        # Bytes of a file name that are no UTF-8 would make GitLab's parser refuse the report.
+        # GitLab's parser refuses the whole report if a file name is not valid UTF-8.
         "location": {"path": path.encode(errors="replace").decode(), "lines": {"begin": line}},
     }

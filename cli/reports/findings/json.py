@@ -26,7 +26,9 @@ def _dump(document: dict[str, Any]) -> str:
 def _run(report: Report) -> dict[str, Any]:
     findings = zip(report.findings, fingerprints(report.findings), strict=True)
     return {
-        "findings": [_finding(finding) | {"fingerprint": mark} for finding, mark in findings],
+        "findings": [
+            _finding(finding) | {"fingerprint": fingerprint} for finding, fingerprint in findings
+        ],
         "suppressed": [
             _finding(each.finding) | {"reason": each.reason.name.lower()}
             for each in report.suppressed

@@ -5,10 +5,10 @@ from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from ....analyzers.engine.findings import Report, Severity
 from ...terminal import printable
-from .annotations import INCOMPLETE, Annotation, annotate, incompleteness
+from .annotations import INCOMPLETE, Annotation, annotate, incomplete_message
 from .repo_paths import Checkout
 
-_COUNTED = {"failures": "failure", "errors": "error", "skipped": "skipped"}
+_COUNTED_TAGS = {"failures": "failure", "errors": "error", "skipped": "skipped"}
 
 
 def render(reports: Sequence[Report]) -> str:
@@ -22,22 +22,23 @@ def render(reports: Sequence[Report]) -> str:
             suite.append(case)
         if report.caveats:
             SubElement(suite, "system-err").text = "\n".join(map(printable, report.caveats))
-        _count(suite)
-    _count(root)
+        _set_counts(suite)
+    _set_counts(root)
     indent(root)
-    # In ASCII, the declaration holds whatever the encoding of stdout is.
+    # Pure ASCII is valid UTF-8, so the declaration is true whatever the encoding of stdout.
     body = tostring(root, encoding="us-ascii").decode()
     return f'<?xml version="1.0" encoding="UTF-8"?>\n{body}\n'
 
 
 def _cases(report: Report, checkout: Checkout) -> Iterator[Element]:
     yield from map(_finding, annotate([report], checkout))
-    # Also when it passes: a server can then tell that it was mended, and no suite is ever empty.
-    whole = Element("testcase", name=INCOMPLETE)
+    # This case is written even when it passes, so that a server can show it as fixed, and so that
+    # no suite is empty.
+    completeness = Element("testcase", name=INCOMPLETE)
     if not report.complete:
-        message = incompleteness(report)
-        SubElement(whole, "error", message=message, type=INCOMPLETE).text = message
-    yield whole
+        message = incomplete_message(report)
+        SubElement(completeness, "error", message=message, type=INCOMPLETE).text = message
+    yield completeness
     for rule in report.passed:
         yield Element("testcase", name=rule)
     skipped = dict(report.not_checked)
@@ -59,13 +60,13 @@ def _finding(annotation: Annotation) -> Element:
         body = SubElement(case, "system-out")
     else:
         body = SubElement(case, "failure", message=annotation.message, type=finding.severity.label)
-    body.text = f"{finding.severity.label}: {annotation.story()}"
+    body.text = f"{finding.severity.label}: {annotation.full_message()}"
     if annotation.source:
         body.text += f"\n{finding.location.line} | {annotation.source}"
     return case
 
 
-def _count(parent: Element) -> None:
+def _set_counts(parent: Element) -> None:
     parent.set("tests", str(len(parent.findall(".//testcase"))))
-    for attribute, tag in _COUNTED.items():
+    for attribute, tag in _COUNTED_TAGS.items():
         parent.set(attribute, str(len(parent.findall(f".//{tag}"))))

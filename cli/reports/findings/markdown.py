@@ -7,21 +7,21 @@ from collections.abc import Iterator, Sequence
 from ....analyzers.engine.findings import Report
 from ....replayer.formatting import plural
 from ...terminal import printable
-from .annotations import Annotation, annotate, incompleteness, tally
+from .annotations import Annotation, annotate, incomplete_message, summary
 from .repo_paths import Checkout
 
 # A comment on GitHub holds 65,536 characters. The rest is room for the closing line.
-_LONGEST_PAGE = 65_000
+_MAX_PAGE_LENGTH = 65_000
 
 _WORD = re.compile(r"(?<!\S)`[^`]+`(?!\S)|\S+")
-# Words and numbers with a sentence's punctuation, which no dialect of Markdown acts on.
+# Words, numbers and sentence punctuation, which no dialect of Markdown treats as markup.
 _PROSE = re.compile(r"\(?(?:\d+\.\d+|[^\W_]+(?:['/,-][^\W_]+)*)%?\)?[.,;:]?")
 
 
 def render(reports: Sequence[Report]) -> str:
-    blocks = ["## tracerec", f"**{tally(reports)}**"]
+    blocks = ["## tracerec", f"**{summary(reports)}**"]
     details = list(_details(reports))
-    room = _LONGEST_PAGE - sum(map(len, blocks))
+    room = _MAX_PAGE_LENGTH - sum(map(len, blocks))
     sizes = itertools.accumulate(len(block) + len("\n\n") for block in details)
     shown = [block for block, size in zip(details, sizes, strict=True) if size <= room]
     if left_out := len(details) - len(shown):
@@ -32,42 +32,47 @@ def render(reports: Sequence[Report]) -> str:
 def _details(reports: Sequence[Report]) -> Iterator[str]:
     for report in reports:
         if not report.complete:
-            yield f"> **Warning:** {_text(incompleteness(report))}"
-        for doubt in report.caveats:
-            yield f"> **Warning:** {_text(printable(doubt))}"
+            yield f"> **Warning:** {_escape(incomplete_message(report))}"
+        for caveat in report.caveats:
+            yield f"> **Warning:** {_escape(printable(caveat))}"
     yield from map(_finding, annotate(reports, Checkout()))
     if len(reports) > 1:
         yield "### Runs"
-        yield from (f"- {_code(printable(run.name))}: {tally([run])}" for run in reports)
+        yield from (f"- {_code_span(printable(run.name))}: {summary([run])}" for run in reports)
     elif reports and (skipped := reports[0].not_checked):
-        items = [f"- {_code(rule)}: {_text(printable(why))}" for rule, why in skipped.items()]
-        summary = f"<summary>{plural(len(items), 'rule')} not checked</summary>"
-        yield "\n".join(["<details>", summary, "", *items, "", "</details>"])
+        items = [
+            f"- {_code_span(rule)}: {_escape(printable(why))}" for rule, why in skipped.items()
+        ]
+        caption = f"<summary>{plural(len(items), 'rule')} not checked</summary>"
+        yield "\n".join(["<details>", caption, "", *items, "", "</details>"])
 
 
 def _finding(annotation: Annotation) -> str:
     finding = annotation.finding
     blocks = [
-        f"### {finding.severity.label}: {_code(finding.rule)}",
-        f"At {_code(annotation.place)} ({_text(annotation.when)}): {_text(annotation.message)}",
+        f"### {finding.severity.label}: {_code_span(finding.rule)}",
+        f"At {_code_span(annotation.place)} ({_escape(annotation.when)}): "
+        f"{_escape(annotation.message)}",
     ]
     if annotation.source:
         fence = _fence(annotation.source, shortest=3)
         blocks.append(f"{fence}python\n{annotation.source}\n{fence}")
-    steps = enumerate(annotation.steps, 1)
-    blocks.append("\n".join(f"{n}. {_code(step.place)} {_text(step.note)}" for n, step in steps))
-    blocks.append(f"**Fix:** {_text(annotation.fix)}")
+    evidence = enumerate(annotation.evidence, 1)
+    blocks.append(
+        "\n".join(f"{n}. {_code_span(each.place)} {_escape(each.note)}" for n, each in evidence)
+    )
+    blocks.append(f"**Fix:** {_escape(annotation.fix)}")
     return "\n\n".join(filter(None, blocks))
 
 
-def _text(text: str) -> str:
-    """All but prose goes into code spans. Backslashes would not stop @mentions or bare links."""
+def _escape(text: str) -> str:
+    """Put all but plain words in code spans. Backslashes would not stop @mentions or URLs."""
     phrases = []
     for is_prose, words in itertools.groupby(_WORD.findall(text), _is_prose):
         phrase = " ".join(words)
         if not is_prose:
             quoted = re.fullmatch(r"`([^`]+)`", phrase)
-            phrase = _code(quoted[1] if quoted else phrase)
+            phrase = _code_span(quoted[1] if quoted else phrase)
         phrases.append(phrase)
     return " ".join(phrases)
 
@@ -76,11 +81,12 @@ def _is_prose(word: str) -> bool:
     return _PROSE.fullmatch(word) is not None
 
 
-def _code(text: str) -> str:
+def _code_span(text: str) -> str:
     fence = _fence(text, shortest=1)
     padding = " " if "`" in text or not text else ""
     return f"{fence}{padding}{text}{padding}{fence}"
 
 
 def _fence(text: str, shortest: int) -> str:
+    """Return a run of backticks that is longer than any in `text`."""
     return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])

@@ -13,7 +13,7 @@ _SOURCE_ROOTS = ("", "src")
 
 
 class Checkout:
-    """The repository around the working folder, or else that folder. It may well be empty."""
+    """The repository around the working folder, or else that folder. It may have no sources."""
 
     def __init__(self) -> None:
         here = Path.cwd()
@@ -21,30 +21,34 @@ class Checkout:
         self._found: dict[Site, str | None] = {}
 
     def find(self, site: Site) -> str | None:
-        """The site's path from the repository's root, or None if it is elsewhere."""
+        """Return the site's path from the repository's root, or None if it is outside."""
         if site not in self._found:
             self._found[site] = self._search(site)
         return self._found[site]
 
     def path(self, site: Site) -> str:
-        """Always relative. What is elsewhere gets a prefix, lest it pass for another file."""
+        """Return a relative path for the site.
+
+        A file outside the repository gets a prefix, so that it is not mistaken for one inside.
+        """
         if found := self.find(site):
             return found
-        if _is_no_file(site):
+        if _is_pseudo_file(site):
             return site.file or "<unknown>"
         return "/".join(["site-packages" if site.installed else "external", *_parts(site)])
 
     def place(self, site: Site) -> str:
-        """For people, who are better served by the recorded path than by a prefix."""
+        """Return `file:line` for a message. A file outside the repository keeps its own path."""
         return f"{self.find(site) or site.file}:{site.line}"
 
     def _search(self, site: Site) -> str | None:
-        if _is_no_file(site):
+        if _is_pseudo_file(site):
             return None
         path = PurePosixPath(site.file)
         if not (site.installed or path.is_absolute() or ".." in path.parts):
             return str(path)
-        # The job ran a copy: installed, or mounted somewhere else. A name alone proves nothing.
+        # The job may have run a copy of the file, installed or mounted elsewhere. A matching name
+        # is not enough to conclude that, so the line's text must match too.
         return next((name for name in _candidates(site) if self._has_line(name, site)), None)
 
     def _has_line(self, name: str, site: Site) -> bool:
@@ -58,7 +62,7 @@ class Checkout:
             return False
 
 
-def _is_no_file(site: Site) -> bool:
+def _is_pseudo_file(site: Site) -> bool:
     return site.file.startswith("<") or not _parts(site)
 
 

@@ -1,4 +1,4 @@
-"""SARIF 2.1.0, within what GitHub's code scanning accepts: one run, and a location for all."""
+"""SARIF 2.1.0, as GitHub's code scanning accepts it: one run, and a location for every result."""
 
 import json
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from .annotations import (
     Annotation,
     annotate,
     incomplete_fingerprint,
-    incompleteness,
+    incomplete_message,
     trace_path,
 )
 from .repo_paths import Checkout
@@ -25,7 +25,7 @@ _SCHEMA = (
 )
 # Not `primaryLocationLineHash`, which GitHub's upload action computes itself.
 _FINGERPRINT = "tracerec/v1"
-_LONGEST_DESCRIPTION = 1024  # GitHub's limit
+_MAX_DESCRIPTION_LENGTH = 1024  # GitHub's limit
 
 _INCOMPLETE_PAGE = """Part of the trace is missing, so the run was not fully checked.
 
@@ -42,16 +42,18 @@ def render(reports: Sequence[Report]) -> str:
     results += map(_incomplete, incomplete)
     pages = {rule.id: rule.page() for rule in rules.ALL} | {INCOMPLETE: _INCOMPLETE_PAGE}
     indices = {rule: index for index, rule in enumerate(pages)}
-    warnings = [incompleteness(report) for report in incomplete]
-    warnings += [printable(doubt) for report in reports for doubt in report.caveats]
+    warnings = [incomplete_message(report) for report in incomplete]
+    warnings += [printable(caveat) for report in reports for caveat in report.caveats]
     driver = {
         "name": "tracerec",
         "version": metadata.version("torch-tracerec"),
         "rules": [_rule(rule, page) for rule, page in pages.items()],
     }
     invocation = {
-        # As with the exit code, a fault in the intact part is a verdict, and silence is none.
-        "executionSuccessful": not incomplete or any(report.has_alarms for report in reports),
+        # As with the exit code, an incomplete trace counts as a failed analysis only if its intact
+        # part shows no fault.
+        "executionSuccessful": not incomplete
+        or any(report.has_errors_or_warnings for report in reports),
         "toolExecutionNotifications": [
             {"level": "warning", "message": _message(text)} for text in dict.fromkeys(warnings)
         ],
@@ -69,8 +71,8 @@ def _rule(rule: str, page: str) -> _Object:
     paragraphs = [" ".join(paragraph.split()) for paragraph in page.split("\n\n")]
     return {
         "id": rule,
-        "shortDescription": {"text": paragraphs[0][:_LONGEST_DESCRIPTION]},
-        "fullDescription": {"text": " ".join(paragraphs[:2])[:_LONGEST_DESCRIPTION]},
+        "shortDescription": {"text": paragraphs[0][:_MAX_DESCRIPTION_LENGTH]},
+        "fullDescription": {"text": " ".join(paragraphs[:2])[:_MAX_DESCRIPTION_LENGTH]},
         "help": {"text": page, "markdown": page},
         "properties": {"tags": [rule.partition("/")[0]]},
     }
@@ -81,15 +83,15 @@ def _result(annotation: Annotation, checkout: Checkout) -> _Object:
     result = {
         "ruleId": finding.rule,
         "level": finding.severity.label,
-        "message": _message(annotation.story()),
+        "message": _message(annotation.full_message()),
         "locations": [_location(annotation.path, _region(annotation.site))],
         "partialFingerprints": {_FINGERPRINT: annotation.fingerprint},
         "properties": {"ranks": finding.ranks, "step": finding.step, "count": finding.count},
     }
     flow = [
-        _location(checkout.path(step.site), _region(step.site))
-        | {"message": _message(step.note or step.place)}
-        for step in annotation.steps
+        _location(checkout.path(evidence.site), _region(evidence.site))
+        | {"message": _message(evidence.note or evidence.place)}
+        for evidence in annotation.evidence
     ]
     if flow:
         result["codeFlows"] = [{"threadFlows": [{"locations": [{"location": s} for s in flow]}]}]
@@ -100,7 +102,7 @@ def _incomplete(report: Report) -> _Object:
     return {
         "ruleId": INCOMPLETE,
         "level": "warning",
-        "message": _message(incompleteness(report)),
+        "message": _message(incomplete_message(report)),
         "locations": [_location(trace_path(report), {"startLine": 1})],
         "partialFingerprints": {_FINGERPRINT: incomplete_fingerprint(report)},
     }
@@ -108,7 +110,7 @@ def _incomplete(report: Report) -> _Object:
 
 def _location(path: str, region: _Object) -> _Object:
     try:
-        uri = quote(path, errors="surrogateescape")  # the bytes of a name that is no UTF-8
+        uri = quote(path, errors="surrogateescape")  # keeps the bytes of a non-UTF-8 name
     except UnicodeEncodeError:
         uri = quote(path, errors="replace")
     artifact = {"uri": uri, "uriBaseId": "%SRCROOT%"}
@@ -123,5 +125,5 @@ def _region(site: Site) -> _Object:
 
 
 def _message(text: str) -> _Object:
-    """Even in plain text, SARIF reads `{0}` as a placeholder and `[text](target)` as a link."""
+    """Escape a message. SARIF reads `{0}` as a placeholder and `[text](target)` as a link."""
     return {"text": text.replace("{", "{{").replace("}", "}}").replace("](", "]\\(")}

@@ -1,13 +1,13 @@
-"""The charts, as charts.js reads them."""
+"""Builds the data of the charts, which charts.js reads."""
 
 from typing import NamedTuple
 
 from ....replayer.timeline.curves import Curve, Point
 from ....replayer.timeline.overview import Overview
 from ....replayer.timeline.summary_pass import Group, Quantity
-from .text import shown
+from .escaping import displayed
 
-_LONGEST_NAME = 40
+_MAX_NAME_LENGTH = 40
 
 
 class _Chart(NamedTuple):
@@ -23,9 +23,9 @@ _CHARTS = {
     Quantity.STEP_TIME: _Chart("Step time", "on the host", "seconds"),
     Quantity.GRADIENT_NORM: _Chart("Gradient norm", "before clipping", "number"),
 }
-_RATES = _Chart("Learning rate", "by parameter group", "number")
+_LR_CHART = _Chart("Learning rate", "by parameter group", "number")
 
-# These are left out where they have no data. The others say that they have none.
+# These charts are omitted if they have no data. The others are shown empty, with a message.
 _OPTIONAL = (Quantity.DEVICE_MEMORY, Quantity.GRADIENT_NORM)
 
 
@@ -42,21 +42,24 @@ def charts(overview: Overview) -> list[dict[str, object]]:
         if lines or quantity not in _OPTIONAL:
             found.append({**chart._asdict(), "lines": lines})
         if quantity is Quantity.HOST_MEMORY:
-            found.append({**_RATES._asdict(), "lines": _rate_lines(overview.learning_rates)})
+            found.append({**_LR_CHART._asdict(), "lines": _lr_lines(overview.learning_rates)})
     return found
 
 
-def _rate_lines(rates: dict[Group, Curve]) -> list[dict[str, object]]:
-    optimizers = list(dict.fromkeys(group.optimizer for group in rates))
+def _lr_lines(learning_rates: dict[Group, Curve]) -> list[dict[str, object]]:
+    optimizers = list(dict.fromkeys(group.optimizer for group in learning_rates))
 
     def name(group: Group) -> str:
-        text = shown(group.type_name, _LONGEST_NAME)
+        text = displayed(group.type_name, _MAX_NAME_LENGTH)
         if len(optimizers) > 1:
             text += f" {optimizers.index(group.optimizer) + 1}"
-        has_peers = sum(other.optimizer == group.optimizer for other in rates) > 1
-        return f"{text}, group {group.number}" if has_peers else text
+        has_other_groups = sum(other.optimizer == group.optimizer for other in learning_rates) > 1
+        return f"{text}, group {group.number}" if has_other_groups else text
 
-    return [_line(name(group), rates[group], color) for color, group in enumerate(rates, 1)]
+    return [
+        _line(name(group), learning_rates[group], color)
+        for color, group in enumerate(learning_rates, 1)
+    ]
 
 
 def _line(name: str, curve: Curve, color: int) -> dict[str, object]:
@@ -64,7 +67,7 @@ def _line(name: str, curve: Curve, color: int) -> dict[str, object]:
 
 
 def _point(point: Point) -> list[float | None]:
-    """In the order of `POINT` in charts.js."""
+    """Return a point's fields in the order of `POINT` in charts.js."""
     values = (point.low, point.mean, point.high)
     rounded = [float(f"{value:.6g}") if point.count else None for value in values]
     return [point.first, point.last, *rounded, point.non_finite, point.first_non_finite]

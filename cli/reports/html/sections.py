@@ -1,7 +1,6 @@
 """The parts of the page that are plain HTML, and so can be read where scripts are blocked."""
 
 import shlex
-from collections import Counter
 from collections.abc import Iterable
 
 from ....analyzers import rules
@@ -10,14 +9,14 @@ from ....replayer import formatting
 from ....replayer.formatting import plural
 from ....replayer.timeline.overview import Overview
 from ....traces.records.definitions import Site
-from .text import escaped
+from .. import phrases
+from .escaping import escaped
 
-_WARNINGS_SHOWN = 8
+_MAX_WARNINGS_SHOWN = 8
 
 
-def verdict(report: Report) -> str:
-    counts = Counter(finding.severity for finding in report.findings)
-    found = ", ".join(plural(counts[level], level.label) for level in sorted(counts))
+def headline(report: Report) -> str:
+    found = phrases.severity_counts(report.findings)
     return found or ("No findings" if report.complete else "No findings in the intact part")
 
 
@@ -32,7 +31,7 @@ def header(report: Report, overview: Overview) -> str:
     facts.append(f"{plural(len(report.passed), 'rule')} passed")
     command = shlex.join(overview.headers[0].command) if overview.headers else ""
     return (
-        f'<h1 class="{tone}">{escaped(verdict(report))}</h1>'
+        f'<h1 class="{tone}">{escaped(headline(report))}</h1>'
         f'<ul class="facts">{_items(facts)}</ul>'
         + (f'<code class="command">{escaped(command)}</code>' if command else "")
         + _warnings("The trace is incomplete", report.missing_data)
@@ -41,7 +40,7 @@ def header(report: Report, overview: Overview) -> str:
 
 
 def findings(report: Report, total: int) -> str:
-    """`total` also counts the findings that are left out."""
+    """Render the findings. `total` also counts those that were cut from `report`."""
     if not report.findings:
         return ""
     numbered = list(enumerate(report.findings, 1))
@@ -73,7 +72,7 @@ def _items(texts: Iterable[str]) -> str:
 def _warnings(title: str, reasons: list[str]) -> str:
     if not reasons:
         return ""
-    listed = reasons[:_WARNINGS_SHOWN]
+    listed = reasons[:_MAX_WARNINGS_SHOWN]
     if len(reasons) > len(listed):
         listed.append("and more; `tracerec info` lists it all")
     return f'<aside class="warning"><strong>{title}</strong><ul>{_items(listed)}</ul></aside>'
@@ -109,7 +108,7 @@ def _article(number: int, finding: Finding, ranks: int) -> str:
 
 def _evidence(index: int, evidence: Evidence, ranks: int) -> str:
     when = f"step {evidence.step:,}" + (f" · rank {evidence.rank}" if ranks > 1 else "")
-    # Letters, since numbers stand for findings.
+    # Evidence is labelled with letters, because the findings are numbered.
     letter = chr(ord("a") + index % 26)
     return (
         f'<li><button type="button" title="Show in the timeline"><span class="pin">{letter}</span>'

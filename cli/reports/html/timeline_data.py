@@ -1,4 +1,7 @@
-"""The timeline, as lanes.js reads it. Times are microseconds since the first lane began."""
+"""Builds the data of the timeline, which lanes.js reads.
+
+Times are in microseconds since the first lane began.
+"""
 
 from collections import Counter
 from typing import Any
@@ -10,11 +13,11 @@ from ....replayer.timeline.lanes import PHASES, Focus, Lane, Phase, Span, StepRa
 from ....replayer.timeline.overview import Overview
 from ....traces.records import definitions, events
 from ....traces.records.definitions import Site
-from .text import shown
+from .escaping import displayed
 
-_LONGEST_TEXT = 160
+_MAX_TEXT_LENGTH = 160
 
-# Real runs have some tens of kinds of call. Past this many, they go by their phase alone.
+# Real runs have some tens of kinds of call. Beyond this limit, a call is named only by its phase.
 _MAX_KINDS = 1_000
 
 
@@ -32,46 +35,46 @@ _NAMES = {
 
 
 def place(site: Site) -> str:
-    return f"{shown(site.file, _LONGEST_TEXT)}:{site.line}"
+    return f"{displayed(site.file, _MAX_TEXT_LENGTH)}:{site.line}"
 
 
 def timeline(overview: Overview, focus: Focus) -> dict[str, object]:
     origin = min((lane.start for lane in overview.lanes), default=0)
-    kinds, lanes = _Kinds(focus), []
+    kinds, lanes = _SpanKinds(focus), []
     attempts: Counter[int] = Counter()
     for lane in overview.lanes:
         attempts[lane.rank] += 1
-        again = f" ({attempts[lane.rank]})" if attempts[lane.rank] > 1 else ""
+        suffix = f" ({attempts[lane.rank]})" if attempts[lane.rank] > 1 else ""
         lanes.append(
             {
                 "rank": lane.rank,
-                "name": f"rank {lane.rank}{again}",
+                "name": f"rank {lane.rank}{suffix}",
                 "start": lane.start - origin,
                 "end": lane.end - origin,
-                "ending": shown(lane.ending, _LONGEST_TEXT),
+                "ending": displayed(lane.ending, _MAX_TEXT_LENGTH),
                 "failed": lane.failed,
                 "isRead": lane.is_read,
-                "stretches": [_stretch(stretch, origin) for stretch in lane.step_ranges],
+                "stretches": [_step_range(steps, origin) for steps in lane.step_ranges],
                 "spans": [_span(span, kinds.number(span, lane), origin) for span in lane.spans],
             }
         )
     return {"kinds": kinds.all, "lanes": lanes}
 
 
-def _stretch(stretch: StepRange, origin: int) -> list[int]:
-    """In the order of `STRETCH` in lanes.js, and then the percentage of each phase."""
-    length = max(1, stretch.end - stretch.start)
-    shares = [min(100, max(0, round(100 * spent / length))) for spent in stretch.spent]
-    return [stretch.first, stretch.last, stretch.start - origin, length, *shares]
+def _step_range(steps: StepRange, origin: int) -> list[int]:
+    """Return the fields of `STEP_RANGE` in lanes.js, then each phase's percentage of the time."""
+    length = max(1, steps.end - steps.start)
+    percentages = [min(100, max(0, round(100 * spent / length))) for spent in steps.spent]
+    return [steps.first, steps.last, steps.start - origin, length, *percentages]
 
 
 def _span(span: Span, kind: int, origin: int) -> list[int]:
-    """In the order of `SPAN` in lanes.js."""
+    """Return a span's fields in the order of `SPAN` in lanes.js."""
     return [kind, span.step, span.start - origin, max(0, span.end - span.start), span.depth]
 
 
-class _Kinds:
-    """What spans have in common, which the page holds once."""
+class _SpanKinds:
+    """Interns the descriptions of spans, so that the page stores each only once."""
 
     def __init__(self, focus: Focus) -> None:
         self.all: list[dict[str, object]] = []
@@ -79,6 +82,7 @@ class _Kinds:
         self._numbers: dict[tuple[tuple[str, object], ...], int] = {}
 
     def number(self, span: Span, lane: Lane) -> int:
+        """Return the index in `all` of the span's description, which is added if it is new."""
         event = span.event
         is_step = isinstance(event, events.StepEnd)
         phase = "step" if is_step else PHASES.get(type(event), Phase.OTHER).name.lower()
@@ -89,35 +93,41 @@ class _Kinds:
             "failed": bool(span.raised) or isinstance(event, events.Failure),
         }
         if not is_step and len(self.all) < _MAX_KINDS:
-            kind["name"] = shown(_name(event, lane.definitions), _LONGEST_TEXT)
-            kind["raised"] = shown(span.raised, _LONGEST_TEXT)
+            kind["name"] = displayed(_name(event, lane.definitions), _MAX_TEXT_LENGTH)
+            kind["raised"] = displayed(span.raised, _MAX_TEXT_LENGTH)
             if site := self._site(event, lane.definitions):
-                kind |= {"place": place(site), "source": shown(site.source.strip(), _LONGEST_TEXT)}
+                kind |= {
+                    "place": place(site),
+                    "source": displayed(site.source.strip(), _MAX_TEXT_LENGTH),
+                }
         number = self._numbers.setdefault(tuple(kind.items()), len(self.all))
         if number == len(self.all):
             self.all.append(kind)
         return number
 
-    def _site(self, event: Any, catalog: DefinitionTable) -> Site | None:
-        """The user's line. A finding's own comes first, since it may be in their installed code."""
-        stack = catalog.stack(getattr(event, "stack", 0))
+    def _site(self, event: Any, table: DefinitionTable) -> Site | None:
+        """Return the innermost line that is in the user's code or is named by a finding.
+
+        A finding's line counts because it may be in a package that `--user-code` names.
+        """
+        stack = table.stack(getattr(event, "stack", 0))
         for site in stack:
             if (site.file, site.line) in self._focus.lines or not site.installed:
                 return site
         return Locator().line(stack) if stack else None
 
 
-def _name(event: Any, catalog: DefinitionTable) -> str:
+def _name(event: Any, table: DefinitionTable) -> str:
     match event:
         case events.Forward():
             name = "forward" if event.grad_enabled else "forward (no grad)"
-            return f"{name} {catalog.class_name(definitions.Module, event.module)}"
+            return f"{name} {table.class_name(definitions.Module, event.module)}"
         case events.Backward():
             return "backward" if event.accumulates else "autograd.grad"
         case events.Step():
-            return f"{catalog.class_name(definitions.Optimizer, event.optimizer)}.step"
+            return f"{table.class_name(definitions.Optimizer, event.optimizer)}.step"
         case events.OptimizerBuilt():
-            return f"{catalog.class_name(definitions.Optimizer, event.optimizer)} built"
+            return f"{table.class_name(definitions.Optimizer, event.optimizer)} built"
         case events.Clip():
             return "clip_grad_value_" if event.by_value else "clip_grad_norm_"
         case events.ScalerCall():

@@ -11,18 +11,18 @@ from ....replayer.timeline.entries import Calls
 from ....replayer.timeline.folding import Omitted, Repeat, span_of
 from ....replayer.timeline.view import RankTimeline, TimelineView
 from ....traces.records.definitions import Site
-from .step_ranges import Stretch, stretches
+from .step_groups import StepGroup, step_groups
 
 SCHEMA_VERSION = 1
 
 
-def render(inspection: TimelineView) -> str:
+def render(view: TimelineView) -> str:
     document = {
         "schema_version": SCHEMA_VERSION,
-        "timelines": [_course(course) for course in inspection.timelines],
-        "state": _plain(inspection.snapshot, inspection.locator),
-        "complete": not inspection.missing_data,
-        "warnings": inspection.missing_data + inspection.caveats,
+        "timelines": [_rank_timeline(rank_timeline) for rank_timeline in view.timelines],
+        "state": _json_value(view.snapshot, view.locator),
+        "complete": not view.missing_data,
+        "warnings": view.missing_data + view.caveats,
     }
     return json.dumps(document, indent=2) + "\n"
 
@@ -31,26 +31,26 @@ def location(site: Site | None) -> dict[str, Any] | None:
     return {"file": site.file, "line": site.line, "source": site.source} if site else None
 
 
-def _course(course: RankTimeline) -> dict[str, Any]:
-    timeline = course.timeline
+def _rank_timeline(rank_timeline: RankTimeline) -> dict[str, Any]:
+    timeline = rank_timeline.timeline
     end = timeline.first + span_of(timeline.steps)
     return {
-        "ranks": course.ranks,
-        "ending": course.ending,
-        "steps": [_stretch(stretch) for stretch in stretches(timeline)],
+        "ranks": rank_timeline.ranks,
+        "ending": rank_timeline.ending,
+        "steps": [_step_group(group) for group in step_groups(timeline)],
         "unfinished": {"step": end, "calls": _calls(timeline.rest)} if timeline.rest else None,
     }
 
 
-def _stretch(stretch: Stretch) -> dict[str, Any]:
-    steps = {"first": stretch.first, "last": stretch.last}
-    if stretch.calls is not None:
-        return {**steps, "calls": _calls(stretch.calls)}
-    if stretch.same_as is not None:
-        return {**steps, "same_as": stretch.same_as}
-    if stretch.cycle:
-        return {**steps, "times": stretch.times, "cycle": list(map(_stretch, stretch.cycle))}
-    return {**steps, "omitted": stretch.last - stretch.first + 1}
+def _step_group(group: StepGroup) -> dict[str, Any]:
+    steps = {"first": group.first, "last": group.last}
+    if group.calls is not None:
+        return {**steps, "calls": _calls(group.calls)}
+    if group.same_as is not None:
+        return {**steps, "same_as": group.same_as}
+    if group.cycle:
+        return {**steps, "times": group.times, "cycle": list(map(_step_group, group.cycle))}
+    return {**steps, "omitted": group.last - group.first + 1}
 
 
 def _calls(calls: Calls) -> list[dict[str, Any]]:
@@ -66,16 +66,16 @@ def _calls(calls: Calls) -> list[dict[str, Any]]:
     return found
 
 
-def _plain(value: Any, locator: Locator) -> Any:
-    """A snapshot's fields are its keys."""
+def _json_value(value: Any, locator: Locator) -> Any:
+    """Convert a snapshot to JSON values. The field names of its dataclasses become the keys."""
     if isinstance(value, Place):
         site = locator.line(value.stack) if value.stack else None
         return {"step": value.step, "location": location(site)}
     if dataclasses.is_dataclass(value):
         fields = dataclasses.fields(value)
-        return {field.name: _plain(getattr(value, field.name), locator) for field in fields}
+        return {field.name: _json_value(getattr(value, field.name), locator) for field in fields}
     if isinstance(value, tuple):
-        return [_plain(item, locator) for item in value]
+        return [_json_value(item, locator) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return str(value)  # JSON has no such numbers
     return value

@@ -1,4 +1,4 @@
-"""A snapshot for people."""
+"""Renders a snapshot of the training state as text."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -16,23 +16,24 @@ from ....replayer.snapshot.types import (
 from ....replayer.timeline import labels
 from ...terminal import printable
 
-_NAMES_LISTED = 3
+_MAX_NAMES_LISTED = 3
 
-# With experts, each layer's gradient may have its own history.
-_KINDS_OF_GRADIENT_SHOWN = 12
+# Parameters are grouped by the history of their gradient. In a mixture-of-experts model, every
+# layer may have a different one.
+_MAX_GRADIENT_GROUPS = 12
 
 _Rows = Iterator[tuple[str, str]]
 
 
 def render(snapshot: Snapshot, locator: Locator, narrowed: bool) -> str:
-    page = _Page(snapshot, locator)
+    rows = _StateRows(snapshot, locator)
     when = "after the update of" if snapshot.finished else "as its events end, in"
     where = f"rank {snapshot.rank} {when} step {snapshot.step}"
     if narrowed:
         return "\n\n".join(
-            _table(f"{p.name} on {where}", page.parameter(p)) for p in snapshot.parameters
+            _table(f"{p.name} on {where}", rows.parameter(p)) for p in snapshot.parameters
         )
-    return _table(f"state of {where}", page.everything())
+    return _table(f"state of {where}", rows.everything())
 
 
 def _table(title: str, found: _Rows) -> str:
@@ -45,7 +46,9 @@ def _table(title: str, found: _Rows) -> str:
     return "\n".join(map(printable, lines))
 
 
-class _Page:
+class _StateRows:
+    """Yields the `(label, text)` rows that describe a snapshot."""
+
     def __init__(self, snapshot: Snapshot, locator: Locator) -> None:
         self._snapshot = snapshot
         self._locator = locator
@@ -95,16 +98,18 @@ class _Page:
             )
 
     def _gradients(self) -> _Rows:
-        alike: dict[tuple[str, ...], list[str]] = defaultdict(list)
+        names_by_history: dict[tuple[str, ...], list[str]] = defaultdict(list)
         for parameter in self._snapshot.parameters:
-            alike[tuple(self._gradient(parameter))].append(parameter.name)
-        kinds = list(alike.items())
-        for texts, names in kinds[:_KINDS_OF_GRADIENT_SHOWN]:
-            more = len(names) - _NAMES_LISTED
-            listed = ", ".join(names[:_NAMES_LISTED]) + (f" and {more:,} more" if more > 0 else "")
+            names_by_history[tuple(self._gradient(parameter))].append(parameter.name)
+        groups = list(names_by_history.items())
+        for texts, names in groups[:_MAX_GRADIENT_GROUPS]:
+            more = len(names) - _MAX_NAMES_LISTED
+            listed = ", ".join(names[:_MAX_NAMES_LISTED]) + (
+                f" and {more:,} more" if more > 0 else ""
+            )
             yield "gradients", f"{listed}:"
             yield from (("gradients", f"  {text}") for text in texts)
-        if others := sum(len(names) for _, names in kinds[_KINDS_OF_GRADIENT_SHOWN:]):
+        if others := sum(len(names) for _, names in groups[_MAX_GRADIENT_GROUPS:]):
             yield "gradients", f"and {others:,} more; see one with --parameter"
 
     def _gradient(self, parameter: ParameterState) -> list[str]:

@@ -1,4 +1,4 @@
-"""The timeline for people."""
+"""Renders the timeline as text."""
 
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -11,16 +11,17 @@ from ....replayer.timeline.folding import Omitted, Repeat, span_of
 from ....replayer.timeline.view import RankTimeline, TimelineView
 from ....traces.records.definitions import Site
 from ...terminal import printable
+from ..phrases import step_range
 from . import state
-from .step_ranges import Stretch, stretches
+from .step_groups import StepGroup, step_groups
 
 _INDENT = "  "
 
-# Ranks that each went their own way would fill a terminal's history.
-_COURSES_SHOWN = 8
+# Ranks with the same calls share a timeline. If all ranks differ, they would flood the terminal.
+_MAX_TIMELINES_SHOWN = 8
 
 # One long name should not push every source line off the screen.
-_WIDEST_COLUMN = 56
+_MAX_COLUMN_WIDTH = 56
 
 
 class _Row(NamedTuple):
@@ -29,42 +30,47 @@ class _Row(NamedTuple):
     site: Site | None = None
 
 
-def render(inspection: TimelineView) -> str:
-    courses = inspection.timelines
-    blocks = ["\n".join(_aligned(list(_course(course)))) for course in courses[:_COURSES_SHOWN]]
-    if others := [rank for course in courses[_COURSES_SHOWN:] for rank in course.ranks]:
+def render(view: TimelineView) -> str:
+    timelines = view.timelines
+    blocks = [
+        "\n".join(_aligned(list(_rank_rows(rank_timeline))))
+        for rank_timeline in timelines[:_MAX_TIMELINES_SHOWN]
+    ]
+    if others := [
+        rank for rank_timeline in timelines[_MAX_TIMELINES_SHOWN:] for rank in rank_timeline.ranks
+    ]:
         blocks.append(f"Not shown: {formatting.ranks(others)}. Choose one with --rank.")
-    if inspection.snapshot is not None:
-        blocks.append(state.render(inspection.snapshot, inspection.locator, inspection.narrowed))
+    if view.snapshot is not None:
+        blocks.append(state.render(view.snapshot, view.locator, view.narrowed))
     return "\n\n".join(blocks) + "\n"
 
 
-def _course(course: RankTimeline) -> Iterator[_Row]:
-    timeline = course.timeline
+def _rank_rows(rank_timeline: RankTimeline) -> Iterator[_Row]:
+    timeline = rank_timeline.timeline
     end = timeline.first + span_of(timeline.steps)
-    title = formatting.ranks(course.ranks)
-    if course.ending is not None:
-        title += f": {course.ending} after {formatting.plural(end, 'step')}"
+    title = formatting.ranks(rank_timeline.ranks)
+    if rank_timeline.ending is not None:
+        title += f": {rank_timeline.ending} after {formatting.plural(end, 'step')}"
     yield _Row(0, title)
-    yield from _steps(stretches(timeline), 0)
+    yield from _steps(step_groups(timeline), 0)
     if timeline.rest:
         yield _Row(0, f"step {end}, with no finished update")
         yield from _calls(timeline.rest, 1)
 
 
-def _steps(found: Iterable[Stretch], depth: int) -> Iterator[_Row]:
-    for stretch in found:
-        first, last = stretch.first, stretch.last
-        name = f"step {first}" if first == last else f"steps {first}-{last}"
-        if stretch.calls is not None:
+def _steps(groups: Iterable[StepGroup], depth: int) -> Iterator[_Row]:
+    for group in groups:
+        first, last = group.first, group.last
+        name = step_range(first, last)
+        if group.calls is not None:
             yield _Row(depth, name)
-            yield from _calls(stretch.calls, depth + 1)
-        elif stretch.same_as is not None:
-            yield _Row(depth, f"{name} as step {stretch.same_as}")
-        elif stretch.cycle:
-            length = (last - first + 1) // stretch.times
-            yield _Row(depth, f"{name}: {stretch.times:,} times this cycle of {length:,} steps")
-            yield from _steps(stretch.cycle, depth + 1)
+            yield from _calls(group.calls, depth + 1)
+        elif group.same_as is not None:
+            yield _Row(depth, f"{name} as step {group.same_as}")
+        elif group.cycle:
+            length = (last - first + 1) // group.times
+            yield _Row(depth, f"{name}: {group.times:,} times this cycle of {length:,} steps")
+            yield from _steps(group.cycle, depth + 1)
         else:
             yield _Row(depth, f"{name} left out, as they form no cycle; see one with --step")
 
@@ -101,7 +107,7 @@ def _aligned(rows: list[_Row]) -> Iterator[str]:
 
 
 def _width(texts: Iterable[str]) -> int:
-    return max((width for width in map(cell_len, texts) if width <= _WIDEST_COLUMN), default=0)
+    return max((width for width in map(cell_len, texts) if width <= _MAX_COLUMN_WIDTH), default=0)
 
 
 def _padded(text: str, width: int) -> str:

@@ -12,7 +12,7 @@ class LoaderEnd(NamedTuple):
 
 @kind(37)
 class SamplerPass(NamedTuple):
-    """Code other than a DataLoader began to iterate over a sampler. `id` identifies the iterator."""
+    """Code other than a DataLoader began to iterate over a sampler. `id` names the iterator."""
 
     stack: int
     sampler: int

@@ -74,7 +74,7 @@ class Stall(NamedTuple):
 
 @kind(141)
 class GroupProgress(NamedTuple):
-    """How many collectives the backend has enqueued and completed on a group, read during a stall."""
+    """How many collectives the backend had enqueued and completed on a group during a stall."""
 
     name: str
     enqueued: int

@@ -63,8 +63,6 @@ class MemoryLimit(NamedTuple):
 
 @kind(62)
 class OutOfMemoryKills(NamedTuple):
-    """The number of processes in the job's cgroup that the OOM killer has ended since the job
-    began.
-    """
+    """How many processes in the job's cgroup the OOM killer has ended since the job began."""
 
     kills: int

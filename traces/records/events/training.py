@@ -139,7 +139,7 @@ class Replicated(NamedTuple):
 
 @kind(129)
 class Checkpoint(NamedTuple):
-    """`torch.save` (`saved` is true) or `torch.load` returned. `file` is a hash of the path, or 0."""
+    """`torch.save` (`saved` is true) or `torch.load` returned. `file` hashes the path, or is 0."""
 
     stack: int
     file: int
