@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from ..traces.records.events import DENSE_STEPS
 
 _MAX_KEYS = 4096
-_SPARSE = max(DENSE_STEPS)
+_LAST_DENSE_STEP = max(DENSE_STEPS)
 
 
 def is_due(count: int) -> bool:
@@ -26,7 +26,7 @@ class Backoff:
             key = None
         count = self._counts.get(key, 0)
         self._counts[key] = count + 1
-        if step != self._last_steps.get(key, 0) and step >= _SPARSE and is_due(step):
+        if step != self._last_steps.get(key, 0) and step >= _LAST_DENSE_STEP and is_due(step):
             self._last_steps[key] = step
             return True
         return is_due(count)

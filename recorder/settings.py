@@ -36,7 +36,7 @@ class Settings(NamedTuple):
     `full_window` is the half-open range of steps over which every op is recorded, if any.
     """
 
-    journals: str
+    buffer_dir: str
     project: str
     package: str
     libraries: str

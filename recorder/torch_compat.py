@@ -11,13 +11,13 @@ _FRAMES: Any = torch._C._dynamo.eval_frame
 SKIPS_CALLEES = hasattr(_FRAMES, "set_code_exec_strategy")
 
 
-def never_compile(function: Callable[..., Any], *, nor_callees: bool) -> None:
+def never_compile(function: Callable[..., Any], *, skip_callees: bool) -> None:
     """Between graph breaks, dynamo compiles every frame that it is not told to skip."""
     if not SKIPS_CALLEES:
         _FRAMES.skip_code(function.__code__)
         return
     action = _FRAMES._FrameAction
-    callees = action.SKIP if nor_callees else action.DEFAULT
+    callees = action.SKIP if skip_callees else action.DEFAULT
     strategy = _FRAMES._FrameExecStrategy(action.SKIP, callees)
     _FRAMES.set_code_exec_strategy(function.__code__, strategy)
 
@@ -35,4 +35,4 @@ class WithoutDynamo:
         _FRAMES.set_eval_frame(self._callback)
 
 
-never_compile(WithoutDynamo.__enter__, nor_callees=False)
+never_compile(WithoutDynamo.__enter__, skip_callees=False)

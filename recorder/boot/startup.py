@@ -12,18 +12,19 @@ import sys
 from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING
 
+from ..core import status_files
 from ..core.import_hooks import when_imported
-from ..process import status_files
 from ..settings import Settings
 
 if TYPE_CHECKING:
-    from ..process.exit import Endings
+    from ..process.exit import ExitRecorder
+    from ..process.stall_listener import StallListener
 
 
 def start() -> None:
     settings = Settings.from_environment()
-    status_files.post(settings.journals, status_files.STARTED_PYTHON)
-    _report_children(settings.journals)
+    status_files.post(settings.buffer_dir, status_files.STARTED_PYTHON)
+    _report_children(settings.buffer_dir)
     when_imported("torch", functools.partial(_install_probes, settings))
     atexit.register(_at_exit, settings)
 
@@ -32,13 +33,13 @@ def _install_probes(settings: Settings) -> None:
     # A script named torch.py is not the library.
     if not hasattr(sys.modules["torch"], "Tensor"):
         return
-    status_files.post(settings.journals, status_files.IMPORTED_TORCH)
+    status_files.post(settings.buffer_dir, status_files.IMPORTED_TORCH)
     try:
-        endings = _load(settings)
-        endings.install()
+        exit_recorder, stall_listener = _load(settings)
+        exit_recorder.install()
         from ..probes import install
 
-        install(endings.recorder)
+        install(exit_recorder.recorder, stall_listener)
     except Exception as error:
         print(f"tracerec: not recording this process: {error!r}", file=sys.stderr)
 
@@ -46,19 +47,21 @@ def _install_probes(settings: Settings) -> None:
 def _at_exit(settings: Settings) -> None:
     if _load.cache_info().currsize or hasattr(sys, "last_value"):
         try:
-            endings = _load(settings)
+            exit_recorder, _ = _load(settings)
         except Exception:
             return  # said once already, or not worth a word on top of the job's own traceback
-        endings.interpreter_exits()
+        exit_recorder.on_interpreter_exit()
 
 
 @functools.cache
-def _load(settings: Settings) -> "Endings":
+def _load(settings: Settings) -> "tuple[ExitRecorder, StallListener]":
     _ensure_msgpack(settings.libraries)
     from ..core.guard import Recorder
-    from ..process.exit import Endings
+    from ..process.exit import ExitRecorder
+    from ..process.stall_listener import StallListener
 
-    return Endings(Recorder(settings))
+    recorder = Recorder(settings)
+    return ExitRecorder(recorder), StallListener(recorder)
 
 
 def _ensure_msgpack(libraries: str) -> None:
@@ -71,7 +74,7 @@ def _ensure_msgpack(libraries: str) -> None:
         spec.loader.exec_module(module)
 
 
-def _report_children(journals: str) -> None:
+def _report_children(buffer_dir: str) -> None:
     """Launchers reap their ranks through `os.waitpid`, whichever library they start them with."""
     waitpid = os.waitpid
 
@@ -81,7 +84,7 @@ def _report_children(journals: str) -> None:
         # Finalizers call this during shutdown, when any module may already be gone.
         try:
             if child > 0:
-                status_files.post_status(journals, child, os.waitstatus_to_exitcode(status))
+                status_files.post_status(buffer_dir, child, os.waitstatus_to_exitcode(status))
         except (ValueError, TypeError, AttributeError, NameError):
             pass
         return child, status

@@ -11,20 +11,20 @@ from ...traces.format import clock
 from ...traces.records.definitions import ParameterSet, Process
 from ...traces.records.events import Gap, Thread
 from ...traces.records.kinds import Record
-from ..process import privacy, status_files
-from .ring_buffer import Journal
+from . import privacy, status_files
+from .ring_buffer import RingBuffer
 
 DROPPED = "events were dropped because the journal was full"
 
 # Sets differ at every step when experts are routed to; forgetting one only defines it again.
-_REMEMBERED_SETS = 1024
+_MAX_CACHED_SETS = 1024
 
 
-class _ThreadIdentity(threading.local):
+class _CurrentThread(threading.local):
     event: Thread | None = None
 
 
-class Ledger:
+class EventWriter:
     """The caller holds the recorder's lock.
 
     The journal is opened by the first event, so a process that only imports torch leaves no stream.
@@ -34,7 +34,7 @@ class Ledger:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         self.newest_id = 0
-        self.on_open: Callable[[Journal], None] = lambda journal: None
+        self.on_open: Callable[[RingBuffer], None] = lambda buffer: None
         self._is_worker = False
         self._definitions: list[bytes] = []
         self._sets: dict[tuple[int, ...], int] = {}
@@ -43,14 +43,14 @@ class Ledger:
     def start_process(self) -> None:
         """Begin, or begin again in a forked child."""
         self._encoder = clock.TimedEncoder()
-        self._journal: Journal | None = None
+        self._buffer: RingBuffer | None = None
         self._started = clock.now()
         self._definitions_written = 0
         self._dropping = False
-        self._is_behind = True  # with definitions, or with a gap
-        self._identity = _ThreadIdentity()
+        self._has_backlog = True  # with definitions, or with a gap
+        self._local = _CurrentThread()
         self._thread_ids = itertools.count(1)
-        self._writer: Thread | None = None
+        self._last_thread: Thread | None = None
 
     def start_worker(self) -> None:
         """Before a loader's worker writes anything. It has no use for its parent's definitions."""
@@ -59,7 +59,7 @@ class Ledger:
 
     @property
     def is_open(self) -> bool:
-        return self._journal is not None
+        return self._buffer is not None
 
     def new_id(self) -> int:
         self.newest_id += 1
@@ -67,7 +67,7 @@ class Ledger:
 
     def define(self, definition: Record) -> None:
         self._definitions.append(self._encoder.encode(definition))
-        self._is_behind = True
+        self._has_backlog = True
 
     def parameter_set(self, parameters: Iterable[int]) -> int:
         members = tuple(parameters)
@@ -75,36 +75,36 @@ class Ledger:
             return 0
         if (known := self._sets.get(members)) is not None:
             return known
-        if len(self._sets) >= _REMEMBERED_SETS:
+        if len(self._sets) >= _MAX_CACHED_SETS:
             self._sets.clear()
         self._sets[members] = new = self.new_id()
         self.define(ParameterSet(new, _ranges(members)))
         return new
 
     def emit(self, event: Record) -> None:
-        journal = self._journal or self._open()
-        if self._identity.event is self._writer is not None and not self._is_behind:
-            if not journal.events.append(self._encoder.stamp(event)):
-                self._is_behind = self._dropping = journal.dropping = True
+        buffer = self._buffer or self._open()
+        if self._local.event is self._last_thread is not None and not self._has_backlog:
+            if not buffer.events.append(self._encoder.stamp(event)):
+                self._has_backlog = self._dropping = buffer.dropping = True
         else:
-            self._catch_up_and_emit(journal, event)
+            self._emit_after_backlog(buffer, event)
 
-    def _catch_up_and_emit(self, journal: Journal, event: Record) -> None:
+    def _emit_after_backlog(self, buffer: RingBuffer, event: Record) -> None:
         if self._definitions_written < len(self._definitions):
-            self._write_definitions(journal)
-        if self._dropping and not self._resume(journal):
+            self._write_definitions(buffer)
+        if self._dropping and not self._end_gap(buffer):
             return
-        thread = self._identity.event or self._identify_thread()
-        rows = b"" if thread is self._writer else self._encoder.stamp(thread)
-        if journal.events.append(rows + self._encoder.stamp(event)):
-            self._writer = thread
+        thread = self._local.event or self._identify_thread()
+        rows = b"" if thread is self._last_thread else self._encoder.stamp(thread)
+        if buffer.events.append(rows + self._encoder.stamp(event)):
+            self._last_thread = thread
         else:
-            self._dropping = journal.dropping = True
-        self._is_behind = self._dropping or self._definitions_written < len(self._definitions)
+            self._dropping = buffer.dropping = True
+        self._has_backlog = self._dropping or self._definitions_written < len(self._definitions)
 
-    def _open(self) -> Journal:
-        status_files.announce_journal(self._folder, os.getpid())
-        journal = self._journal = Journal.create(self._folder, self._is_worker)
+    def _open(self) -> RingBuffer:
+        status_files.announce_buffer(self._folder, os.getpid())
+        buffer = self._buffer = RingBuffer.create(self._folder, self._is_worker)
         process = Process(
             pid=os.getpid(),
             parent=os.getppid(),
@@ -114,25 +114,25 @@ class Ledger:
             started=self._started,
             environment=privacy.allowed_environment(),
         )
-        journal.definitions.append(self._encoder.encode(process))
-        self.on_open(journal)
-        return journal
+        buffer.definitions.append(self._encoder.encode(process))
+        self.on_open(buffer)
+        return buffer
 
-    def _write_definitions(self, journal: Journal) -> None:
+    def _write_definitions(self, buffer: RingBuffer) -> None:
         """Those that find no room wait for the next event."""
         for row in self._definitions[self._definitions_written :]:
-            if not journal.definitions.append(row):
+            if not buffer.definitions.append(row):
                 return
             self._definitions_written += 1
 
-    def _resume(self, journal: Journal) -> bool:
+    def _end_gap(self, buffer: RingBuffer) -> bool:
         """Wait for plenty of room, so that a slow reader causes one gap and not thousands."""
-        if not journal.events.is_mostly_free:
+        if not buffer.events.is_mostly_free:
             return False
         self._encoder.restart()
-        journal.events.append(self._encoder.stamp(Gap(DROPPED)))
-        self._writer = None
-        self._dropping = journal.dropping = False
+        buffer.events.append(self._encoder.stamp(Gap(DROPPED)))
+        self._last_thread = None
+        self._dropping = buffer.dropping = False
         return True
 
     def _identify_thread(self) -> Thread:
@@ -140,8 +140,8 @@ class Ledger:
         ident = threading.get_ident()
         name = next((thread.name for thread in threading.enumerate() if thread.ident == ident), "")
         is_main = ident == threading.main_thread().ident
-        self._identity.event = Thread(0 if is_main else next(self._thread_ids), name)
-        return self._identity.event
+        self._local.event = Thread(0 if is_main else next(self._thread_ids), name)
+        return self._local.event
 
 
 def _ranges(members: Iterable[int]) -> tuple[tuple[int, int], ...]:

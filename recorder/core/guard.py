@@ -1,7 +1,6 @@
 """The recorder of one process, and the guard that stands between its code and the job."""
 
 import contextlib
-import functools
 import os
 import signal
 import threading
@@ -10,14 +9,13 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ...traces.records.events import CallEvent, ProbeOff
-from ..process import stall_listener
-from ..process.exceptions import Failures
 from ..settings import Settings
-from .event_writer import Ledger
-from .stacks import Stacks
+from .event_writer import EventWriter
+from .exceptions import FailureRecorder
+from .stacks import StackTable
 
 # The probe that all others write through. With it off, nothing is recorded.
-LEDGER = "ledger"
+WRITER_PROBE = "ledger"
 
 _Result = TypeVar("_Result")
 
@@ -34,20 +32,15 @@ class ThreadState(threading.local):
 class Recorder:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.ledger = Ledger(settings.journals)
-        self.stacks = Stacks(self.ledger, settings.project)
-        self.failures = Failures(self.ledger, self.stacks)
+        self.writer = EventWriter(settings.buffer_dir)
+        self.stacks = StackTable(self.writer, settings.project)
+        self.failures = FailureRecorder(self.writer, self.stacks)
         self.thread = ThreadState()
         self.off = dict.fromkeys(settings.disabled, "disabled")
         # Entered around all recorder code. The probes use it to hide from torch function overrides.
         self.isolation: Callable[[], Any] = contextlib.nullcontext
         self.at_fork: list[tuple[str, Callable[[], None]]] = []
         self.at_exit: list[tuple[str, Callable[[], None]]] = []
-        self.at_stall: list[tuple[str, Callable[[], None]]] = []
-        self.listener = stall_listener.Listener(self)
-        self.ledger.on_open = functools.partial(
-            self.attempt, stall_listener.PROBE, self.listener.on_open
-        )
         self._lock = threading.RLock()
         self._warned = False
         os.register_at_fork(after_in_child=self._after_fork)
@@ -59,7 +52,7 @@ class Recorder:
         as when a signal handler or a finalizer calls torch.
         """
         thread = self.thread
-        if thread.in_recorder or (self.off and (LEDGER in self.off or probe in self.off)):
+        if thread.in_recorder or (self.off and (WRITER_PROBE in self.off or probe in self.off)):
             return None
         try:
             thread.in_recorder = True
@@ -100,22 +93,22 @@ class Recorder:
     def _switch_off(self, probe: str, reason: str) -> None:
         self.off[probe] = reason
         try:
-            self.ledger.emit(ProbeOff(probe, reason))
+            self.writer.emit(ProbeOff(probe, reason))
         except Exception:
-            self.off[LEDGER] = reason
+            self.off[WRITER_PROBE] = reason
         if not self._warned:
             self._warned = True
-            what = "recording" if LEDGER in self.off else f"the {probe} probe"
+            what = "recording" if WRITER_PROBE in self.off else f"the {probe} probe"
             with contextlib.suppress(OSError):
                 warning = f"tracerec: {what} is off in this process ({reason}); the job goes on\n"
                 os.write(2, warning.encode(errors="replace"))
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
-        self.ledger.start_process()
-        self.failures.forget()
+        self.writer.start_process()
+        self.failures.reset()
         self.thread.calls.clear()
-        self.guard(LEDGER, self.notify, self.at_fork)
+        self.guard(WRITER_PROBE, self.notify, self.at_fork)
 
 
 def _raised_by_signal_handler(error: Exception) -> bool:

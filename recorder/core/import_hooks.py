@@ -11,10 +11,10 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
     if name in sys.modules:
         action()
     else:
-        sys.meta_path.insert(0, _Watch(name, action))
+        sys.meta_path.insert(0, _PostImportFinder(name, action))
 
 
-class _Watch:
+class _PostImportFinder:
     """A finder that lets the others find the module, and follows their loader's `exec_module`."""
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:
@@ -30,11 +30,11 @@ class _Watch:
             spec = finder.find_spec(name, path, target) if hasattr(finder, "find_spec") else None
             if spec is not None:
                 if hasattr(spec.loader, "exec_module") and hasattr(spec.loader, "__dict__"):
-                    self._follow(spec.loader)
+                    self._wrap_loader(spec.loader)
                 return spec
         return None
 
-    def _follow(self, loader: Any) -> None:
+    def _wrap_loader(self, loader: Any) -> None:
         execute = loader.exec_module
 
         def exec_module(module: ModuleType) -> None:

@@ -18,73 +18,75 @@ _HEADER_SIZE = 4096
 _SMALL_DIVISOR = 32
 
 # The header's 64-bit words. Each is written by one side only.
-_DEFINITIONS_END, _DEFINITIONS_START, _EVENTS_END, _EVENTS_START, _DROPPING, _ANSWERED = range(6)
+_DEFINITIONS_END, _DEFINITIONS_START, _EVENTS_END, _EVENTS_START, _DROPPING, _STALL_REPORT_END = (
+    range(6)
+)
 _STREAM = 6
 
 
 class Ring:
     """One writer and one reader. Positions only grow, and are taken modulo the size."""
 
-    def __init__(self, space: memoryview, words: memoryview, end: int, start: int) -> None:
-        self._space = space
-        self._size = len(space)
-        self._words = words
-        self._end = end
-        self._start = start
-        self._read = words[start]
+    def __init__(self, memory: memoryview, header: memoryview, end: int, start: int) -> None:
+        self._memory = memory
+        self._size = len(memory)
+        self._header = header
+        self._end_word = end
+        self._start_word = start
+        self._read_position = header[start]
 
     @property
     def is_mostly_free(self) -> bool:
-        return 2 * (self._words[self._end] - self._words[self._start]) <= self._size
+        return 2 * (self._header[self._end_word] - self._header[self._start_word]) <= self._size
 
     @property
     def is_read(self) -> bool:
-        return self._read == self._words[self._end]
+        return self._read_position == self._header[self._end_word]
 
     def append(self, rows: bytes) -> bool:
         """False, with nothing written, if there is no room."""
-        words, size, length = self._words, self._size, len(rows)
-        end = words[self._end]
-        if end + length - words[self._start] > size:
+        header, size, length = self._header, self._size, len(rows)
+        end = header[self._end_word]
+        if end + length - header[self._start_word] > size:
             return False
         offset = end % size
         room = size - offset
         if length <= room:
-            self._space[offset : offset + length] = rows
+            self._memory[offset : offset + length] = rows
         else:
-            self._space[offset:] = rows[:room]
-            self._space[: length - room] = rows[room:]
-        words[self._end] = end + length
+            self._memory[offset:] = rows[:room]
+            self._memory[: length - room] = rows[room:]
+        header[self._end_word] = end + length
         return True
 
     def read(self) -> bytes:
         """The rows that are new to this reader. They keep their room until they are released."""
-        start, end = self._read, self._words[self._end]
+        start, end = self._read_position, self._header[self._end_word]
         offset = start % self._size
-        rows = bytes(self._space[offset : offset + end - start])
-        rows += self._space[: end - start - len(rows)]
-        self._read = end
+        rows = bytes(self._memory[offset : offset + end - start])
+        rows += self._memory[: end - start - len(rows)]
+        self._read_position = end
         return rows
 
     def release(self) -> None:
-        self._words[self._start] = self._read
+        self._header[self._start_word] = self._read_position
 
 
-class Journal:
+class RingBuffer:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.pid = int(path.name.partition("-")[0])
         with path.open("r+b") as file:
-            space = memoryview(mmap.mmap(file.fileno(), 0))
-        self._words = words = space[:_HEADER_SIZE].cast("Q")
-        split = _HEADER_SIZE + (len(space) - _HEADER_SIZE) // 3
+            memory = memoryview(mmap.mmap(file.fileno(), 0))
+        self._header = header = memory[:_HEADER_SIZE].cast("Q")
+        split = _HEADER_SIZE + (len(memory) - _HEADER_SIZE) // 3
         self.definitions = Ring(
-            space[_HEADER_SIZE:split], words, _DEFINITIONS_END, _DEFINITIONS_START
+            memory[_HEADER_SIZE:split], header, _DEFINITIONS_END, _DEFINITIONS_START
         )
-        self.events = Ring(space[split:], words, _EVENTS_END, _EVENTS_START)
+        self.events = Ring(memory[split:], header, _EVENTS_END, _EVENTS_START)
 
     @classmethod
-    def create(cls, folder: str, small: bool = False) -> "Journal":
+    def create(cls, folder: str, small: bool = False) -> "RingBuffer":
         # The pid alone is not unique: a process may exec another Python.
         draft = Path(folder, f"{os.getpid()}-{os.urandom(4).hex()}")
         size = _HEADER_SIZE + _RINGS_SIZE // (_SMALL_DIVISOR if small else 1)
@@ -97,9 +99,9 @@ class Journal:
                 raise OSError("no room for a journal")
         finally:
             os.close(descriptor)
-        journal = cls(draft)
-        journal.path = draft.rename(draft.with_suffix(SUFFIX))
-        return journal
+        buffer = cls(draft)
+        buffer.path = draft.rename(draft.with_suffix(SUFFIX))
+        return buffer
 
     @property
     def is_read(self) -> bool:
@@ -117,29 +119,29 @@ class Journal:
     @property
     def stream(self) -> int:
         """Its number in the trace, or 0 before it has one."""
-        return self._words[_STREAM]
+        return self._header[_STREAM]
 
     @stream.setter
     def stream(self, number: int) -> None:
-        self._words[_STREAM] = number
+        self._header[_STREAM] = number
 
     @property
     def dropping(self) -> bool:
         """Whether events have been dropped since the last one in the ring."""
-        return bool(self._words[_DROPPING])
+        return bool(self._header[_DROPPING])
 
     @dropping.setter
     def dropping(self, value: bool) -> None:
-        self._words[_DROPPING] = value
+        self._header[_DROPPING] = value
 
     @property
     def end(self) -> int:
-        return self._words[_EVENTS_END]
+        return self._header[_EVENTS_END]
 
     @property
-    def answered(self) -> int:
+    def stall_report_end(self) -> int:
         """Where the events ended after the last answer to the supervisor, which is no progress."""
-        return self._words[_ANSWERED]
+        return self._header[_STALL_REPORT_END]
 
-    def note_answer(self) -> None:
-        self._words[_ANSWERED] = self.end
+    def mark_stall_report(self) -> None:
+        self._header[_STALL_REPORT_END] = self.end

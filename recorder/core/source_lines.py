@@ -12,7 +12,7 @@ from ...traces import ignore_comments
 from ...traces.records.definitions import Site
 from . import enclosing_loops
 
-_LONGEST_SOURCE = 400
+_MAX_SOURCE_LENGTH = 400
 _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 _STANDARD_LIBRARY = PurePath(os.__file__).parent
 _SCRIPTS = PurePath(sys.executable or "").parent
@@ -23,9 +23,9 @@ def describe(id: int, code: CodeType, offset: int, line: int, module: str, proje
     source = _source(code.co_filename, line)
     function = getattr(code, "co_qualname", code.co_name)
     columns = _columns(code, offset, line, source)
-    heads = () if installed else enclosing_loops.around(code, offset)
+    loops = () if installed else enclosing_loops.around(code, offset)
     source = _with_ignore_comments(source, code.co_filename, line)
-    return Site(id, file, line, function, module, installed, source, *columns, heads)
+    return Site(id, file, line, function, module, installed, source, *columns, loops)
 
 
 def describe_line(id: int, filename: str, line: int, project: str) -> Site:
@@ -38,7 +38,7 @@ def describe_line(id: int, filename: str, line: int, project: str) -> Site:
 
 def _source(filename: str, line: int) -> str:
     lines = _lines(filename)
-    return lines[line - 1].rstrip()[:_LONGEST_SOURCE] if 0 < line <= len(lines) else ""
+    return lines[line - 1].rstrip()[:_MAX_SOURCE_LENGTH] if 0 < line <= len(lines) else ""
 
 
 def _with_ignore_comments(source: str, filename: str, line: int) -> str:

@@ -7,32 +7,32 @@ from types import CodeType, FrameType, TracebackType
 
 from ...traces.records.definitions import Stack
 from . import source_lines
-from .event_writer import Ledger
+from .event_writer import EventWriter
 
 # Frames from anywhere in the recorder are left out of stacks.
 _OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 # A job that generates code at every step would otherwise grow these tables without end.
 _MAX_STACKS = 50_000
-_DEEPEST_STACK = 256
+_MAX_STACK_DEPTH = 256
 
 _Position = tuple[FrameType, int, int]  # a frame, its instruction offset and its line
 
 
-class Stacks:
-    def __init__(self, ledger: Ledger, project: str) -> None:
-        self._ledger = ledger
+class StackTable:
+    def __init__(self, writer: EventWriter, project: str) -> None:
+        self._writer = writer
         self._project = project
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._by_instructions: dict[tuple[int, ...], int] = {}
         self._by_sites: dict[tuple[int, ...], int] = {}
         self._sites: dict[tuple[int, int], int] = {}
         # The keys hold addresses of code objects, which must therefore never be reused.
         self._code: dict[int, CodeType] = {}
 
-    def here(self) -> int:
+    def current_stack(self) -> int:
         """The stack of the calling thread."""
         frame: FrameType | None = sys._getframe(2)
         instructions: list[int] = []
@@ -48,11 +48,11 @@ class Stacks:
         return stack
 
     def of_frame(self, frame: FrameType) -> int:
-        return self._intern(list(_outwards(frame)))
+        return self._intern(list(_walk_outwards(frame)))
 
     def of_traceback(self, traceback: TracebackType | None) -> int:
         """From where the exception was raised, out to the start of its thread."""
-        callers = _outwards(traceback.tb_frame.f_back if traceback else None)
+        callers = _walk_outwards(traceback.tb_frame.f_back if traceback else None)
         unwound = []
         while traceback is not None:
             unwound.append((traceback.tb_frame, traceback.tb_lasti, traceback.tb_lineno or 0))
@@ -64,42 +64,42 @@ class Stacks:
         sites = []
         for filename, line in lines:
             if not filename.startswith(_OWN_FILES):
-                sites.append(self._ledger.new_id())
-                self._ledger.define(
+                sites.append(self._writer.new_id())
+                self._writer.define(
                     source_lines.describe_line(sites[-1], filename, line, self._project)
                 )
         return self._define(tuple(sites))
 
     def _intern(self, positions: list[_Position]) -> int:
         self._code.update((id(frame.f_code), frame.f_code) for frame, _, _ in positions)
-        foreign = [p for p in positions if not _is_ours(p[0].f_code)]
-        if len(foreign) > _DEEPEST_STACK:
-            del foreign[_DEEPEST_STACK // 2 : -_DEEPEST_STACK // 2]
-        return self._define(tuple(self._site(*position) for position in foreign))
+        kept = [p for p in positions if not _is_hidden(p[0].f_code)]
+        if len(kept) > _MAX_STACK_DEPTH:
+            del kept[_MAX_STACK_DEPTH // 2 : -_MAX_STACK_DEPTH // 2]
+        return self._define(tuple(self._site(*position) for position in kept))
 
     def _define(self, sites: tuple[int, ...]) -> int:
         if sites and sites not in self._by_sites:
-            self._by_sites[sites] = self._ledger.new_id()
-            self._ledger.define(Stack(self._by_sites[sites], sites))
+            self._by_sites[sites] = self._writer.new_id()
+            self._writer.define(Stack(self._by_sites[sites], sites))
         return self._by_sites.get(sites, 0)
 
     def _site(self, frame: FrameType, offset: int, line: int) -> int:
         key = (id(frame.f_code), offset)
         if key not in self._sites:
-            site = self._sites[key] = self._ledger.new_id()
+            site = self._sites[key] = self._writer.new_id()
             module = str(frame.f_globals.get("__name__", ""))
-            self._ledger.define(
+            self._writer.define(
                 source_lines.describe(site, frame.f_code, offset, line, module, self._project)
             )
         return self._sites[key]
 
 
-def _is_ours(code: CodeType) -> bool:
+def _is_hidden(code: CodeType) -> bool:
     # The module probe stands in for that frame of torch's on some calls and not on others.
     return code.co_filename.startswith(_OWN_FILES) or code.co_name == "_wrapped_call_impl"
 
 
-def _outwards(frame: FrameType | None) -> Iterator[_Position]:
+def _walk_outwards(frame: FrameType | None) -> Iterator[_Position]:
     while frame is not None:
         yield frame, frame.f_lasti, frame.f_lineno or 0
         frame = frame.f_back

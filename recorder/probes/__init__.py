@@ -6,20 +6,22 @@ import importlib
 import torch
 
 from ...traces.records.definitions import ProbeOn
-from ..core.guard import LEDGER, Recorder
+from ..core.guard import WRITER_PROBE, Recorder
+from ..process.stall_listener import StallListener
 from ..settings import PROBES
 from ..torch_compat import SKIPS_CALLEES, WithoutDynamo
 from ..tracking.job import Job
+from ..tracking.patching import Probe
 
 
-def install(recorder: Recorder) -> None:
+def install(recorder: Recorder, stall_listener: StallListener) -> None:
     recorder.isolation = torch._C.DisableTorchFunction if SKIPS_CALLEES else WithoutDynamo
-    job = Job(recorder)
+    job = Job(recorder, stall_listener)
     for name in PROBES:
         recorder.guard(name, functools.partial(_install_probe, job, name))
-    recorder.guard(LEDGER, recorder.ledger.define, ProbeOn(LEDGER))
+    recorder.guard(WRITER_PROBE, recorder.writer.define, ProbeOn(WRITER_PROBE))
 
 
 def _install_probe(job: Job, name: str) -> None:
-    importlib.import_module(f"{__name__}.{PROBES[name]}").install(job, job.hooks.probe(name))
-    job.ledger.define(ProbeOn(name))
+    importlib.import_module(f"{__name__}.{PROBES[name]}").install(job, Probe(job.hooks, name))
+    job.writer.define(ProbeOn(name))

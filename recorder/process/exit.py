@@ -11,43 +11,43 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
 from ...traces.records.events import Exit, ExitCall, Uncaught
-from ..core.guard import LEDGER, Recorder
-from . import stall_listener
+from ..core.guard import WRITER_PROBE, Recorder
+from .stall_listener import record_other_threads
 
 
-class Endings:
+class ExitRecorder:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self._failed = False
 
     def install(self) -> None:
-        sys.exit = self._watch_exit(sys.exit)  # type: ignore[assignment]
-        BaseProcess.run = self._watch_run(BaseProcess.run)  # type: ignore[method-assign,assignment]
+        sys.exit = self._wrap_exit(sys.exit)  # type: ignore[assignment]
+        BaseProcess.run = self._wrap_run(BaseProcess.run)  # type: ignore[method-assign,assignment]
         # Unlike atexit, this runs before Python waits for other threads, which may never end.
         if register := getattr(threading, "_register_atexit", None):
-            register(self._look_for_uncaught)
+            register(self._check_for_uncaught)
 
-    def interpreter_exits(self) -> None:
-        self._look_for_uncaught()
-        self.recorder.guard(LEDGER, self._record_exit)
+    def on_interpreter_exit(self) -> None:
+        self._check_for_uncaught()
+        self.recorder.guard(WRITER_PROBE, self._record_exit)
 
-    def _look_for_uncaught(self) -> None:
+    def _check_for_uncaught(self) -> None:
         error = getattr(sys, "last_value", None)
         if isinstance(error, BaseException) and not hasattr(sys, "ps1"):
-            self.recorder.guard(LEDGER, self._record_uncaught, error)
+            self.recorder.guard(WRITER_PROBE, self._record_uncaught, error)
 
-    def _watch_exit(self, exit: Callable[[Any], NoReturn]) -> Callable[[Any], NoReturn]:
+    def _wrap_exit(self, exit: Callable[[Any], NoReturn]) -> Callable[[Any], NoReturn]:
         """Launchers and frameworks catch the exception, print it and call `sys.exit(1)`."""
 
         @functools.wraps(exit)
         def watched_exit(status: Any = None, /) -> NoReturn:
             if status is not None and not (isinstance(status, int) and status == 0):
-                self.recorder.guard(LEDGER, self._record_exit_call, status, sys.exc_info()[1])
+                self.recorder.guard(WRITER_PROBE, self._record_exit_call, status, sys.exc_info()[1])
             exit(status)
 
         return watched_exit
 
-    def _watch_run(self, run: Callable[[BaseProcess], None]) -> Callable[[BaseProcess], None]:
+    def _wrap_run(self, run: Callable[[BaseProcess], None]) -> Callable[[BaseProcess], None]:
         """A multiprocessing child catches its own exception, and a forked one skips atexit."""
 
         @functools.wraps(run)
@@ -55,27 +55,27 @@ class Endings:
             try:
                 run(process)
             except (Exception, KeyboardInterrupt) as error:
-                self.recorder.guard(LEDGER, self._record_uncaught, error)
+                self.recorder.guard(WRITER_PROBE, self._record_uncaught, error)
                 raise
             finally:
-                self.recorder.guard(LEDGER, self._record_exit)
+                self.recorder.guard(WRITER_PROBE, self._record_exit)
 
         return watched_run
 
     def _record_uncaught(self, error: BaseException) -> None:
         if not self._failed:
             self._failed = True
-            self.recorder.ledger.emit(Uncaught(self.recorder.failures.record(error)))
-            stall_listener.record_other_threads(self.recorder, threading.get_ident())
+            self.recorder.writer.emit(Uncaught(self.recorder.failures.record(error)))
+            record_other_threads(self.recorder.writer, self.recorder.stacks, threading.get_ident())
 
     def _record_exit_call(self, status: object, error: BaseException | None) -> None:
         recorder = self.recorder
-        if error is not None or recorder.ledger.is_open:
+        if error is not None or recorder.writer.is_open:
             failure = recorder.failures.record(error) if error is not None else 0
             code = int(status) % 256 if isinstance(status, int) else 1
-            recorder.ledger.emit(ExitCall(recorder.stacks.here(), code, failure))
+            recorder.writer.emit(ExitCall(recorder.stacks.current_stack(), code, failure))
 
     def _record_exit(self) -> None:
-        if self.recorder.ledger.is_open:
+        if self.recorder.writer.is_open:
             self.recorder.notify(self.recorder.at_exit)
-            self.recorder.ledger.emit(Exit())
+            self.recorder.writer.emit(Exit())

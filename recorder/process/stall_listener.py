@@ -1,67 +1,104 @@
-"""Answers the supervisor when nothing has moved, with where every thread stands.
+"""Reports the stack of every thread when the supervisor sees that the job has stalled.
 
-A signal would interrupt the job's system calls, and its handler would not run inside a collective.
-So a bare thread waits to open a named pipe, which costs no time and holds no descriptor.
+The supervisor cannot ask by a signal: that would interrupt the job's system calls, and a Python
+handler does not run while the main thread waits in a collective, which is where most jobs hang.
+Instead a thread blocks in `open` on a named pipe beside the ring buffer, which uses no CPU and
+holds no file descriptor. The supervisor wakes it by opening the other end. The thread is started
+through `_thread`, so it does not appear in `threading.enumerate()` or delay the exit. It needs the
+GIL to report, so a job that hangs while it holds the GIL gives no stacks.
 """
 
 import _thread
 import contextlib
+import functools
 import os
 import signal
 import sys
 import threading
-from typing import TYPE_CHECKING
+from collections.abc import Callable
 
 from ...traces.records.events import Stall, ThreadStack
-from ..core.ring_buffer import Journal
-
-if TYPE_CHECKING:
-    from ..core.guard import Recorder
+from ..core.event_writer import EventWriter
+from ..core.guard import Recorder
+from ..core.ring_buffer import RingBuffer
+from ..core.stacks import StackTable
 
 PROBE = "stalls"
 
 _MAX_THREADS = 32
 
 
-def ask(journal: Journal) -> bool:
-    """In the supervisor. False if nobody listens."""
+def request_stacks(buffer: RingBuffer) -> bool:
+    """Wake a process's listener, from the supervisor. Return False if it has none."""
     try:
-        os.close(os.open(bell(journal), os.O_WRONLY | os.O_NONBLOCK))
+        os.close(os.open(pipe_path(buffer), os.O_WRONLY | os.O_NONBLOCK))
     except OSError:
         return False
     return True
 
 
-def bell(journal: Journal) -> str:
-    return str(journal.path.with_suffix(".bell"))
+def pipe_path(buffer: RingBuffer) -> str:
+    return str(buffer.path.with_suffix(".pipe"))
 
 
-class Listener:
-    """A process's first extra thread slows every `malloc` and makes `fork` less safe. So unless the
-    user asked about stalls, this waits until the job has threads of its own, as distributed ones
-    do.
+class StallListener:
+    """Starts the listening thread, once the process has a ring buffer.
+
+    A process's first extra thread slows every `malloc` and makes `fork` less safe. So unless the
+    user passed an option about stalls, the thread starts only when the job has threads of its own,
+    as distributed jobs do.
     """
 
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
-        self._waiting: Journal | None = None
+        self._pending_buffer: RingBuffer | None = None
+        # Probes that add to each report, as (probe, callback).
+        self.on_stall: list[tuple[str, Callable[[], None]]] = []
+        recorder.writer.on_open = functools.partial(recorder.attempt, PROBE, self._on_open)
 
-    def on_open(self, journal: Journal) -> None:
-        self._waiting = journal
-        self.start(self._recorder.settings.expects_stalls)
-
-    def start(self, even_if_alone: bool = False) -> None:
-        journal = self._waiting
-        if journal is None or journal.pid != os.getpid() or not (even_if_alone or _has_threads()):
+    def start(self, even_if_single_threaded: bool = False) -> None:
+        """Start the thread, unless it runs already or should not yet."""
+        buffer = self._pending_buffer
+        if buffer is None or buffer.pid != os.getpid():
             return
-        self._waiting = None
-        os.mkfifo(bell(journal), 0o600)
+        if not (even_if_single_threaded or _has_threads()):
+            return
+        self._pending_buffer = None
+        os.mkfifo(pipe_path(buffer), 0o600)
         # The new thread inherits this mask, so that no signal is ever delivered to it.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         try:
-            _thread.start_new_thread(_wait, (self._recorder, journal))
+            _thread.start_new_thread(self._listen, (buffer,))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def _on_open(self, buffer: RingBuffer) -> None:
+        self._pending_buffer = buffer
+        self.start(self._recorder.settings.expects_stalls)
+
+    def _listen(self, buffer: RingBuffer) -> None:
+        with contextlib.suppress(OSError):
+            while True:
+                with open(pipe_path(buffer), "rb", buffering=0) as pipe:
+                    pipe.read()
+                self._recorder.guard(PROBE, self._report_stall, buffer)
+
+    def _report_stall(self, buffer: RingBuffer) -> None:
+        writer, stacks = self._recorder.writer, self._recorder.stacks
+        main = threading.main_thread().ident
+        frame = sys._current_frames().get(main or 0)
+        writer.emit(Stall(stacks.of_frame(frame) if frame else 0))
+        record_other_threads(writer, stacks, main)
+        self._recorder.notify(self.on_stall)
+        buffer.mark_stall_report()
+
+
+def record_other_threads(writer: EventWriter, stacks: StackTable, excluded: int | None) -> None:
+    """Record the stack of every thread but the one whose identifier is `excluded`."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    for ident, frame in list(sys._current_frames().items())[:_MAX_THREADS]:
+        if ident != excluded and (stack := stacks.of_frame(frame)):
+            writer.emit(ThreadStack(names.get(ident, ""), stack))
 
 
 def _has_threads() -> bool:
@@ -69,27 +106,3 @@ def _has_threads() -> bool:
         return len(os.listdir("/proc/self/task")) > 1
     except OSError:
         return True
-
-
-def record_other_threads(recorder: "Recorder", *excluded: int | None) -> None:
-    names = {thread.ident: thread.name for thread in threading.enumerate()}
-    for ident, frame in list(sys._current_frames().items())[:_MAX_THREADS]:
-        if ident not in excluded and (stack := recorder.stacks.of_frame(frame)):
-            recorder.ledger.emit(ThreadStack(names.get(ident, ""), stack))
-
-
-def _wait(recorder: "Recorder", journal: Journal) -> None:
-    with contextlib.suppress(OSError):
-        while True:
-            with open(bell(journal), "rb", buffering=0) as pipe:
-                pipe.read()
-            recorder.guard(PROBE, _answer, recorder, journal)
-
-
-def _answer(recorder: "Recorder", journal: Journal) -> None:
-    main = threading.main_thread().ident
-    frame = sys._current_frames().get(main or 0)
-    recorder.ledger.emit(Stall(recorder.stacks.of_frame(frame) if frame else 0))
-    record_other_threads(recorder, main)
-    recorder.notify(recorder.at_stall)
-    journal.note_answer()

@@ -11,26 +11,26 @@ from ...traces.format.writer import StreamWriter, TraceWriter
 from ...traces.records.definitions import Recording
 from ...traces.records.events import Gap, OutOfMemoryKills, ProcessEnd, RecordingEnd, Resident
 from ...traces.records.kinds import Record
-from ..core import ring_buffer
+from ..core import ring_buffer, status_files
 from ..core.event_writer import DROPPED
-from ..process import stall_listener, status_files
+from ..process import stall_listener
 from ..process.rss import is_running, resident_bytes
-from . import journal_folder
+from . import buffer_folder
 from .memory_limit import Cgroup
 
 # If everything is killed at once, the file lacks about this much.
 _FLUSH_SECONDS = 1.0
 
 # What a process writes this soon after it was asked for its stacks may be half an answer.
-_ANSWER_SECONDS = 1.0
+_STALL_REPORT_SECONDS = 1.0
 
 # Resident memory is recorded again when it has moved by this share.
-_RESIDENT_CHANGE = 0.01
+_RESIDENT_CHANGE_FRACTION = 0.01
 
 
 @dataclass
 class _Source:
-    journal: ring_buffer.Journal
+    buffer: ring_buffer.RingBuffer
     stream: StreamWriter
     resident: int = 0
     end: int = 0  # of its events, when last drained
@@ -38,19 +38,19 @@ class _Source:
 
 
 class Collector:
-    def __init__(self, file: BinaryIO, journals: str, recording: Recording) -> None:
-        self._journals = journals
+    def __init__(self, file: BinaryIO, buffer_dir: str, recording: Recording) -> None:
+        self._buffer_dir = buffer_dir
         self._writer = TraceWriter(file)
         self._own = self._writer.open_stream()
-        journal_folder.label(journals, self._writer.recording)
+        buffer_folder.label(buffer_dir, self._writer.recording)
         self._encoder = TimedEncoder()
         self._sources: dict[str, _Source] = {}
         self._awaiting_status: dict[int, int] = {}  # stream to pid
-        self._flushed = self.moved = time.monotonic()
+        self._flushed = self.last_progress = time.monotonic()
         self._cgroup = Cgroup()
         self._earlier_kills = self._cgroup.kills()
         self._own.append(definitions=self._encoder.encode(recording))
-        self.note(self._cgroup.limit())
+        self.record(self._cgroup.limit())
         self._own.flush()
 
     @property
@@ -62,25 +62,25 @@ class Collector:
         return len(self._sources)
 
     def pids(self) -> list[int]:
-        pids = (source.journal.pid for source in self._sources.values())
+        pids = (source.buffer.pid for source in self._sources.values())
         return [pid for pid in pids if is_running(pid)]
 
     def ask_for_stacks(self) -> None:
         for source in self._sources.values():
-            if stall_listener.ask(source.journal):
+            if stall_listener.request_stacks(source.buffer):
                 source.asked_at = time.monotonic()
 
-    def note(self, event: Record) -> None:
+    def record(self, event: Record) -> None:
         self._own.append(events=self._encoder.stamp(event))
 
     def move_to(self, file: BinaryIO, event_frames: dict[int, int]) -> None:
         self._writer.move_to(file, event_frames)
 
     def poll(self) -> None:
-        self._find_journals()
+        self._find_buffers()
         for name, source in list(self._sources.items()):
             # Asked before draining: a process found dead has nothing more to write.
-            running = is_running(source.journal.pid)
+            running = is_running(source.buffer.pid)
             self._drain(source)
             if running:
                 self._sample_resident(source)
@@ -96,68 +96,75 @@ class Collector:
         end = RecordingEnd(
             status,
             self.streams,
-            started_python=status_files.read(self._journals, status_files.STARTED_PYTHON)
+            started_python=status_files.read(self._buffer_dir, status_files.STARTED_PYTHON)
             is not None,
-            imported_torch=status_files.read(self._journals, status_files.IMPORTED_TORCH)
+            imported_torch=status_files.read(self._buffer_dir, status_files.IMPORTED_TORCH)
             is not None,
         )
-        self.note(end)
+        self.record(end)
         self._flush()
         self._own.close()
         return end
 
-    def _find_journals(self) -> None:
+    def _find_buffers(self) -> None:
         try:
-            names = os.listdir(self._journals)
+            names = os.listdir(self._buffer_dir)
         except FileNotFoundError:
             return  # a cleaner of temporary files took the folder; the open journals still work
         for name in sorted(names):
             if name.endswith(ring_buffer.SUFFIX) and name not in self._sources:
-                opened = ring_buffer.Journal(Path(self._journals, name))
+                opened = ring_buffer.RingBuffer(Path(self._buffer_dir, name))
                 source = self._sources[name] = _Source(opened, self._writer.open_stream())
                 opened.stream = source.stream.id
 
     def _drain(self, source: _Source) -> None:
-        end, now = source.journal.end, time.monotonic()
-        is_answering = source.asked_at is not None and now - source.asked_at < _ANSWER_SECONDS
-        if end != source.end and not is_answering:
+        end, now = source.buffer.end, time.monotonic()
+        is_reporting_stall = (
+            source.asked_at is not None and now - source.asked_at < _STALL_REPORT_SECONDS
+        )
+        if end != source.end and not is_reporting_stall:
             source.end = end
-            self.moved = self.moved if end == source.journal.answered else now
-        if source.journal.is_read:
+            self.last_progress = (
+                self.last_progress if end == source.buffer.stall_report_end else now
+            )
+        if source.buffer.is_read:
             return
         # Events first, so that every definition they use has been written by then.
-        events = source.journal.events.read()
-        source.stream.append(source.journal.definitions.read(), events)
+        events = source.buffer.events.read()
+        source.stream.append(source.buffer.definitions.read(), events)
         # A small journal cannot wait for the next flush.
-        if source.stream.is_flushed or not source.journal.has_room:
+        if source.stream.is_flushed or not source.buffer.has_room:
             _flush_source(source)
 
     def _sample_resident(self, source: _Source) -> None:
-        resident = resident_bytes(source.journal.pid)
-        if resident and abs(resident - source.resident) > source.resident * _RESIDENT_CHANGE:
+        resident = resident_bytes(source.buffer.pid)
+        if (
+            resident
+            and abs(resident - source.resident) > source.resident * _RESIDENT_CHANGE_FRACTION
+        ):
             source.resident = resident
-            self.note(Resident(source.stream.id, resident))
+            self.record(Resident(source.stream.id, resident))
 
     def _close(self, name: str) -> None:
         source = self._sources.pop(name)
-        if source.journal.dropping:
+        if source.buffer.dropping:
             source.stream.append(events=self._encoder.encode(Gap(DROPPED)))
         source.stream.close()
         self._writer.release_stream(source.stream)
-        source.journal.path.unlink(missing_ok=True)
-        Path(stall_listener.bell(source.journal)).unlink(missing_ok=True)
+        source.buffer.path.unlink(missing_ok=True)
+        Path(stall_listener.pipe_path(source.buffer)).unlink(missing_ok=True)
         if (kills := self._cgroup.kills() - self._earlier_kills) > 0:
-            self.note(OutOfMemoryKills(kills))
-        status = journal_folder.status_of(self._journals, source.journal.pid)
-        self.note(ProcessEnd(source.stream.id, status))
+            self.record(OutOfMemoryKills(kills))
+        status = buffer_folder.status_of(self._buffer_dir, source.buffer.pid)
+        self.record(ProcessEnd(source.stream.id, status))
         if status is None:
-            self._awaiting_status[source.stream.id] = source.journal.pid
+            self._awaiting_status[source.stream.id] = source.buffer.pid
 
     def _read_statuses(self) -> None:
         """A parent may reap its child long after it died. The later event completes the first."""
         for stream, pid in list(self._awaiting_status.items()):
-            if (status := journal_folder.status_of(self._journals, pid)) is not None:
-                self.note(ProcessEnd(stream, status))
+            if (status := buffer_folder.status_of(self._buffer_dir, pid)) is not None:
+                self.record(ProcessEnd(stream, status))
                 del self._awaiting_status[stream]
 
     def _flush(self) -> None:
@@ -169,4 +176,4 @@ class Collector:
 
 def _flush_source(source: _Source) -> None:
     source.stream.flush()
-    source.journal.release()
+    source.buffer.release()

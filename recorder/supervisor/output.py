@@ -58,7 +58,7 @@ class Output:
     def trim(self, size: int) -> dict[int, int]:
         """Replace the file by its two ends, at once. Returns each stream's frames of events."""
         self.file.flush()
-        self._follow()
+        self._update_path()
         draft = self.path.with_name(f".{self.path.name}.{os.getpid()}")
         copy = draft.open("x+b")
         try:
@@ -73,12 +73,12 @@ class Output:
         self.file, self.is_trimmed = copy, True
         return counts
 
-    def put_back(self) -> bool:
+    def rewrite_if_removed(self) -> bool:
         """Jobs often empty their output folder as they start. Returns whether the file had gone."""
         self.file.flush()
         if os.fstat(self.file.fileno()).st_nlink:
             return False
-        self._follow()
+        self._update_path()
         self.file.seek(0)
         with self.path.open("xb") as copy:
             shutil.copyfileobj(self.file, copy)
@@ -94,7 +94,7 @@ class Output:
             self.path.unlink(missing_ok=True)
             self._restore()
 
-    def _follow(self) -> None:
+    def _update_path(self) -> None:
         """A later run moves this file aside and takes its name. Never write over that one."""
         ours = os.fstat(self.file.fileno())
         self.path.parent.mkdir(parents=True, exist_ok=True)

@@ -13,11 +13,11 @@ from ...traces.records.events import Gap, ProcessEnd
 from ..core import ring_buffer
 from ..core.event_writer import DROPPED
 from ..process.rss import is_running
-from . import journal_folder, nesting
+from . import buffer_folder, nesting
 
 
 class Recovered(NamedTuple):
-    journals: int
+    buffers: int
     running: int  # processes that are still writing theirs
 
 
@@ -26,14 +26,14 @@ def recover(path: Path, parent: Path | None) -> Recovered:
     parent = parent or Path(tempfile.gettempdir())
     try:
         content = path.read_bytes()
-        found = journal_folder.find(parent, recordings_in(content))
+        found = buffer_folder.find(parent, recordings_in(content))
         if found is None:
             raise TracerecError(
                 f"no journals of {path} are in {parent}; they remain only if the supervisor was "
                 "killed, on the host that recorded it, and under the --journal-dir that it had"
             )
         recording, folder = found
-        with journal_folder.taken_over(folder), path.open("ab") as file:
+        with buffer_folder.locked(folder), path.open("ab") as file:
             recovered = _drain(folder, TraceWriter.resume(file, content, recording))
             if not recovered.running:
                 nesting.append_inner_traces(str(folder), file)
@@ -46,11 +46,13 @@ def recover(path: Path, parent: Path | None) -> Recovered:
 
 def _drain(folder: Path, writer: TraceWriter) -> Recovered:
     own, encoder = writer.stream(SUPERVISOR_STREAM), TimedEncoder()
-    journals = [ring_buffer.Journal(path) for path in sorted(folder.glob(f"*{ring_buffer.SUFFIX}"))]
+    buffers = [
+        ring_buffer.RingBuffer(path) for path in sorted(folder.glob(f"*{ring_buffer.SUFFIX}"))
+    ]
     # A stream may have been given out with none of its frames written yet.
-    writer.streams = max([writer.streams, *(source.stream + 1 for source in journals)])
+    writer.streams = max([writer.streams, *(source.stream + 1 for source in buffers)])
     running = 0
-    for source in journals:
+    for source in buffers:
         stream = writer.stream(source.stream) if source.stream else writer.open_stream()
         source.stream, is_alive = stream.id, is_running(source.pid)
         if stream.is_closed:
@@ -60,13 +62,13 @@ def _drain(folder: Path, writer: TraceWriter) -> Recovered:
         if not is_alive:
             stream.append(events=encoder.encode(Gap(DROPPED)) if source.dropping else b"")
             stream.close()
-            end = ProcessEnd(stream.id, journal_folder.status_of(str(folder), source.pid))
+            end = ProcessEnd(stream.id, buffer_folder.status_of(str(folder), source.pid))
             own.append(events=encoder.stamp(end))
     (own.flush if running else own.close)()
-    return Recovered(len(journals), running)
+    return Recovered(len(buffers), running)
 
 
-def _copy(source: ring_buffer.Journal, stream: StreamWriter) -> None:
+def _copy(source: ring_buffer.RingBuffer, stream: StreamWriter) -> None:
     # The supervisor may have died between writing a frame and releasing its rows.
     events = source.events.read().removeprefix(stream.last_events)
     stream.append(source.definitions.read(), events)

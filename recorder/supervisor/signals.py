@@ -35,7 +35,7 @@ class SignalRelay:
         self._received: list[int] = []
         self._wake_reader, self._wake_writer = os.pipe()
         os.set_blocking(self._wake_writer, False)
-        self._witness = _Witness()
+        self._sentinel = _Sentinel()
         # One that is ignored, as under nohup, must stay so for the job to inherit that.
         watched = [number for number in RELAYED if signal.getsignal(number) != signal.SIG_IGN]
         self._handlers = {n: signal.signal(n, self._receive) for n in (*watched, signal.SIGCHLD)}
@@ -44,7 +44,7 @@ class SignalRelay:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self._witness.dismiss()
+        self._sentinel.stop()
         for number, handler in self._handlers.items():
             signal.signal(number, handler)
         os.close(self._wake_reader)
@@ -61,10 +61,10 @@ class SignalRelay:
             return
         time.sleep(_BROADCAST_SECONDS)
         received, self._received = self._received, []
-        broadcast = self._witness.received()
+        broadcast = self._sentinel.received()
         if broadcast:
-            dismissed, self._witness = self._witness, _Witness()
-            dismissed.dismiss()
+            previous, self._sentinel = self._sentinel, _Sentinel()
+            previous.stop()
         for number in dict.fromkeys(received):
             if number not in broadcast or not _shares_group(job):
                 job.send_signal(number)
@@ -77,7 +77,7 @@ class SignalRelay:
             os.write(self._wake_writer, b"\0")
 
 
-class _Witness:
+class _Sentinel:
     """`cat` on a pipe, so it ends with the supervisor however that ends."""
 
     def __init__(self) -> None:
@@ -106,7 +106,7 @@ class _Witness:
         # With no witness, only the terminal's keys are known to have gone to the whole group.
         return {signal.SIGINT, signal.SIGQUIT} if _in_foreground() else set()
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         if self._process is not None:
             self._process.kill()
             self._process.communicate()

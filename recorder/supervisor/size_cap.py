@@ -9,7 +9,7 @@ from .output import Output
 SMALLEST = 1_000_000
 
 # Definitions are never dropped. If they fill the file, it grows by this much between tries.
-_LEAST_GROWTH = 1.1
+_MIN_GROWTH_FACTOR = 1.1
 
 
 class SizeCap:
@@ -21,7 +21,9 @@ class SizeCap:
 
     def enforce(self) -> None:
         output, size = self._output, self._size
-        if size is not None and output.file.tell() > max(size, _LEAST_GROWTH * self._trimmed_to):
+        if size is not None and output.file.tell() > max(
+            size, _MIN_GROWTH_FACTOR * self._trimmed_to
+        ):
             # With no room for the copy, the trace grows for now, which beats losing the rest.
             with contextlib.suppress(OSError):
                 event_frames = output.trim(size)

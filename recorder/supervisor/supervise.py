@@ -17,9 +17,9 @@ from ...traces.records.definitions import Recording
 from ...traces.records.events import RecordingEnd, Signal
 from ...traces.signals import signal_in_trace, status_in_trace
 from .. import settings
-from ..process import privacy, status_files
+from ..core import privacy, status_files
 from ..process.rss import resident_bytes
-from . import journal_folder, nesting
+from . import buffer_folder, nesting
 from .collector import Collector
 from .output import Output
 from .signals import SignalRelay
@@ -67,11 +67,11 @@ class Outcome:
 
 def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
     """Anything that rules out a recording raises before the command starts."""
-    with journal_folder.created(request.journal_dir) as journals, SignalRelay() as signals:
+    with buffer_folder.created(request.journal_dir) as buffer_dir, SignalRelay() as signals:
         output = Output(request.output)
         try:
-            collector = _start_trace(output, journals, request)
-            job = _start_job(request, journals)
+            collector = _start_trace(output, buffer_dir, request)
+            job = _start_job(request, buffer_dir)
         except TracerecError:
             output.abandon()
             raise
@@ -83,10 +83,10 @@ def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
         watchdog = Watchdog(job, collector, request.stall_after, request.timeout)
         try:
             cap = SizeCap(output, collector, request.max_size)
-            end = _collect(job, collector, signals, watchdog, cap, journals)
+            end = _collect(job, collector, signals, watchdog, cap, buffer_dir)
             cap.enforce()
-            nested = nesting.append_inner_traces(journals, output.file)
-            if output.put_back():
+            nested = nesting.append_inner_traces(buffer_dir, output.file)
+            if output.rewrite_if_removed():
                 tell(f"{output.path} was removed while the job ran, and has been written again")
             nesting.offer_to_outer(output.path)
         except Exception as error:  # whatever befalls the trace, the job must not notice
@@ -113,29 +113,29 @@ def _collect(
     signals: SignalRelay,
     watchdog: Watchdog,
     cap: SizeCap,
-    journals: str,
+    buffer_dir: str,
 ) -> RecordingEnd:
-    def turn() -> None:
+    def poll() -> None:
         for number in signals.relay(job):
-            collector.note(Signal(signal_in_trace(number)))
+            collector.record(Signal(signal_in_trace(number)))
         collector.poll()
         cap.enforce()
 
     while job.poll() is None:
-        turn()
+        poll()
         watchdog.check()
         signals.sleep(_POLL_SECONDS)
     watchdog.finish()
-    status_files.post_status(journals, job.pid, job.returncode)
-    turn()
+    status_files.post_status(buffer_dir, job.pid, job.returncode)
+    poll()
     deadline = time.monotonic() + _STRAGGLER_SECONDS
     while collector.running and time.monotonic() < deadline:
         signals.sleep(_POLL_SECONDS)
-        turn()
+        poll()
     return collector.finish(status_in_trace(job.returncode))
 
 
-def _start_trace(output: Output, journals: str, request: Request) -> Collector:
+def _start_trace(output: Output, buffer_dir: str, request: Request) -> Collector:
     steps = request.full_window
     ops = f"{steps[0]}:{steps[1]}" if steps else "off" if "windows" in request.disabled else "auto"
     recording = Recording(
@@ -147,7 +147,7 @@ def _start_trace(output: Output, journals: str, request: Request) -> Collector:
         options=(("ops", ops),),
     )
     try:
-        return Collector(output.file, journals, recording)
+        return Collector(output.file, buffer_dir, recording)
     except OSError as error:
         raise TracerecError(
             f"cannot write the trace to {output.path}: {error.strerror}; "
@@ -155,12 +155,12 @@ def _start_trace(output: Output, journals: str, request: Request) -> Collector:
         ) from None
 
 
-def _start_job(request: Request, journals: str) -> "subprocess.Popen[bytes]":
+def _start_job(request: Request, buffer_dir: str) -> "subprocess.Popen[bytes]":
     program = request.command[0]
     try:
         # The job inherits every descriptor that the supervisor did; ours close on exec.
         return subprocess.Popen(
-            request.command, env=job_environment(request, journals), close_fds=False
+            request.command, env=job_environment(request, buffer_dir), close_fds=False
         )
     except OSError as error:
         if program.endswith(".py"):
@@ -172,10 +172,10 @@ def _start_job(request: Request, journals: str) -> "subprocess.Popen[bytes]":
         raise TracerecError(f"cannot start {program}: {error.strerror}; {advice}") from None
 
 
-def job_environment(request: Request, journals: str) -> dict[str, str]:
+def job_environment(request: Request, buffer_dir: str) -> dict[str, str]:
     msgpack = importlib.util.find_spec("msgpack")
-    told = settings.Settings(
-        journals=journals,
+    job_settings = settings.Settings(
+        buffer_dir=buffer_dir,
         project=str(_project_root()),
         package=str(_RECORDER.parent),
         libraries=str(Path(msgpack.origin).parent.parent) if msgpack and msgpack.origin else "",
@@ -186,12 +186,19 @@ def job_environment(request: Request, journals: str) -> dict[str, str]:
     search_path = filter(None, [str(_RECORDER / "boot"), os.environ.get("PYTHONPATH")])
     return {
         **os.environ,
-        settings.VARIABLE: told.encode(),
+        settings.VARIABLE: job_settings.encode(),
         "PYTHONPATH": os.pathsep.join(search_path),
     }
 
 
 def _project_root() -> Path:
     """The repository around the working folder, or else that folder."""
-    here = Path.cwd()
-    return next((folder for folder in (here, *here.parents) if (folder / ".git").exists()), here)
+    working_folder = Path.cwd()
+    return next(
+        (
+            folder
+            for folder in (working_folder, *working_folder.parents)
+            if (folder / ".git").exists()
+        ),
+        working_folder,
+    )

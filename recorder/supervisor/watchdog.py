@@ -10,7 +10,7 @@ from ...traces.records.events import Silence
 from .collector import Collector
 
 # How long the processes get to write their stacks, and then to obey SIGTERM.
-_ANSWER_SECONDS = 2.0
+_STALL_REPORT_SECONDS = 2.0
 _GRACE_SECONDS = 10.0
 
 
@@ -26,25 +26,25 @@ class Watchdog:
         self._collector = collector
         self._stall_after = stall_after
         self._timeout = timeout
-        self._reported = 0.0  # the last movement before the silence that is on record
+        self._reported_progress = 0.0  # the last movement before the silence that is on record
         self._signals: list[tuple[float, int]] = []
         self.timed_out = False
 
     def check(self) -> None:
         collector, now = self._collector, time.monotonic()
-        silent = now - collector.moved
+        silent = now - collector.last_progress
         if self.timed_out:
             while self._signals and now >= self._signals[0][0]:
                 self._send(self._signals.pop(0)[1])
         elif self._timeout is not None and silent >= self._timeout:
             self.timed_out = True
-            collector.note(Silence(silent, ends_job=True))
+            collector.record(Silence(silent, ends_job=True))
             collector.ask_for_stacks()
-            start = now + _ANSWER_SECONDS
+            start = now + _STALL_REPORT_SECONDS
             self._signals = [(start, signal.SIGTERM), (start + _GRACE_SECONDS, signal.SIGKILL)]
-        elif silent >= self._stall_after and self._reported != collector.moved:
-            self._reported = collector.moved
-            collector.note(Silence(silent, ends_job=False))
+        elif silent >= self._stall_after and self._reported_progress != collector.last_progress:
+            self._reported_progress = collector.last_progress
+            collector.record(Silence(silent, ends_job=False))
             collector.ask_for_stacks()
 
     def finish(self) -> None:

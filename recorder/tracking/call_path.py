@@ -5,25 +5,54 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, get_args
 
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.utils.data import get_worker_info
 
 from ...traces.records.events import Backward, CallEvent, Raise, Return
-from ..core.guard import LEDGER
+from ..core.guard import WRITER_PROBE, Recorder
 from ..torch_compat import never_compile
-from .routines import Arguments, Keywords, Routine
-
-if TYPE_CHECKING:
-    from .patching import Hooks
+from .model_registry import ModelRegistry
+from .op_log import OpLog
+from .routines import Arguments, Keywords, Routine, Routines
+from .step_counter import StepCounter
+from .window_policy import WindowPolicy
 
 _RETURN = Return()
 _IGNORED = object()
-MARK = "_tracerec_wrapped"
+WRAPPED_MARKER = "_tracerec_wrapped"
 
 Handling = Iterator[None]
 Handler = Callable[["Invocation"], Handling]
+
+
+Watcher = Callable[[CallEvent], None]
+_Watchers = dict[type, list[tuple[str, Watcher]]]
+
+
+class JobState(Protocol):
+    """The parts of `Job` that decide whether a call may take its routine."""
+
+    backward_passes: int
+    models: ModelRegistry
+    policy: WindowPolicy
+    routines: Routines
+    steps: StepCounter
+    window: OpLog | None
+
+
+class Hooks:
+    """What all patched functions share, including the probes that watch each kind of call.
+
+    `before_call` watchers run before the call is written, and `after_call` once it is closed.
+    """
+
+    def __init__(self, recorder: Recorder, job: JobState) -> None:
+        self.recorder = recorder
+        self.job = job
+        self.before_call: _Watchers = {kind: [] for kind in get_args(CallEvent)}
+        self.after_call: _Watchers = {kind: [] for kind in get_args(CallEvent)}
 
 
 class Invocation:
@@ -50,28 +79,29 @@ class Invocation:
         hooks = self._hook.hooks
         recorder = hooks.recorder
         recorder.notify(hooks.before_call[type(call)], call)
-        recorder.ledger.emit(call)
+        recorder.writer.emit(call)
         recorder.thread.calls.append(call)
         self.call = call
 
     def ignore_nested(self) -> None:
         """Let this thread's calls of the same function, until this one ends, pass unseen."""
-        self._hook.nesting.ignoring = self
+        self._hook.active.ignoring = self
 
 
-class _Nesting(threading.local):
+class _ActiveCalls(threading.local):
     def __init__(self) -> None:
         self.ignoring: Invocation | None = None
-        self.subjects: set[int] = set()
+        self.receivers: set[int] = set()
 
 
 class Hook:
-    def __init__(self, hooks: "Hooks", probe: str, handler: Handler) -> None:
+    def __init__(self, hooks: Hooks, probe: str, handler: Handler) -> None:
         self.hooks = hooks
-        self.nesting = _Nesting()
+        self.active = _ActiveCalls()
         self.thread = hooks.recorder.thread
         self._job = hooks.job
         self._recorder = hooks.recorder
+        self._writer = hooks.recorder.writer
         self._probe = probe
         self._handler = handler
         self._has_routines = False
@@ -91,7 +121,7 @@ class Hook:
             routine = job.routines.known.get(key := tuple(parts))
             if (
                 routine is not None
-                and not (routine.repeats_left or job.routines.paused or job.census.outdated)
+                and not (routine.repeats_left or job.routines.paused or job.models.outdated)
                 and self._recorder.guard(self._probe, self._begin_routine, routine, args, kwargs)
             ):
                 return routine
@@ -103,11 +133,11 @@ class Hook:
         return invocation if invocation.handling or invocation.call else None
 
     def leave(self, invocation: Invocation, result: Any, error: BaseException | None) -> Any:
-        if self.nesting.ignoring is invocation:
-            self.nesting.ignoring = None
+        if self.active.ignoring is invocation:
+            self.active.ignoring = None
         invocation.result, invocation.error = result, error
         try:
-            self._recorder.guard(LEDGER, self._finish, invocation)
+            self._recorder.guard(WRITER_PROBE, self._finish, invocation)
             return invocation.result
         finally:
             # The error's traceback leads back to the invocation, and a cycle would hold tensors.
@@ -116,20 +146,19 @@ class Hook:
     def finish_routine(
         self, routine: Routine, args: Arguments, kwargs: Keywords, error: BaseException | None
     ) -> None:
-        self._recorder.guard(LEDGER, self._end_routine, routine, args, kwargs, error)
+        self._recorder.guard(WRITER_PROBE, self._end_routine, routine, args, kwargs, error)
 
-    def settle(self, depth: int) -> None:
+    def unwind(self, depth: int) -> None:
         """After an exception. One from a signal handler may have cut the recorder's work short."""
-        self.nesting.ignoring = None
+        self.active.ignoring = None
         if len(self.thread.calls) > depth:
-            self._recorder.guard(LEDGER, self._close_down_to, depth)
+            self._recorder.guard(WRITER_PROBE, self._close_down_to, depth)
 
     def _close_down_to(self, depth: int) -> None:
-        job = self._job
-        while len(job.thread.calls) > depth:
-            job.ledger.emit(_RETURN)
-            if type(job.thread.calls.pop()) is Backward and not job.thread.inside(Backward):
-                job.backward_passes = 0
+        while len(self.thread.calls) > depth:
+            self._writer.emit(_RETURN)
+            if type(self.thread.calls.pop()) is Backward and not self.thread.inside(Backward):
+                self._job.backward_passes = 0
 
     def _start(self, invocation: Invocation, key: tuple[Any, ...] | None) -> None:
         handling = self._handler(invocation)
@@ -152,21 +181,21 @@ class Hook:
             return
         # An interrupt that landed in the recorder may have left an inner call open.
         while calls.pop() is not call:
-            recorder.ledger.emit(_RETURN)
+            recorder.writer.emit(_RETURN)
         if error is None or isinstance(error, StopIteration):
-            recorder.ledger.emit(_RETURN)
+            recorder.writer.emit(_RETURN)
         else:
-            recorder.ledger.emit(Raise(recorder.failures.record(error)))
+            recorder.writer.emit(Raise(recorder.failures.record(error)))
         recorder.notify(self.hooks.after_call[type(call)], call)
 
     def _begin_routine(self, routine: Routine, args: Arguments, kwargs: Keywords) -> bool:
         if not args or not routine.fits(args, kwargs):
             return False
-        job, call = self._job, routine.call
-        job.ledger.emit(call)
-        job.thread.calls.append(call)
-        if routine.is_turning:
-            job.policy.previous = call
+        call = routine.call
+        self._writer.emit(call)
+        self.thread.calls.append(call)
+        if routine.is_transition:
+            self._job.policy.previous = call
         try:
             routine.begin(args, kwargs)
         except Exception as error:
@@ -181,12 +210,12 @@ class Hook:
             routine.end(args, kwargs, error)
         except Exception as own_error:
             self._recorder.fail(self._probe, own_error)
-        calls = job.thread.calls
+        calls = self.thread.calls
         if error is not None or job.window is not None or not calls or calls[-1] is not call:
             self._close(call, error)
             return
         calls.pop()
-        job.ledger.emit(_RETURN)
+        self._writer.emit(_RETURN)
         if job.steps.is_ending:
             job.steps.after_call(call, is_routine=True)
 
@@ -195,17 +224,17 @@ def wrap(original: Callable[..., Any], hook: Hook | None) -> Callable[..., Any]:
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         # Dynamo traces this function, and must find nothing in it but the original.
-        if is_dynamo_compiling() or hook is None or hook.nesting.ignoring is not None:
+        if is_dynamo_compiling() or hook is None or hook.active.ignoring is not None:
             return original(*args, **kwargs)
-        subjects, subject = hook.nesting.subjects, id(args[0]) if args else 0
-        if subject in subjects:  # a call through `super()`
+        receivers, receiver = hook.active.receivers, id(args[0]) if args else 0
+        if receiver in receivers:  # a call through `super()`
             return original(*args, **kwargs)
         depth = len(hook.thread.calls)
         try:
             entered = hook.enter(args, kwargs)
             if entered is None:
                 return original(*args, **kwargs)
-            subjects.add(subject)
+            receivers.add(receiver)
             if isinstance(entered, Invocation):
                 args, kwargs = entered.args, entered.kwargs
             # One call for both ways, so that the stacks of the calls inside it are the same.
@@ -222,11 +251,23 @@ def wrap(original: Callable[..., Any], hook: Hook | None) -> Callable[..., Any]:
             hook.finish_routine(entered, args, kwargs, None)
             return result
         except BaseException:
-            hook.settle(depth)
+            hook.unwind(depth)
             raise
         finally:
-            subjects.discard(subject)
+            receivers.discard(receiver)
 
-    setattr(wrapper, MARK, True)
-    never_compile(wrapper, nor_callees=False)
+    setattr(wrapper, WRAPPED_MARKER, True)
+    never_compile(wrapper, skip_callees=False)
     return wrapper
+
+
+# Every way from the job's code into the recorder. `Probe.guard` is marked where it is defined.
+for _entry in (
+    Hook.enter,
+    Hook.leave,
+    Hook.finish_routine,
+    Hook.unwind,
+    Invocation.__init__,
+    Recorder.guard,
+):
+    never_compile(_entry, skip_callees=True)

@@ -22,10 +22,10 @@ _VERSION = operator.attrgetter("_version")
 _WITNESS_SPACING = 61
 _MIN_FOR_WITNESSES = 64  # parameters; of fewer, all are witnesses
 
-_LOOKS_TO_FORM_A_HABIT = 4
-_FULL_LOOKS_AFTER_A_SURPRISE = 32
+_SCANS_TO_FORM_A_HABIT = 4
+_FULL_SCANS_AFTER_A_MISMATCH = 32
 _GLANCES_BETWEEN_AUDITS = 1024
-_FULL_LOOKS_IN_AN_AUDIT = 16
+_FULL_SCANS_IN_AN_AUDIT = 16
 _MAX_HABITS = 1024
 
 # The stamp of a gradient that exists, and that was last written when only witnesses were read.
@@ -46,7 +46,7 @@ class _Habit:
     def __init__(self, parameters: Parameters, change: Change, count: int) -> None:
         ids = self.ids = parameters.ids
         self.change, self.count = change, count
-        self.looks = 1
+        self.scans = 1
         self.lengths = list(map(len, parameters.groups))
         self.is_exact = len(ids) < _MIN_FOR_WITNESSES
         written, removed = set(change.written), set(change.removed)
@@ -70,7 +70,7 @@ class ChangeFinder:
         self._habits: dict[Hashable, _Habit] = {}
         # Those followed since all the stamps were right, oldest first.
         self._owed: dict[_Habit, None] = {}
-        self._full_looks_due = 0
+        self._full_scans_due = 0
         self._glances = 0
 
     def existing(self, parameters: Iterable[int]) -> Iterator[int]:
@@ -94,22 +94,22 @@ class ChangeFinder:
         if len(parameters.ids) < _MIN_FOR_WITNESSES:
             if habit is not None and not self._owed and self._glance(parameters.groups, habit):
                 return habit.change
-        elif habit is None or habit.looks < _LOOKS_TO_FORM_A_HABIT or not habit.is_visible:
-            self._full_looks_due = _FULL_LOOKS_AFTER_A_SURPRISE
-        elif self._full_looks_due:
-            self._full_looks_due -= 1
+        elif habit is None or habit.scans < _SCANS_TO_FORM_A_HABIT or not habit.is_visible:
+            self._full_scans_due = _FULL_SCANS_AFTER_A_MISMATCH
+        elif self._full_scans_due:
+            self._full_scans_due -= 1
         elif self._glance(parameters.groups, habit):
             self._owed.pop(habit, None)
             self._owed[habit] = None
             self._glances += 1
             if self._glances % _GLANCES_BETWEEN_AUDITS == 0:
-                self._full_looks_due = _FULL_LOOKS_IN_AN_AUDIT
+                self._full_scans_due = _FULL_SCANS_IN_AN_AUDIT
             return habit.change
         else:
-            self._full_looks_due = _FULL_LOOKS_AFTER_A_SURPRISE
-        change, is_exact = self._look(parameters)
+            self._full_scans_due = _FULL_SCANS_AFTER_A_MISMATCH
+        change, is_exact = self._full_scan(parameters)
         if habit is not None and (habit.change, habit.count) == (change, self.count):
-            habit.looks += is_exact
+            habit.scans += is_exact
         elif is_exact:
             if len(self._habits) >= _MAX_HABITS:
                 self._habits.clear()
@@ -120,20 +120,20 @@ class ChangeFinder:
         """If the witnesses did as usual, take it that all did."""
         known, found = self._stamps, {}
         try:
-            for parameter, group, index, changes, goes in habit.witnesses:
+            for parameter, group, index, changes, is_removed in habit.witnesses:
                 if (gradient := groups[group][index].grad) is None:
-                    if changes != goes or (parameter in known) != goes:
+                    if changes != is_removed or (parameter in known) != is_removed:
                         return False
                 else:
                     stamp = found[parameter] = id(gradient) + gradient._version
-                    if goes or (stamp != known.get(parameter)) != changes:
+                    if is_removed or (stamp != known.get(parameter)) != changes:
                         return False
         except (RuntimeError, IndexError):
             return False
         known.update(found)
         if habit.change.removed:
-            for parameter, _, _, _, goes in habit.witnesses:
-                if goes:
+            for parameter, _, _, _, is_removed in habit.witnesses:
+                if is_removed:
                     known.pop(parameter, None)  # a wrapper and its optimizer both list it
         self.count = len(known) if habit.is_exact else habit.count
         return True
@@ -148,7 +148,7 @@ class ChangeFinder:
                     self._stamps.pop(parameter, None)
         self._owed.clear()
 
-    def _look(self, parameters: Parameters) -> tuple[Change, bool]:
+    def _full_scan(self, parameters: Parameters) -> tuple[Change, bool]:
         """Also whether that is exact. Unread gradients count as written if a witness was."""
         if self._owed:
             self._catch_up()

@@ -9,37 +9,39 @@ from typing import Any
 import torch
 
 from ...traces.records import events
-from ..core.guard import Recorder
+from ..core.event_writer import EventWriter
 from ..schedule import Backoff
 from . import safe_inspect
 from .gradient_changes import ChangeFinder
-from .model_registry import Census
+from .model_registry import ModelRegistry
 from .parameters import Parameters
-from .tensor_reader import Readings
+from .tensor_reader import TensorReader
 
 _Gradients = list[tuple[int, torch.Tensor]]
 
 # How many gradients stand for all of them in a sample.
-_WITNESSES = 8
+_SAMPLED_GRADIENTS = 8
 
 # After gradients were found carried, so many steps note what they leave, for comparison.
-_WATCHFUL_STEPS = 2
+_COMPARISON_STEPS = 2
 
 
-class GradientWatch:
-    def __init__(self, recorder: Recorder, census: Census, readings: Readings) -> None:
-        self._ledger = recorder.ledger
-        self._census = census
-        self._readings = readings
+class GradientTracker:
+    def __init__(
+        self, writer: EventWriter, models: ModelRegistry, tensor_reader: TensorReader
+    ) -> None:
+        self._writer = writer
+        self._models = models
+        self._tensor_reader = tensor_reader
         self._backoff = Backoff()
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._changes = ChangeFinder()
         self._used: frozenset[int] = frozenset()  # not seen to be cleared since a step
         self._all_used: tuple[list[int], frozenset[int]] = ([], frozenset())
-        self._witnesses: set[int] = set()
-        self._watchful = _WATCHFUL_STEPS
+        self._sampled: set[int] = set()
+        self._comparison_steps_left = _COMPARISON_STEPS
         self._attachments: dict[int, tuple[str, ...]] = {}
 
     @property
@@ -48,13 +50,15 @@ class GradientWatch:
 
     def are_fresh(self, parameters: list[int]) -> bool:
         """Whether some of their gradients exist, and none has been through a step."""
-        is_used = self._watchful or (self._used and not self._used.isdisjoint(parameters))
+        is_used = self._comparison_steps_left or (
+            self._used and not self._used.isdisjoint(parameters)
+        )
         return not is_used and self._changes.any_exists(parameters)
 
     def any_present(self, parameters: list[int]) -> bool:
         return self._changes.any_exists(parameters)
 
-    def look(
+    def scan(
         self, parameters: Parameters, place: Hashable, by_call: bool, accumulating: bool = False
     ) -> bool:
         """Returns whether anything had changed.
@@ -71,37 +75,37 @@ class GradientWatch:
                 change.removed, () if accumulating else change.written
             )
         if change.event is None:
-            as_set = self._ledger.parameter_set
+            as_set = self._writer.parameter_set
             change.event = events.Gradients(as_set(change.written), as_set(change.removed), by_call)
-        self._ledger.emit(change.event)
+        self._writer.emit(change.event)
         return True
 
-    def look_at_attachments(self, optimizer: Any, parameters: Parameters) -> None:
+    def scan_attachments(self, optimizer: Any, parameters: Parameters) -> None:
         first = next((tensor for tensor in parameters.tensors() if tensor.requires_grad), None)
         fields = safe_inspect.attributes(first)
         if not fields and not self._attachments:
             return
         names = tuple(name for name, value in fields.items() if safe_inspect.tensors_in(value, 1))
-        known = self._census.optimizer(optimizer)
+        known = self._models.optimizer(optimizer)
         if names != self._attachments.get(known.id, ()):
             self._attachments[known.id] = names
-            self._ledger.emit(events.Attachments(known.id, names))
+            self._writer.emit(events.Attachments(known.id, names))
 
-    def look_everywhere(self, stack: int, by_call: bool, accumulating: bool = False) -> Parameters:
-        parameters = self._census.everything()
-        self.look(parameters, stack, by_call, accumulating)
+    def scan_all(self, stack: int, by_call: bool, accumulating: bool = False) -> Parameters:
+        parameters = self._models.all_parameters()
+        self.scan(parameters, stack, by_call, accumulating)
         if self._attachments:
-            for optimizer, known in self._census.optimizers.items():
+            for optimizer, known in self._models.optimizers.items():
                 if self._attachments.get(known.id):
-                    self.look_at_attachments(optimizer, self._census.held_by(optimizer))
+                    self.scan_attachments(optimizer, self._models.parameters_of(optimizer))
         return parameters
 
-    def look_before_backward(self, stack: int) -> None:
+    def scan_before_backward(self, stack: int) -> None:
         """With none on record, one that was set by hand may as well count as the backward's."""
         if self._changes.count or self._attachments:
-            self.sample_carried(self.look_everywhere(stack, by_call=False), stack)
+            self.sample_carried(self.scan_all(stack, by_call=False), stack)
 
-    def note_used(self, ids: list[int]) -> None:
+    def record_used(self, ids: list[int]) -> None:
         """A step has ended, and left these parameters' gradients as they now are."""
         # A loop that steps on every gradient that exists does so every time.
         last_ids, used = self._all_used
@@ -111,11 +115,11 @@ class GradientWatch:
         self._used = self._used | used if self._used else used
 
     def sample_used(self, parameters: Parameters) -> None:
-        if self._watchful:
-            self._watchful -= 1
+        if self._comparison_steps_left:
+            self._comparison_steps_left -= 1
             present = _gradients(parameters, self._used)
-            watched = [pair for pair in present if pair[0] in self._witnesses]
-            self._readings.values(events.USED_GRADIENTS, watched or _spread(present))
+            watched = [pair for pair in present if pair[0] in self._sampled]
+            self._tensor_reader.values(events.USED_GRADIENTS, watched or _evenly_spaced(present))
 
     def sample_carried(self, parameters: Parameters, stack: int) -> None:
         """Read gradients that seem to have outlived their step: `.data` may have zeroed them."""
@@ -123,17 +127,17 @@ class GradientWatch:
             return
         carried = _gradients(parameters, self._used)
         if carried and self._backoff.is_due((stack, carried[0][0], len(carried))):
-            witnesses = _spread(carried)
-            self._witnesses = {parameter for parameter, _ in witnesses}
-            self._watchful = _WATCHFUL_STEPS
-            self._readings.values(events.CARRIED_GRADIENTS, witnesses)
+            sampled = _evenly_spaced(carried)
+            self._sampled = {parameter for parameter, _ in sampled}
+            self._comparison_steps_left = _COMPARISON_STEPS
+            self._tensor_reader.values(events.CARRIED_GRADIENTS, sampled)
 
 
-def _gradients(parameters: Parameters, among: frozenset[int]) -> _Gradients:
-    found = {p: t.grad for p, t in parameters.pairs() if p in among and t.grad is not None}
+def _gradients(parameters: Parameters, ids: frozenset[int]) -> _Gradients:
+    found = {p: t.grad for p, t in parameters.pairs() if p in ids and t.grad is not None}
     return list(found.items())
 
 
-def _spread(gradients: _Gradients) -> _Gradients:
+def _evenly_spaced(gradients: _Gradients) -> _Gradients:
     """Counted from the end, where the output layer's gradients are seldom zero."""
-    return gradients[:: -max(1, len(gradients) // _WITNESSES)][:_WITNESSES]
+    return gradients[:: -max(1, len(gradients) // _SAMPLED_GRADIENTS)][:_SAMPLED_GRADIENTS]

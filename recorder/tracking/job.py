@@ -5,66 +5,71 @@ from collections.abc import Callable
 from typing import Any
 
 from ...traces.records.events import Backward, Forward, ScalerCall, Step
-from ..core.guard import LEDGER, Recorder
-from .autograd_sequence import Lineage
-from .gradients import GradientWatch
-from .learning_rates import RateWatch
-from .live_storages import Allocations
-from .model_registry import Census, KnownOptimizer
+from ..core.guard import WRITER_PROBE, Recorder
+from ..process.stall_listener import StallListener
+from .autograd_sequence import AutogradSequence
+from .call_path import Hooks
+from .gradients import GradientTracker
+from .learning_rates import LearningRateTracker
+from .live_storages import AllocationTracker
+from .model_registry import KnownOptimizer, ModelRegistry
 from .op_log import OpLog
-from .patching import Hooks
+from .patching import Probe
 from .routines import Routines
-from .safe_inspect import Registry
+from .safe_inspect import IdentityMap
 from .sampler_registry import SamplerRegistry
 from .step_counter import StepCounter
-from .tensor_reader import Readings
+from .tensor_reader import TensorReader
 from .window_policy import WindowPolicy
 
 
 class Job:
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, stall_listener: StallListener) -> None:
+        self.stall_listener = stall_listener
         self.recorder = recorder
-        self.ledger = recorder.ledger
+        self.writer = recorder.writer
         self.thread = recorder.thread
-        self.here = recorder.stacks.here
+        self.current_stack = recorder.stacks.current_stack
         self.routines = Routines()
         self.policy = WindowPolicy()
-        self.hooks = Hooks(self)
-        self.census = Census(recorder)
-        self.readings = Readings(recorder, self.routines)
-        self.gradients = GradientWatch(recorder, self.census, self.readings)
-        self.rates = RateWatch(recorder.ledger)
-        self.samplers = SamplerRegistry(recorder.ledger)
-        self.iterators: Registry[int] = Registry()  # to their loaders
-        self.loader_ids: Registry[int] = Registry()
-        self.allocations = Allocations()
-        self.lineage = Lineage()
+        self.hooks = Hooks(recorder, self)
+        self.models = ModelRegistry(recorder.writer, recorder.stacks)
+        self.tensor_reader = TensorReader(recorder, self.routines)
+        self.gradients = GradientTracker(recorder.writer, self.models, self.tensor_reader)
+        self.learning_rates = LearningRateTracker(recorder.writer)
+        self.samplers = SamplerRegistry(recorder.writer)
+        self.iterators: IdentityMap[int] = IdentityMap()  # to their loaders
+        self.loader_ids: IdentityMap[int] = IdentityMap()
+        self.allocations = AllocationTracker()
+        self.sequences = AutogradSequence()
         self.steps = StepCounter(recorder, self.routines)
         self.window: OpLog | None = None
         # Closes the window, for the given reason. The windows probe sets it.
-        self.step_aside: Callable[[str], None] = lambda reason: None
+        self.suspend_window: Callable[[str], None] = lambda reason: None
         # Opens or closes a window that covers data loading too.
         self.watch_allocations: Callable[[bool], None] = lambda wanted: None
-        self.forwarded: list[tuple[str, Callable[[Forward, Any], None]]] = []  # with its result
-        self.forwarding: list[tuple[str, Callable[[Forward, Any], None]]] = []  # with its arguments
-        self.backward_begins: list[
+        self.after_forward: list[tuple[str, Callable[[Forward, Any], None]]] = []  # with its result
+        self.before_forward: list[
+            tuple[str, Callable[[Forward, Any], None]]
+        ] = []  # with its arguments
+        self.before_backward: list[
             tuple[str, Callable[[Backward, Any], None]]
         ] = []  # with its roots
-        self.climbing: list[tuple[str, Callable[[], None]]] = []
-        self.fetched: list[tuple[str, Callable[[int], None]]] = []  # by this loader worker
-        self.optimizer_built: list[tuple[str, Callable[[KnownOptimizer], None]]] = []
-        self.ordinary_input = math.inf  # a forward given more elements is looked at
-        self.compiles = False  # whether the job has asked for torch.compile
+        self.on_memory_growth: list[tuple[str, Callable[[], None]]] = []
+        self.after_fetch: list[tuple[str, Callable[[int], None]]] = []  # by this loader worker
+        self.after_optimizer_built: list[tuple[str, Callable[[KnownOptimizer], None]]] = []
+        self.large_input_threshold = math.inf  # a forward given more elements is looked at
+        self.uses_compile = False  # whether the job has asked for torch.compile
         self.backward_passes = 0  # open now, on any thread
 
-        ledger = self.hooks.probe(LEDGER)
-        ledger.after_calls(self.steps.after_call, Step, ScalerCall)
-        ledger.at_fork(self._restart)
+        probe = Probe(self.hooks, WRITER_PROBE)
+        probe.after_calls(self.steps.after_call, Step, ScalerCall)
+        probe.at_fork(self._after_fork)
 
-    def _restart(self) -> None:
+    def _after_fork(self) -> None:
         self.backward_passes = 0
         self.routines.known.clear()
-        self.census.restate()
-        self.readings.forget()
-        self.gradients.forget()
-        self.rates.forget()
+        self.models.invalidate()
+        self.tensor_reader.reset()
+        self.gradients.reset()
+        self.learning_rates.reset()

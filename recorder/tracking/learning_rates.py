@@ -6,33 +6,33 @@ from typing import Any
 import torch
 
 from ...traces.records.events import LearningRates
-from ..core.event_writer import Ledger
+from ..core.event_writer import EventWriter
 from . import safe_inspect
 
 _MAX_OPTIMIZERS = 4096
 
 
-class RateWatch:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+class LearningRateTracker:
+    def __init__(self, writer: EventWriter) -> None:
+        self._writer = writer
         self._rates: dict[int, tuple[float | None, ...]] = {}
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         self._rates.clear()
 
-    def look(self, optimizer: Any, optimizer_id: int) -> None:
+    def scan(self, optimizer: Any, optimizer_id: int) -> None:
         rates: tuple[float | None, ...] = ()
         for group in getattr(optimizer, "param_groups", None) or ():
             rate = group.get("lr")
-            rates += (rate if type(rate) is float else _rate(rate),)
+            rates += (rate if type(rate) is float else _host_value(rate),)
         if rates != self._rates.get(optimizer_id):
             if len(self._rates) >= _MAX_OPTIMIZERS:
-                self.forget()
+                self.reset()
             self._rates[optimizer_id] = rates
-            self._ledger.emit(LearningRates(optimizer_id, rates))
+            self._writer.emit(LearningRates(optimizer_id, rates))
 
 
-def _rate(value: Any) -> float | None:
+def _host_value(value: Any) -> float | None:
     """None for a rate that lives on a device, since reading that would wait."""
     if type(value) is torch.Tensor and value.is_cpu and value.dim() == 0:
         with torch._C._DisableTorchDispatch():

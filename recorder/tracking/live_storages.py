@@ -9,7 +9,7 @@ import torch
 from . import safe_inspect
 
 # Smaller allocations do not fill a machine before a later look finds the larger ones.
-_SMALLEST = 1024
+_MIN_TRACKED_BYTES = 1024
 
 
 class Allocation(NamedTuple):
@@ -18,32 +18,34 @@ class Allocation(NamedTuple):
     size: int
 
 
-class Allocations:
+class AllocationTracker:
     """`idle` holds the addresses of storages whose first use in a window is worth knowing of."""
 
     def __init__(self) -> None:
         self.watching = False
         self.idle: set[int] = set()
-        self._made: dict[tuple[int, str], list[Allocation]] = defaultdict(list)
+        self._by_site: dict[tuple[int, str], list[Allocation]] = defaultdict(list)
 
-    def note(self, stack: int, tensors: list[torch.Tensor]) -> None:
+    def record(self, stack: int, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
-            if (allocation := follow(tensor)) is not None and allocation.size >= _SMALLEST:
-                self._made[stack, tensor.device.type].append(allocation)
+            if (
+                allocation := allocation_of(tensor)
+            ) is not None and allocation.size >= _MIN_TRACKED_BYTES:
+                self._by_site[stack, tensor.device.type].append(allocation)
 
-    def note_use(self, address: int) -> None:
+    def record_use(self, address: int) -> None:
         self.idle.discard(address)
 
-    def take_survivors(self) -> dict[tuple[int, str], list[Allocation]]:
+    def pop_live_allocations(self) -> dict[tuple[int, str], list[Allocation]]:
         """By stack and kind of device."""
-        made, self._made = self._made, defaultdict(list)
+        by_site, self._by_site = self._by_site, defaultdict(list)
         alive = {
-            site: [a for a in found if a.storage() is not None] for site, found in made.items()
+            site: [a for a in found if a.storage() is not None] for site, found in by_site.items()
         }
         return {site: found for site, found in alive.items() if found}
 
 
-def follow(tensor: torch.Tensor) -> Allocation | None:
+def allocation_of(tensor: torch.Tensor) -> Allocation | None:
     if not safe_inspect.has_own_storage(tensor) or tensor.is_meta:
         return None
     storage = tensor.untyped_storage()

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 
 from ...traces.records import definitions, events, ops
+from ..core.event_writer import EventWriter
 from ..core.guard import Recorder
 from . import safe_inspect
-from .autograd_sequence import Lineage, next_sequence
-from .live_storages import Allocations
-from .model_registry import Census
+from .autograd_sequence import AutogradSequence, next_sequence
+from .live_storages import AllocationTracker
+from .model_registry import ModelRegistry
 from .parameters import Parameters
-from .tensor_reader import Readings
+from .tensor_reader import TensorReader
 
 # Writes through `.data` are sampled before and after, this often in a window.
 _MAX_SAMPLED_WRITES = 128
@@ -29,52 +30,52 @@ _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _WRITING_COLLECTIVES = ("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "recv_")
 
 
-class Operator(NamedTuple):
+class OperatorInfo(NamedTuple):
     id: int
     written: tuple[tuple[int, str], ...]  # the position and name of each argument that it writes
     detaches: bool
     is_view: bool
 
 
-class Operators:
+class OperatorTable:
     """Definitions outlast a window."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._ledger = recorder.ledger
-        self._known: dict[Any, Operator] = {}
+    def __init__(self, writer: EventWriter) -> None:
+        self._writer = writer
+        self._known: dict[Any, OperatorInfo] = {}
 
-    def describe(self, function: Any) -> Operator:
+    def describe(self, function: Any) -> OperatorInfo:
         if (known := self._known.get(function)) is None:
             name = str(function)
-            known = self._known[function] = Operator(
-                self._ledger.new_id(),
+            known = self._known[function] = OperatorInfo(
+                self._writer.new_id(),
                 tuple(_written_arguments(function)),
                 detaches=name == "aten.detach.default",
                 is_view=bool(getattr(function, "is_view", False)),
             )
-            self._ledger.define(definitions.Operator(known.id, name))
+            self._writer.define(definitions.Operator(known.id, name))
         return known
 
 
 class Services(NamedTuple):
     recorder: Recorder
-    census: Census
-    lineage: Lineage
-    readings: Readings
-    operators: Operators
-    allocations: Allocations
+    models: ModelRegistry
+    sequences: AutogradSequence
+    tensor_reader: TensorReader
+    operators: OperatorTable
+    allocations: AllocationTracker
 
 
 class RunningOp(NamedTuple):
     number: int
     stack: int
-    operator: Operator
+    operator: OperatorInfo
     inputs: list[tuple[int, int]]
     sampled: torch.Tensor | None
     reads_graph: bool
 
 
-class _Storage(weakref.ref[Any]):
+class _StorageRef(weakref.ref[Any]):
     __slots__ = ("address", "id")
     address: int
     id: int
@@ -83,13 +84,13 @@ class _Storage(weakref.ref[Any]):
 class OpLog:
     def __init__(self, services: Services) -> None:
         self._services = services
-        self._ledger = services.recorder.ledger
+        self._writer = services.recorder.writer
         self.count = 0
         self.modules: list[str] = []  # the paths of the modules being called
         self.node_ops: dict[int, int] = {}  # a node's sequence number to the op that made it
         self.hidden_writes: set[int] = set()  # storages written through a detached alias
         self._tensors: dict[int, tuple[int, tuple[Any, ...]]] = {}
-        self._storages: dict[int, _Storage] = {}  # by address
+        self._storages: dict[int, _StorageRef] = {}  # by address
         self._detached: set[int] = set()
         self._freed: list[Any] = []
         self._tensor_count = 0
@@ -104,9 +105,9 @@ class OpLog:
     def begin(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RunningOp:
         recorder = self._services.recorder
         operator = self._services.operators.describe(function)
-        stack, number = recorder.stacks.here(), self.count
+        stack, number = recorder.stacks.current_stack(), self.count
         self.count += 1
-        self._claim_nodes(number, stack)
+        self._attribute_new_nodes(number, stack)
         self.write_frees()
         inputs: list[tuple[int, int]] = []
         arguments = tuple([self._argument(value, inputs) for value in args])
@@ -119,67 +120,69 @@ class OpLog:
         writes = tuple(map(self.tensor_id, written))
         module = self.modules[-1] if self.modules else ""
         grad_enabled = torch.is_grad_enabled()
-        self._ledger.emit(
+        self._writer.emit(
             ops.Op(
                 stack, operator.id, module, grad_enabled, arguments, keywords, tuple(inputs), writes
             )
         )
         sampled = self._sample_hidden_write(number, written[0]) if len(written) == 1 else None
-        reads_graph = any(standing == ops.HAS_HISTORY for _, standing in inputs)
+        reads_graph = any(autograd_state == ops.HAS_HISTORY for _, autograd_state in inputs)
         return RunningOp(number, stack, operator, inputs, sampled, reads_graph)
 
     def end(self, op: RunningOp, result: Any) -> None:
-        self._claim_nodes(op.number, op.stack)
+        self._attribute_new_nodes(op.number, op.stack)
         in_place = bool(op.operator.written)
         storages = self._storage_count
         outputs = tuple([self.tensor_id(tensor, new=not in_place) for tensor in _tensors(result)])
         if self._services.allocations.watching and self._storage_count > storages:
             made = [t for t in _tensors(result) if (self.storage_id(t) or 0) >= storages]
-            self._services.allocations.note(op.stack, made)
+            self._services.allocations.record(op.stack, made)
         if op.operator.detaches or (op.operator.is_view and op.inputs[0][0] in self._detached):
             self._detached.update(outputs)
         value = result if op.reads_graph and type(result) is float else None
-        self._ledger.emit(ops.OpResult(outputs, value))
+        self._writer.emit(ops.OpResult(outputs, value))
         if op.sampled is not None:
-            self._services.readings.values(events.AFTER_WRITE, [(op.number, op.sampled)])
+            self._services.tensor_reader.values(events.AFTER_WRITE, [(op.number, op.sampled)])
 
     def fail(self, error: BaseException) -> None:
-        self._ledger.emit(ops.OpFailure(self._services.recorder.failures.record(error)))
+        self._writer.emit(ops.OpFailure(self._services.recorder.failures.record(error)))
 
     def write_frees(self) -> None:
         if count := len(self._freed):
-            freed: list[_Storage] = self._freed[:count]
+            freed: list[_StorageRef] = self._freed[:count]
             del self._freed[:count]
-            self._ledger.emit(ops.Free(tuple([storage.id for storage in freed])))
+            self._writer.emit(ops.Free(tuple([storage.id for storage in freed])))
             for storage in freed:
                 if self._storages.get(storage.address) is storage:
                     del self._storages[storage.address]
 
-    def name_gradients(self, parameters: Parameters) -> None:
+    def record_gradient_ids(self, parameters: Parameters) -> None:
         gradients = {p: self.tensor_id(t.grad) for p, t in parameters.pairs() if t.grad is not None}
         if gradients:
-            self._ledger.emit(ops.GradientTensors(tuple(gradients.items())))
+            self._writer.emit(ops.GradientTensors(tuple(gradients.items())))
 
     def use(self, tensor: torch.Tensor) -> tuple[int, int]:
         """Its id, and how it stands to autograd."""
-        standing = ops.NO_GRAD
+        autograd_state = ops.NO_GRAD
         if tensor.requires_grad:
             # Asking a view whether it is a leaf could make autograd build it a new node.
-            standing = ops.HAS_HISTORY if tensor._is_view() or not tensor.is_leaf else ops.LEAF
-        return self.tensor_id(tensor), standing
+            autograd_state = (
+                ops.HAS_HISTORY if tensor._is_view() or not tensor.is_leaf else ops.LEAF
+            )
+        return self.tensor_id(tensor), autograd_state
 
     def tensor_id(self, tensor: torch.Tensor, new: bool = False) -> int:
         storage, shape = self.storage_id(tensor), safe_inspect.shape_of(tensor)
         stride = tensor.stride() if storage is not None else ()
         offset = int(tensor.storage_offset()) if storage is not None else 0
-        place = (storage, shape, stride, offset)
+        layout = (storage, shape, stride, offset)
         known = self._tensors.get(tensor._cdata)
-        if known is not None and known[1] == place and not new:
+        if known is not None and known[1] == layout and not new:
             return known[0]
         tensor_id = self._tensor_count
         self._tensor_count += 1
-        self._tensors[tensor._cdata] = (tensor_id, place)
-        self._ledger.emit(
+        self._tensors[tensor._cdata] = (tensor_id, layout)
+        self._writer.emit(
             ops.Tensor(
                 tensor_id,
                 storage,
@@ -190,7 +193,7 @@ class OpLog:
                 safe_inspect.dtype_of(tensor),
                 str(tensor.device),
                 type(tensor).__name__,
-                None if new else self._services.census.parameter_id(tensor),
+                None if new else self._services.models.parameter_id(tensor),
             )
         )
         return tensor_id
@@ -202,10 +205,10 @@ class OpLog:
         address = storage._cdata
         if (known := self._storages.get(address)) is not None and known() is not None:
             return known.id
-        self._services.allocations.note_use(address)
+        self._services.allocations.record_use(address)
         # Python drops what is raised in a callback. One written in Python would thus swallow a
         # Ctrl-C, or the exception of any signal handler that happened to run in it.
-        known = self._storages[address] = _Storage(storage, self._freed.append)
+        known = self._storages[address] = _StorageRef(storage, self._freed.append)
         known.address, known.id = address, self._storage_count
         self._storage_count += 1
         return known.id
@@ -214,13 +217,13 @@ class OpLog:
         self.write_frees()
         self._storages.clear()
 
-    def _claim_nodes(self, number: int, stack: int) -> None:
+    def _attribute_new_nodes(self, number: int, stack: int) -> None:
         """Autograd makes an op's node before the op reaches us."""
         sequence = next_sequence()
         if 0 < sequence - self._sequence <= _MAX_NODES_OF_AN_OP:
             for made in range(self._sequence, sequence):
                 self.node_ops[made] = number
-                self._services.lineage.note_op(made, stack)
+                self._services.sequences.record_op(made, stack)
         self._sequence = sequence
 
     def _sample_hidden_write(self, number: int, tensor: torch.Tensor) -> torch.Tensor | None:
@@ -232,7 +235,7 @@ class OpLog:
         if (storage := self.storage_id(tensor)) is not None:
             self.hidden_writes.add(storage)
         self._sampled_writes += 1
-        self._services.readings.values(events.BEFORE_WRITE, [(number, tensor)])
+        self._services.tensor_reader.values(events.BEFORE_WRITE, [(number, tensor)])
         return tensor
 
     def _is_optimizers_write(self) -> bool:

@@ -6,37 +6,14 @@ it, and it may return without yielding to ignore the call. Nothing that it raise
 
 import inspect
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, get_args
+from typing import Any
 
-from ...traces.records.events import CallEvent
-from ..core.guard import LEDGER, Recorder
+from ..core.guard import WRITER_PROBE
 from ..core.import_hooks import when_imported
 from ..torch_compat import never_compile
-from .call_path import MARK, Handler, Handling, Hook, Invocation, wrap
+from .call_path import WRAPPED_MARKER, Handler, Handling, Hook, Hooks, Invocation, Watcher, wrap
 
-if TYPE_CHECKING:
-    from .job import Job
-
-__all__ = ["Handler", "Handling", "Hooks", "Invocation", "Probe"]
-
-Watcher = Callable[[CallEvent], None]
-_Watchers = dict[type, list[tuple[str, Watcher]]]
-
-
-class Hooks:
-    """`before_call` hears of a call before it is written, and `after_call` once it is closed."""
-
-    def __init__(self, job: "Job") -> None:
-        self.job = job
-        self.recorder = job.recorder
-        self.before_call: _Watchers = {kind: [] for kind in get_args(CallEvent)}
-        self.after_call: _Watchers = {kind: [] for kind in get_args(CallEvent)}
-        entries = (Hook.enter, Hook.leave, Hook.finish_routine, Hook.settle)
-        for entry in (*entries, Invocation.__init__, Probe.guard, Recorder.guard):
-            never_compile(entry, nor_callees=True)
-
-    def probe(self, name: str) -> "Probe":
-        return Probe(self, name)
+__all__ = ["Handler", "Handling", "Invocation", "Probe"]
 
 
 class Probe:
@@ -53,11 +30,11 @@ class Probe:
         """Replace `owner.name`, and the same function where `aliases` export it too."""
         original = getattr(owner, name)
         wrapper = self.wrap(original, handler)
-        for holder in (owner, *aliases):
-            if getattr(holder, name, None) is original:
-                setattr(holder, name, wrapper)
+        for exporter in (owner, *aliases):
+            if getattr(exporter, name, None) is original:
+                setattr(exporter, name, wrapper)
 
-    def patch_family(self, base: type, handlers: dict[str, Handler]) -> Callable[[type], None]:
+    def patch_subclasses(self, base: type, handlers: dict[str, Handler]) -> Callable[[type], None]:
         """Patch methods on a class and all its subclasses, present and future.
 
         A call through `super()` is not handled again. Returns a function that patches a class which
@@ -65,18 +42,18 @@ class Probe:
         """
         hooks = {name: Hook(self._hooks, self.name, handler) for name, handler in handlers.items()}
 
-        def adopt(cls: type, inherited: bool = True) -> None:
+        def patch_class(cls: type, inherited: bool = True) -> None:
             for name, hook in hooks.items():
                 if not inherited and name not in vars(cls):
                     continue
                 method = inspect.getattr_static(cls, name, None)
-                if inspect.isfunction(method) and not hasattr(method, MARK):
+                if inspect.isfunction(method) and not hasattr(method, WRAPPED_MARKER):
                     setattr(cls, name, wrap(method, hook))
 
-        family = [base]
-        for cls in family:
-            adopt(cls, inherited=False)
-            family += type.__subclasses__(cls)
+        classes = [base]
+        for cls in classes:
+            patch_class(cls, inherited=False)
+            classes += type.__subclasses__(cls)
 
         earlier = vars(base).get("__init_subclass__")
 
@@ -85,14 +62,14 @@ class Probe:
                 earlier.__get__(None, cls)(**kwargs)
             else:
                 super(base, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
-            self.guard(adopt, cls, False)
+            self.guard(patch_class, cls, False)
 
         base.__init_subclass__ = classmethod(init_subclass)  # type: ignore
-        return adopt
+        return patch_class
 
     @property
     def is_on(self) -> bool:
-        return self._hooks.recorder.off.keys().isdisjoint((self.name, LEDGER))
+        return self._hooks.recorder.off.keys().isdisjoint((self.name, WRITER_PROBE))
 
     def guard(self, function: Callable[..., Any], *args: Any) -> Any:
         """Run recorder code from a callback that is not a handler."""
@@ -121,3 +98,6 @@ class Probe:
 
     def at_exit(self, action: Callable[[], None]) -> None:
         self._hooks.recorder.at_exit.append((self.name, action))
+
+
+never_compile(Probe.guard, skip_callees=True)

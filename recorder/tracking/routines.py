@@ -10,13 +10,13 @@ from collections.abc import Hashable
 from typing import Any
 
 from ...traces.records.events import CallEvent
-from .window_policy import TURNING
+from .window_policy import TRANSITION_CALLS
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
 # By then, whatever looks closely at the first calls from a place has had its turn.
-_REPEATS = 16
+_WARMUP_CALLS = 16
 
 _STEPS_BETWEEN_AUDITS = 128
 
@@ -28,8 +28,8 @@ class Routine:
 
     def __init__(self, call: CallEvent) -> None:
         self.call: Any = call
-        self.is_turning = type(call) in TURNING
-        self.repeats_left = _REPEATS
+        self.is_transition = type(call) in TRANSITION_CALLS
+        self.repeats_left = _WARMUP_CALLS
 
     def fits(self, args: Arguments, kwargs: Keywords) -> bool:
         """Whether `call` describes this call too. If not, the handler runs as if it were first."""
@@ -53,7 +53,7 @@ class Routines:
         """Let the handlers see the rest of this step, and so many more."""
         self.paused = max(self.paused, steps + 1)
 
-    def note_step(self, step: int) -> None:
+    def record_step(self, step: int) -> None:
         self.paused = max(self.paused - 1, step % _STEPS_BETWEEN_AUDITS == 0)
 
     def offer(self, key: Hashable, routine: Routine | None) -> None:
@@ -63,7 +63,7 @@ class Routines:
             return
         if earlier is not None and earlier.call == routine.call:
             routine.repeats_left = max(0, earlier.repeats_left - 1)
-        elif earlier is None and routine.is_turning:
+        elif earlier is None and routine.is_transition:
             self.pause(0)  # the calls that follow a new one may mean something new
         if len(self.known) >= _MAX_ROUTINES:
             self.known.clear()

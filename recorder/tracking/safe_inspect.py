@@ -11,12 +11,12 @@ from ...traces.records.kinds import Settings
 
 _Entry = TypeVar("_Entry")
 
-_LARGEST_INTEGER = 2**63 - 1
+_MAX_INTEGER = 2**63 - 1
 _MAX_SETTINGS = 24
 _MAX_INPUTS = 4
 
 
-class Registry(Generic[_Entry]):
+class IdentityMap(Generic[_Entry]):
     """An entry for each living object, by identity: the job's classes may redefine equality."""
 
     def __init__(self, on_death: Callable[[_Entry], None] | None = None) -> None:
@@ -26,22 +26,22 @@ class Registry(Generic[_Entry]):
     def __len__(self) -> int:
         return len(self._entries)
 
-    def get(self, subject: object) -> _Entry | None:
-        found = self._entries.get(id(subject))
+    def get(self, obj: object) -> _Entry | None:
+        found = self._entries.get(id(obj))
         return found[1] if found is not None else None
 
-    def add(self, subject: object, entry: _Entry) -> _Entry:
-        key, entries, on_death = id(subject), self._entries, self._on_death
+    def add(self, obj: object, entry: _Entry) -> _Entry:
+        key, entries, on_death = id(obj), self._entries, self._on_death
 
-        def forget(_: object) -> None:
+        def on_collected(_: object) -> None:
             entries.pop(key, None)
             assert on_death is not None
             on_death(entry)
 
-        if type(subject).__weakrefoffset__:
+        if type(obj).__weakrefoffset__:
             # No Python code where none is needed: a signal's exception would be lost in it.
-            callback = forget if on_death else functools.partial(entries.pop, key)
-            entries[key] = (weakref.ref(subject, callback), entry)
+            callback = on_collected if on_death else functools.partial(entries.pop, key)
+            entries[key] = (weakref.ref(obj, callback), entry)
         return entry
 
     def items(self) -> list[tuple[Any, _Entry]]:
@@ -54,8 +54,8 @@ def is_a(value: object, cls: type | tuple[type, ...]) -> bool:
     return issubclass(type(value), cls)
 
 
-def attributes(subject: object) -> dict[str, Any]:
-    return getattr(subject, "__dict__", {})
+def attributes(obj: object) -> dict[str, Any]:
+    return getattr(obj, "__dict__", {})
 
 
 def settings(values: Mapping[str, Any]) -> Settings:
@@ -70,7 +70,7 @@ def settings(values: Mapping[str, Any]) -> Settings:
 
 def is_plain_number(value: object) -> bool:
     if type(value) is int:
-        return abs(value) <= _LARGEST_INTEGER
+        return abs(value) <= _MAX_INTEGER
     return type(value) in (bool, float)
 
 
@@ -108,7 +108,7 @@ def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tenso
     return tensors_in((args, kwargs), _MAX_INPUTS)
 
 
-def tensors_in(value: Any, most: int, depth: int = 3) -> list[torch.Tensor]:
+def tensors_in(value: Any, limit: int, depth: int = 3) -> list[torch.Tensor]:
     """The first tensors in nested lists, tuples and dictionaries."""
     if is_a(value, torch.Tensor):
         return [value]
@@ -121,6 +121,6 @@ def tensors_in(value: Any, most: int, depth: int = 3) -> list[torch.Tensor]:
         data = attributes(value).get("data") if is_a(value, Mapping) else None
         items = [] if data is None else [data]
     found: list[torch.Tensor] = []
-    for _, item in zip(range(most if depth else 0), items, strict=False):
-        found += tensors_in(item, most, depth - 1)
-    return found[:most]
+    for _, item in zip(range(limit if depth else 0), items, strict=False):
+        found += tensors_in(item, limit, depth - 1)
+    return found[:limit]

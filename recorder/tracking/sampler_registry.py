@@ -6,10 +6,10 @@ from typing import Any
 from torch.utils import data
 
 from ...traces.records import definitions
-from ..core.event_writer import Ledger
-from ..process.exceptions import type_name
+from ..core.event_writer import EventWriter
+from ..core.exceptions import type_name
 from . import safe_inspect
-from .safe_inspect import Registry
+from .safe_inspect import IdentityMap
 
 # Their `__len__` only does arithmetic on the dataset's. A job's own may cost time or draw random
 # numbers, so it is never called.
@@ -27,10 +27,10 @@ _SAFE_LENGTHS = {
 
 
 class SamplerRegistry:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._ids: Registry[int] = Registry()
-        self.built_at: Registry[int] = Registry()
+    def __init__(self, writer: EventWriter) -> None:
+        self._writer = writer
+        self._ids: IdentityMap[int] = IdentityMap()
+        self.built_at: IdentityMap[int] = IdentityMap()
         # Set by the sampler probe.
         self.patch_class: Callable[[type], None] = lambda cls: None
 
@@ -42,9 +42,9 @@ class SamplerRegistry:
     def id(self, sampler: Any) -> int:
         if (known := self._ids.get(sampler)) is not None:
             return known
-        known = self._ids.add(sampler, self._ledger.new_id())
+        known = self._ids.add(sampler, self._writer.new_id())
         inner = inner_sampler(sampler)
-        self._ledger.define(
+        self._writer.define(
             definitions.Sampler(
                 known,
                 self.built_at.get(sampler) or 0,

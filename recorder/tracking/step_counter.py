@@ -21,7 +21,7 @@ _HANDOVER_STEPS = 128
 # The listeners hear of every step at first. Later, they hear of routine steps only on the schedule
 # of samples, and after this long.
 FIRST_STEPS = 48
-_SECONDS_UNHEARD = 0.1
+_MAX_SECONDS_BETWEEN_NOTIFICATIONS = 0.1
 
 
 def _is_step(call: CallEvent) -> bool:
@@ -33,22 +33,22 @@ class StepCounter:
         self._recorder = recorder
         self._routines = routines
         self._clock = time.monotonic
-        self._heard = 0.0
+        self._last_notified = 0.0
         self.step = 0
         self.updates = 0  # by any optimizer
         self.listeners: list[tuple[str, Callable[[], None]]] = []
-        self._leader: KnownOptimizer | None = None
+        self._primary: KnownOptimizer | None = None
         self._newest_id = 0  # at the leader's last step
-        self._waiting: dict[int, int] = {}
+        self._steps_since_primary: dict[int, int] = {}
         self.is_ending = False
 
-    def note_update(self, optimizer: KnownOptimizer) -> None:
+    def record_update(self, optimizer: KnownOptimizer) -> None:
         """An optimizer that wraps no other has stepped, or a scaler has skipped its step."""
         self.updates += 1
-        if optimizer is self._leader or self._leads(optimizer):
-            self._leader = optimizer
-            self._newest_id = self._recorder.ledger.newest_id
-            self._waiting.clear()
+        if optimizer is self._primary or self._becomes_primary(optimizer):
+            self._primary = optimizer
+            self._newest_id = self._recorder.writer.newest_id
+            self._steps_since_primary.clear()
             self.is_ending = True
 
     def after_call(self, call: CallEvent, is_routine: bool = False) -> None:
@@ -58,21 +58,25 @@ class StepCounter:
             return
         self.is_ending = False
         step = self.step = self.step + 1
-        recorder.ledger.emit(StepEnd(step))
+        recorder.writer.emit(StepEnd(step))
         now = self._clock()
         is_due = (
             step <= FIRST_STEPS or not step % STEPS_BETWEEN_SMALL_SAMPLES or self._routines.paused
         )
-        if is_due or not is_routine or now - self._heard >= _SECONDS_UNHEARD:
-            self._heard = now
-            self._routines.note_step(step)
+        if (
+            is_due
+            or not is_routine
+            or now - self._last_notified >= _MAX_SECONDS_BETWEEN_NOTIFICATIONS
+        ):
+            self._last_notified = now
+            self._routines.record_step(step)
             recorder.notify(self.listeners)
 
-    def _leads(self, optimizer: KnownOptimizer) -> bool:
-        leader = self._leader
-        if leader is None or leader.reference() is None:
+    def _becomes_primary(self, optimizer: KnownOptimizer) -> bool:
+        primary = self._primary
+        if primary is None or primary.reference() is None:
             return True
         if optimizer.id > self._newest_id:  # built since the leader last stepped
             return True
-        self._waiting[optimizer.id] = self._waiting.get(optimizer.id, 0) + 1
-        return self._waiting[optimizer.id] >= _HANDOVER_STEPS
+        self._steps_since_primary[optimizer.id] = self._steps_since_primary.get(optimizer.id, 0) + 1
+        return self._steps_since_primary[optimizer.id] >= _HANDOVER_STEPS

@@ -20,39 +20,46 @@ from .routines import Routines
 PROBE = "samples"
 
 # Enough to tell whether a tensor has changed, and far too few to rebuild it.
-_ELEMENTS = 32
+_SAMPLED_ELEMENTS = 32
 
 # A host that is this far ahead of its device skips readings until the device catches up.
 _MAX_PENDING = 256
 
-_READABLE = (torch.float32, torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32)
+_READABLE_DTYPES = (
+    torch.float32,
+    torch.float16,
+    torch.bfloat16,
+    torch.float64,
+    torch.int64,
+    torch.int32,
+)
 
 _no_dispatch = torch._C._DisableTorchDispatch
 
-_Report = Callable[[int, list[float]], Record]  # from a ticket and the elements
+_MakeEvent = Callable[[int, list[float]], Record]  # from a ticket and the elements
 
 
-class _Pending(NamedTuple):
+class _PendingRead(NamedTuple):
     ticket: int
     host: torch.Tensor
     copied: Any  # a CUDA event
-    report: _Report
+    make_event: _MakeEvent
 
 
-class Readings:
+class TensorReader:
     """A reading that cannot be taken safely is left out. A failure here costs only the samples."""
 
     def __init__(self, recorder: Recorder, routines: Routines) -> None:
         self._recorder = recorder
         self._routines = routines
-        self._pending: deque[_Pending] = deque()
+        self._pending: deque[_PendingRead] = deque()
         self._tickets = 0
         # Set when a non-finite scalar is read, for those who then look closer.
-        self.alarms = 0
+        self.non_finite_count = 0
         # CUDA graphs being captured. Asking after an event on any thread would spoil a capture.
         self.captures = 0
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """In a forked child. Freeing an event or pinned memory calls CUDA, which aborts there."""
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._pending))
         self._pending = deque()
@@ -66,7 +73,7 @@ class Readings:
             if (value := host_float(tensor)) is None:
                 self._scalar(subject, tensor)
             else:
-                recorder.ledger.emit(self._scalar_of(subject, 0, (value,)))
+                recorder.writer.emit(self._scalar_event(subject, 0, (value,)))
         except Exception as error:
             recorder.fail(PROBE, error)
 
@@ -76,7 +83,7 @@ class Readings:
     def is_non_finite(self, tensor: torch.Tensor, elements: int) -> bool:
         """An answer at once, so False for anything on a device."""
         with _no_dispatch():
-            part = _part(tensor, elements) if tensor.is_cpu else None
+            part = _sample_view(tensor, elements) if tensor.is_cpu else None
             return part is not None and not all(map(math.isfinite, part.tolist()))
 
     def collect(self) -> None:
@@ -86,13 +93,13 @@ class Readings:
 
     def _collect(self) -> None:
         while self._pending and self.may_read() and self._has_arrived(self._pending[0]):
-            ticket, host, _, report = self._pending.popleft()
+            ticket, host, _, make_event = self._pending.popleft()
             with _no_dispatch():
-                self._recorder.ledger.emit(report(ticket, host.tolist()))
+                self._recorder.writer.emit(make_event(ticket, host.tolist()))
 
-    def _has_arrived(self, reading: _Pending) -> bool:
+    def _has_arrived(self, read: _PendingRead) -> bool:
         try:
-            return bool(reading.copied.query())
+            return bool(read.copied.query())
         except RuntimeError:  # an earlier kernel failed, as the job's own next use will tell it
             self._recorder.failures.device_failed = True
             return False
@@ -111,12 +118,12 @@ class Readings:
     def _scalar(self, subject: str, tensor: torch.Tensor) -> None:
         if tensor.numel() == 1 and self.may_read():
             with _no_dispatch():
-                if (part := _part(tensor, 1)) is not None:
-                    self._read(part, functools.partial(self._scalar_of, subject))
+                if (part := _sample_view(tensor, 1)) is not None:
+                    self._read(part, functools.partial(self._scalar_event, subject))
 
-    def _scalar_of(self, subject: str, ticket: int, elements: Sequence[Any]) -> Record:
+    def _scalar_event(self, subject: str, ticket: int, elements: Sequence[Any]) -> Record:
         if not math.isfinite(elements[0]):
-            self.alarms += 1
+            self.non_finite_count += 1
             self._routines.pause()
         return Scalar(ticket, subject, float(elements[0]))
 
@@ -124,21 +131,23 @@ class Readings:
         if not self.may_read():
             return
         with _no_dispatch():
-            alike: dict[tuple[torch.device, torch.dtype], dict[int, torch.Tensor]] = {}
+            by_device_and_dtype: dict[
+                tuple[torch.device, torch.dtype], dict[int, torch.Tensor]
+            ] = {}
             for key, tensor in tensors:
-                if (part := _part(tensor, _ELEMENTS)) is not None:
-                    alike.setdefault((part.device, part.dtype), {})[key] = part
-            for parts in alike.values():
+                if (part := _sample_view(tensor, _SAMPLED_ELEMENTS)) is not None:
+                    by_device_and_dtype.setdefault((part.device, part.dtype), {})[key] = part
+            for parts in by_device_and_dtype.values():
                 lengths = {key: len(part) for key, part in parts.items()}
                 self._read(torch.cat(list(parts.values())), _digests(subject, lengths))
 
-    def _read(self, flat: torch.Tensor, report: _Report) -> None:
+    def _read(self, flat: torch.Tensor, make_event: _MakeEvent) -> None:
         if not on_device(flat):
-            self._recorder.ledger.emit(report(0, flat.tolist()))
+            self._recorder.writer.emit(make_event(0, flat.tolist()))
         elif len(self._pending) < _MAX_PENDING:
             self._tickets += 1
-            self._pending.append(_Pending(self._tickets, *copy_to_host(flat), report))
-            self._recorder.ledger.emit(Placeholder(self._tickets))
+            self._pending.append(_PendingRead(self._tickets, *copy_to_host(flat), make_event))
+            self._recorder.writer.emit(Placeholder(self._tickets))
 
 
 def on_device(tensor: torch.Tensor) -> bool:
@@ -168,13 +177,13 @@ def host_float(tensor: torch.Tensor) -> float | None:
     return ctypes.c_float.from_address(address).value if address else None
 
 
-def _part(tensor: torch.Tensor, elements: int) -> torch.Tensor | None:
+def _sample_view(tensor: torch.Tensor, elements: int) -> torch.Tensor | None:
     """A view of evenly spaced elements of the local shard, if that can be read."""
     if type(tensor).__name__ == "DTensor":
         tensor = tensor._local_tensor  # type: ignore[attr-defined]
     if tensor.is_sparse:
         tensor = tensor._values()
-    if not safe_inspect.has_own_storage(tensor) or tensor.dtype not in _READABLE:
+    if not safe_inspect.has_own_storage(tensor) or tensor.dtype not in _READABLE_DTYPES:
         return None
     if not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
         return None
@@ -192,8 +201,8 @@ def _part(tensor: torch.Tensor, elements: int) -> torch.Tensor | None:
     return tensor.detach().as_strided((count,), (spacing * stride,))
 
 
-def _digests(subject: str, lengths: dict[int, int]) -> _Report:
-    def report(ticket: int, elements: list[float]) -> Record:
+def _digests(subject: str, lengths: dict[int, int]) -> _MakeEvent:
+    def make_event(ticket: int, elements: list[float]) -> Record:
         digests, zero, non_finite = [], [], []
         start = 0
         for key, length in lengths.items():
@@ -208,4 +217,4 @@ def _digests(subject: str, lengths: dict[int, int]) -> _Report:
             ticket, subject, tuple(lengths), tuple(digests), tuple(zero), tuple(non_finite)
         )
 
-    return report
+    return make_event

@@ -11,84 +11,89 @@ MAX_STRAY_OPS = 3_000
 MAX_OPS_WHEN_FULL = 500_000
 
 # All of a run's windows share a budget of ops, which refills slowly.
-_BUDGET = 100_000
+_OP_BUDGET = 100_000
 _REFILL_PER_STEP = 2
 _OPENING_COST = 500
 
 # The first window covers two trips around the loop, for what one hands to the next.
-_FIRST_TRIPS = 2
+_FIRST_WINDOW_ITERATIONS = 2
 
 # So many optimizers get a window for their first step.
 _MAX_OPTIMIZERS = 16
 
 # From here on, a window opens whenever the step count doubles.
-_FIRST_ROUTINE_STEP = 1024
+_FIRST_PERIODIC_STEP = 1024
 
-_MAX_TURNS = 4096
+_MAX_TRANSITIONS = 4096
 
-TURNING = (Forward, Backward, Step, ZeroGrad)
+TRANSITION_CALLS = (Forward, Backward, Step, ZeroGrad)
 
-_Turn = tuple[int, int, int]
+_Transition = tuple[int, int, int]
 
 
 class WindowPolicy:
     """A turn is a call and the one before it. A new turn is a new path through the job's code."""
 
     def __init__(self) -> None:
-        self._budget = _BUDGET
+        self._budget = _OP_BUDGET
         self.previous: CallEvent | None = None
-        self._turns: set[_Turn] = set()
+        self._transitions: set[_Transition] = set()
         self._optimizers: set[int] = set()
-        self._in_window: Counter[_Turn] = Counter()
+        self._in_window: Counter[_Transition] = Counter()
         self._windows = 0
         self._step = 0
-        self._routine_due = False
+        self._periodic_window_due = False
 
-    def note_step(self, step: int) -> None:
-        self._budget = min(_BUDGET, self._budget + _REFILL_PER_STEP * (step - self._step))
+    def record_step(self, step: int) -> None:
+        self._budget = min(_OP_BUDGET, self._budget + _REFILL_PER_STEP * (step - self._step))
         self._step = step
-        self._routine_due |= step >= _FIRST_ROUTINE_STEP and step & (step - 1) == 0
+        self._periodic_window_due |= step >= _FIRST_PERIODIC_STEP and step & (step - 1) == 0
 
     def opened(self) -> None:
         self._windows += 1
         self._budget -= _OPENING_COST
-        self._routine_due = False
+        self._periodic_window_due = False
 
     def closed(self, ops: int) -> None:
         self._budget -= ops
         self._in_window.clear()
 
-    def passes_over(self, call: CallEvent) -> bool:
+    def skip_if_known(self, call: CallEvent) -> bool:
         """While no window is open: True if the call plainly opens none, and is dealt with."""
-        if type(call) in TURNING:
-            if self._routine_due or self._turn(call) not in self._turns:
+        if type(call) in TRANSITION_CALLS:
+            if self._periodic_window_due or self._transition(call) not in self._transitions:
                 return False
             self.previous = call
         return True
 
     def wants_window(self, call: CallEvent, is_open: bool) -> bool:
         """Whether a window should be open from this call on."""
-        if type(call) not in TURNING:
+        if type(call) not in TRANSITION_CALLS:
             return is_open
-        turn = self._turn(call)
+        transition = self._transition(call)
         previous, self.previous = self.previous, call
-        is_new = turn not in self._turns and len(self._turns) < _MAX_TURNS
+        is_new = transition not in self._transitions and len(self._transitions) < _MAX_TRANSITIONS
         if not is_open:
-            if not (is_new or (self._routine_due and type(call) is Forward)) or self._budget <= 0:
+            if (
+                not (is_new or (self._periodic_window_due and type(call) is Forward))
+                or self._budget <= 0
+            ):
                 return False
             self._in_window.clear()
-        self._turns.add(turn)
-        self._in_window[turn] += 1
-        extra_trips = self._in_window[turn] - (_FIRST_TRIPS if self._windows == 1 else 1)
+        self._transitions.add(transition)
+        self._in_window[transition] += 1
+        extra_iterations = self._in_window[transition] - (
+            _FIRST_WINDOW_ITERATIONS if self._windows == 1 else 1
+        )
         if type(call) is Forward:
             # A recurrent cell is called many times for one backward.
-            builds_on = (
+            extends_graph = (
                 isinstance(previous, Forward) and previous.grad_enabled and call.grad_enabled
             )
-            return extra_trips <= 0 or builds_on
-        return extra_trips <= 1
+            return extra_iterations <= 0 or extends_graph
+        return extra_iterations <= 1
 
-    def _turn(self, call: CallEvent) -> _Turn:
+    def _transition(self, call: CallEvent) -> _Transition:
         return (self.previous.stack if self.previous else 0, call.stack, self._variant(call))
 
     def _variant(self, call: CallEvent) -> int:

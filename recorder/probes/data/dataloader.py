@@ -7,27 +7,27 @@ from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ....traces.records import definitions, events
-from ...process.exceptions import type_name
+from ...core.exceptions import type_name
 from ...schedule import is_due
 from ...tracking import safe_inspect
 from ...tracking.job import Job
 from ...tracking.patching import Handling, Invocation, Probe
 from ...tracking.routines import Arguments, Keywords, Routine
-from ...tracking.safe_inspect import Registry
+from ...tracking.safe_inspect import IdentityMap
 from ...tracking.sampler_registry import inner_sampler
 
 _MAX_TENSORS = 8
-_DEEPEST_SAMPLER = 8
+_MAX_SAMPLER_DEPTH = 8
 
 # Enough of a loader's batches for two from each of eight workers.
 _FIRST_BATCHES = 16
 _MAX_LOADERS = 256
 
 
-class _Loaders:
+class _LoaderProbe:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._built_at: Registry[int] = Registry()
+        self._built_at: IdentityMap[int] = IdentityMap()
         self._loaders = job.loader_ids
         self._iterators = job.iterators
         self._batches: Counter[int] = Counter()
@@ -37,14 +37,16 @@ class _Loaders:
         yield
         if invocation.error is None:
             loader = invocation.args[0]
-            self._built_at.add(loader, self._job.here())
+            self._built_at.add(loader, self._job.current_stack())
             for name in ("sampler", "batch_sampler"):
                 self._job.samplers.adopt(safe_inspect.attributes(loader).get(name))
 
     def on_iter(self, invocation: Invocation) -> Handling:
         loader = invocation.args[0]
         loader_id = self._id(loader)
-        invocation.begin(events.LoaderPass(self._job.here(), loader_id, _epoch(_sampler(loader))))
+        invocation.begin(
+            events.LoaderPass(self._job.current_stack(), loader_id, _epoch(_sampler(loader)))
+        )
         yield
         if invocation.error is None and self._iterators.get(invocation.result) is None:
             self._iterators.add(invocation.result, loader_id)
@@ -52,16 +54,16 @@ class _Loaders:
     def on_next(self, invocation: Invocation) -> Handling:
         job = self._job
         loader = self._iterators.get(invocation.args[0]) or 0
-        invocation.begin(call := events.Batch(job.here(), loader))
+        invocation.begin(call := events.Batch(job.current_stack(), loader))
         invocation.routine = _RoutineBatch(call, job)
         yield
         if isinstance(invocation.error, StopIteration):
-            job.ledger.emit(events.LoaderEnd())
+            job.writer.emit(events.LoaderEnd())
         elif invocation.error is None and self._is_due(loader):
             self._sampled_step = job.steps.step
             tensors = safe_inspect.tensors_in(invocation.result, _MAX_TENSORS)
-            job.ledger.emit(events.BatchShapes(tuple(map(safe_inspect.shape_of, tensors))))
-            job.readings.values(events.BATCH, enumerate(tensors))
+            job.writer.emit(events.BatchShapes(tuple(map(safe_inspect.shape_of, tensors))))
+            job.tensor_reader.values(events.BATCH, enumerate(tensors))
 
     def _is_due(self, loader: int) -> bool:
         if loader in self._batches or len(self._batches) < _MAX_LOADERS:
@@ -73,9 +75,9 @@ class _Loaders:
     def _id(self, loader: Any) -> int:
         if (known := self._loaders.get(loader)) is not None:
             return known
-        known = self._loaders.add(loader, self._job.ledger.new_id())
+        known = self._loaders.add(loader, self._job.writer.new_id())
         sampler = _sampler(loader)
-        self._job.ledger.define(
+        self._job.writer.define(
             definitions.Loader(
                 known,
                 self._built_at.get(loader) or 0,
@@ -101,7 +103,7 @@ class _RoutineBatch(Routine):
     def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
         job = self._job
         if error is not None and isinstance(error, StopIteration):
-            job.ledger.emit(events.LoaderEnd())
+            job.writer.emit(events.LoaderEnd())
         if self._step == job.steps.step:  # with no steps, only batches tell that time passes
             job.recorder.notify(job.hooks.after_call[events.Batch], self.call)
         self._step = job.steps.step
@@ -114,7 +116,7 @@ def _sampler(loader: Any) -> Any:
 
 
 def _epoch(sampler: Any) -> int | None:
-    for _ in range(_DEEPEST_SAMPLER):
+    for _ in range(_MAX_SAMPLER_DEPTH):
         if (
             epoch := safe_inspect.integer(safe_inspect.attributes(sampler).get("epoch"))
         ) is not None:
@@ -124,7 +126,7 @@ def _epoch(sampler: Any) -> int | None:
 
 
 def install(job: Job, probe: Probe) -> None:
-    loaders = _Loaders(job)
+    loaders = _LoaderProbe(job)
     probe.patch(DataLoader, "__init__", loaders.on_init)
     probe.patch(DataLoader, "__iter__", loaders.on_iter)
     probe.patch(_BaseDataLoaderIter, "__next__", loaders.on_next)

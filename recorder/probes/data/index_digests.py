@@ -25,10 +25,10 @@ _MAX_LOADERS = 256
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15
 
 
-class _Pass:
+class _EpochDigest:
     def __init__(self, loader: int, number: int) -> None:
         self.waiting: list[Any] = []
-        self.due = 1  # the length of `waiting` at which to digest it
+        self.digest_at = 1  # the length of `waiting` at which to digest it
         self.summary = events.Indices(loader, number, 0, 0, 0, True, -1, (), False)
         self.is_numeric = True
         self._sketch: list[int] = []
@@ -37,7 +37,7 @@ class _Pass:
         """Returns whether the number of batches is now a power of two."""
         old, waiting, self.waiting = self.summary, self.waiting, []
         batches = old.batches + len(waiting)
-        self.due = min(_MAX_WAITING, (1 << batches.bit_length()) - batches)
+        self.digest_at = min(_MAX_WAITING, (1 << batches.bit_length()) - batches)
         indices = _flatten(waiting)
         if indices is None:
             self.is_numeric = False
@@ -73,68 +73,68 @@ def _flatten(batches: list[Any]) -> "array[int] | None":
     return indices
 
 
-class _Indices:
+class _IndexProbe:
     def __init__(self, job: Job, probe: Probe) -> None:
         self._job = job
         self._probe = probe
-        self._passes: dict[int, _Pass] = {}  # by loader
-        self._numbers: Counter[int] = Counter()
+        self._epochs: dict[int, _EpochDigest] = {}  # by loader
+        self._epoch_counts: Counter[int] = Counter()
         # A loader draws ahead while its pass begins, before its iterator is known to be its own.
-        self._beginning = 0
+        self._starting_loader = 0
 
     def before_pass(self, call: Any) -> None:
         self.finish(call.loader, done=False)
-        if len(self._passes) >= _MAX_LOADERS:
-            self.finish(next(iter(self._passes)), done=False)
-        self._numbers[call.loader] += 1
-        self._passes[call.loader] = _Pass(call.loader, self._numbers[call.loader])
-        self._beginning = call.loader
+        if len(self._epochs) >= _MAX_LOADERS:
+            self.finish(next(iter(self._epochs)), done=False)
+        self._epoch_counts[call.loader] += 1
+        self._epochs[call.loader] = _EpochDigest(call.loader, self._epoch_counts[call.loader])
+        self._starting_loader = call.loader
 
     def watch(self, next_index: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Every batch comes through here, so it enters the recorder only when there is work."""
 
         @functools.wraps(next_index)
         def watched(iterator: Any) -> Any:
-            loader = self._job.iterators.get(iterator) or self._beginning
+            loader = self._job.iterators.get(iterator) or self._starting_loader
             try:
                 batch = next_index(iterator)
             except StopIteration:
                 self._probe.guard(self.finish, loader, True)
                 raise
-            current = self._passes.get(loader)
+            current = self._epochs.get(loader)
             if current is not None and current.is_numeric:
                 # A sampler may fill the same list again.
                 current.waiting.append(batch[:] if type(batch) is list else batch)
-                if len(current.waiting) >= current.due:
+                if len(current.waiting) >= current.digest_at:
                     self._probe.guard(self._digest, current)
                     current.is_numeric &= self._probe.is_on
             return batch
 
-        never_compile(watched, nor_callees=False)
+        never_compile(watched, skip_callees=False)
         return watched
 
     def finish(self, loader: int, done: bool) -> None:
-        if (ended := self._passes.pop(loader, None)) is not None:
+        if (ended := self._epochs.pop(loader, None)) is not None:
             summary = ended.final(done)
             if ended.is_numeric and summary.items:
-                self._job.ledger.emit(summary)
+                self._job.writer.emit(summary)
 
     def finish_all(self) -> None:
-        for loader in list(self._passes):
+        for loader in list(self._epochs):
             self.finish(loader, done=False)
 
-    def forget(self) -> None:
-        self._passes.clear()
+    def reset(self) -> None:
+        self._epochs.clear()
 
-    def _digest(self, current: _Pass) -> None:
+    def _digest(self, current: _EpochDigest) -> None:
         if current.digest() and current.is_numeric:
-            self._job.ledger.emit(current.summary)
+            self._job.writer.emit(current.summary)
 
 
 def install(job: Job, probe: Probe) -> None:
-    indices = _Indices(job, probe)
+    indices = _IndexProbe(job, probe)
     watched = indices.watch(_BaseDataLoaderIter._next_index)
     _BaseDataLoaderIter._next_index = watched  # type: ignore[method-assign]
     probe.before_calls(indices.before_pass, events.LoaderPass)
     probe.at_exit(indices.finish_all)
-    probe.at_fork(indices.forget)
+    probe.at_fork(indices.reset)

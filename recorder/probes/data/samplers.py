@@ -13,36 +13,36 @@ from ...tracking.job import Job
 from ...tracking.patching import Handling, Invocation, Probe
 
 # Progress is recorded before and after the first item, here, and at each doubling from here.
-_FIRST_MARK = 1 << 14
+_FIRST_PROGRESS_COUNT = 1 << 14
 
 # Shorter lists are handed on as they are.
-_LONG_LIST = 1 << 20
+_MIN_COUNTED_LIST_LENGTH = 1 << 20
 _BUILTIN_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 
 _Report = Callable[[int, bool], None]
 
 
-class _Samplers:
+class _SamplerProbe:
     def __init__(self, job: Job, probe: Probe) -> None:
         self._job = job
         self._probe = probe
 
     def on_init(self, invocation: Invocation) -> Handling:
-        self._job.samplers.built_at.add(invocation.args[0], self._job.here())
+        self._job.samplers.built_at.add(invocation.args[0], self._job.current_stack())
         yield
 
     def on_iter(self, invocation: Invocation) -> Handling:
         job = self._job
         if job.thread.inside(events.LoaderPass, events.Batch):
             return
-        pass_id = job.ledger.new_id()
-        job.ledger.emit(
-            events.SamplerPass(job.here(), job.samplers.id(invocation.args[0]), pass_id)
+        pass_id = job.writer.new_id()
+        job.writer.emit(
+            events.SamplerPass(job.current_stack(), job.samplers.id(invocation.args[0]), pass_id)
         )
         yield
 
         def record(items: int, done: bool) -> None:
-            job.ledger.emit(events.SamplerProgress(pass_id, items, resident_bytes(), done))
+            job.writer.emit(events.SamplerProgress(pass_id, items, resident_bytes(), done))
 
         def report(items: int, done: bool) -> None:
             self._probe.guard(record, items, done)
@@ -51,24 +51,27 @@ class _Samplers:
         iterator = invocation.result
         if type(iterator) is GeneratorType:
             invocation.result = _count_generator(iterator, report)
-        elif type(iterator) in _BUILTIN_ITERATORS and iterator.__length_hint__() >= _LONG_LIST:
-            invocation.result = _CountedList(iterator, report)
+        elif (
+            type(iterator) in _BUILTIN_ITERATORS
+            and iterator.__length_hint__() >= _MIN_COUNTED_LIST_LENGTH
+        ):
+            invocation.result = _CountingIterator(iterator, report)
 
 
 def _count_generator(items: Generator[Any, Any, Any], report: _Report) -> Iterator[Any]:
     """Passes items on in runs, so that counting costs nothing for each."""
-    drawn, mark = 0, 1
+    drawn, next_report = 0, 1
     try:
         report(0, False)
         for first in items:
             if drawn == 0:
                 report(1, False)
             yield first
-            yield from itertools.islice(items, mark - drawn - 1)
+            yield from itertools.islice(items, next_report - drawn - 1)
             if items.gi_frame is None:  # type: ignore[attr-defined]
                 drawn += 1
                 break
-            drawn, mark = mark, max(_FIRST_MARK, 2 * mark)
+            drawn, next_report = next_report, max(_FIRST_PROGRESS_COUNT, 2 * next_report)
             if drawn > 1:
                 report(drawn, False)
         report(drawn, True)
@@ -76,7 +79,7 @@ def _count_generator(items: Generator[Any, Any, Any], report: _Report) -> Iterat
         items.close()
 
 
-class _CountedList:
+class _CountingIterator:
     """Copies and pickles as the built-in iterator that it stands for."""
 
     def __init__(self, items: Any, report: _Report) -> None:
@@ -85,7 +88,7 @@ class _CountedList:
         self._drawn = 0
         report(0, False)
 
-    def __iter__(self) -> "_CountedList":
+    def __iter__(self) -> "_CountingIterator":
         return self
 
     def __next__(self) -> Any:
@@ -95,7 +98,7 @@ class _CountedList:
             self._report(self._drawn, True)
             raise
         drawn = self._drawn = self._drawn + 1
-        if drawn == 1 or (drawn >= _FIRST_MARK and drawn & (drawn - 1) == 0):
+        if drawn == 1 or (drawn >= _FIRST_PROGRESS_COUNT and drawn & (drawn - 1) == 0):
             self._report(drawn, False)
         return item
 
@@ -107,6 +110,6 @@ class _CountedList:
 
 
 def install(job: Job, probe: Probe) -> None:
-    samplers = _Samplers(job, probe)
-    probe.patch_family(Sampler, {"__init__": samplers.on_init})
-    job.samplers.patch_class = probe.patch_family(Sampler, {"__iter__": samplers.on_iter})
+    samplers = _SamplerProbe(job, probe)
+    probe.patch_subclasses(Sampler, {"__init__": samplers.on_init})
+    job.samplers.patch_class = probe.patch_subclasses(Sampler, {"__iter__": samplers.on_iter})

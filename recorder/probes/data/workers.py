@@ -12,8 +12,8 @@ from torch.utils.data import IterableDataset, get_worker_info
 from torch.utils.data._utils import fetch
 
 from ....traces.records import definitions, events
-from ...core.guard import LEDGER
-from ...process.exceptions import type_name
+from ...core.exceptions import type_name
+from ...core.guard import WRITER_PROBE
 from ...schedule import Backoff
 from ...settings import PROBES
 from ...tracking import safe_inspect
@@ -21,32 +21,32 @@ from ...tracking.job import Job
 from ...tracking.patching import Probe
 
 # How far into a dataset's attributes, such as its transforms, to look for generators.
-_DEPTH = 4
+_MAX_DEPTH = 4
 _MAX_OBJECTS = 256
 _MAX_MEMBERS = 16
 
 
-class _Workers:
+class _WorkerProbe:
     def __init__(self, job: Job, probe: Probe) -> None:
         self._job = job
         self._probe = probe
         self._backoff = Backoff()
         self._fetches = 0
         # Workers are started for every pass. Those that are forked learn here whether to record.
-        self._is_wanted = True
+        self._should_record = True
 
     def before_pass(self, call: Any) -> None:
-        self._is_wanted = self._backoff.is_due(call.stack)
+        self._should_record = self._backoff.is_due(call.stack)
 
     def watch(self, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         @functools.wraps(original)
         def watched_fetch(fetcher: Any, index: Any) -> Any:
-            if get_worker_info() is None or not self._is_wanted:
+            if get_worker_info() is None or not self._should_record:
                 return original(fetcher, index)
             before = None if self._fetches else self._probe.guard(self._begin, fetcher.dataset)
             batch = original(fetcher, index)
             self._fetches += 1
-            self._probe.guard(self._fetched, fetcher.dataset, before)
+            self._probe.guard(self._after_fetch, fetcher.dataset, before)
             return batch
 
         return watched_fetch
@@ -54,24 +54,24 @@ class _Workers:
     def _begin(self, dataset: Any) -> dict[str, int]:
         job, info = self._job, get_worker_info()
         assert info is not None
-        if not job.ledger.is_open:
-            job.ledger.start_worker()
-            job.recorder.stacks.forget()
+        if not job.writer.is_open:
+            job.writer.start_worker()
+            job.recorder.stacks.reset()
             job.recorder.at_exit.clear()  # the model is the parent's
-            for name in {*PROBES, LEDGER}.difference(job.recorder.off):
-                job.ledger.define(definitions.ProbeOn(name))
+            for name in {*PROBES, WRITER_PROBE}.difference(job.recorder.off):
+                job.writer.define(definitions.ProbeOn(name))
         iterable = safe_inspect.is_a(dataset, IterableDataset)
-        job.ledger.emit(
+        job.writer.emit(
             events.Worker(info.id, info.num_workers, type_name(type(dataset)), iterable)
         )
-        job.recorder.notify(job.fetched, 0)
+        job.recorder.notify(job.after_fetch, 0)
         return dict(_generator_states(dataset))
 
-    def _fetched(self, dataset: Any, before: dict[str, int] | None) -> None:
+    def _after_fetch(self, dataset: Any, before: dict[str, int] | None) -> None:
         for name, after in _generator_states(dataset) if before else ():
             if before and before.get(name, after) != after:
-                self._job.ledger.emit(events.WorkerRandom(name, before[name], after))
-        self._job.recorder.notify(self._job.fetched, self._fetches)
+                self._job.writer.emit(events.WorkerRandom(name, before[name], after))
+        self._job.recorder.notify(self._job.after_fetch, self._fetches)
 
 
 def _generator_states(dataset: Any) -> Iterator[tuple[str, int]]:
@@ -83,7 +83,7 @@ def _generator_states(dataset: Any) -> Iterator[tuple[str, int]]:
     for path, value, depth in pending:
         if (state := _state_of(value)) is not None:
             yield path, state
-        elif depth < _DEPTH and len(pending) < _MAX_OBJECTS:
+        elif depth < _MAX_DEPTH and len(pending) < _MAX_OBJECTS:
             pending += [(path + step, member, depth + 1) for step, member in _members(value)]
 
 
@@ -113,7 +113,7 @@ def _state_of(value: Any) -> int | None:
 
 
 def install(job: Job, probe: Probe) -> None:
-    workers = _Workers(job, probe)
+    workers = _WorkerProbe(job, probe)
     for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
         fetcher.fetch = workers.watch(fetcher.fetch)  # type: ignore[method-assign]
     probe.before_calls(workers.before_pass, events.LoaderPass)

@@ -28,14 +28,16 @@ def install(job: Job, probe: Probe) -> None:
                     completed = int(counts["last_completed_collective"])
                     # Each backend numbers its own groups, which matches their names only for one.
                     label = str(group) if dist.get_pg_count() == 1 else f"{backend} {group}"
-                    job.ledger.emit(GroupProgress(label, enqueued, completed))
+                    job.writer.emit(GroupProgress(label, enqueued, completed))
 
     def listen_if_due() -> None:
         if is_due(job.steps.step):
             listener.start()
 
-    listener = job.recorder.listener
+    listener = job.stall_listener
     probe.after_calls(lambda call: listener.start(), InitProcessGroup, LoaderPass)
     job.steps.listeners.append((probe.name, listen_if_due))
-    job.fetched.append((probe.name, lambda batches: listener.start(even_if_alone=True)))
-    job.recorder.at_stall.append((probe.name, record_progress))
+    job.after_fetch.append(
+        (probe.name, lambda batches: listener.start(even_if_single_threaded=True))
+    )
+    listener.on_stall.append((probe.name, record_progress))

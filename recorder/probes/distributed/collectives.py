@@ -26,42 +26,42 @@ _MAX_SHAPES = 8
 # tensor with a Python object, as all have that passed through our kernel. If Python is by then
 # shutting down, the process aborts; if torch 2.6 is destroying the group, it hangs. This pause
 # lets them finish.
-_GLOO_DRAIN_SECONDS = 0.1
+_GLOO_WAIT_SECONDS = 0.1
 
 
-class _Collectives:
+class _CollectiveProbe:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._groups: dict[str, int] = {}
-        self._gloo = self._has_issued = False
+        self._uses_gloo = self._has_issued = False
         self._sleep = time.sleep
         # Its kernels go when it is collected.
         self.library = torch.library.Library("c10d", "IMPL")
 
     def on_init(self, invocation: Invocation) -> Handling:
-        invocation.begin(events.InitProcessGroup(self._job.here()))
+        invocation.begin(events.InitProcessGroup(self._job.current_stack()))
         self._groups.clear()  # names start again with each default group
         yield
         if dist.is_initialized():
-            self._job.ledger.emit(events.Rank(dist.get_rank(), dist.get_world_size()))
+            self._job.writer.emit(events.Rank(dist.get_rank(), dist.get_world_size()))
 
     def on_destroy(self, invocation: Invocation) -> Handling:
         if self._has_issued:
             self._has_issued = False
-            self.drain()
+            self.wait_for_gloo()
         yield from ()
 
-    def on_replicate(self, invocation: Invocation) -> Handling:
+    def on_ddp_init(self, invocation: Invocation) -> Handling:
         yield
         if invocation.error is None:
             job, wrapper = self._job, invocation.args[0]
-            job.census.update()
-            parameters = job.census.among(list(wrapper._module_parameters)).ids
-            job.ledger.emit(
+            job.models.update()
+            parameters = job.models.known_among(list(wrapper._module_parameters)).ids
+            job.writer.emit(
                 events.Replicated(
-                    job.here(),
-                    job.census.module_id(wrapper),
-                    job.ledger.parameter_set(parameters),
+                    job.current_stack(),
+                    job.models.module_id(wrapper),
+                    job.writer.parameter_set(parameters),
                     self._group(wrapper.process_group),
                     bool(wrapper.find_unused_parameters or wrapper.static_graph),
                 )
@@ -77,28 +77,28 @@ class _Collectives:
             self._has_issued = True
             invocation.begin(
                 events.Collective(
-                    self._job.here(),
+                    self._job.current_stack(),
                     self._group(dist.ProcessGroup.unbox(given["process_group"])),
                     operation,
                     tuple(map(safe_inspect.shape_of, tensors)),
                     safe_inspect.dtype_of(tensors[0]) if tensors else "",
                     next((given.get(a, 0) for a in _PEER_ARGUMENTS if a in arguments), None),
                     bool(given.get("async_op", True)),
-                    self._handling(),
+                    self._failure_being_handled(),
                 )
             )
             yield
 
         return on_collective
 
-    def drain(self) -> None:
-        if self._gloo:
-            self._sleep(_GLOO_DRAIN_SECONDS)
+    def wait_for_gloo(self) -> None:
+        if self._uses_gloo:
+            self._sleep(_GLOO_WAIT_SECONDS)
 
-    def forget(self) -> None:
-        self._gloo = False
+    def reset(self) -> None:
+        self._uses_gloo = False
 
-    def _handling(self) -> int:
+    def _failure_being_handled(self) -> int:
         """A rank that cleans up after an error often calls a barrier that its peers never reach."""
         error = sys.exc_info()[1]
         is_failure = isinstance(error, Exception) and not isinstance(error, StopIteration)
@@ -114,9 +114,9 @@ class _Collectives:
                 backend, ranks = str(dist.get_backend(group)), dist.get_process_group_ranks(group)
             except (KeyError, ValueError):  # not registered yet, or no longer
                 return 0
-            self._gloo |= "gloo" in backend or backend == "undefined"
-            self._groups[name] = group_id = self._job.ledger.new_id()
-            self._job.ledger.define(definitions.ProcessGroup(group_id, name, backend, tuple(ranks)))
+            self._uses_gloo |= "gloo" in backend or backend == "undefined"
+            self._groups[name] = group_id = self._job.writer.new_id()
+            self._job.writer.define(definitions.ProcessGroup(group_id, name, backend, tuple(ranks)))
         return self._groups[name]
 
 
@@ -126,17 +126,17 @@ def _redispatch(op: Any) -> Callable[..., Any]:
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         return op._handle.redispatch_boxed(keys & below, *args, **kwargs)
 
-    never_compile(kernel, nor_callees=True)
+    never_compile(kernel, skip_callees=True)
     return kernel
 
 
 def install(job: Job, probe: Probe) -> None:
     if not dist.is_available():
         return
-    collectives = _Collectives(job)
+    collectives = _CollectiveProbe(job)
     probe.patch(dist.distributed_c10d, "init_process_group", collectives.on_init, dist)
     probe.patch(dist.distributed_c10d, "destroy_process_group", collectives.on_destroy, dist)
-    probe.patch(torch.nn.parallel.DistributedDataParallel, "__init__", collectives.on_replicate)
+    probe.patch(torch.nn.parallel.DistributedDataParallel, "__init__", collectives.on_ddp_init)
     for qualified in torch._C._dispatch_get_all_op_names():
         if qualified.startswith(_NAMESPACE) and "." not in qualified:
             name = qualified.removeprefix(_NAMESPACE)
@@ -145,5 +145,5 @@ def install(job: Job, probe: Probe) -> None:
             if "process_group" in arguments:
                 kernel = probe.wrap(_redispatch(op), collectives.handler(name, arguments))
                 collectives.library.impl(name, kernel, "BackendSelect", with_keyset=True)
-    probe.at_exit(collectives.drain)
-    probe.at_fork(collectives.forget)
+    probe.at_exit(collectives.wait_for_gloo)
+    probe.at_fork(collectives.reset)

@@ -14,20 +14,20 @@ from ...tracking.live_storages import address_of
 from ...tracking.op_log import OpLog
 from . import referrers
 
-_LARGEST = 5
-_STATE_TENSORS = 8  # for one parameter
+_REPORTED_TENSORS = 5
+_MAX_STATE_TENSORS = 8  # for one parameter
 
 # A dataset may be a list of a million tensors. Beyond so many, the smaller ones are only summed.
-_MAX_HELD = 20_000
+_MAX_LISTED_STORAGES = 20_000
 
 
 def weights(job: Job) -> Iterator[torch.Tensor]:
     """Frozen parameters and buffers too."""
-    for module, _ in job.census.modules.items():
+    for module, _ in job.models.modules.items():
         fields = safe_inspect.attributes(module)
         for table in (fields.get("_parameters"), fields.get("_buffers")):
             yield from safe_inspect.tensors_in(table, len(table)) if isinstance(table, dict) else ()
-    yield from job.census.everything().tensors()
+    yield from job.models.all_parameters().tensors()
 
 
 def optimizer_state(job: Job) -> Iterator[torch.Tensor]:
@@ -35,19 +35,19 @@ def optimizer_state(job: Job) -> Iterator[torch.Tensor]:
 
 
 def record_use(job: Job) -> None:
-    gradients = (t.grad for t in job.census.everything().tensors() if t.grad is not None)
+    gradients = (t.grad for t in job.models.all_parameters().tensors() if t.grad is not None)
     sizes = [_by_device(kind) for kind in (weights(job), gradients, optimizer_state(job))]
     for device in sizes[0]:
-        job.ledger.emit(events.MemoryUse(device, *(size[device] for size in sizes)))
+        job.writer.emit(events.MemoryUse(device, *(size[device] for size in sizes)))
 
 
 def record_largest(job: Job) -> None:
     tensors = {address_of(tensor): tensor for tensor in referrers.live_tensors()}
     tensors.pop(None, None)
     on_device = [tensor for tensor in tensors.values() if tensor.is_cuda]
-    for tensor in heapq.nlargest(_LARGEST, on_device or tensors.values(), key=_size):
-        parameter = job.census.parameter_id(tensor)
-        job.ledger.emit(
+    for tensor in heapq.nlargest(_REPORTED_TENSORS, on_device or tensors.values(), key=_size):
+        parameter = job.models.parameter_id(tensor)
+        job.writer.emit(
             events.LargeTensor(
                 safe_inspect.shape_of(tensor),
                 safe_inspect.dtype_of(tensor),
@@ -59,9 +59,9 @@ def record_largest(job: Job) -> None:
         )
 
 
-def record_held(job: Job, window: OpLog) -> None:
+def record_live_storages(job: Job, window: OpLog) -> None:
     """The window then reports their frees, as it does for the storages that its ops touch."""
-    parameter_id = job.census.parameter_id
+    parameter_id = job.models.parameter_id
     roles = {address_of(t): (events.STATE, parameter_id(p)) for p, t in _state_by_owner(job)}
     roles |= {address_of(t): (events.WEIGHT, parameter_id(t)) for t in weights(job)}
     tensors: dict[int, torch.Tensor] = {}
@@ -70,27 +70,27 @@ def record_held(job: Job, window: OpLog) -> None:
         # A storage is best described by the tensor that covers most of it.
         if address is not None and tensor.numel() >= tensors.get(address, tensor).numel():
             tensors[address] = tensor
-    unfollowed = Counter(cpu=0)  # always written, so that finding nothing is on record too
-    for place, address in enumerate(sorted(tensors, key=lambda a: -_size(tensors[a]))):
+    unlisted = Counter(cpu=0)  # always written, so that finding nothing is on record too
+    for position, address in enumerate(sorted(tensors, key=lambda a: -_size(tensors[a]))):
         tensor = tensors[address]
         size, device = _size(tensor), str(tensor.device)
         # To follow a checkpoint's idle tensor would count as a use of it.
-        if place >= _MAX_HELD or address in job.allocations.idle:
-            unfollowed[device] += size
+        if position >= _MAX_LISTED_STORAGES or address in job.allocations.idle:
+            unlisted[device] += size
         elif size:
             storage, shape = window.storage_id(tensor), safe_inspect.shape_of(tensor)
             role, parameter = roles.get(address, ("", None))
-            job.ledger.emit(events.LiveStorage(storage, size, device, shape, role, parameter))
-    for device, size in unfollowed.items():
-        job.ledger.emit(events.LiveStorage(None, size, device, (), "", None))
+            job.writer.emit(events.LiveStorage(storage, size, device, shape, role, parameter))
+    for device, size in unlisted.items():
+        job.writer.emit(events.LiveStorage(None, size, device, (), "", None))
 
 
 def _state_by_owner(job: Job) -> Iterator[tuple[Any, torch.Tensor]]:
-    for optimizer, _ in job.census.optimizers.items():
+    for optimizer, _ in job.models.optimizers.items():
         state = safe_inspect.attributes(optimizer).get("state")
         for owner, entry in list(state.items()) if isinstance(state, dict) else ():
             yield from (
-                (owner, tensor) for tensor in safe_inspect.tensors_in(entry, _STATE_TENSORS)
+                (owner, tensor) for tensor in safe_inspect.tensors_in(entry, _MAX_STATE_TENSORS)
             )
 
 

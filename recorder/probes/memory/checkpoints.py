@@ -10,21 +10,21 @@ import torch
 from ....traces.records import events
 from ...tracking import safe_inspect
 from ...tracking.job import Job
-from ...tracking.live_storages import Allocation, address_of, follow
+from ...tracking.live_storages import Allocation, address_of, allocation_of
 from ...tracking.patching import Handling, Invocation, Probe
 from . import breakdown
 
-_SMALLEST = 16 << 20
+_MIN_TRACKED_BYTES = 16 << 20
 _MAX_TENSORS = 20_000
-_DEPTH = 5
-_MAX_FOLLOWED = 8
+_MAX_DEPTH = 5
+_MAX_TRACKED_CHECKPOINTS = 8
 
 # Long enough for the first windows to have shown whether training reads it.
 _STEPS_KEPT = 8
 
 
 @dataclass
-class _Loaded:
+class _LoadedCheckpoint:
     stack: int
     step: int
     device: str
@@ -32,16 +32,16 @@ class _Loaded:
     was_copied: bool = False
 
 
-class _Checkpoints:
+class _CheckpointProbe:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._loaded: list[_Loaded] = []
+        self._loaded: list[_LoadedCheckpoint] = []
 
     def on_save(self, invocation: Invocation) -> Handling:
         yield
-        if invocation.error is None and self._job.ledger.is_open:
-            file = _digest(invocation.argument(1, "f"))
-            self._job.ledger.emit(events.Checkpoint(self._job.here(), file, saved=True))
+        if invocation.error is None and self._job.writer.is_open:
+            file = _name_digest(invocation.argument(1, "f"))
+            self._job.writer.emit(events.Checkpoint(self._job.current_stack(), file, saved=True))
 
     def on_load(self, invocation: Invocation) -> Handling:
         yield
@@ -49,13 +49,15 @@ class _Checkpoints:
         # A job may load every sample this way. A checkpoint is a dictionary of names.
         if not safe_inspect.is_a(invocation.result, dict) or job.thread.inside(events.Batch):
             return
-        stack = job.here()
-        job.ledger.emit(events.Checkpoint(stack, _digest(invocation.argument(0, "f")), saved=False))
-        tensors = safe_inspect.tensors_in(invocation.result, _MAX_TENSORS, _DEPTH)
-        found = {a.address: a for a in filter(None, map(follow, tensors))}.values()
-        if sum(a.size for a in found) >= _SMALLEST and not invocation.kwargs.get("mmap"):
-            loaded = _Loaded(stack, job.steps.step, tensors[0].device.type, list(found))
-            self._loaded = [*self._loaded[1 - _MAX_FOLLOWED :], loaded]
+        stack = job.current_stack()
+        job.writer.emit(
+            events.Checkpoint(stack, _name_digest(invocation.argument(0, "f")), saved=False)
+        )
+        tensors = safe_inspect.tensors_in(invocation.result, _MAX_TENSORS, _MAX_DEPTH)
+        found = {a.address: a for a in filter(None, map(allocation_of, tensors))}.values()
+        if sum(a.size for a in found) >= _MIN_TRACKED_BYTES and not invocation.kwargs.get("mmap"):
+            loaded = _LoadedCheckpoint(stack, job.steps.step, tensors[0].device.type, list(found))
+            self._loaded = [*self._loaded[1 - _MAX_TRACKED_CHECKPOINTS :], loaded]
 
     def on_load_weights(self, invocation: Invocation) -> Handling:
         yield
@@ -77,12 +79,12 @@ class _Checkpoints:
                     map(address_of, [*breakdown.weights(job), *breakdown.optimizer_state(job)])
                 )
                 if size := sum(a.size for a in alive if a.address not in in_use):
-                    job.ledger.emit(
+                    job.writer.emit(
                         events.UnusedCheckpoint(loaded.stack, size, loaded.device, _STEPS_KEPT)
                     )
 
 
-def _digest(file: Any) -> int:
+def _name_digest(file: Any) -> int:
     """Of its name alone, which survives a change of folder or host."""
     if not isinstance(file, str | os.PathLike):
         return 0
@@ -90,7 +92,7 @@ def _digest(file: Any) -> int:
 
 
 def install(job: Job, probe: Probe) -> None:
-    checkpoints = _Checkpoints(job)
+    checkpoints = _CheckpointProbe(job)
     probe.patch(torch.serialization, "save", checkpoints.on_save, torch)
     probe.patch(torch.serialization, "load", checkpoints.on_load, torch)
     probe.patch(torch.nn.Module, "load_state_dict", checkpoints.on_load_weights)

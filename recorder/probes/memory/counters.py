@@ -16,38 +16,38 @@ from ...tracking.job import Job
 from ...tracking.patching import Handling, Invocation, Probe
 from ...tracking.step_counter import FIRST_STEPS
 from . import breakdown
-from .leak_search import Survey
+from .leak_search import LeakSearch
 
 # A trip is a step, or a batch that a loader's worker fetches. The first are all sampled, since a
 # short run may show a leak too. After that, short trips share their samples.
-_FIRST_TRIPS = FIRST_STEPS
+_FIRST_ITERATIONS = FIRST_STEPS
 _STEP_SECONDS = 0.25
 _BATCH_SECONDS = 0.05  # a loader that is being read into memory can fill it quickly
 
 # An input this much larger than any before has its step's memory sampled on both sides.
-_LARGER = 1.5
+_LARGE_INPUT_FACTOR = 1.5
 
 _MAX_POST_MORTEMS = 3
 
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-class _Memory:
+class _MemoryProbe:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._clock = time.monotonic
         self._post_mortems = 0
-        job.ordinary_input = 0
-        self._shapes_due = 0  # through this step
-        self._shaped = (-1, 0)  # the step and stack of the last shapes
+        job.large_input_threshold = 0
+        self._record_shapes_until = 0  # through this step
+        self._last_shapes = (-1, 0)  # the step and stack of the last shapes
         self._has_inventory = False
-        self._survey = Survey(job)
-        self.forget()
+        self._leak_search = LeakSearch(job)
+        self.reset()
 
-    def forget(self) -> None:
-        self._survey.stop()
-        self._survey = Survey(self._job)
-        self._sampled = 0.0
+    def reset(self) -> None:
+        self._leak_search.stop()
+        self._leak_search = LeakSearch(self._job)
+        self._last_sample_time = 0.0
         self._devices: dict[int, int] = {}  # to their capacities
         self._step_at_batch = 0
 
@@ -55,43 +55,46 @@ class _Memory:
         step = self._job.steps.step
         if step == 1:
             breakdown.record_use(self._job)
-        is_wanted = step <= max(_FIRST_TRIPS, self._shapes_due) or is_due(step)
-        self._trip(is_wanted, _STEP_SECONDS)
-        if self._survey.is_running:
+        is_wanted = step <= max(_FIRST_ITERATIONS, self._record_shapes_until) or is_due(step)
+        self._end_iteration(is_wanted, _STEP_SECONDS)
+        if self._leak_search.is_running:
             self._job.routines.pause(0)
 
     def after_batch(self, call: events.CallEvent) -> None:
         """Evaluation and data loading take no steps, and may still fill memory."""
         step, self._step_at_batch = self._step_at_batch, self._job.steps.step
-        if step == self._step_at_batch and self._clock() - self._sampled >= _BATCH_SECONDS:
+        if step == self._step_at_batch and self._clock() - self._last_sample_time >= _BATCH_SECONDS:
             self.sample()
 
     def after_fetch(self, batches: int) -> None:
-        if self._is_time(batches <= _FIRST_TRIPS, _STEP_SECONDS):
-            self._job.ledger.emit(events.Fetched(batches))
-        self._trip(batches <= _FIRST_TRIPS, _STEP_SECONDS)
+        if self._is_time(batches <= _FIRST_ITERATIONS, _STEP_SECONDS):
+            self._job.writer.emit(events.Fetched(batches))
+        self._end_iteration(batches <= _FIRST_ITERATIONS, _STEP_SECONDS)
 
     def on_forward(self, call: events.Forward, arguments: Any) -> None:
         if not call.grad_enabled:
             return
         tensors, step = safe_inspect.inputs_of(*arguments), self._job.steps.step
         elements = sum(map(torch.numel, tensors))
-        if elements > self._job.ordinary_input:
-            self._job.ordinary_input, self._shapes_due = _LARGER * elements, step + 2
+        if elements > self._job.large_input_threshold:
+            self._job.large_input_threshold, self._record_shapes_until = (
+                _LARGE_INPUT_FACTOR * elements,
+                step + 2,
+            )
             self._job.routines.pause(2)
             self.sample()
-        elif step > self._shapes_due or self._shaped == (step, call.stack):
+        elif step > self._record_shapes_until or self._last_shapes == (step, call.stack):
             return
-        self._shaped = (step, call.stack)
-        self._job.ledger.emit(events.InputShapes(tuple(map(safe_inspect.shape_of, tensors))))
+        self._last_shapes = (step, call.stack)
+        self._job.writer.emit(events.InputShapes(tuple(map(safe_inspect.shape_of, tensors))))
 
-    def take_inventory(self, *call: object) -> None:
+    def record_inventory(self, *call: object) -> None:
         """Once, as soon as the window that `--ops` asked for is open: it searches the heap."""
         job, steps = self._job, self._job.recorder.settings.full_window
         is_inside = steps is not None and steps[0] <= job.steps.step < steps[1]
         if is_inside and job.window is not None and not self._has_inventory:
             self._has_inventory = True
-            breakdown.record_held(job, job.window)
+            breakdown.record_live_storages(job, job.window)
 
     def post_mortem(self) -> None:
         """A search for the largest batch size runs out many times, and is not slowed for each."""
@@ -103,51 +106,51 @@ class _Memory:
 
     def on_tracemalloc(self, invocation: Invocation) -> Handling:
         """The job has a use for it, and must find it as it left it."""
-        self._survey.stop_tracing()
+        self._leak_search.stop_tracing()
         yield from ()
 
     def at_exit(self) -> None:
-        self._survey.stop()
+        self._leak_search.stop()
         self.sample()
 
     def sample(self) -> dict[str, int]:
         """Returns the bytes in use, by kind of device."""
-        self._sampled, used = self._clock(), {}
+        self._last_sample_time, used = self._clock(), {}
         if resident := resident_bytes():
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
-            self._job.ledger.emit(events.HostMemory(resident, peak))
+            self._job.writer.emit(events.HostMemory(resident, peak))
             used["cpu"] = resident
         if torch.cuda.is_initialized() and self._has_counters():
             used["cuda"] = self._sample_devices()
         return used
 
     def _is_time(self, is_wanted: bool, seconds: float) -> bool:
-        return is_wanted or self._clock() - self._sampled >= seconds
+        return is_wanted or self._clock() - self._last_sample_time >= seconds
 
-    def _trip(self, is_wanted: bool, seconds: float) -> None:
-        self._survey.note_trip()
+    def _end_iteration(self, is_wanted: bool, seconds: float) -> None:
+        self._leak_search.on_iteration()
         if self._is_time(is_wanted, seconds):
             for device, used in self.sample().items():
-                self._survey.note_sample(device, used)
+                self._leak_search.on_sample(device, used)
 
     def _has_counters(self) -> bool:
         """The native allocator's are on the host, and a pluggable one has none."""
         backend = torch.cuda.get_allocator_backend()
         if backend == "cudaMallocAsync":  # it asks the driver
-            return self._job.readings.may_read()
+            return self._job.tensor_reader.may_read()
         return backend == "native"
 
     def _sample_devices(self) -> int:
         # No allocator starts a context on an unused device to answer.
-        sweep, total = not self._devices or is_due(self._job.steps.step), 0
-        for device in range(torch.cuda.device_count()) if sweep else sorted(self._devices):
+        check_all, total = not self._devices or is_due(self._job.steps.step), 0
+        for device in range(torch.cuda.device_count()) if check_all else sorted(self._devices):
             counters = torch.cuda.memory_stats_as_nested_dict(device)
             if counters and counters["reserved_bytes"]["all"]["peak"]:
                 if device not in self._devices:
                     self._devices[device] = torch.cuda.get_device_properties(device).total_memory
                 allocated = counters["allocated_bytes"]["all"]
                 total += allocated["current"]
-                self._job.ledger.emit(
+                self._job.writer.emit(
                     events.DeviceMemory(
                         device,
                         allocated["current"],
@@ -162,16 +165,16 @@ class _Memory:
 
 
 def install(job: Job, probe: Probe) -> None:
-    memory, recorder = _Memory(job), job.recorder
+    memory, recorder = _MemoryProbe(job), job.recorder
     job.steps.listeners.append((probe.name, memory.after_step))
-    job.fetched.append((probe.name, memory.after_fetch))
-    job.forwarding.append((probe.name, memory.on_forward))
+    job.after_fetch.append((probe.name, memory.after_fetch))
+    job.before_forward.append((probe.name, memory.on_forward))
     recorder.failures.on_out_of_memory = lambda: recorder.attempt(probe.name, memory.post_mortem)
     probe.after_calls(memory.after_batch, events.Batch)
     if recorder.settings.full_window:
-        job.forwarding.append((probe.name, memory.take_inventory))
-        probe.after_calls(memory.take_inventory)
+        job.before_forward.append((probe.name, memory.record_inventory))
+        probe.after_calls(memory.record_inventory)
     for name in ("start", "is_tracing"):
         probe.patch(tracemalloc, name, memory.on_tracemalloc)
     probe.at_exit(memory.at_exit)
-    probe.at_fork(memory.forget)
+    probe.at_fork(memory.reset)

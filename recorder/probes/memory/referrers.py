@@ -13,16 +13,16 @@ import torch
 from ...tracking import safe_inspect
 from ...tracking.live_storages import address_of
 
-_SECONDS = 2.0
+_SEARCH_SECONDS = 2.0
 _MAX_HOPS = 6
 
 # A shorter container is taken for one record, and not for the pile of them.
-_MIN_ITEMS = 4
+_MIN_COLLECTION_ITEMS = 4
 
 _CONTAINERS = frozenset({list, dict, deque, set})
 
 
-class Holder(NamedTuple):
+class Referrer(NamedTuple):
     description: str = ""
     in_graph: bool = False
     bounded: bool = False
@@ -39,21 +39,21 @@ def _objects_of(classes: Container[type]) -> list[Any]:
     return list(itertools.chain(fill, choose, iter(heap.clear, None)))
 
 
-def _family(base: type) -> set[type]:
-    family, pending = {base}, [base]
+def _with_subclasses(base: type) -> set[type]:
+    classes, pending = {base}, [base]
     while pending:
-        new: set[type] = set(type.__subclasses__(pending.pop())) - family
-        family |= new
+        new: set[type] = set(type.__subclasses__(pending.pop())) - classes
+        classes |= new
         pending += new
-    return family
+    return classes
 
 
 def live_tensors() -> list[torch.Tensor]:
-    return _objects_of(_family(torch.Tensor))
+    return _objects_of(_with_subclasses(torch.Tensor))
 
 
-def of_storages(addresses: set[int]) -> Holder:
-    deadline = time.monotonic() + _SECONDS
+def of_storages(addresses: set[int]) -> Referrer:
+    deadline = time.monotonic() + _SEARCH_SECONDS
     tensors = live_tensors()
     found = [
         t
@@ -63,29 +63,35 @@ def of_storages(addresses: set[int]) -> Holder:
     del tensors
     if not found:
         return (
-            Holder("an autograd graph", in_graph=True) if time.monotonic() < deadline else Holder()
+            Referrer("an autograd graph", in_graph=True)
+            if time.monotonic() < deadline
+            else Referrer()
         )
     in_graph = found[0].requires_grad and not found[0]._is_view() and not found[0].is_leaf
     del found[1:]
-    return _climb(found, deadline)._replace(in_graph=in_graph)
+    return _follow_referrers(found, deadline)._replace(in_graph=in_graph)
 
 
-def of_plain_memory() -> Holder:
+def of_host_memory() -> Referrer:
     """The container that holds most in arrays, bytes or tensors, going by its newest item."""
-    deadline = time.monotonic() + _SECONDS
+    deadline = time.monotonic() + _SEARCH_SECONDS
     # A dictionary of numbers and arrays is not tracked, and shows only as a referent.
-    tracked = _objects_of(_family(object) - _family(tuple))
+    tracked = _objects_of(_with_subclasses(object) - _with_subclasses(tuple))
     referents = itertools.chain.from_iterable(map(gc.get_referents, tracked))
-    large = (r for r in referents if type(r) in _CONTAINERS and len(r) >= _MIN_ITEMS)
+    large = (r for r in referents if type(r) in _CONTAINERS and len(r) >= _MIN_COLLECTION_ITEMS)
     in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, large)
-    piles = [r for r in tracked if type(r) in _CONTAINERS and len(r) >= _MIN_ITEMS]
-    found = [max(itertools.chain(piles, in_time), key=_weight, default=None)]
+    collections = [r for r in tracked if type(r) in _CONTAINERS and len(r) >= _MIN_COLLECTION_ITEMS]
+    found = [max(itertools.chain(collections, in_time), key=_estimated_bytes, default=None)]
     tracked.clear()  # it holds itself, and would keep everything until the next collection
-    del tracked, referents, large, in_time, piles
-    return _climb(found, deadline) if found[0] and _weight(found[0]) else Holder()
+    del tracked, referents, large, in_time, collections
+    return (
+        _follow_referrers(found, deadline)
+        if found[0] and _estimated_bytes(found[0])
+        else Referrer()
+    )
 
 
-def _weight(container: Any) -> int:
+def _estimated_bytes(container: Any) -> int:
     try:
         items = container.values() if type(container) is dict else container
         newest = next(iter(items) if type(container) is set else reversed(items))
@@ -102,47 +108,48 @@ def _bytes_in(value: Any) -> int:
     return int(value.nbytes) if is_array and not getattr(value, "is_sparse", False) else 0
 
 
-def _climb(chain: list[Any], deadline: float) -> Holder:
+def _follow_referrers(chain: list[Any], deadline: float) -> Referrer:
     """Extends the chain by referrers, until it passes a pile and reaches a name."""
-    pile = chain[0] if _is_pile(chain[0]) else None
+    collection = chain[0] if _is_collection(chain[0]) else None
     while len(chain) <= _MAX_HOPS and time.monotonic() < deadline:
         referrers = [
             r
             for r in gc.get_referrers(chain[-1])
             if r is not chain and not safe_inspect.is_a(r, (types.FrameType, types.CellType))
         ]
-        fresh = [r for r in referrers if id(r) not in map(id, chain)]
-        if not fresh:
-            if referrers and pile is None:
+        unvisited = [r for r in referrers if id(r) not in map(id, chain)]
+        if not unvisited:
+            if referrers and collection is None:
                 off = "" if gc.isenabled() else ", and the garbage collector is disabled"
-                return Holder(f"a reference cycle through {_class_names(chain)}{off}")
+                return Referrer(f"a reference cycle through {_class_names(chain)}{off}")
             break
-        parent = next(filter(_is_pile, fresh), fresh[0])
-        if pile is not None and (name := _name_in(parent, chain[-1])):
-            return Holder(f"{_kind(pile)} in {name}", bounded=_is_bounded(pile))
-        pile = parent if pile is None and _is_pile(parent) else pile
+        parent = next(filter(_is_collection, unvisited), unvisited[0])
+        if collection is not None and (name := _name_in(parent, chain[-1])):
+            return Referrer(f"{_kind(collection)} in {name}", bounded=_is_bounded(collection))
+        collection = parent if collection is None and _is_collection(parent) else collection
         chain.append(parent)
-        del referrers, fresh
-    if pile is None:
-        return Holder(f"objects of {_class_names(chain)}" if _class_names(chain) else "")
-    return Holder(f"{_kind(pile)} in a local variable", bounded=_is_bounded(pile))
+        del referrers, unvisited
+    if collection is None:
+        return Referrer(f"objects of {_class_names(chain)}" if _class_names(chain) else "")
+    return Referrer(f"{_kind(collection)} in a local variable", bounded=_is_bounded(collection))
 
 
-def _is_pile(value: Any) -> bool:
-    if not safe_inspect.is_a(value, tuple(_CONTAINERS)) or len(value) < _MIN_ITEMS:
+def _is_collection(value: Any) -> bool:
+    if not safe_inspect.is_a(value, tuple(_CONTAINERS)) or len(value) < _MIN_COLLECTION_ITEMS:
         return False
     # A namespace has names for keys.
     return not safe_inspect.is_a(value, dict) or not all(
-        type(key) is str and key.isidentifier() for key in itertools.islice(value, _MIN_ITEMS)
+        type(key) is str and key.isidentifier()
+        for key in itertools.islice(value, _MIN_COLLECTION_ITEMS)
     )
 
 
-def _is_bounded(pile: Any) -> bool:
-    return type(pile) is deque and pile.maxlen is not None
+def _is_bounded(collection: Any) -> bool:
+    return type(collection) is deque and collection.maxlen is not None
 
 
-def _kind(pile: Any) -> str:
-    return f"a {type(pile).__name__} of {len(pile):,} items"
+def _kind(collection: Any) -> str:
+    return f"a {type(collection).__name__} of {len(collection):,} items"
 
 
 def _name_in(parent: Any, child: Any) -> str:

@@ -11,16 +11,16 @@ from ...tracking import safe_inspect
 from ...tracking.job import Job
 from ...tracking.patching import Probe
 
-_KEY = "tracerec"
-_OUTPUTS = 4
+_METADATA_KEY = "tracerec"
+_MAX_OUTPUTS = 4
 
 # A round marks the graphs of so many calls from a line, and counts the living ones at a later call.
 # Across steps it waits, since a job may keep the last few on purpose.
-_MARKS = {True: 5, False: 3}
-_COUNTED_AT = {True: 10, False: 4}
+_MARKED_CALLS = {True: 5, False: 3}
+_COUNT_AT_CALL = {True: 10, False: 4}
 
 _STEPS_BETWEEN_ROUNDS = 512
-_MAX_LINES = 256
+_MAX_ROUNDS = 256
 
 
 class _Token:
@@ -35,7 +35,7 @@ class _Round:
     tokens: list["weakref.ref[_Token]"] = field(default_factory=list)
 
 
-class _Lifetimes:
+class _GraphLifetimeProbe:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._rounds: dict[tuple[int, bool], _Round] = {}
@@ -43,44 +43,46 @@ class _Lifetimes:
         self._passes = 0
 
     def start_over(self) -> None:
-        self._rounds = {key: r for key, r in self._rounds.items() if r.calls < _COUNTED_AT[key[1]]}
+        self._rounds = {
+            key: r for key, r in self._rounds.items() if r.calls < _COUNT_AT_CALL[key[1]]
+        }
         self._quiet_until.clear()
 
     def on_forward(self, call: events.Forward, result: Any) -> None:
         if call.grad_enabled and self._is_watched(call.stack):
-            self._follow(call.stack, result, across_steps=True)
-            self._follow(call.stack, result, across_steps=False)
+            self._advance_round(call.stack, result, across_steps=True)
+            self._advance_round(call.stack, result, across_steps=False)
 
     def on_backward(self, call: events.Backward, roots: Any) -> None:
         self._passes += 1
         if self._is_watched(call.stack):
-            self._follow(call.stack, roots, across_steps=True)
+            self._advance_round(call.stack, roots, across_steps=True)
 
     def _is_watched(self, stack: int) -> bool:
         job = self._job
         if job.steps.step < self._quiet_until.get(stack, 0) or job.backward_passes:
             return False
-        has_room = len(self._rounds) < _MAX_LINES or (stack, True) in self._rounds
+        has_room = len(self._rounds) < _MAX_ROUNDS or (stack, True) in self._rounds
         return has_room and not torch._C._are_functorch_transforms_active()
 
-    def _follow(self, stack: int, result: Any, across_steps: bool) -> None:
+    def _advance_round(self, stack: int, result: Any, across_steps: bool) -> None:
         self._job.routines.pause()
         step, key = self._job.steps.step, (stack, across_steps)
         now, current = (step, self._passes), self._rounds.get(key)
         if current is not None and across_steps and current.last[0] == step:
             return
-        is_over = current is not None and current.calls >= _COUNTED_AT[across_steps]
+        is_over = current is not None and current.calls >= _COUNT_AT_CALL[across_steps]
         if current is not None and is_over and step < current.began + _STEPS_BETWEEN_ROUNDS:
             return
         if current is None or is_over or (not across_steps and current.last != now):
             current = self._rounds[key] = _Round(step)
         current.last = now
         current.calls += 1
-        if current.calls <= _MARKS[across_steps]:
+        if current.calls <= _MARKED_CALLS[across_steps]:
             current.tokens += _mark(result)
-        elif current.calls == _COUNTED_AT[across_steps]:
+        elif current.calls == _COUNT_AT_CALL[across_steps]:
             alive = sum(token() is not None for token in current.tokens)
-            self._job.ledger.emit(
+            self._job.writer.emit(
                 events.GraphsAlive(stack, len(current.tokens), alive, across_steps)
             )
             if across_steps:
@@ -92,17 +94,19 @@ def _mark(result: Any) -> list["weakref.ref[_Token]"]:
     token = _Token()
     try:
         # Asking a view for its node could make autograd build it a new one.
-        bases = [t._base if t._is_view() else t for t in safe_inspect.tensors_in(result, _OUTPUTS)]
+        bases = [
+            t._base if t._is_view() else t for t in safe_inspect.tensors_in(result, _MAX_OUTPUTS)
+        ]
         nodes: list[Any] = [t.grad_fn for t in bases if t is not None and t.grad_fn is not None]
         for node in nodes:
-            node.metadata.setdefault(_KEY, []).append(token)
+            node.metadata.setdefault(_METADATA_KEY, []).append(token)
     except RuntimeError:  # a custom function's node that is already gone
         return []
     return [weakref.ref(token)] if nodes else []
 
 
 def install(job: Job, probe: Probe) -> None:
-    lifetimes = _Lifetimes(job)
-    job.forwarded.append((probe.name, lifetimes.on_forward))
-    job.backward_begins.append((probe.name, lifetimes.on_backward))
-    job.climbing.append((probe.name, lifetimes.start_over))
+    lifetimes = _GraphLifetimeProbe(job)
+    job.after_forward.append((probe.name, lifetimes.on_forward))
+    job.before_backward.append((probe.name, lifetimes.on_backward))
+    job.on_memory_growth.append((probe.name, lifetimes.start_over))

@@ -41,7 +41,7 @@ _MODE_SENSITIVE: dict[str, Callable[..., bool]] = {
 _COMPOSITE_KEYS = ("AutogradCPU", "AutogradCUDA")
 
 
-class _Inference(threading.local):
+class _InferenceDepth(threading.local):
     """Leaving inference mode restores the dispatch keys, so a window must not cross its edge.
 
     `depth` counts the contexts that are open, whose ends the probe will therefore see.
@@ -60,7 +60,7 @@ class WindowMode(TorchDispatchMode):
         self._observer = observer
         self._library: torch.library.Library | None = None
         self._retired_kernels: deque[Any] = deque(maxlen=256)
-        self.inference = _Inference()
+        self.inference = _InferenceDepth()
         self._entered_in_inference = False
         self.thread: int | None = None  # the one that it is pushed on
 
@@ -85,7 +85,7 @@ class WindowMode(TorchDispatchMode):
         )
 
     def enter(self) -> None:
-        self._guard_composites()
+        self._override_composites()
         torch._C._push_on_torch_dispatch_stack(self)
         self.thread = threading.get_ident()
         self._entered_in_inference = torch.is_inference_mode_enabled()
@@ -128,7 +128,7 @@ class WindowMode(TorchDispatchMode):
         on_top = depth > 0 and torch._C._get_dispatch_stack_at(depth - 1) is self
         return on_top and self.thread == threading.get_ident()
 
-    def _guard_composites(self) -> None:
+    def _override_composites(self) -> None:
         if self._library is not None:
             return
         self._library = torch.library.Library("aten", "IMPL")
@@ -156,8 +156,8 @@ class WindowMode(TorchDispatchMode):
             finally:
                 torch._C._push_on_torch_dispatch_stack(self)
 
-        never_compile(kernel, nor_callees=True)
+        never_compile(kernel, skip_callees=True)
         return kernel
 
 
-never_compile(WindowMode.__torch_dispatch__, nor_callees=True)
+never_compile(WindowMode.__torch_dispatch__, skip_callees=True)

@@ -13,18 +13,18 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ....traces.records import events, ops
-from ...core.guard import LEDGER
+from ...core.guard import WRITER_PROBE
 from ...tracking import window_policy
 from ...tracking.job import Job
 from ...tracking.model_registry import KnownOptimizer
-from ...tracking.op_log import Operators, OpLog, RunningOp, Services
+from ...tracking.op_log import OperatorTable, OpLog, RunningOp, Services
 from ...tracking.patching import Handler, Handling, Invocation, Probe
 from .dispatch_mode import WindowMode
 
 _LOADING = (events.Batch, events.LoaderPass)
 
 
-class _Windows:
+class _WindowProbe:
     def __init__(self, job: Job, probe: Probe) -> None:
         self._job = job
         self._probe = probe
@@ -32,10 +32,10 @@ class _Windows:
         self._mode = WindowMode(self._observe)
         self._services = Services(
             job.recorder,
-            job.census,
-            job.lineage,
-            job.readings,
-            Operators(job.recorder),
+            job.models,
+            job.sequences,
+            job.tensor_reader,
+            OperatorTable(job.writer),
             job.allocations,
         )
         self._owner = 0  # the thread that opened the window
@@ -45,7 +45,7 @@ class _Windows:
 
     def before_call(self, call: events.CallEvent) -> None:
         job = self._job
-        if job.window is None and self._mode.thread is None and self._is_routine(call):
+        if job.window is None and self._mode.thread is None and self._needs_no_window(call):
             return
         if job.window is not None and self._owner != threading.get_ident():
             self._close_if_abandoned()
@@ -54,7 +54,7 @@ class _Windows:
             self._mode.leave()  # in case it could not be when its window closed
         if self._paused_by is not None or job.backward_passes or job.thread.inside(*_LOADING):
             return
-        self._choose(call)
+        self._open_or_close(call)
         if job.window is None:
             return
         job.window.write_frees()
@@ -79,18 +79,18 @@ class _Windows:
             self._resume()
 
     def after_step(self) -> None:
-        self._policy.note_step(self._job.steps.step)
+        self._policy.record_step(self._job.steps.step)
         if self._job.recorder.settings.full_window or self._mode.thread is not None:
             self._job.routines.pause()
         is_owner = self._job.recorder.settings.full_window and self._owner == threading.get_ident()
         if is_owner and not self._job.backward_passes:
-            self._follow_request()
+            self._apply_ops_option()
 
-    def optimizer_built(self, known: KnownOptimizer) -> None:
+    def after_optimizer_built(self, known: KnownOptimizer) -> None:
         """A job without modules has no forward to open its first window."""
         job = self._job
-        first = not job.steps.updates and not job.lineage.forwards and job.window is None
-        if first and not job.census.has_modules:
+        first = not job.steps.updates and not job.sequences.forwards and job.window is None
+        if first and not job.models.has_modules:
             self._open("the first optimizer", full=False)
             self._resume()
 
@@ -100,25 +100,25 @@ class _Windows:
             return
         if not wanted:
             self.close("enough was seen")
-        elif job.window is None and not job.compiles and not job.backward_passes:
+        elif job.window is None and not job.uses_compile and not job.backward_passes:
             self._open("memory climbs", full=False)
             self._resume()
 
     def close(self, reason: str) -> None:
         window, self._job.window = self._job.window, None
         self._paused_by = None
-        self._withdraw()
+        self._remove_mode()
         if window is not None:
             window.close()
             self._policy.closed(0 if self._full else window.count)
-            self._job.ledger.emit(ops.WindowClose(reason))
+            self._job.writer.emit(ops.WindowClose(reason))
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """In a forked child, whose stream has no such window."""
         self._job.window = self._paused_by = None
-        self._withdraw()
+        self._remove_mode()
 
-    def stepping_aside(self, reason: str) -> Handler:
+    def suspending(self, reason: str) -> Handler:
         def handler(invocation: Invocation) -> Handling:
             if self._job.window is None or self._owner == threading.get_ident():
                 self.close(reason)
@@ -126,33 +126,35 @@ class _Windows:
 
         return handler
 
-    def crossing_inference(self, inwards: int) -> Handler:
-        step_aside = self.stepping_aside("inference mode")
+    def crossing_inference(self, depth_change: int) -> Handler:
+        suspend = self.suspending("inference mode")
 
         def handler(invocation: Invocation) -> Handling:
-            self._mode.inference.depth = max(0, self._mode.inference.depth + inwards)
-            yield from step_aside(invocation)
+            self._mode.inference.depth = max(0, self._mode.inference.depth + depth_change)
+            yield from suspend(invocation)
 
         return handler
 
-    def _is_routine(self, call: events.CallEvent) -> bool:
+    def _needs_no_window(self, call: events.CallEvent) -> bool:
         """The quick way out, which nearly every call takes."""
         job = self._job
         nested = job.backward_passes or job.thread.calls
-        return not (nested or job.recorder.settings.full_window) and self._policy.passes_over(call)
+        return not (nested or job.recorder.settings.full_window) and self._policy.skip_if_known(
+            call
+        )
 
-    def _choose(self, call: events.CallEvent) -> None:
-        self._follow_request()
+    def _open_or_close(self, call: events.CallEvent) -> None:
+        self._apply_ops_option()
         is_open = self._job.window is not None
         if is_open and (self._full or self._job.allocations.watching):
             return
         wanted = self._policy.wants_window(call, is_open)
         if is_open and not wanted:
             self.close("the loop repeats")
-        elif wanted and not is_open and not self._job.compiles:
+        elif wanted and not is_open and not self._job.uses_compile:
             self._open("a new path", full=False)
 
-    def _follow_request(self) -> None:
+    def _apply_ops_option(self) -> None:
         """`--ops A:B`."""
         job, requested = self._job, self._job.recorder.settings.full_window
         inside = requested is not None and requested[0] <= job.steps.step < requested[1]
@@ -167,8 +169,8 @@ class _Windows:
             self._job.window = OpLog(self._services)
             self._owner, self._full, self._ops_at_last_call = threading.get_ident(), full, 0
             self._policy.opened()
-            self._job.ledger.emit(ops.WindowOpen(reason, full))
-            self._job.window.name_gradients(self._job.census.everything())
+            self._job.writer.emit(ops.WindowOpen(reason, full))
+            self._job.window.record_gradient_ids(self._job.models.all_parameters())
 
     def _resume(self) -> None:
         if self._job.window is None or self._mode.thread is not None:
@@ -184,15 +186,15 @@ class _Windows:
             self._mode.thread = None  # its stack of modes ended with the thread
             self.close("its thread ended")
 
-    def _withdraw(self) -> None:
+    def _remove_mode(self) -> None:
         if self._mode.leave():
             self._mode.release_composites()
         elif self._mode.thread == threading.get_ident() and sys.getprofile() is None:
             # Inside an op, torch holds the mode and will put it back. Pop it at the next Python
             # call or return outside.
-            sys.setprofile(self._withdraw_when_able)
+            sys.setprofile(self._remove_mode_when_possible)
 
-    def _withdraw_when_able(self, *event: object) -> None:
+    def _remove_mode_when_possible(self, *event: object) -> None:
         if self._job.window is not None or self._mode.leave():
             sys.setprofile(None)
             if self._job.window is None:
@@ -205,8 +207,8 @@ class _Windows:
         if self._job.thread.in_recorder:
             return call()
         off = self._job.recorder.off
-        if window is None or self._probe.name in off or LEDGER in off:
-            self.forget()
+        if window is None or self._probe.name in off or WRITER_PROBE in off:
+            self.reset()
             return call()
         op: RunningOp | None = guard(self._begin, window, function, args, kwargs)
         if op is None:
@@ -227,24 +229,24 @@ class _Windows:
         calls = self._job.thread.calls
         enclosed = bool(calls) and not getattr(calls[-1], "closure", False)
         stray = 0 if enclosed or self._full else window.count - self._ops_at_last_call
-        most = window_policy.MAX_OPS_WHEN_FULL if self._full else window_policy.MAX_OPS
-        if window.count >= most or stray >= window_policy.MAX_STRAY_OPS:
+        limit = window_policy.MAX_OPS_WHEN_FULL if self._full else window_policy.MAX_OPS
+        if window.count >= limit or stray >= window_policy.MAX_STRAY_OPS:
             self.close("the op limit")
             return None
         return window.begin(function, args, kwargs)
 
 
 def install(job: Job, probe: Probe) -> None:
-    windows = _Windows(job, probe)
+    windows = _WindowProbe(job, probe)
     job.watch_allocations = lambda on: job.recorder.notify(
         [(probe.name, windows.watch_allocations)], on
     )
-    job.step_aside = windows.close
+    job.suspend_window = windows.close
     job.steps.listeners.append((probe.name, windows.after_step))
-    job.optimizer_built.append((probe.name, windows.optimizer_built))
+    job.after_optimizer_built.append((probe.name, windows.after_optimizer_built))
     probe.before_calls(windows.before_call)
     probe.after_calls(windows.after_call)
-    probe.at_fork(windows.forget)
+    probe.at_fork(windows.reset)
     probe.at_exit(lambda: windows.close("the end of the program"))
     probe.patch(torch.inference_mode, "__enter__", windows.crossing_inference(1))
     probe.patch(torch.inference_mode, "__exit__", windows.crossing_inference(-1))
@@ -253,4 +255,4 @@ def install(job: Job, probe: Probe) -> None:
         (torch.autograd.profiler.profile, "_start_trace", "the profiler"),
         (torch.cuda.CUDAGraph, "capture_begin", "CUDA graph capture"),
     ):
-        probe.patch(owner, name, windows.stepping_aside(reason))
+        probe.patch(owner, name, windows.suspending(reason))

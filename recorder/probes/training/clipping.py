@@ -31,30 +31,30 @@ class _RoutineClip(Routine):
             args[1] == self.call.limit
             and issubclass(type(args[2]), torch.Tensor)
             and len(args[0]) == self.call.tensors
-            and job.census.among(args[0]).ids == self._parameters
+            and job.models.known_among(args[0]).ids == self._parameters
             and job.gradients.any_present(self._parameters)
         )
 
     def begin(self, args: Arguments, kwargs: Keywords) -> None:
-        self._job.readings.scalar(events.GRADIENT_NORM, args[2])
+        self._job.tensor_reader.scalar(events.GRADIENT_NORM, args[2])
 
     def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
         parameters = Parameters(self._parameters, [args[0]])
-        self._job.gradients.look(parameters, self.call.stack, True, True)
+        self._job.gradients.scan(parameters, self.call.stack, True, True)
 
 
 def install(job: Job, probe: Probe) -> None:
     def handler(limit_name: str, by_value: bool) -> Handler:
         def on_clip(invocation: Invocation) -> Handling:
             limit = invocation.argument(1, limit_name)
-            tensors, stack = _tensors(invocation), job.here()
-            parameters = job.census.among(tensors)
+            tensors, stack = _tensors(invocation), job.current_stack()
+            parameters = job.models.known_among(tensors)
             if not job.gradients.any_present(parameters.ids) or job.backward_passes:
-                job.gradients.look(parameters, stack, by_call=False)  # perhaps filled by hand
+                job.gradients.scan(parameters, stack, by_call=False)  # perhaps filled by hand
             invocation.begin(
                 call := events.Clip(
                     stack,
-                    job.ledger.parameter_set(parameters.ids),
+                    job.writer.parameter_set(parameters.ids),
                     len(tensors),
                     float(limit) if safe_inspect.is_a(limit, numbers.Real) else float("nan"),
                     by_value,
@@ -65,9 +65,9 @@ def install(job: Job, probe: Probe) -> None:
             if not by_value and safe_inspect.is_a(
                 norm := invocation.argument(2, "total_norm"), torch.Tensor
             ):
-                job.readings.scalar(events.GRADIENT_NORM, norm)
+                job.tensor_reader.scalar(events.GRADIENT_NORM, norm)
             yield
-            job.gradients.look(parameters, stack, by_call=True, accumulating=True)
+            job.gradients.scan(parameters, stack, by_call=True, accumulating=True)
 
         return on_clip
 

@@ -12,12 +12,12 @@ _OUTPUT_GRAPH = "torch._dynamo.output_graph"
 
 def install(job: Job, probe: Probe) -> None:
     def on_request(invocation: Invocation) -> Handling:
-        job.compiles = True
-        job.step_aside("torch.compile")
+        job.uses_compile = True
+        job.suspend_window("torch.compile")
         yield
 
     def record_compiled() -> None:
-        job.ledger.emit(Compiled(job.here()))
+        job.writer.emit(Compiled(job.current_stack()))
 
     def patch_request() -> None:
         probe.patch(sys.modules[_EVAL_FRAME].OptimizeContext, "__init__", on_request)

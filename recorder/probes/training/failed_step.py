@@ -13,7 +13,7 @@ from ....traces.records.events import StepFailure
 _MAX_PARAMETERS = 4
 
 
-def inspect(
+def describe(
     error: BaseException, closure: Any, parameters: list[tuple[int, torch.Tensor]]
 ) -> StepFailure:
     # The first frame is the recorder's own wrapper. It is still live, and reading a live frame's

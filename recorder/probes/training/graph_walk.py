@@ -25,7 +25,7 @@ class GraphWalk:
         self._outputs = outputs
         self._inputs = inputs
 
-    def survey(self) -> bool:
+    def record_graph(self) -> bool:
         """Record the graph's leaves, and any saved tensor that was written to behind its back.
 
         Returns whether there was such a tensor.
@@ -33,17 +33,19 @@ class GraphWalk:
         job = self._job
         nodes = self._nodes()
         leaves = [node.variable for node in nodes if _is_leaf(node)]
-        leaves += [o for o in self._outputs if _start(o) is None and o.requires_grad]
-        ids = [job.census.parameter_id(leaf) for leaf in leaves]
+        leaves += [o for o in self._outputs if _node_of(o) is None and o.requires_grad]
+        ids = [job.models.parameter_id(leaf) for leaf in leaves]
         weights = sum(
             known is not None or isinstance(leaf, torch.nn.Parameter)
             for leaf, known in zip(leaves, ids, strict=True)
         )
-        reached = job.ledger.parameter_set(sorted(known for known in ids if known is not None))
+        reached = job.writer.parameter_set(sorted(known for known in ids if known is not None))
         if len(nodes) < _MAX_NODES:
-            job.ledger.emit(events.Graph(len(nodes), reached, weights, len(leaves) - weights))
+            job.writer.emit(events.Graph(len(nodes), reached, weights, len(leaves) - weights))
 
-        last_step = max(job.lineage.last_steps.values(), default=0) if job.lineage.ages_hold else 0
+        last_step = (
+            max(job.sequences.last_steps.values(), default=0) if job.sequences.is_reliable else 0
+        )
         hidden = job.window.hidden_writes if job.window is not None else set()
         suspects = [node for node in nodes if hidden or node._sequence_nr() < last_step]
         if suspects and self._inputs:
@@ -61,35 +63,35 @@ class GraphWalk:
         nodes = self._nodes()
         outdated = self._saved.outdated(nodes)
         self._report([(s, self._describe(s)._replace(outdated=True)) for s in outdated])
-        lineage = self._job.lineage
-        earlier = lineage.last_backward
-        if earlier is None or not lineage.ages_hold:
+        sequences = self._job.sequences
+        earlier = sequences.last_backward
+        if earlier is None or not sequences.is_reliable:
             return
         old = [n for n in nodes if not _is_leaf(n) and n._sequence_nr() < earlier.sequence]
-        spent: set[Node] = set()  # freed, or leading to a node that is
+        freed: set[Node] = set()  # freed, or leading to a node that is
         for node in sorted(old, key=lambda node: node._sequence_nr()):
-            if self._saved.is_freed(node) or any(edge in spent for edge, _ in node.next_functions):
-                spent.add(node)
+            if self._saved.is_freed(node) or any(edge in freed for edge, _ in node.next_functions):
+                freed.add(node)
         # Nodes come nearest first, so the first of these is the tensor that was carried over.
         for node in old:
-            if node in spent:
-                origin = lineage.origin(node._sequence_nr())
-                forwards = lineage.forwards - earlier.forwards
+            if node in freed:
+                origin = sequences.origin(node._sequence_nr())
+                forwards = sequences.forwards - earlier.forwards
                 carried = events.CarriedNode(node.name(), origin.stack, origin.step, forwards)
-                self._job.ledger.emit(carried)
+                self._job.writer.emit(carried)
                 return
 
     def find_non_finite(self) -> None:
         """Record the earliest node that saved a NaN or an infinity."""
         nodes = sorted(self._nodes(), key=lambda node: node._sequence_nr())
         for saved in self._saved.of(nodes):
-            if self._job.readings.is_non_finite(saved.tensor, _ELEMENTS_SEARCHED):
+            if self._job.tensor_reader.is_non_finite(saved.tensor, _ELEMENTS_SEARCHED):
                 self._report([(saved, self._describe(saved)._replace(non_finite=True))])
                 return
 
     def _nodes(self) -> list[Node]:
         """Breadth first from the roots."""
-        nodes = list(dict.fromkeys(filter(None, map(_start, self._outputs))))
+        nodes = list(dict.fromkeys(filter(None, map(_node_of, self._outputs))))
         seen = set(nodes)
         for node in nodes:
             for following, _ in node.next_functions:
@@ -104,8 +106,10 @@ class GraphWalk:
         Only there does a layer's saved weight enter the result.
         """
         leaves = {id(target) for target in self._inputs}
-        leading = set(filter(None, map(_start, self._inputs)))
-        leading.update(node for node in nodes if _is_leaf(node) and id(node.variable) in leaves)
+        leads_to_input = set(filter(None, map(_node_of, self._inputs)))
+        leads_to_input.update(
+            node for node in nodes if _is_leaf(node) and id(node.variable) in leaves
+        )
         # A parameter, or a transpose or cast of one.
         weights = {n for n in nodes if _is_leaf(n) and isinstance(n.variable, torch.nn.Parameter)}
         needed = set()
@@ -113,8 +117,8 @@ class GraphWalk:
             following = [edge for edge, _ in node.next_functions if edge is not None]
             if len(following) == 1 and following[0] in weights:
                 weights.add(node)
-            if onward := [edge for edge in following if edge in leading]:
-                leading.add(node)
+            if onward := [edge for edge in following if edge in leads_to_input]:
+                leads_to_input.add(node)
                 if not weights.issuperset(onward):
                     needed.add(node)
         return needed
@@ -125,26 +129,27 @@ class GraphWalk:
             if window is not None:
                 op = window.node_ops.get(saved.node._sequence_nr())
                 described = described._replace(op=op, tensor=window.tensor_id(saved.tensor))
-            self._job.ledger.emit(described)
+            self._job.writer.emit(described)
         return bool(found)
 
     def _describe(self, saved: Saved) -> events.SavedTensor:
-        lineage, sequence = self._job.lineage, saved.node._sequence_nr()
+        sequences, sequence = self._job.sequences, saved.node._sequence_nr()
         parameter = self._parameter_in(saved.tensor)
         stepped: tuple[int, ...] = ()
-        if parameter is not None and lineage.ages_hold:
+        if parameter is not None and sequences.is_reliable:
             stepped = tuple(
                 known.id
-                for _, known in self._job.census.optimizers.items()
-                if lineage.last_steps.get(known.id, 0) > sequence and parameter in known.parameters
+                for _, known in self._job.models.optimizers.items()
+                if sequences.last_steps.get(known.id, 0) > sequence
+                and parameter in known.parameters
             )
-        stack, shape = lineage.origin(sequence).stack, safe_inspect.shape_of(saved.tensor)
+        stack, shape = sequences.origin(sequence).stack, safe_inspect.shape_of(saved.tensor)
         return events.SavedTensor(saved.node.name(), stack, shape, parameter, stepped)
 
     def _parameter_in(self, tensor: torch.Tensor) -> int | None:
         """The parameter that a saved tensor is, or is a view of."""
         if not safe_inspect.has_own_storage(tensor):
-            return self._job.census.parameter_id(tensor)
+            return self._job.models.parameter_id(tensor)
         sharing = self._parameters_by_storage.get(tensor.untyped_storage()._cdata, [])
         inside = [(start, p) for start, p in sharing if start <= tensor.storage_offset()]
         return max(inside)[1] if inside else None
@@ -152,7 +157,7 @@ class GraphWalk:
     @functools.cached_property
     def _parameters_by_storage(self) -> dict[int, list[tuple[int, int]]]:
         found: dict[int, list[tuple[int, int]]] = {}
-        for parameter, tensor in self._job.census.everything().pairs():
+        for parameter, tensor in self._job.models.all_parameters().pairs():
             if safe_inspect.has_own_storage(tensor):
                 place = (int(tensor.storage_offset()), parameter)
                 found.setdefault(tensor.untyped_storage()._cdata, []).append(place)
@@ -162,7 +167,7 @@ class GraphWalk:
         return self._job.window.storage_id(tensor) if self._job.window is not None else None
 
 
-def _start(output: Any) -> Node | None:
+def _node_of(output: Any) -> Node | None:
     return output.grad_fn if safe_inspect.is_a(output, torch.Tensor) else output.node
 
 

@@ -24,79 +24,79 @@ from ...tracking import model_registry, safe_inspect
 from ...tracking.job import Job
 from ...tracking.patching import Handling, Invocation, Probe
 from ...tracking.routines import Arguments, Keywords, Routine
-from ...tracking.safe_inspect import Registry
+from ...tracking.safe_inspect import IdentityMap
 
 # Layers in training mode are counted after each `train` or `eval`, and this often in case the job
 # assigns to `training` itself.
 _FORWARDS_PER_COUNT = 16
 
 # Trainer calls `train` in every step, so that cannot always bring a census. They thin out.
-_STEPS_BETWEEN_CENSUSES = 4
+_MIN_STEPS_BETWEEN_SCANS = 4
 
 
 @dataclass
-class _Contents:
+class _ModuleContents:
     """What lay under a module at one census."""
 
     generation: int = -1
     parameters: int = 0
     mode_sensitive: list["weakref.ref[nn.Module]"] = field(default_factory=list)
     active: int = 0
-    counted_in: tuple[int, bool, int] | None = None
+    counted_for: tuple[int, bool, int] | None = None
     forwards: int = 0
-    announced: int = 0
+    recorded_parameters: int = 0
     syncs: bool = True
     was_routine: bool = False
 
 
-class _Nesting(threading.local):
-    unwatched = False  # inside an outermost forward, with no window open
+class _ForwardState(threading.local):
+    skip_submodules = False  # inside an outermost forward, with no window open
 
 
-class _Modules:
+class _ModuleProbe:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._census = job.census
-        self._contents: Registry[_Contents] = Registry()
+        self._models = job.models
+        self._contents: IdentityMap[_ModuleContents] = IdentityMap()
         self.mode_changes = 0
-        self._next_census = _STEPS_BETWEEN_CENSUSES
-        self.nesting = _Nesting()
+        self._next_scan_step = _MIN_STEPS_BETWEEN_SCANS
+        self.forward_state = _ForwardState()
 
-    def forget(self) -> None:
-        self._contents = Registry()
-        self.nesting.unwatched = False
+    def reset(self) -> None:
+        self._contents = IdentityMap()
+        self.forward_state.skip_submodules = False
 
     def parameter_registered(self, module: nn.Module, name: str) -> None:
-        self._census.module(module).registered[name] = self._job.here()
-        self._census.outdated = True
+        self._models.module(module).registration_stacks[name] = self._job.current_stack()
+        self._models.outdated = True
 
     def child_registered(self, module: nn.Module, child: nn.Module | None) -> None:
-        self._census.module(module)
-        if child is not None and not model_registry.is_bare(child):
-            self._census.outdated = True
+        self._models.module(module)
+        if child is not None and not model_registry.has_no_parameters(child):
+            self._models.outdated = True
 
     def on_setstate(self, invocation: Invocation) -> Handling:
         yield
-        if not model_registry.is_bare(invocation.args[0]):
-            self._census.module(invocation.args[0], copied=True)
-            self._census.outdated = True
+        if not model_registry.has_no_parameters(invocation.args[0]):
+            self._models.module(invocation.args[0], copied=True)
+            self._models.outdated = True
 
     def on_call(self, invocation: Invocation) -> Handling:
         job, module = self._job, invocation.args[0]
-        if model_registry.is_bare(module):
+        if model_registry.has_no_parameters(module):
             return
         if not job.thread.inside(events.Forward):
             self._begin_forward(invocation)
         window, call = job.window, invocation.call
         if window is not None:
-            window.modules.append(self._census.module(module).path)
-        self.nesting.unwatched = window is None and call is not None
+            window.modules.append(self._models.module(module).path)
+        self.forward_state.skip_submodules = window is None and call is not None
         yield
-        self.nesting.unwatched = False
+        self.forward_state.skip_submodules = False
         if window is not None:
             window.modules.pop()
         if call is not None:
-            job.recorder.notify(job.forwarded, call, invocation.result)
+            job.recorder.notify(job.after_forward, call, invocation.result)
 
     def on_train(self, invocation: Invocation) -> Handling:
         module = invocation.args[0]
@@ -104,90 +104,98 @@ class _Modules:
         yield
         self.mode_changes += 1
         # Layers are frozen and unfrozen between epochs, and give no notice.
-        if self._job.steps.step >= self._next_census:
-            self._census.outdated = True
-            self._next_census = self._job.steps.step * 5 // 4 + _STEPS_BETWEEN_CENSUSES
+        if self._job.steps.step >= self._next_scan_step:
+            self._models.outdated = True
+            self._next_scan_step = self._job.steps.step * 5 // 4 + _MIN_STEPS_BETWEEN_SCANS
         # Before the first event, `train` only confirms the mode that every module starts in.
-        if invocation.error is None and (self._job.ledger.is_open or not module.training):
-            parameters = 0 if model_registry.is_bare(module) else self._inspect(module).parameters
-            module_id = self._census.module_id(module)
+        if invocation.error is None and (self._job.writer.is_open or not module.training):
+            parameters = (
+                0
+                if model_registry.has_no_parameters(module)
+                else self._contents_of(module).parameters
+            )
+            module_id = self._models.module_id(module)
             training = bool(module.training)
-            self._job.ledger.emit(events.SetMode(self._job.here(), module_id, parameters, training))
+            self._job.writer.emit(
+                events.SetMode(self._job.current_stack(), module_id, parameters, training)
+            )
 
     def on_zero_grad(self, invocation: Invocation) -> Handling:
         job, module = self._job, invocation.args[0]
-        self._announce(module, self._inspect(module))
-        stack = job.here()
-        invocation.begin(events.ZeroGrad(stack, 0, self._census.module_id(module)))
+        self._record_parameters(module, self._contents_of(module))
+        stack = job.current_stack()
+        invocation.begin(events.ZeroGrad(stack, 0, self._models.module_id(module)))
         yield
-        job.gradients.look_everywhere(stack, by_call=True)
+        job.gradients.scan_all(stack, by_call=True)
 
     def on_load(self, invocation: Invocation) -> Handling:
         module = invocation.args[0]
-        parameters = self._inspect(module).parameters
+        parameters = self._contents_of(module).parameters
         assign = invocation.argument(3, "assign") is True
-        module_id = self._census.module_id(module)
-        invocation.begin(events.LoadWeights(self._job.here(), module_id, parameters, assign))
+        module_id = self._models.module_id(module)
+        invocation.begin(
+            events.LoadWeights(self._job.current_stack(), module_id, parameters, assign)
+        )
         yield
 
     def _begin_forward(self, invocation: Invocation) -> None:
         job, module = self._job, invocation.args[0]
-        contents = self._inspect(module)
+        contents = self._contents_of(module)
         if not contents.parameters:
             if safe_inspect.attributes(module).get(
                 "_is_replica"
             ):  # DataParallel's, on its own thread
-                job.lineage.note_thread()
+                job.sequences.record_thread()
             return
-        module_id = self._announce(module, contents)
+        module_id = self._record_parameters(module, contents)
         if safe_inspect.is_a(module, nn.parallel.DistributedDataParallel):
             syncs = bool(module.require_backward_grad_sync)
             if syncs != contents.syncs:
                 contents.syncs = syncs
-                job.ledger.emit(events.GradientSync(module_id, syncs))
-        stack, grad_enabled = job.here(), torch.is_grad_enabled()
+                job.writer.emit(events.GradientSync(module_id, syncs))
+        stack, grad_enabled = job.current_stack(), torch.is_grad_enabled()
         if grad_enabled and not job.backward_passes:
-            job.lineage.note_forward(stack, job.steps.step)
+            job.sequences.record_forward(stack, job.steps.step)
         training = bool(getattr(module, "training", False))
         active = self._count_active(contents, training)
         invocation.begin(call := events.Forward(stack, module_id, grad_enabled, training, active))
         invocation.routine = _RoutineForward(call, job, self, module, contents)
         job.recorder.notify(
-            job.forwarding, invocation.call, (invocation.args[1:], invocation.kwargs)
+            job.before_forward, invocation.call, (invocation.args[1:], invocation.kwargs)
         )
 
-    def _count_active(self, contents: _Contents, training: bool) -> int:
+    def _count_active(self, contents: _ModuleContents, training: bool) -> int:
         contents.forwards += 1
-        circumstances = (self.mode_changes, training, contents.generation)
+        mode_key = (self.mode_changes, training, contents.generation)
         is_due = contents.forwards % _FORWARDS_PER_COUNT == 0 or contents.was_routine
         contents.was_routine = False
-        if circumstances != contents.counted_in or is_due:
+        if mode_key != contents.counted_for or is_due:
             layers = [reference() for reference in contents.mode_sensitive]
             contents.active = sum(1 for layer in layers if layer is not None and layer.training)
-            contents.counted_in = circumstances
+            contents.counted_for = mode_key
         return contents.active
 
-    def _announce(self, module: nn.Module, contents: _Contents) -> int:
-        module_id = self._census.module_id(module)
-        if contents.announced != contents.parameters:
-            contents.announced = contents.parameters
-            self._job.ledger.emit(events.ModuleParameters(module_id, contents.parameters))
+    def _record_parameters(self, module: nn.Module, contents: _ModuleContents) -> int:
+        module_id = self._models.module_id(module)
+        if contents.recorded_parameters != contents.parameters:
+            contents.recorded_parameters = contents.parameters
+            self._job.writer.emit(events.ModuleParameters(module_id, contents.parameters))
         return module_id
 
-    def _inspect(self, module: nn.Module) -> _Contents:
+    def _contents_of(self, module: nn.Module) -> _ModuleContents:
         contents = self._contents.get(module)
         if contents is None:
-            contents = self._contents.add(module, _Contents())
-            if self._census.modules.get(module) is None:
-                self._census.module(module)
-                self._census.outdated = True
+            contents = self._contents.add(module, _ModuleContents())
+            if self._models.modules.get(module) is None:
+                self._models.module(module)
+                self._models.outdated = True
         # Inside a forward or backward, sharding engines have stand-ins in the parameters' places.
         if not self._job.backward_passes and not self._job.thread.inside(events.Forward):
-            self._census.update()
-        if contents.generation != self._census.generation:
-            contents.generation = self._census.generation
-            parameters = self._census.parameters_under(module)
-            contents.parameters = self._job.ledger.parameter_set(parameters)
+            self._models.update()
+        if contents.generation != self._models.generation:
+            contents.generation = self._models.generation
+            parameters = self._models.parameters_under(module)
+            contents.parameters = self._job.writer.parameter_set(parameters)
             contents.mode_sensitive = [
                 weakref.ref(layer)
                 for _, layer in model_registry.walk(module)
@@ -201,29 +209,36 @@ class _RoutineForward(Routine):
         self,
         call: events.Forward,
         job: Job,
-        modules: _Modules,
+        modules: _ModuleProbe,
         module: nn.Module,
-        contents: _Contents,
+        contents: _ModuleContents,
     ) -> None:
         super().__init__(call)
         self._job, self._modules, self._contents = job, modules, contents
         self._module: Callable[[], Any] = weakref.ref(module)
-        self._counted_in = contents.counted_in
+        self._counted_for = contents.counted_for
         self._is_replicated = safe_inspect.is_a(module, nn.parallel.DistributedDataParallel)
 
     def fits(self, args: Arguments, kwargs: Keywords) -> bool:
         job, call, module, contents = self._job, self.call, args[0], self._contents
         if self._module() is not module or torch.is_grad_enabled() != call.grad_enabled:
             return False
-        if self._counted_in != (self._modules.mode_changes, module.training, job.census.generation):
+        if self._counted_for != (
+            self._modules.mode_changes,
+            module.training,
+            job.models.generation,
+        ):
             return False
         if self._is_replicated and module.require_backward_grad_sync != contents.syncs:
             return False
         if call.grad_enabled:
-            if sum(map(torch.numel, safe_inspect.inputs_of(args[1:], kwargs))) > job.ordinary_input:
+            if (
+                sum(map(torch.numel, safe_inspect.inputs_of(args[1:], kwargs)))
+                > job.large_input_threshold
+            ):
                 return False
-            job.lineage.note_forward(call.stack, job.steps.step)
-        self._modules.nesting.unwatched = contents.was_routine = True
+            job.sequences.record_forward(call.stack, job.steps.step)
+        self._modules.forward_state.skip_submodules = contents.was_routine = True
         return True
 
 
@@ -237,8 +252,8 @@ def _is_mode_sensitive(layer: Any) -> bool:
     return safe_inspect.is_a(layer, nn.MultiheadAttention) and bool(layer.dropout)
 
 
-def _quick_inside(
-    original: Callable[..., Any], watched: Callable[..., Any], nesting: _Nesting
+def _module_call(
+    original: Callable[..., Any], watched: Callable[..., Any], forward_state: _ForwardState
 ) -> Callable[..., Any]:
     """A model calls hundreds of layers, and one more frame for each costs 1% of a fast step.
 
@@ -250,21 +265,21 @@ def _quick_inside(
     def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
-        if not nesting.unwatched:
+        if not forward_state.skip_submodules:
             try:
                 return watched(self, *args, **kwargs)
             finally:
-                nesting.unwatched = False  # even if an interrupt lands in the recorder
+                forward_state.skip_submodules = False  # even if an interrupt lands in the recorder
         if is_known and self._compiled_call_impl is None:
             return self._call_impl(*args, **kwargs)
         return original(self, *args, **kwargs)
 
-    never_compile(__call__, nor_callees=False)
+    never_compile(__call__, skip_callees=False)
     return __call__
 
 
 def install(job: Job, probe: Probe) -> None:
-    modules = _Modules(job)
+    modules = _ModuleProbe(job)
 
     def on_parameter(module: nn.Module, name: str, parameter: object) -> None:
         if not is_dynamo_compiling() and not is_compiling():
@@ -274,15 +289,15 @@ def install(job: Job, probe: Probe) -> None:
         if not is_dynamo_compiling() and not is_compiling():
             probe.guard(modules.child_registered, module, child)
 
-    never_compile(on_parameter, nor_callees=True)
-    never_compile(on_child, nor_callees=True)
+    never_compile(on_parameter, skip_callees=True)
+    never_compile(on_child, skip_callees=True)
     module_hooks.register_module_parameter_registration_hook(on_parameter)
     module_hooks.register_module_module_registration_hook(on_child)
     probe.patch(nn.Module, "__setstate__", modules.on_setstate)
     call = nn.Module.__call__
-    quick = _quick_inside(call, probe.wrap(call, modules.on_call), modules.nesting)
+    quick = _module_call(call, probe.wrap(call, modules.on_call), modules.forward_state)
     nn.Module.__call__ = quick  # type: ignore[method-assign]
     probe.patch(nn.Module, "train", modules.on_train)
     probe.patch(nn.Module, "zero_grad", modules.on_zero_grad)
     probe.patch(nn.Module, "load_state_dict", modules.on_load)
-    probe.at_fork(modules.forget)
+    probe.at_fork(modules.reset)

@@ -25,105 +25,105 @@ from . import failed_step
 _TRACKED_WEIGHTS = 4
 
 
-class _Optimizers:
+class _OptimizerProbe:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._census = job.census
+        self._models = job.models
         self._backoff = Backoff()
-        self._held_before: set[tuple[int, int]] = set()
+        self._seen_parameter_lists: set[tuple[int, int]] = set()
         self._rebuilt = 0
-        self.adopt: Callable[[type], None] = lambda cls: None
+        self.patch_class: Callable[[type], None] = lambda cls: None
 
     def on_init(self, invocation: Invocation) -> Handling:
         yield
         if invocation.error is not None:
             return
         job, optimizer = self._job, invocation.args[0]
-        self.adopt(type(optimizer))
-        stack = job.here()
-        known = self._census.optimizer(optimizer, stack)
-        self._census.update()
-        parameters = self._census.held_by(optimizer)
-        job.ledger.emit(events.OptimizerBuilt(stack, known.id))
+        self.patch_class(type(optimizer))
+        stack = job.current_stack()
+        known = self._models.optimizer(optimizer, stack)
+        self._models.update()
+        parameters = self._models.parameters_of(optimizer)
+        job.writer.emit(events.OptimizerBuilt(stack, known.id))
         key = (parameters.ids[0] if parameters.ids else -1, len(parameters.ids))
-        if key in self._held_before:
+        if key in self._seen_parameter_lists:
             self._rebuilt = known.id
-        self._held_before.add(key)
-        job.recorder.notify(job.optimizer_built, known)
+        self._seen_parameter_lists.add(key)
+        job.recorder.notify(job.after_optimizer_built, known)
 
     def on_step(self, invocation: Invocation) -> Handling:
         job, optimizer = self._job, invocation.args[0]
-        known, stack = self._census.optimizer(optimizer), job.here()
+        known, stack = self._models.optimizer(optimizer), job.current_stack()
         due = self._backoff.is_due(known.id, job.steps.step)
         if due:
-            self._census.refresh(optimizer)  # a wrapper gets its inner optimizer after `__init__`
+            self._models.refresh(optimizer)  # a wrapper gets its inner optimizer after `__init__`
         if not job.backward_passes:
-            self._census.update()
-        parameters = self._look(optimizer, stack, by_call=False)
+            self._models.update()
+        parameters = self._scan(optimizer, stack, by_call=False)
         closure = invocation.argument(1, "closure")
         closure = closure if callable(closure) else None
         if not _wraps(known):
             if not known.has_stepped:
                 self._before_first_step(optimizer, known, parameters)
-            job.rates.look(optimizer, known.id)
+            job.learning_rates.scan(optimizer, known.id)
             job.gradients.sample_carried(parameters, stack)
             if closure is None or due:
-                self._note_frozen(optimizer, known)
+                self._refresh_if_frozen(optimizer, known)
         invocation.begin(call := events.Step(stack, known.id, closure is not None))
         is_plain = not (closure or _wraps(known) or known.changes_gradients)
         if is_plain and known.id != self._rebuilt and not job.gradients.has_attachments:
             invocation.routine = _RoutineStep(call, job, known)
         yield
         if invocation.error is not None:
-            job.ledger.emit(
-                failed_step.inspect(invocation.error, closure, list(parameters.pairs()))
+            job.writer.emit(
+                failed_step.describe(invocation.error, closure, list(parameters.pairs()))
             )
             return
         # Few optimizers change gradients, and those that do show it in their first steps.
         if due or closure is not None or _wraps(known) or known.changes_gradients:
-            parameters = self._census.held_by(optimizer)
-            known.changes_gradients |= job.gradients.look(
+            parameters = self._models.parameters_of(optimizer)
+            known.changes_gradients |= job.gradients.scan(
                 parameters, (stack, known.id), by_call=True
             )
-            job.gradients.look_at_attachments(optimizer, parameters)
+            job.gradients.scan_attachments(optimizer, parameters)
         if not _wraps(known):
             self._after_update(optimizer, known, parameters, due)
 
     def on_zero_grad(self, invocation: Invocation) -> Handling:
         optimizer = invocation.args[0]
-        known, stack = self._census.optimizer(optimizer), self._job.here()
+        known, stack = self._models.optimizer(optimizer), self._job.current_stack()
         invocation.begin(call := events.ZeroGrad(stack, known.id, 0))
         if not self._job.gradients.has_attachments:
-            invocation.routine = _RoutineClear(call, self._job, known)
+            invocation.routine = _RoutineZeroGrad(call, self._job, known)
         yield
-        self._look(optimizer, stack, by_call=True)
+        self._scan(optimizer, stack, by_call=True)
 
     def on_load(self, invocation: Invocation) -> Handling:
-        known = self._census.optimizer(invocation.args[0])
+        known = self._models.optimizer(invocation.args[0])
         saved = invocation.argument(1, "state_dict")
         state = saved.get("state") if safe_inspect.is_a(saved, dict) else None
         entries = len(state) if isinstance(state, dict) else 0
-        invocation.begin(events.LoadOptimizerState(self._job.here(), known.id, entries))
+        invocation.begin(events.LoadOptimizerState(self._job.current_stack(), known.id, entries))
         yield
 
-    def _look(self, optimizer: Any, stack: int, by_call: bool) -> Parameters:
-        parameters = self._census.held_by(optimizer)
-        self._job.gradients.look(parameters, (stack, self._census.optimizer(optimizer).id), by_call)
-        self._job.gradients.look_at_attachments(optimizer, parameters)
+    def _scan(self, optimizer: Any, stack: int, by_call: bool) -> Parameters:
+        parameters = self._models.parameters_of(optimizer)
+        self._job.gradients.scan(parameters, (stack, self._models.optimizer(optimizer).id), by_call)
+        self._job.gradients.scan_attachments(optimizer, parameters)
         return parameters
 
     def _before_first_step(
         self, optimizer: Any, known: KnownOptimizer, parameters: Parameters
     ) -> None:
         known.has_stepped = True
-        self._job.ledger.emit(_state(optimizer, known))
+        self._job.writer.emit(_state(optimizer, known))
         if known.id == self._rebuilt:
             self._track_weights(parameters)
 
-    def _note_frozen(self, optimizer: Any, known: KnownOptimizer) -> None:
+    def _refresh_if_frozen(self, optimizer: Any, known: KnownOptimizer) -> None:
         """A step with no gradients is expected if its parameters were frozen a moment ago."""
         if not self._job.gradients.any_present(known.parameters):
-            self._census.refresh(optimizer)
+            self._models.refresh(optimizer)
 
     def _after_update(
         self,
@@ -133,18 +133,18 @@ class _Optimizers:
         due: bool,
     ) -> None:
         job = self._job
-        _note_update(job, known)
+        _record_update(job, known)
         job.gradients.sample_used(parameters)
         if due:
-            job.ledger.emit(_state(optimizer, known))
+            job.writer.emit(_state(optimizer, known))
         if known.id == self._rebuilt:
             self._track_weights(parameters)
 
     def _track_weights(self, parameters: Parameters) -> None:
-        self._job.readings.values(events.WEIGHTS, islice(parameters.pairs(), _TRACKED_WEIGHTS))
+        self._job.tensor_reader.values(events.WEIGHTS, islice(parameters.pairs(), _TRACKED_WEIGHTS))
 
 
-class _RoutineClear(Routine):
+class _RoutineZeroGrad(Routine):
     def __init__(self, call: events.ZeroGrad, job: Job, known: KnownOptimizer) -> None:
         super().__init__(call)
         self._job, self._known, self._place = job, known, (call.stack, known.id)
@@ -153,7 +153,7 @@ class _RoutineClear(Routine):
         return self._known.reference() is args[0]
 
     def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
-        self._job.gradients.look(self._job.census.held_by(args[0]), self._place, True)
+        self._job.gradients.scan(self._job.models.parameters_of(args[0]), self._place, True)
 
 
 class _RoutineStep(Routine):
@@ -166,27 +166,27 @@ class _RoutineStep(Routine):
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if known.reference() is not optimizer or closure is not None:
             return False
-        job.gradients.look(job.census.held_by(optimizer), self._place, False)
-        job.rates.look(optimizer, known.id)
+        job.gradients.scan(job.models.parameters_of(optimizer), self._place, False)
+        job.learning_rates.scan(optimizer, known.id)
         return job.gradients.are_fresh(known.parameters)
 
     def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
         job, known = self._job, self._known
         if error is None:
-            _note_update(job, known)
+            _record_update(job, known)
         else:
-            parameters = list(job.census.held_by(args[0]).pairs())
-            job.ledger.emit(failed_step.inspect(error, None, parameters))
+            parameters = list(job.models.parameters_of(args[0]).pairs())
+            job.writer.emit(failed_step.describe(error, None, parameters))
 
 
-def _note_update(job: Job, known: KnownOptimizer) -> None:
-    job.gradients.note_used(known.parameters)
-    job.lineage.note_step(known.id)
-    job.steps.note_update(known)
+def _record_update(job: Job, known: KnownOptimizer) -> None:
+    job.gradients.record_used(known.parameters)
+    job.sequences.record_step(known.id)
+    job.steps.record_update(known)
 
 
 def _wraps(known: KnownOptimizer) -> bool:
-    return known.holds is not None and bool(known.holds.wraps)
+    return known.param_groups is not None and bool(known.param_groups.wraps)
 
 
 def _state(optimizer: Any, known: KnownOptimizer) -> events.OptimizerState:
@@ -198,9 +198,9 @@ def _state(optimizer: Any, known: KnownOptimizer) -> events.OptimizerState:
 
 
 def install(job: Job, probe: Probe) -> None:
-    optimizers = _Optimizers(job)
+    optimizers = _OptimizerProbe(job)
     probe.patch(torch.optim.Optimizer, "__init__", optimizers.on_init)
-    optimizers.adopt = probe.patch_family(
+    optimizers.patch_class = probe.patch_subclasses(
         torch.optim.Optimizer,
         {
             "step": optimizers.on_step,

@@ -15,7 +15,7 @@ from ...tracking import safe_inspect
 from ...tracking.patching import Handling, Invocation, Probe
 
 _RAW_PREFIX = "_raw_saved_"
-_OUTDATED = "inplace operation"
+_OVERWRITE_ERROR_TEXT = "inplace operation"
 
 Node = Any
 
@@ -36,7 +36,7 @@ class SavedTensors:
 
     def outdated(self, nodes: Iterable[Node]) -> list[Saved]:
         """Those that were overwritten, and so fail autograd's check. For after a failure only."""
-        return [saved for saved in self.of(nodes) if _complaint(saved.node, saved.name)]
+        return [saved for saved in self.of(nodes) if _overwrite_error(saved.node, saved.name)]
 
     def is_freed(self, node: Node) -> bool:
         """Whether it has places for saved tensors, and nothing in any of them."""
@@ -46,7 +46,7 @@ class SavedTensors:
         return [entry.data for entry in _entries(node, name) if entry.unpack_hook is None]
 
 
-class _ByUnpacking(SavedTensors):
+class _UnpackingSavedTensors(SavedTensors):
     """Up to torch 2.9, an entry shows neither its tensor nor whether it has hooks.
 
     It has to be unpacked, which is safe only until the job first sets a hook.
@@ -67,9 +67,9 @@ class _ByUnpacking(SavedTensors):
             Saved(node, name, tensor)
             for node in nodes
             for name in _names(node.__class__)
-            if self._is_safe and (complaint := _complaint(node, name))
+            if self._is_safe and (message := _overwrite_error(node, name))
             for entry in _entries(node, name)
-            for tensor in _take_outdated(entry, complaint)
+            for tensor in _extract_outdated(entry, message)
         ]
 
     def _read(self, node: Node, name: str) -> list[Any]:
@@ -81,7 +81,7 @@ class _ByUnpacking(SavedTensors):
 
 def reader(probe: Probe) -> SavedTensors:
     shows_hooks = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
-    return SavedTensors() if shows_hooks else _ByUnpacking(probe)
+    return SavedTensors() if shows_hooks else _UnpackingSavedTensors(probe)
 
 
 @functools.lru_cache(1024)
@@ -108,22 +108,22 @@ def _unpack(node: Node, name: str) -> list[Any]:
         return _listed(getattr(node, "saved_tensors" if is_custom else f"_saved_{name}"))
 
 
-def _complaint(node: Node, name: str) -> str | None:
+def _overwrite_error(node: Node, name: str) -> str | None:
     """torch's message, if what the node saved under this name has been overwritten."""
     try:
         _unpack(node, name)
     except RuntimeError as error:
-        return str(error) if _OUTDATED in str(error) else None
+        return str(error) if _OVERWRITE_ERROR_TEXT in str(error) else None
     return None
 
 
-def _take_outdated(entry: Any, complaint: str) -> list[torch.Tensor]:
+def _extract_outdated(entry: Any, message: str) -> list[torch.Tensor]:
     """An outdated entry gives its tensor to a pack hook alone. It goes on raising as it did."""
-    taken: list[torch.Tensor] = []
+    extracted: list[torch.Tensor] = []
 
     def refuse(_: None) -> NoReturn:
-        raise RuntimeError(complaint)
+        raise RuntimeError(message)
 
     with contextlib.suppress(RuntimeError):  # it holds None, or was taken before
-        entry.register_hooks(taken.append, refuse)
-    return taken
+        entry.register_hooks(extracted.append, refuse)
+    return extracted

@@ -8,21 +8,21 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from ....traces.records import definitions, events
-from ...process.exceptions import type_name
+from ...core.exceptions import type_name
 from ...tracking import safe_inspect
 from ...tracking.job import Job
 from ...tracking.patching import Handling, Invocation, Probe
 from ...tracking.routines import Arguments, Keywords, Routine
-from ...tracking.safe_inspect import Registry
+from ...tracking.safe_inspect import IdentityMap
 
 # What torch's schedulers call the number of steps that they are sized for.
-_HORIZONS = ("T_max", "total_steps", "total_iters")
+_TOTAL_STEPS_FIELDS = ("T_max", "total_steps", "total_iters")
 
 
-class _Schedulers:
+class _SchedulerProbe:
     def __init__(self, job: Job) -> None:
         self._job = job
-        self._ids: Registry[int] = Registry()
+        self._ids: IdentityMap[int] = IdentityMap()
         self._under_construction = 0
 
     def on_init(self, invocation: Invocation) -> Handling:
@@ -31,7 +31,7 @@ class _Schedulers:
         yield
         self._under_construction -= 1
         if invocation.error is None:
-            self._id(invocation.args[0], self._job.here())
+            self._id(invocation.args[0], self._job.current_stack())
 
     def on_step(self, invocation: Invocation) -> Handling:
         job, scheduler = self._job, invocation.args[0]
@@ -40,37 +40,37 @@ class _Schedulers:
             return
         if self._under_construction or job.thread.inside(events.SchedulerStep):
             return
-        known = job.census.innermost(job.census.optimizer(optimizer))
+        known = job.models.innermost(job.models.optimizer(optimizer))
         plateau = safe_inspect.is_a(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         explicit = invocation.argument(2 if plateau else 1, "epoch") is not None
-        job.rates.look(optimizer, known.id)
-        call = events.SchedulerStep(job.here(), self._id(scheduler), known.id, explicit)
+        job.learning_rates.scan(optimizer, known.id)
+        call = events.SchedulerStep(job.current_stack(), self._id(scheduler), known.id, explicit)
         invocation.begin(call)
         if len(invocation.args) == 1 and not invocation.kwargs:
-            invocation.routine = _RoutineStep(call, job, scheduler, optimizer)
+            invocation.routine = _RoutineSchedulerStep(call, job, scheduler, optimizer)
         yield
-        job.rates.look(optimizer, known.id)
+        job.learning_rates.scan(optimizer, known.id)
 
     def _id(self, scheduler: Any, built_at: int = 0) -> int:
         if (known := self._ids.get(scheduler)) is not None:
             return known
-        known = self._ids.add(scheduler, self._job.ledger.new_id())
+        known = self._ids.add(scheduler, self._job.writer.new_id())
         fields = safe_inspect.attributes(scheduler)
         name = type_name(type(scheduler))
-        self._job.ledger.define(
+        self._job.writer.define(
             definitions.Scheduler(
-                known, built_at, name, _horizon(fields), safe_inspect.settings(fields)
+                known, built_at, name, _total_steps(fields), safe_inspect.settings(fields)
             )
         )
         return known
 
 
-class _RoutineStep(Routine):
+class _RoutineSchedulerStep(Routine):
     def __init__(
         self, call: events.SchedulerStep, job: Job, scheduler: Any, optimizer: Any
     ) -> None:
         super().__init__(call)
-        self._look = job.rates.look
+        self._scan = job.learning_rates.scan
         self._scheduler, self._optimizer = weakref.ref(scheduler), weakref.ref(optimizer)
 
     def fits(self, args: Arguments, kwargs: Keywords) -> bool:
@@ -79,16 +79,16 @@ class _RoutineStep(Routine):
             return False
         if vars(scheduler).get("optimizer") is not optimizer:
             return False
-        self._look(optimizer, self.call.optimizer)
+        self._scan(optimizer, self.call.optimizer)
         return True
 
     def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
-        self._look(self._optimizer(), self.call.optimizer)
+        self._scan(self._optimizer(), self.call.optimizer)
 
 
-def _horizon(fields: dict[str, Any]) -> int:
+def _total_steps(fields: dict[str, Any]) -> int:
     milestones = fields.get("milestones")
-    lengths = [fields.get(name) for name in _HORIZONS]
+    lengths = [fields.get(name) for name in _TOTAL_STEPS_FIELDS]
     lengths += list(milestones) if isinstance(milestones, dict) else []
     # transformers builds its schedules as partial functions.
     for function in fields.get("lr_lambdas") or ():
@@ -98,5 +98,7 @@ def _horizon(fields: dict[str, Any]) -> int:
 
 
 def install(job: Job, probe: Probe) -> None:
-    schedulers = _Schedulers(job)
-    probe.patch_family(LRScheduler, {"__init__": schedulers.on_init, "step": schedulers.on_step})
+    schedulers = _SchedulerProbe(job)
+    probe.patch_subclasses(
+        LRScheduler, {"__init__": schedulers.on_init, "step": schedulers.on_step}
+    )

@@ -2,8 +2,8 @@ import stat
 
 from hypothesis import given
 from hypothesis import strategies as st
-from tracerec.recorder.core.event_writer import Ledger
-from tracerec.recorder.core.ring_buffer import Journal, Ring
+from tracerec.recorder.core.event_writer import EventWriter
+from tracerec.recorder.core.ring_buffer import Ring, RingBuffer
 from tracerec.traces.format import codec
 from tracerec.traces.records import events
 
@@ -23,21 +23,21 @@ def test_a_ring_gives_back_exactly_what_it_accepted(actions):
             waiting += rows if fits else b""
 
 
-def test_a_full_journal_drops_events_and_records_one_gap(tmp_path):
-    ledger = Ledger(str(tmp_path))
+def test_a_full_ring_buffer_drops_events_and_records_one_gap(tmp_path):
+    writer = EventWriter(str(tmp_path))
     for _ in range(100):
-        ledger.emit(events.ProbeOff("probe", "x" * 100_000))
-    journal = Journal(next(tmp_path.glob("*.journal")))
-    assert journal.dropping
-    assert len(journal.events.read()) < 100 * 100_000
-    journal.release()
-    ledger.emit(events.StepEnd(1))
-    kinds = [type(record) for _, record in codec.decode(journal.events.read())]
+        writer.emit(events.ProbeOff("probe", "x" * 100_000))
+    buffer = RingBuffer(next(tmp_path.glob("*.journal")))
+    assert buffer.dropping
+    assert len(buffer.events.read()) < 100 * 100_000
+    buffer.release()
+    writer.emit(events.StepEnd(1))
+    kinds = [type(record) for _, record in codec.decode(buffer.events.read())]
     assert [kind for kind in kinds if kind in (events.Gap, events.StepEnd)] == [
         events.Gap,
         events.StepEnd,
     ]
 
 
-def test_a_journal_is_private(tmp_path):
-    assert stat.S_IMODE(Journal.create(str(tmp_path)).path.stat().st_mode) == 0o600
+def test_a_ring_buffer_is_private(tmp_path):
+    assert stat.S_IMODE(RingBuffer.create(str(tmp_path)).path.stat().st_mode) == 0o600

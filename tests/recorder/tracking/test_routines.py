@@ -19,7 +19,7 @@ def count_routines():
     """In a folder named `handlers`, no call ever becomes routine."""
     routines = sys.modules["_tracerec.recorder.tracking.routines"]
     if os.path.basename(os.getcwd()) == "handlers":
-        routines._REPEATS = 10**9
+        routines._WARMUP_CALLS = 10**9
     hook = sys.modules["_tracerec.recorder.tracking.call_path"].Hook
     end = hook._end_routine
     hook._end_routine = lambda *args: (print(end="."), end(*args))[1]

@@ -1,5 +1,5 @@
 import pytest
-from tracerec.recorder.process.privacy import allowed_environment, redact
+from tracerec.recorder.core.privacy import allowed_environment, redact
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def read(folder: str, name: str) -> str | None:
         return None
 
 
-def announce_journal(folder: str, pid: int) -> None:
+def announce_buffer(folder: str, pid: int) -> None:
     post(folder, f"{pid}.status")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ...traces.errors import TracerecError
 from ...traces.signals import status_in_trace
-from ..process import status_files
+from ..core import status_files
 
 _PREFIX = "tracerec-"
 _RECORDING = "recording"
@@ -27,12 +27,12 @@ def created(parent: Path | None) -> Iterator[str]:
             f"cannot keep journals in {parent or 'the temporary folder'}: {error.strerror}; "
             "give --journal-dir a writable folder on a local disk"
         ) from None
-    with folder as name, taken_over(Path(name)):
+    with folder as name, locked(Path(name)):
         yield name
 
 
 @contextlib.contextmanager
-def taken_over(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     """The kernel lets go of the lock when its holder dies."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
