@@ -1,8 +1,10 @@
 """What a replay tells those who watch it."""
 
+from collections.abc import Callable
 from typing import Any, ClassVar, get_args
 
 from ...traces.records import events
+from ...traces.records.kinds import Record
 from ..state.calls import Call, Location
 from ..state.dataloaders import Exhaustion
 from ..state.gradients import Contribution
@@ -18,6 +20,12 @@ class Observer:
 
     # The kinds of call that `on_call` and `on_call_end` are for. A broadcast skips it for others.
     call_types: ClassVar[tuple[type, ...]] = get_args(events.CallEvent)
+
+    # The types of event that `on_event` is for. A replay reads this once, as it starts.
+    event_types: tuple[type, ...] = ()
+
+    def on_event(self, event: Record) -> None:
+        """An event of one of `event_types` was applied. Prefer a more specific method."""
 
     def on_call(self, call: Call[Any]) -> None:
         """A call began."""
@@ -84,26 +92,35 @@ class Broadcast(Observer):
     """Passes each report to the observers that handle it."""
 
     def __init__(self, observers: list[Observer]) -> None:
+        self.event_types = tuple({kind for observer in observers for kind in observer.event_types})
         for name in vars(Observer):
             if name.startswith("on_"):
-                setattr(self, name, self._fan_out(name, observers))
+                setattr(self, name, _fan_out(name, observers))
 
-    @staticmethod
-    def _fan_out(name: str, observers: list[Observer]) -> Any:
-        default = getattr(Observer, name)
-        listeners = [o for o in observers if getattr(type(o), name) is not default]
-        methods = [getattr(listener, name) for listener in listeners]
-        by_kind = {
-            kind: [getattr(o, name) for o in listeners if kind in o.call_types]
-            for kind in Observer.call_types
-        }
 
-        def report(*facts: Any) -> None:
-            for method in methods:
-                method(*facts)
+def _fan_out(name: str, observers: list[Observer]) -> Callable[..., None]:
+    """Return a function that calls the method `name` on each observer that overrides it."""
+    default = getattr(Observer, name)
+    listeners = [o for o in observers if getattr(type(o), name) is not default]
+    methods = [getattr(listener, name) for listener in listeners]
+    by_call_type = {
+        kind: [getattr(o, name) for o in listeners if kind in o.call_types]
+        for kind in Observer.call_types
+    }
 
-        def report_call(call: Call[Any]) -> None:
-            for method in by_kind[type(call.event)]:
-                method(call)
+    def report(*arguments: Any) -> None:
+        for method in methods:
+            method(*arguments)
 
-        return report_call if name in ("on_call", "on_call_end") else report
+    def report_call(call: Call[Any]) -> None:
+        for method in by_call_type[type(call.event)]:
+            method(call)
+
+    def report_event(event: Record) -> None:
+        for listener in listeners:
+            if type(event) in listener.event_types:
+                listener.on_event(event)
+
+    if name == "on_event":
+        return report_event
+    return report_call if name in ("on_call", "on_call_end") else report

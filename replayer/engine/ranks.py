@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
+from typing import get_args
 
 from ...traces.errors import TracerecError
 from ...traces.format.reader import Stream
@@ -10,8 +11,9 @@ from ...traces.records import definitions, events
 from ...traces.records.kinds import Record
 from ...traces.sources.trace import Trace
 from ...traces.summary import why_empty
+from ..state.calls import TRAINING_CALLS
 from ..state.definitions import DefinitionTable
-from ..state.training_state import State
+from ..state.training_state import State, rank_from_environment
 from . import reorder_async
 from .observer import Observer
 from .replay import Replay
@@ -19,6 +21,11 @@ from .run import Recording, Run, take_status_from_shell
 
 # Events between two chances to stop.
 _STRETCH = 256
+
+# The events that make `State.trains` true.
+_SIGNS_OF_TRAINING = frozenset({*get_args(events.CallEvent), events.SamplerPass}) - {
+    events.LoadWeights
+}
 
 Timed = tuple[int, Record]
 
@@ -31,9 +38,12 @@ class RankProcess:
     world_size: int
     recording: Recording
     stream: Stream
+    started: int  # when the process started
+    first_event_time: int
 
-    def new_state(self) -> State:
-        state = State(DefinitionTable(self.stream.definitions()))
+    def new_state(self, table: DefinitionTable | None = None) -> State:
+        """Return the state before the first event. Pass `table` if it has been read already."""
+        state = State(table or DefinitionTable(self.stream.definitions()))
         if (ending := self.recording.endings.get(self.stream.number)) is not None:
             state.ending = replace(ending, open_calls=[], other_threads=[])
         return state
@@ -59,8 +69,12 @@ class RankProcesses:
     def __init__(self, trace: Trace) -> None:
         self._run = run = Run(trace)
         run.refuse_other_runs()
-        found = [_identify(r, stream) for r in run.recordings for stream in r.streams]
-        self.all = [trainer for _, trainer in sorted(filter(None, found), key=lambda f: f[0])]
+        found = (
+            identify(recording, stream, DefinitionTable(stream.definitions()))
+            for recording in run.recordings
+            for stream in recording.streams
+        )
+        self.all = sorted(filter(None, found), key=lambda process: (process.rank, process.started))
         if not self.all:
             if losses := self._damage():
                 raise TracerecError(
@@ -100,20 +114,28 @@ class RankProcesses:
         return self._run.missing_data() + lost
 
 
-def _identify(recording: Recording, stream: Stream) -> tuple[tuple[int, int], RankProcess] | None:
-    """With its place in the order."""
-    state = State(DefinitionTable(stream.definitions()))
-    joins_group = bool(state.definitions.all(definitions.ProcessGroup))
-    replay = Replay(state, Observer())
-    for timed in stream.events():
-        replay.advance([timed])
-        joins_group &= not isinstance(timed[1], events.Rank)
-        if state.step and not joins_group:
+def identify(recording: Recording, stream: Stream, table: DefinitionTable) -> RankProcess | None:
+    """Return the rank that a process trained as, or None if it did not train.
+
+    A job may have a thousand ranks, so this reads no more of a stream than it must: until the
+    process has joined its group and begun to train or, if it uses no group, until its first step
+    has ended.
+    """
+    rank, world_size = rank_from_environment(table)
+    uses_group = bool(table.all(definitions.ProcessGroup))
+    first_event_time, trains, has_joined, is_worker = 0, False, False, False
+    for time, event in stream.events():
+        first_event_time = first_event_time or time
+        trains |= type(event) in _SIGNS_OF_TRAINING
+        if isinstance(event, events.Rank):
+            (rank, world_size), has_joined = event, True
+        elif isinstance(event, events.Worker):
+            is_worker = True
+        trains_in_group = has_joined and type(event) in TRAINING_CALLS
+        step_ended = isinstance(event, events.StepEnd)
+        if trains_in_group or (step_ended and (has_joined or not uses_group)):
             break
-    if not state.trains:
+    if is_worker or not trains:
         return None
-    trainer = RankProcess(state.rank or 0, state.world_size or 1, recording, stream)
-    return (
-        trainer.rank,
-        state.definitions.process.started if state.definitions.process else 0,
-    ), trainer
+    started = table.process.started if table.process else 0
+    return RankProcess(rank or 0, world_size or 1, recording, stream, started, first_event_time)

@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from ...traces.records import definitions, events, ops
 from ...traces.records.kinds import Record
+from ..bounded_dict import BoundedDict
 from ..state.calls import TRAINING_CALLS, Failure, Location
 from ..state.op_window import Window
 from ..state.ops import Op
@@ -14,7 +15,8 @@ from .data_memory_events import Resources
 from .observer import Observer
 from .training_events import Training
 
-_REMEMBERED_FAILURES = 64
+# Events refer to an exception by its id soon after it is raised, so old ones can be dropped.
+_MAX_FAILURES = 64
 
 
 class Replay:
@@ -24,7 +26,7 @@ class Replay:
         self._observer = observer
         self._training = Training(state, observer)
         self._resources = Resources(state, observer, self._moment)
-        self._failures: dict[int, Failure] = {}
+        self._failures: BoundedDict[int, Failure] = BoundedDict(_MAX_FAILURES)
         self._trained_from = -1  # the step of the last `train`
         self._step_failure: events.StepFailure | None = None
         self._handlers: dict[type, Callable[[Any], None]] = {
@@ -61,6 +63,8 @@ class Replay:
             **self._training.handlers,
             **self._resources.handlers,
         }
+        for kind in observer.event_types:
+            self._handlers[kind] = self._also_reporting(self._handlers.get(kind))
 
     def run(self, stream: Iterable[tuple[int, Record]]) -> None:
         self.advance(reorder_async.in_order(stream))
@@ -79,6 +83,16 @@ class Replay:
         self._close_window("the end of the trace")
         state.data.close()
         state.ending.open_calls = state.calls.still_open()
+
+    def _also_reporting(self, handler: Callable[[Any], None] | None) -> Callable[[Any], None]:
+        """Wrap a handler so that `on_event` follows it. Other events then pay nothing for that."""
+
+        def apply_and_report(event: Record) -> None:
+            if handler is not None:
+                handler(event)
+            self._observer.on_event(event)
+
+        return apply_and_report
 
     def _moment(self, stack: int) -> Location:
         state = self._state
@@ -214,9 +228,8 @@ class Replay:
             message=event.message,
             time=self._state.time,
             cause=self._failures.get(event.cause),
+            event=event,
         )
-        if len(self._failures) > _REMEMBERED_FAILURES:
-            del self._failures[next(iter(self._failures))]
 
     def _note_step_failure(self, event: events.StepFailure) -> None:
         self._step_failure = event

@@ -29,6 +29,7 @@ class Failure(Location):
     time: int
     cause: "Failure | None"
     raised_in: "Call[Any] | None" = None
+    event: events.Failure | None = None
 
     @property
     def name(self) -> str:
@@ -80,6 +81,11 @@ class CallStacks:
     def innermost(self) -> Call[Any] | None:
         calls = self._open.get(self.thread)
         return calls[-1] if calls else self._host()
+
+    @property
+    def depth(self) -> int:
+        """The number of calls that are open on the current thread itself."""
+        return len(self._open.get(self.thread, ()))
 
     def still_open(self) -> list[Call[Any]]:
         return [call for calls in self._open.values() for call in calls]

@@ -1,6 +1,7 @@
 """Where each loader stands, and the passes over samplers that no loader made."""
 
 import math
+from collections import deque
 from dataclasses import dataclass, field
 
 from ...traces.records import definitions, events
@@ -10,7 +11,7 @@ from .definitions import DefinitionTable
 _FIRST_PASSES = 4
 _FIRST_BATCHES = 16
 _DEEPEST_SAMPLER = 8
-_MAX_SAVES = 64
+_MAX_CHECKPOINTS = 65
 
 
 @dataclass(eq=False)
@@ -121,8 +122,8 @@ class DataLoaders:
         self.training: Loader | None = None  # the last that a backward followed
         self.sampler_passes = 0
         self.exhaustions: dict[tuple[str, int], Exhaustion] = {}
-        self.saves: list[tuple[int, Save]] = []  # with each one's file
-        self.resumptions: list[Resumption] = []
+        self.saves: deque[tuple[int, Save]] = deque(maxlen=_MAX_CHECKPOINTS)  # with each one's file
+        self.resumptions: deque[Resumption] = deque(maxlen=_MAX_CHECKPOINTS)
         # In a loader's worker.
         self.worker: events.Worker | None = None
         self.fetches = 0
@@ -190,14 +191,14 @@ class DataLoaders:
 
     def take_checkpoint(self, event: events.Checkpoint, at: Location, time: int) -> None:
         if not event.saved:
-            self.resumptions = [*self.resumptions[-_MAX_SAVES:], Resumption(at, event.file, time)]
+            self.resumptions.append(Resumption(at, event.file, time))
         elif self.training is not None and (during := self.training.current) is not None:
             save = Save(at, during, 0 if during.ended else during.taken, time)
-            self.saves = [*self.saves[-_MAX_SAVES:], (event.file, save)]
+            self.saves.append((event.file, save))
 
     def note_weights_loaded(self) -> None:
-        for resumption in self.resumptions[-1:]:
-            resumption.has_weights |= resumption.then is None
+        if self.resumptions and self.resumptions[-1].then is None:
+            self.resumptions[-1].has_weights = True
 
     def note_backward(self) -> None:
         if (loader := self.last_loader) is None:
@@ -205,7 +206,8 @@ class DataLoaders:
         self.training, loader.trains = loader, True
         if (current := loader.current) is not None and current.first_trained is None:
             current.first_trained = loader.position
-            for resumption in self.resumptions[-1:]:
+            if self.resumptions:
+                resumption = self.resumptions[-1]
                 if resumption.then is None and resumption.at.order < current.began.order:
                     resumption.then = (loader, current)
 

@@ -51,9 +51,7 @@ class State:
         self.window: Window | None = None
         self.windows = 0
 
-        environment = dict(catalog.process.environment) if catalog.process else {}
-        self.rank = _integer(environment.get("RANK"))
-        self.world_size = _integer(environment.get("WORLD_SIZE")) if self.rank is not None else None
+        self.rank, self.world_size = rank_from_environment(catalog)
         self.probes_off: dict[str, str] = {}
         self.compiled = False
         # Whether compiled code may hold forwards, clips or steps, and not just a model's insides.
@@ -104,6 +102,13 @@ class State:
 
     def last_mode_change(self, parameters: Mask) -> ModeChange | None:
         return next((c for c in reversed(self.mode_changes) if c.parameters & parameters), None)
+
+
+def rank_from_environment(table: DefinitionTable) -> tuple[int | None, int | None]:
+    """Return the rank and world size that a launcher set. A `Rank` event overrides them."""
+    environment = dict(table.process.environment) if table.process else {}
+    rank = _integer(environment.get("RANK"))
+    return rank, _integer(environment.get("WORLD_SIZE")) if rank is not None else None
 
 
 def _integer(text: str | None) -> int | None:

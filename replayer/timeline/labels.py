@@ -6,6 +6,7 @@ from typing import Any
 from ...traces.records import definitions, events
 from ...traces.records.definitions import Site
 from .. import formatting
+from ..bounded_dict import BoundedDict
 from ..locations import Locator
 from ..state.calls import Call, Failure, Location
 from ..state.definitions import Stack
@@ -13,23 +14,21 @@ from ..state.optimizers import Optimizer
 from ..state.training_state import ModeChange, State
 
 # Steady training repeats a few dozen calls, so each is worded and located once.
-_REMEMBERED = 4096
+_CACHE_SIZE = 4096
 
 
 class CallLabels:
     def __init__(self, state: State, locator: Locator) -> None:
         self._state = state
         self._locator = locator
-        self._names: dict[tuple[type, Any], str] = {}
+        self._names: BoundedDict[tuple[type, Any], str] = BoundedDict(_CACHE_SIZE)
         # By identity, since hashing a deep stack is slow. Holding the stack keeps its id unique.
-        self._sites: dict[int, tuple[Stack, Site | None]] = {}
+        self._sites: BoundedDict[int, tuple[Stack, Site | None]] = BoundedDict(_CACHE_SIZE)
 
     def site(self, moment: Location) -> Site | None:
         """Without its id, which belongs to one process."""
         stack = moment.stack
         if id(stack) not in self._sites:
-            if len(self._sites) >= _REMEMBERED:
-                self._sites.clear()
             site = self._locator.line(stack)._replace(id=0) if stack else None
             self._sites[id(stack)] = (stack, site)
         return self._sites[id(stack)][1]
@@ -37,8 +36,6 @@ class CallLabels:
     def call(self, call: Call[Any]) -> str:
         key = (type(call.event), call.event)
         if key not in self._names:
-            if len(self._names) >= _REMEMBERED:
-                self._names.clear()
             self._names[key] = self._name(call)
         return self._names[key]
 

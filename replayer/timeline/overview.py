@@ -1,19 +1,17 @@
 """A picture of a whole run, whose size depends on neither its steps nor its ranks."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import islice, tee
+from collections.abc import Sequence
 
 from ...traces.format.reader import Stream
-from ...traces.records import definitions, events
-from ...traces.records.kinds import Record
 from ...traces.sources.trace import Trace
+from ..engine.ranks import identify
 from ..engine.run import Recording, Run
 from ..state.definitions import DefinitionTable
 from ..state.exit_status import Ending
 from .curves import Curve
-from .lanes import PHASES, Focus, Lane, Spans, StepRanges
-from .summary_pass import Group, Quantity, Skim
+from .lanes import Focus, Lane, Spans, StepRanges
+from .summary_pass import Group, Quantity, SummaryPass
 
 # Featured ranks have curves of their own, and as many as a chart can tell apart.
 _MAX_FEATURED = 4
@@ -27,9 +25,6 @@ _FEATURED_STRETCHES, _OTHER_STRETCHES = 1_024, 12_500
 
 # The other ranks are read until their compressed events add up to this: some 40 seconds of work.
 _MAX_BYTES_OF_OTHERS = 32 << 20
-
-# A process has shown within so many events whether it trains, and as which rank.
-_EVENTS_TO_IDENTIFY = 200_000
 
 
 class Overview:
@@ -59,12 +54,10 @@ class Overview:
 
     def _add(self, recording: Recording, stream: Stream) -> None:
         catalog = DefinitionTable(stream.definitions())
-        opening, whole = tee(stream.events())
-        identity = _identify(opening, joins_group=bool(catalog.all(definitions.ProcessGroup)))
-        del opening  # or `tee` would keep every event for it
-        if identity is None:
+        process = identify(recording, stream, catalog)
+        if process is None:
             return
-        rank, start = identity
+        rank, start = process.rank, process.first_event_time
         ending = recording.endings.get(stream.number) or Ending()
         end = max(start, ending.ended_at or 0)
         lane = Lane(rank, catalog, start, end, ending.describe(), ending.failed)
@@ -81,23 +74,12 @@ class Overview:
             self._large_lanes += 1
             spans, stretches = _FEATURED_SPANS, _FEATURED_STRETCHES
         curves = self.curves[rank if is_featured else None]
-        skim = Skim(lane, curves, Spans(spans, self._focus, catalog), StepRanges(stretches))
-        skim.run(whole, ending)
+        state = process.new_state(catalog)
+        summary = SummaryPass(
+            state, lane, curves, Spans(spans, self._focus, catalog), StepRanges(stretches)
+        )
+        for _ in process.play(state, summary):
+            pass
+        summary.finish()
         if is_featured and (not self.learning_rates or rank == self._featured[0]):
-            self.learning_rates = skim.rates or self.learning_rates
-
-
-def _identify(stream: Iterable[tuple[int, Record]], joins_group: bool) -> tuple[int, int] | None:
-    """The rank of a process and the time of its first event, or None if it did not train."""
-    start, trains = 0, False
-    for time, event in islice(stream, _EVENTS_TO_IDENTIFY):
-        start = start or time
-        if isinstance(event, events.Worker):
-            return None
-        if isinstance(event, events.Rank):
-            return event.rank, start
-        trains |= type(event) in PHASES and type(event) is not events.LoadWeights
-        trains |= type(event) is events.SamplerPass
-        if trains and not joins_group:
-            break
-    return (0, start) if trains else None
+            self.learning_rates = summary.learning_rates or self.learning_rates

@@ -1,27 +1,31 @@
-"""A pass over one process that follows only times and scalars, at a fraction of a replay's cost."""
+"""Collects one process's timings and scalars for the HTML page, as an observer of its replay."""
 
 import enum
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from ...traces.records import definitions, events
 from ...traces.records.kinds import Record
-from ..engine import reorder_async
-from ..state.exit_status import Ending
+from ..engine.observer import Observer
+from ..state.calls import Call
+from ..state.training_state import State
 from .curves import Curve
 from .lanes import PHASES, Lane, Phase, Span, Spans, StepRange, StepRanges
 
-# Far deeper than real calls nest, and more parameter groups than one chart can tell apart.
-_DEEPEST = 32
-_MAX_RATES = 4
-_REMEMBERED_FAILURES = 64
+# Far deeper than real calls nest. Deeper calls, which only a forged trace has, are not drawn.
+_MAX_DEPTH = 32
 
+# One chart cannot tell more parameter groups apart.
+_MAX_PARAM_GROUPS = 4
+
+# These events take no time, and are drawn as marks.
 _INSTANTS = (events.OptimizerBuilt, events.SetMode, events.Checkpoint, events.Stall)
 
 
 class Quantity(enum.Enum):
+    """A value that is charted against the step."""
+
     LOSS = enum.auto()
     DEVICE_MEMORY = enum.auto()
     HOST_MEMORY = enum.auto()
@@ -37,159 +41,138 @@ class Group(NamedTuple):
     number: int
 
 
-class Skim:
-    """Fills in a `lane` and adds to `curves`. `rates` are the learning rates that steps used."""
+class _OpenCall(NamedTuple):
+    start: int
+    depth: int
+
+
+class SummaryPass(Observer):
+    """Fills in one process's lane, and adds its values to `curves`, which ranks may share.
+
+    `learning_rates` holds the rate that each parameter group had as each step ended.
+    """
+
+    event_types = (
+        *_INSTANTS,
+        events.Gap,
+        events.Uncaught,
+        events.Scalar,
+        events.LearningRates,
+        events.HostMemory,
+        events.DeviceMemory,
+    )
 
     def __init__(
-        self, lane: Lane, curves: dict[Quantity, Curve], spans: Spans, stretches: StepRanges
+        self,
+        state: State,
+        lane: Lane,
+        curves: dict[Quantity, Curve],
+        spans: Spans,
+        step_ranges: StepRanges,
     ) -> None:
-        self.rates: dict[Group, Curve] = defaultdict(Curve)
-        self._lane, self._curves, self._spans, self._stretches = lane, curves, spans, stretches
-        self._time = self._step = self._thread = 0
+        self.learning_rates: dict[Group, Curve] = defaultdict(Curve)
+        self._state = state
+        self._lane = lane
+        self._curves = curves
+        self._spans = spans
+        self._step_ranges = step_ranges
+        self._open_calls: dict[Call[Any] | None, _OpenCall] = {}
         self._step_start: int | None = None
-        self._work_start: int | None = None  # of the step's time, which leaves out the setup
-        self._spent = [0] * len(Phase)
-        self._open: dict[int, list[tuple[Any, int, int]]] = defaultdict(list)
-        self._rates_now: dict[Group, float] = {}
-        self._allocated: dict[int, int] = {}
-        self._loss_scale = 1.0
-        self._failures: dict[int, events.Failure] = {}
-        self._uncaught: events.Failure | None = None
-        self._script_ended = False
-        self._handlers: dict[type, Callable[[Any], None]] = {
-            **dict.fromkeys(PHASES, self._begin),
-            **dict.fromkeys(_INSTANTS, self._instant),
-            events.Return: self._end,
-            events.Raise: self._end,
-            events.Thread: self._switch_thread,
-            events.Gap: self._gap,
-            events.StepEnd: self._step_end,
-            events.Scalar: self._scalar,
-            events.LearningRates: self._rates,
-            events.HostMemory: self._host_memory,
-            events.DeviceMemory: self._device_memory,
-            events.Failure: self._failure,
-            events.Uncaught: self._note_uncaught,
-            events.Exit: self._exit,
-        }
+        # Step time counts from the first batch, forward or backward, which leaves out the setup.
+        self._work_start: int | None = None
+        self._time_by_phase = [0] * len(Phase)
+        self._current_lrs: dict[Group, float] = {}
+        self._loss_scale = 1.0  # applies to the next loss only
 
-    def run(self, stream: Iterable[tuple[int, Record]], ending: Ending) -> None:
-        """`ending` is what the supervisor saw."""
-        handlers = self._handlers
-        for self._time, event in reorder_async.in_order(stream):
-            if (handler := handlers.get(type(event))) is not None:
-                handler(event)
-        self._finish(ending)
-
-    def _finish(self, ending: Ending) -> None:
-        lane = self._lane
-        # An interpreter can take longer to shut down than a short job takes to train.
-        lane.end = self._time if self._script_ended else max(lane.end, self._time)
-        if any(self._open.values()):
-            self._time = lane.end  # a call that hung lasted until the process was stopped
-        for calls in self._open.values():
-            for depth, (event, step, start) in enumerate(calls):
-                self._spans.add(Span(event, step, start, self._time, depth, is_open=True))
-        if any(self._spent) or any(self._open.values()):
-            self._close_step(events.StepEnd(self._step + 1), is_open=True)
-        lane.is_read, lane.spans, lane.step_ranges = True, self._spans.all, self._stretches.all
-        if self._uncaught is not None and ending.status != 0:
-            lane.ending = f"raised {self._uncaught.type_name.rpartition('.')[2]}"
-            lane.failed = True
-        elif self._script_ended and ending.status is None:
-            lane.ending, lane.failed = "finished", False
-
-    # Calls and steps
-
-    def _begin(self, event: Any) -> None:
+    def on_call(self, call: Call[Any]) -> None:
+        now = self._state.time
         if self._step_start is None:
-            self._step_start = self._time
-        if self._work_start is None and PHASES[type(event)] <= Phase.BACKWARD:
-            self._work_start, self._spent = self._time, [0] * len(Phase)
-        if len(calls := self._open[self._thread]) < _DEEPEST:
-            calls.append((event, self._step, self._time))
+            self._step_start = now
+        if self._work_start is None and PHASES[type(call.event)] <= Phase.BACKWARD:
+            self._work_start, self._time_by_phase = now, [0] * len(Phase)
+        caller = self._open_calls.get(call.parent)
+        self._open_calls[call] = _OpenCall(now, caller.depth + 1 if caller else 0)
 
-    def _end(self, end: events.Return | events.Raise) -> None:
-        if not (calls := self._open[self._thread]):
-            return  # it began in a part of the trace that is lost
-        event, step, start = calls.pop()
-        # Autograd's threads work inside the main thread's backward.
-        depth = len(calls) + (len(self._open[0]) if self._thread else 0)
-        if not depth:
-            self._spent[PHASES[type(event)]] += self._time - start
-        raised = ""
-        if type(end) is events.Raise:
-            failure = self._failures.get(end.failure)
-            raised = failure.type_name.rpartition(".")[2] if failure else "an exception"
-        self._spans.add(Span(event, step, start, self._time, depth, raised))
+    def on_call_end(self, call: Call[Any]) -> None:
+        (start, depth), now = self._open_calls.pop(call), self._state.time
+        if depth == 0:
+            self._time_by_phase[PHASES[type(call.event)]] += now - start
+        if depth < _MAX_DEPTH:
+            raised = call.failure.name if call.failure else ""
+            self._spans.add(Span(call.event, call.step, start, now, depth, raised))
 
-    def _instant(self, event: Any) -> None:
-        depth = len(self._open[self._thread])
-        self._spans.add(Span(event, self._step, self._time, self._time, depth))
+    def on_step_end(self, step: int) -> None:
+        now, next_step = self._state.time, self._state.step
+        if self._work_start is not None and next_step == step + 1:
+            self._curves[Quantity.STEP_TIME].add(step, (now - self._work_start) / 1e6)
+        for group, lr in self._current_lrs.items():
+            self.learning_rates[group].add(step, lr)
+        self._add_step(step, next_step, now)
+        self._step_start = self._work_start = now
 
-    def _switch_thread(self, event: events.Thread) -> None:
-        self._thread = event.id
+    def on_event(self, event: Record) -> None:
+        state = self._state
+        if isinstance(event, events.Scalar):
+            self._on_scalar(event)
+        elif isinstance(event, events.LearningRates):
+            self._on_learning_rates(event)
+        elif isinstance(event, events.HostMemory):
+            self._curves[Quantity.HOST_MEMORY].add(state.step, event.resident)
+        elif isinstance(event, events.DeviceMemory):
+            fullest = state.memory.fullest_device or event
+            self._curves[Quantity.DEVICE_MEMORY].add(state.step, fullest.allocated)
+        elif isinstance(event, events.Gap):
+            self._open_calls.clear()
+            self._work_start = None
+            if state.time:  # a gap at the very start has no time to be drawn at
+                self._add_instant(event)
+        elif isinstance(event, events.Uncaught):
+            if state.ending.uncaught is not None:
+                self._add_instant(state.ending.uncaught.event)
+        else:
+            self._add_instant(event)
 
-    def _gap(self, event: events.Gap) -> None:
-        self._open.clear()
-        self._work_start = None
-        if self._time:
-            self._instant(event)
+    def finish(self) -> None:
+        """Complete the lane. Call this once the replay has ended."""
+        state, lane, ending = self._state, self._lane, self._state.ending
+        # An interpreter can take longer to shut down than a short job takes to train.
+        lane.end = state.time if ending.script_ended else max(lane.end, state.time)
+        # A call that hung lasted until the process was stopped.
+        end = lane.end if ending.open_calls else state.time
+        for call in ending.open_calls:
+            start, depth = self._open_calls[call]
+            if depth < _MAX_DEPTH:
+                self._spans.add(Span(call.event, call.step, start, end, depth, is_open=True))
+        if any(self._time_by_phase) or ending.open_calls:
+            self._add_step(state.step, state.step + 1, end, is_open=True)
+        lane.is_read, lane.spans, lane.step_ranges = True, self._spans.all, self._step_ranges.all
+        lane.ending, lane.failed = ending.describe(), ending.failed
 
-    def _step_end(self, event: events.StepEnd) -> None:
-        if self._work_start is not None and event.step == self._step + 1:
-            seconds = (self._time - self._work_start) / 1e6
-            self._curves[Quantity.STEP_TIME].add(self._step, seconds)
-        for group, rate in self._rates_now.items():
-            self.rates[group].add(self._step, rate)
-        self._close_step(event)
-        self._step = event.step
-        self._step_start = self._work_start = self._time
+    def _add_instant(self, event: Any) -> None:
+        state = self._state
+        depth = min(state.calls.depth, _MAX_DEPTH)
+        self._spans.add(Span(event, state.step, state.time, state.time, depth))
 
-    def _close_step(self, event: events.StepEnd, is_open: bool = False) -> None:
-        step, start = self._step, self._step_start or self._time
-        self._spans.add(Span(event, step, start, self._time, is_open=is_open))
+    def _add_step(self, step: int, next_step: int, end: int, is_open: bool = False) -> None:
+        start = self._step_start or end
+        self._spans.add(Span(events.StepEnd(next_step), step, start, end, is_open=is_open))
         start = self._work_start or start
-        self._stretches.add(StepRange(step, event.step - 1, start, self._time, self._spent))
-        self._spent = [0] * len(Phase)
+        self._step_ranges.add(StepRange(step, next_step - 1, start, end, self._time_by_phase))
+        self._time_by_phase = [0] * len(Phase)
 
-    # Readings
-
-    def _scalar(self, scalar: events.Scalar) -> None:
+    def _on_scalar(self, scalar: events.Scalar) -> None:
         if scalar.subject == events.LOSS:
-            self._curves[Quantity.LOSS].add(self._step, scalar.value / self._loss_scale)
+            self._curves[Quantity.LOSS].add(self._state.step, scalar.value / self._loss_scale)
             self._loss_scale = 1.0
         elif scalar.subject == events.GRADIENT_NORM:
-            self._curves[Quantity.GRADIENT_NORM].add(self._step, scalar.value)
+            self._curves[Quantity.GRADIENT_NORM].add(self._state.step, scalar.value)
         elif scalar.subject == events.LOSS_SCALE and 0 < scalar.value < math.inf:
             self._loss_scale = scalar.value
 
-    def _rates(self, event: events.LearningRates) -> None:
-        name = self._lane.definitions.class_name(definitions.Optimizer, event.optimizer)
-        for number, rate in enumerate(event.rates[:_MAX_RATES]):
+    def _on_learning_rates(self, event: events.LearningRates) -> None:
+        name = self._state.definitions.class_name(definitions.Optimizer, event.optimizer)
+        for number, lr in enumerate(event.rates[:_MAX_PARAM_GROUPS]):
             group = Group(event.optimizer, name, number)
-            has_room = group in self._rates_now or len(self._rates_now) < _MAX_RATES
-            if rate is not None and has_room:
-                self._rates_now[group] = rate
-
-    def _host_memory(self, event: events.HostMemory) -> None:
-        self._curves[Quantity.HOST_MEMORY].add(self._step, event.resident)
-
-    def _device_memory(self, event: events.DeviceMemory) -> None:
-        self._allocated[event.device] = event.allocated
-        self._curves[Quantity.DEVICE_MEMORY].add(self._step, max(self._allocated.values()))
-
-    # Endings
-
-    def _failure(self, event: events.Failure) -> None:
-        self._failures[event.id] = event
-        if len(self._failures) > _REMEMBERED_FAILURES:
-            del self._failures[next(iter(self._failures))]
-
-    def _note_uncaught(self, event: events.Uncaught) -> None:
-        self._uncaught = self._failures.get(event.failure)
-        if self._uncaught is not None:
-            self._instant(self._uncaught)
-
-    def _exit(self, event: events.Exit) -> None:
-        self._script_ended = True
+            has_room = group in self._current_lrs or len(self._current_lrs) < _MAX_PARAM_GROUPS
+            if lr is not None and has_room:
+                self._current_lrs[group] = lr
