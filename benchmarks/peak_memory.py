@@ -32,6 +32,7 @@ Batches = Iterable[tuple[torch.Tensor, torch.Tensor]]
 def train(
     model: nn.Module, batches: Batches, micro_batches: int = 1, autocast: bool = False
 ) -> None:
+    """Train on each batch with AdamW, in `micro_batches` parts."""
     optimizer = torch.optim.AdamW(model.parameters())
     for inputs, labels in batches:
         optimizer.zero_grad()
@@ -43,6 +44,7 @@ def train(
 
 
 def noise(batch: int, *shape: int) -> Batches:
+    """Return random batches of inputs with this shape, and their labels."""
     return ((torch.randn(batch, *shape), torch.randint(10, (batch,))) for _ in range(STEPS))
 
 
@@ -133,7 +135,7 @@ def gpt2(batch: int, width: int = 64, length: int = 48) -> None:
         optimizer.zero_grad()
 
 
-# A name on the command line, to the program, its batch size and its row's title.
+# For each name on the command line: the program, its batch size and its row's title.
 PROGRAMS: dict[str, tuple[Callable[[int], None], int, str]] = {
     "mlp": (mlp, 256, "MLP"),
     "conv": (convolutional, 8, "Convolutional, with batch norm"),
@@ -153,6 +155,7 @@ PROGRAMS: dict[str, tuple[Callable[[int], None], int, str]] = {
 
 
 def allocator_peak(program: Callable[[int], None], batch: int) -> int:
+    """Run a program under torch's profiler, and return the allocator's peak in bytes."""
     gc.collect()
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         program(batch)
@@ -162,11 +165,13 @@ def allocator_peak(program: Callable[[int], None], batch: int) -> int:
 
 
 def reported_peak(trace: Path, *options: str) -> int:
+    """Return the peak in bytes that `tracerec memory` gives for a trace."""
     output = subprocess.check_output(["tracerec", "memory", trace, "--format", "json", *options])
     return json.loads(output)["peak_bytes"]
 
 
 def row(name: str, folder: Path) -> str:
+    """Record a program, measure it at both batch sizes, and return its row of the table."""
     program, batch, title = PROGRAMS[name]
     trace = folder / f"{name}.zst"
     if not trace.exists():

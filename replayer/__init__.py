@@ -1,4 +1,4 @@
-"""Folds a trace's events into the state of training at every moment. Only `__all__` is public."""
+"""Replays a trace's events to rebuild the state of training. Only `__all__` is public."""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""Reading a trace's events and state from Python."""
+"""The Python API for reading a trace's events and its state at a step."""
 
 import warnings
 from collections.abc import Iterator
@@ -37,49 +37,51 @@ class Event:
 
     @property
     def name(self) -> str:
-        """The record's descriptive name. It differs from `kind` for a few, such as "Census"."""
+        """The record's descriptive name, such as "ModelLayouts" for the `kind` "Census"."""
         return _CLASS_NAMES.get(self.kind, self.kind)
 
 
 def iter_events(trace: Trace, *, rank: int | None = None) -> Iterator[Event]:
-    """The events of one rank, or of each rank in turn, in order and in bounded memory.
+    """Yield the events of one rank, or of each rank in turn, in order and in bounded memory.
 
-    A value that a device delivered late stands where it was asked for.
+    A value that a device delivered late is yielded at the point where the job asked for it.
     """
-    trainers = RankProcesses(trace)
-    chosen = trainers.all if rank is None else trainers.of(rank)
+    processes = RankProcesses(trace)
+    chosen = processes.all if rank is None else processes.of(rank)
 
     def generate() -> Iterator[Event]:
-        for trainer in chosen:
-            yield from _events(trainer)
-        _warn(trainers)
+        for process in chosen:
+            yield from _events(process)
+        _warn_if_incomplete(processes)
 
     return generate()  # so that a wrong rank raises here, and not at the first event
 
 
 def state_at(trace: Trace, step: int | None = None, *, rank: int | None = None) -> Snapshot:
-    """The state just after a step's update. By default, as the events of the lowest rank end.
+    """Return the state just after a step's update.
 
-    Each call replays the rank from its start. Raises `TracerecError` for a step or a rank that the
-    trace does not hold.
+    The defaults are the lowest rank, and the end of its events. Each call replays the rank from its
+    start. Raises `TracerecError` for a step or a rank that the trace does not hold.
     """
-    trainers = RankProcesses(trace)
-    snapshot, _ = seek(trainers.of(rank), step, lambda state: Observer())
-    _warn(trainers)
+    processes = RankProcesses(trace)
+    snapshot, _ = seek(processes.of(rank), step, lambda state: Observer())
+    _warn_if_incomplete(processes)
     return snapshot
 
 
-def _events(trainer: RankProcess) -> Iterator[Event]:
-    catalog, step = DefinitionTable(trainer.stream.definitions()), 0
+def _events(process: RankProcess) -> Iterator[Event]:
+    table, step = DefinitionTable(process.stream.definitions()), 0
     record: Any
-    for time, record in reorder_async.in_order(trainer.stream.events()):
+    for time, record in reorder_async.in_order(process.stream.events()):
         fields = record._asdict()
-        stack = catalog.stack(fields.pop("stack", 0))
-        yield Event(trainer.rank, step, time / 1e6, KIND_NAMES[type(record)], fields, stack)
+        stack = table.stack(fields.pop("stack", 0))
+        yield Event(process.rank, step, time / 1e6, KIND_NAMES[type(record)], fields, stack)
         if isinstance(record, events.StepEnd):
             step = record.step
 
 
-def _warn(trainers: RankProcesses) -> None:
-    if losses := trainers.missing_data():
-        warnings.warn(f"the trace is incomplete: {losses[0]}", IncompleteTraceWarning, stacklevel=3)
+def _warn_if_incomplete(processes: RankProcesses) -> None:
+    if missing := processes.missing_data():
+        warnings.warn(
+            f"the trace is incomplete: {missing[0]}", IncompleteTraceWarning, stacklevel=3
+        )

@@ -7,19 +7,21 @@ from ..traces.records import events
 from .state.calls import Call, Failure
 from .state.training_state import State
 
-_LONGEST_QUOTE = 160
+_MAX_QUOTE_LENGTH = 160
 
 _BINARY_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")
 
-# c10d's names for what users call by another.
+# The operations that c10d and `torch.distributed` spell differently.
 _PUBLIC_NAMES = {"allgather": "all_gather", "allreduce": "all_reduce", "alltoall": "all_to_all"}
 
 
 def plural(count: int, noun: str, nouns: str = "") -> str:
+    """Return a count with its noun, as in "1,024 ranks". `nouns` is an irregular plural."""
     return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
 
 
 def size(count: float) -> str:
+    """Format a number of bytes, as in "1.5 GiB"."""
     for unit in _BINARY_UNITS:
         if abs(count) < 1024 or unit == _BINARY_UNITS[-1]:
             break
@@ -28,14 +30,15 @@ def size(count: float) -> str:
 
 
 def quote(failure: Failure) -> str:
-    """The exception's name and the start of its message."""
+    """Return an exception's name and the start of its message."""
     text = next((line.strip() for line in failure.message.splitlines() if line.strip()), "")
-    if len(text) > _LONGEST_QUOTE:
-        text = text[:_LONGEST_QUOTE].rstrip() + "..."
+    if len(text) > _MAX_QUOTE_LENGTH:
+        text = text[:_MAX_QUOTE_LENGTH].rstrip() + "..."
     return f"{failure.name}: {text}" if text else failure.name
 
 
 def clear(state: State, call: Call[events.ZeroGrad]) -> str:
+    """Name a `zero_grad` call by its module or optimizer, as in "Adam.zero_grad()"."""
     event = call.event
     owner = (
         state.module_name(event.module) if event.module else state.optimizers[event.optimizer].name
@@ -44,7 +47,7 @@ def clear(state: State, call: Call[events.ZeroGrad]) -> str:
 
 
 def ranks(numbers: Iterable[int | None]) -> str:
-    """As in "ranks 0-3, 7"."""
+    """Format a set of ranks, as in "ranks 0-3, 7"."""
     known = sorted({number for number in numbers if number is not None})
     runs = [
         [rank for _, rank in run]
@@ -55,5 +58,6 @@ def ranks(numbers: Iterable[int | None]) -> str:
 
 
 def collective(operation: str) -> str:
+    """Return the `torch.distributed` name of one of c10d's operations."""
     name = operation.strip("_").removesuffix("_base")
     return _PUBLIC_NAMES.get(name, name)

@@ -8,31 +8,34 @@ from .state.definitions import Stack
 
 UNKNOWN = Site(0, "<unknown>", 1, "", "", installed=False, source="")
 
-# Frames that only pass a call on.
-_PLUMBING = frozenset({"torch", *sys.stdlib_module_names})
+# Frames in these packages only pass a call on, so they never explain it.
+_PASS_THROUGH_PACKAGES = frozenset({"torch", *sys.stdlib_module_names})
 
 
 class Locator:
-    """`user_code` names installed packages that count as the user's own."""
+    """Finds the line to show for a stack.
+
+    `user_code` names installed packages that count as the user's own.
+    """
 
     def __init__(self, user_code: Sequence[str] = ()) -> None:
         self._user_code = tuple(user_code)
 
     def is_user_code(self, site: Site) -> bool:
-        # Run with `python -m`, a module is called `__main__`, and only its path tells.
+        # A module that is run with `python -m` is named `__main__`, so try its path too.
         path = site.file.removesuffix(".py").replace("/", ".")
         names = (site.module, path)
         return not site.installed or any(_is_in(name, self._user_code) for name in names)
 
     def line(self, stack: Stack) -> Site:
-        """The innermost frame of the user's, or else the innermost outside torch."""
+        """Return the innermost frame of user code, or else the innermost outside torch."""
         for wanted in (self.is_user_code, _is_library):
             if found := next(filter(wanted, stack), None):
                 return found
         return stack[0] if stack else UNKNOWN
 
     def library(self, stack: Stack) -> Site | None:
-        """The library frame that did on the user's behalf what their line does not show."""
+        """Return the library frame that made the call on behalf of the user's line, if any."""
         line = self.line(stack)
         inside = stack[: stack.index(line)] if line in stack else ()
         return next(filter(_is_library, inside), None)
@@ -40,8 +43,8 @@ class Locator:
 
 def is_built_by_library(stack: Stack) -> bool:
     """Whether an installed package, and not the user, chose to build a layer."""
-    chooser = next((site for site in stack if _is_library(site)), None)
-    return chooser is not None and chooser.installed
+    builder = next((site for site in stack if _is_library(site)), None)
+    return builder is not None and builder.installed
 
 
 def _is_in(module: str, packages: Sequence[str]) -> bool:
@@ -49,6 +52,7 @@ def _is_in(module: str, packages: Sequence[str]) -> bool:
 
 
 def _is_library(site: Site) -> bool:
+    """Whether a frame is outside torch, the standard library and generated code."""
     # A module of the user's may share its name with one of the standard library's.
-    is_plumbing = site.installed and site.module.partition(".")[0] in _PLUMBING
-    return not is_plumbing and not site.file.startswith("<")
+    passes_through = site.installed and site.module.partition(".")[0] in _PASS_THROUGH_PACKAGES
+    return not passes_through and not site.file.startswith("<")

@@ -88,7 +88,7 @@ def out_of_memory(failure: Failure) -> bool:
 
 
 def interrupted(failure: Failure) -> bool:
-    """Whether a signal raised the exception, through Python's, torchrun's or Lightning's handler."""
+    """Whether Python's, torchrun's or Lightning's signal handler raised the exception."""
     return failure.name in ("KeyboardInterrupt", "SignalException", "SIGTERMException")
 
 

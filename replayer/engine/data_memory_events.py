@@ -1,4 +1,4 @@
-"""The part of a replay that follows data, memory and the other ranks."""
+"""Applies the events about data loading, memory and other ranks to the state."""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,79 +12,84 @@ from ..state.training_state import State
 from .observer import Observer
 
 
-class Resources:
-    """`moment` turns a stack's id into the present moment."""
+class DataMemoryEvents:
+    """The event handlers for loaders, samplers, memory and collectives.
 
-    def __init__(self, state: State, observer: Observer, moment: Callable[[int], Location]) -> None:
+    `locate` turns a stack's id into a `Location` at the current event.
+    """
+
+    def __init__(self, state: State, observer: Observer, locate: Callable[[int], Location]) -> None:
         self._state = state
         self._observer = observer
-        self._moment = moment
+        self._locate = locate
         data, memory = state.data, state.memory
         self.handlers: dict[type, Callable[[Any], None]] = {
             events.LoaderEnd: self._loader_end,
             events.SamplerProgress: self._sampler_progress,
-            events.Indices: data.take_indices,
-            events.BatchShapes: data.take_batch_shapes,
+            events.Indices: data.on_indices,
+            events.BatchShapes: data.on_batch_shapes,
             events.InputShapes: self._input_shapes,
-            events.Checkpoint: lambda e: data.take_checkpoint(e, moment(e.stack), state.time),
+            events.Checkpoint: lambda e: data.on_checkpoint(e, locate(e.stack), state.time),
             events.Worker: self._worker,
             events.Fetched: self._fetched,
             events.WorkerRandom: data.generators.append,
             events.HostMemory: self._host_memory,
             events.DeviceMemory: self._device_memory,
-            events.MemoryUse: memory.take_use,
+            events.MemoryUse: memory.on_memory_use,
             events.LargeTensor: lambda event: memory.largest.append(event),
-            events.LeakedAllocations: self._survivors,
-            events.LeakReleased: memory.take_release,
-            events.GraphsAlive: lambda event: observer.on_graphs_alive(event, moment(event.stack)),
+            events.LeakedAllocations: self._leaked_allocations,
+            events.LeakReleased: memory.on_leak_released,
+            events.GraphsAlive: lambda event: observer.on_graphs_alive(event, locate(event.stack)),
             events.UnusedCheckpoint: lambda event: observer.on_unused_checkpoint(
-                event, moment(event.stack)
+                event, locate(event.stack)
             ),
             events.Replicated: self._replicated,
             events.GradientSync: self._gradient_sync,
             events.GroupProgress: lambda e: state.collectives.progress.update({e.name: e}),
         }
 
-    def begin(self, call: Call[Any]) -> None:
+    def on_call(self, call: Call[Any]) -> None:
         state, event = self._state, call.event
         if type(event) in TRAINING_CALLS:
-            state.data.note_training()
+            state.data.record_training()
         elif isinstance(event, events.LoaderPass):
             state.data.begin_pass(call)
         elif isinstance(event, events.Batch):
-            state.data.take_batch(call)
+            state.data.on_batch(call)
         elif isinstance(event, events.LoadWeights):
-            state.data.note_weights_loaded()
+            state.data.record_weights_loaded()
         elif isinstance(event, events.InitProcessGroup):
             state.collectives.generation += 1
         elif isinstance(event, events.Collective):
             if state.window is not None:
-                state.window.note_collective(event)
+                state.window.record_collective(event)
             state.collectives.on_collective(call, state.definitions)
-            state.replicas.take_collective(call, self._ranks(event.group), state.parameters)
+            state.replicas.on_collective(call, self._ranks(event.group), state.parameters)
 
-    def take_window(self, window: Window) -> None:
+    def on_window(self, window: Window) -> None:
         state = self._state
         if groups := state.definitions.all(definitions.ProcessGroup):
             ranks = {group.id: group.ranks for group in groups}
-            state.replicas.take_window(window, ranks, state.parameters)
+            state.replicas.on_window(window, ranks, state.parameters)
 
     def _ranks(self, group: int) -> tuple[int, ...]:
+        """Return the members of a process group."""
         found = self._state.definitions.get(definitions.ProcessGroup, group)
         return found.ranks if found else ()
 
     def _loader_end(self, event: events.LoaderEnd) -> None:
+        """Handle the `StopIteration` of the `next(loader)` call that is open."""
         call = self._state.calls.innermost
         is_batch = call is not None and isinstance(call.event, events.Batch)
-        if call is not None and is_batch and (drain := self._state.data.end_pass(call)):
-            self._observer.on_exhaustion(drain)
+        if call is not None and is_batch and (exhaustion := self._state.data.end_pass(call)):
+            self._observer.on_exhaustion(exhaustion)
 
     def _sampler_progress(self, event: events.SamplerProgress) -> None:
-        if drain := self._state.data.take_progress(event):
-            self._observer.on_exhaustion(drain)
+        if exhaustion := self._state.data.on_sampler_progress(event):
+            self._observer.on_exhaustion(exhaustion)
 
     def _input_shapes(self, event: events.InputShapes) -> None:
-        self._state.data.take_input_shapes(event)
+        self._state.data.on_input_shapes(event)
         self._observer.on_input(event)
 
     def _worker(self, event: events.Worker) -> None:
@@ -94,22 +99,22 @@ class Resources:
         self._state.data.fetches = event.batches
 
     def _host_memory(self, event: events.HostMemory) -> None:
-        self._state.memory.take_host(event, self._state.iteration)
-        self._state.data.take_memory(event.resident)
+        self._state.memory.on_host_memory(event, self._state.iteration)
+        self._state.data.on_resident_size(event.resident)
         self._observer.on_memory()
 
     def _device_memory(self, event: events.DeviceMemory) -> None:
-        self._state.memory.take_device(event, self._state.iteration)
+        self._state.memory.on_device_memory(event, self._state.iteration)
         self._observer.on_memory()
 
-    def _survivors(self, event: events.LeakedAllocations) -> None:
+    def _leaked_allocations(self, event: events.LeakedAllocations) -> None:
         sites = self._state.memory.leak_searches.setdefault(self._state.iteration, [])
-        sites.append(LeakSite(self._moment(event.stack), event))
+        sites.append(LeakSite(self._locate(event.stack), event))
 
     def _replicated(self, event: events.Replicated) -> None:
         parameters = self._state.definitions.mask(event.parameters)
-        wrapper = Wrapper(self._moment(event.stack), parameters, event.finds_unused)
-        self._state.replicas.take_wrapper(event, wrapper, self._ranks(event.group))
+        wrapper = Wrapper(self._locate(event.stack), parameters, event.finds_unused)
+        self._state.replicas.on_wrapper(event, wrapper, self._ranks(event.group))
 
     def _gradient_sync(self, event: events.GradientSync) -> None:
         if (wrapper := self._state.replicas.wrappers.get(event.module)) is not None:

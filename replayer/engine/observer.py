@@ -1,4 +1,4 @@
-"""What a replay tells those who watch it."""
+"""The interface through which rules and reports follow a replay."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, get_args
@@ -16,9 +16,12 @@ from ..state.training_state import ModeChange
 
 
 class Observer:
-    """Each method is called once the state shows what it reports."""
+    """Receives callbacks during a replay. Override the methods that you need.
 
-    # The kinds of call that `on_call` and `on_call_end` are for. A broadcast skips it for others.
+    Each method is called after the state has been updated, except for `on_gap`.
+    """
+
+    # The types of call that `on_call` and `on_call_end` are for. `Broadcast` skips all others.
     call_types: ClassVar[tuple[type, ...]] = get_args(events.CallEvent)
 
     # The types of event that `on_event` is for. A replay reads this once, as it starts.
@@ -43,13 +46,13 @@ class Observer:
         """An optimizer stepped, or a scaler skipped its step."""
 
     def on_step_end(self, step: int) -> None:
-        """This step's update finished. After a gap, the next may be any later step."""
+        """This step's update finished. After a gap, `State.step` may have jumped by several."""
 
     def on_per_sample_reuse(self, reuse: PerSampleReuse) -> None:
-        """A step of the innermost wrapper ended."""
+        """A differentially private optimizer stepped on per-sample gradients that it had used."""
 
     def on_clear(self, cleared: list[Contribution], call: Call[Any] | None) -> None:
-        """Gradients were dropped or zeroed, within this call if within any."""
+        """Gradients were set to None or zeroed. `call` is the innermost open call, if any."""
 
     def on_schedule(self, schedule: Schedule, call: Call[Any]) -> None:
         """A scheduler's step returned or raised."""
@@ -60,17 +63,17 @@ class Observer:
     def on_build(self, optimizer: Optimizer) -> None:
         """An optimizer was constructed."""
 
-    def on_weights(self, sample: WeightSample, moment: Location) -> None:
+    def on_weights(self, sample: WeightSample, location: Location) -> None:
         """Some weights were sampled."""
 
     def on_window(self, window: Window) -> None:
         """An op window closed, or the events ended inside one."""
 
-    def on_exhaustion(self, drain: Exhaustion) -> None:
+    def on_exhaustion(self, exhaustion: Exhaustion) -> None:
         """A sampler or loader was run to its end with no training in between."""
 
     def on_graphs_alive(self, count: events.GraphsAlive, at: Location) -> None:
-        """The graphs of earlier calls from a line were counted."""
+        """The recorder counted how many graphs from earlier calls of a line are still alive."""
 
     def on_input(self, shapes: events.InputShapes) -> None:
         """The forward that has just begun was given tensors of these shapes."""
@@ -79,17 +82,20 @@ class Observer:
         """Memory was sampled."""
 
     def on_unused_checkpoint(self, unused: events.UnusedCheckpoint, at: Location) -> None:
-        """A checkpoint that was loaded there has outlived its use."""
+        """The checkpoint that was loaded at `at` is no longer used, but still takes memory."""
 
     def on_values(self, values: events.Values) -> None:
-        """Any sample of digests, as it was recorded."""
+        """Digests of some tensors were sampled, for any subject."""
 
     def on_gap(self, probe: str | None) -> None:
-        """A probe went off, or (None) events are missing. The state is still as before."""
+        """A probe was turned off or, if `probe` is None, events are missing.
+
+        This is called before the state is reset, so an observer can still draw conclusions from it.
+        """
 
 
 class Broadcast(Observer):
-    """Passes each report to the observers that handle it."""
+    """Forwards each callback to the observers that override it."""
 
     def __init__(self, observers: list[Observer]) -> None:
         self.event_types = tuple({kind for observer in observers for kind in observer.event_types})

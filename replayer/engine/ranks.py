@@ -1,4 +1,7 @@
-"""Replays one chosen process a stretch at a time, for those who stop early or follow two."""
+"""Finds the process behind each rank, and replays one in chunks.
+
+Chunks let a caller stop early, or follow two processes side by side.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -17,28 +20,29 @@ from ..state.training_state import State, rank_from_environment
 from . import reorder_async
 from .observer import Observer
 from .replay import Replay
-from .run import Recording, Run, take_status_from_shell
+from .run import Recording, Run, infer_status_from_shell
 
-# Events between two chances to stop.
-_STRETCH = 256
+# The number of events that `play` applies between two pauses.
+_CHUNK_SIZE = 256
 
 # The events that make `State.trains` true.
-_SIGNS_OF_TRAINING = frozenset({*get_args(events.CallEvent), events.SamplerPass}) - {
-    events.LoadWeights
-}
+_SIGNS_OF_TRAINING = {*get_args(events.CallEvent), events.SamplerPass} - {events.LoadWeights}
 
 Timed = tuple[int, Record]
 
 
 @dataclass(frozen=True, eq=False)
 class RankProcess:
-    """A process that trained. A rank has several if the job was restarted or ran several."""
+    """A process that trained.
+
+    A rank has several if the job was restarted, or if the command ran several jobs.
+    """
 
     rank: int
     world_size: int
     recording: Recording
     stream: Stream
-    started: int  # when the process started
+    started: int
     first_event_time: int
 
     def new_state(self, table: DefinitionTable | None = None) -> State:
@@ -54,17 +58,20 @@ class RankProcess:
         observer: Observer,
         tap: Callable[[Iterable[Timed]], Iterable[Timed]] = iter,
     ) -> Iterator[None]:
-        """Pauses after each stretch of events, which pass through `tap` on their way."""
+        """Replay the process, yielding after each chunk of events.
+
+        Each chunk passes through `tap`, which lets the caller see the raw events.
+        """
         replay, stream = Replay(state, observer), reorder_async.in_order(self.stream.events())
-        while stretch := list(islice(stream, _STRETCH)):
-            replay.advance(tap(stretch))
+        while chunk := list(islice(stream, _CHUNK_SIZE)):
+            replay.advance(tap(chunk))
             yield
         replay.finish()
-        take_status_from_shell(state.ending, self.recording)
+        infer_status_from_shell(state.ending, self.recording)
 
 
 class RankProcesses:
-    """A trace's, by rank and then by age. Only the start of each stream is read to find them."""
+    """All of a trace's processes that trained, ordered by rank and then by start time."""
 
     def __init__(self, trace: Trace) -> None:
         self._run = run = Run(trace)
@@ -76,17 +83,17 @@ class RankProcesses:
         )
         self.all = sorted(filter(None, found), key=lambda process: (process.rank, process.started))
         if not self.all:
-            if losses := self._damage():
+            if missing := self._damage():
                 raise TracerecError(
-                    f"no training is left intact in {trace.files[0]} ({losses[0]}); copy it again"
+                    f"no training is left intact in {trace.files[0]} ({missing[0]}); copy it again"
                 )
             reason = why_empty(run.recordings[0].end)
             raise TracerecError(f"nothing was recorded in {trace.files[0]}: {reason}")
-        self.ranks = sorted({trainer.rank for trainer in self.all})
-        self.world_size = max(trainer.world_size for trainer in self.all)
+        self.ranks = sorted({process.rank for process in self.all})
+        self.world_size = max(process.world_size for process in self.all)
 
     def of(self, rank: int | None) -> list[RankProcess]:
-        """By default, of the lowest rank."""
+        """Return the processes of a rank, by default of the lowest."""
         rank = self.ranks[0] if rank is None else rank
         if rank not in self.ranks:
             first, last = self.ranks[0], self.ranks[-1]
@@ -95,22 +102,24 @@ class RankProcesses:
                 f"the trace has no rank {rank}; it holds {held}. Choose one of those, or pass "
                 "the other hosts' traces too"
             )
-        return [trainer for trainer in self.all if trainer.rank == rank]
+        return [process for process in self.all if process.rank == rank]
 
     def missing_data(self) -> list[str]:
-        """What is missing from the parts that have been read."""
-        losses = self._damage()
+        """Describe what is missing from the parts of the trace that have been read so far."""
+        missing = self._damage()
         if (absent := self.world_size - len(self.ranks)) > 0:
-            losses.append(
+            missing.append(
                 f"{absent} of {self.world_size} ranks recorded nothing here; "
                 "if they ran on other hosts, pass those traces too"
             )
-        return list(dict.fromkeys(losses))
+        return list(dict.fromkeys(missing))
 
     def _damage(self) -> list[str]:
-        names = {trainer.stream: f"rank {trainer.rank}" for trainer in self.all}
+        names = {process.stream: f"rank {process.rank}" for process in self.all}
         streams = (stream for recording in self._run.recordings for stream in recording.streams)
-        lost = [f"{names.get(s, 'a process')}: {loss}" for s in streams for loss in s.missing_data]
+        lost = [
+            f"{names.get(s, 'a process')}: {problem}" for s in streams for problem in s.missing_data
+        ]
         return self._run.missing_data() + lost
 
 

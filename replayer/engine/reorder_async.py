@@ -1,4 +1,15 @@
-"""Puts the values that a device delivered late back where they were asked for."""
+"""Moves values that a device delivered late back to where the job produced them.
+
+Reading a CUDA tensor at once would synchronize the device and slow the job. So the recorder starts
+an asynchronous copy, and writes a `Placeholder` with a ticket number. The `Scalar` or `Values`
+event with that ticket follows when the copy is done, often several steps later. Applied in file
+order, a loss would belong to the wrong backward, and a weight sample to the wrong step.
+
+So from the first unanswered placeholder on, events are buffered. When its value arrives, the value
+takes the placeholder's position and time, and the buffer drains up to the next unanswered one. A
+placeholder whose value never comes, as after a crash, is dropped. So is a value whose placeholder
+was lost. The rest of the replayer can then treat CPU and CUDA traces alike.
+"""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -6,33 +17,38 @@ from collections.abc import Iterable, Iterator
 from ...traces.records.events import Placeholder, Scalar, Values
 from ...traces.records.kinds import Record
 
-# A reading that has not arrived this many events later is given up on.
-_LOOKAHEAD = 100_000
+# Bounds the buffer: a value that has not arrived this many events later is given up on.
+_MAX_BUFFERED_EVENTS = 100_000
 
-_READINGS = frozenset({Placeholder, Scalar, Values})
+_TICKETED_TYPES = frozenset({Placeholder, Scalar, Values})
 
 _Timed = tuple[int, Record]
 
 
 def in_order(stream: Iterable[_Timed]) -> Iterator[_Timed]:
-    held: deque[_Timed] = deque()
-    arrived: dict[int, Record | None] = {}  # for each placeholder that is held
+    """Yield the events of a stream, with each placeholder replaced by its value."""
+    buffer: deque[_Timed] = deque()
+    arrived: dict[int, Record | None] = {}  # by ticket, for each buffered placeholder
 
-    def release(waiting: bool) -> Iterator[_Timed]:
-        while held:
-            time, event = held[0]
+    def release(may_wait: bool) -> Iterator[_Timed]:
+        while buffer:
+            time, event = buffer[0]
             if not isinstance(event, Placeholder):
-                yield held.popleft()
+                yield buffer.popleft()
                 continue
-            if waiting and arrived.get(event.ticket) is None and len(held) < _LOOKAHEAD:
+            if (
+                may_wait
+                and arrived.get(event.ticket) is None
+                and len(buffer) < _MAX_BUFFERED_EVENTS
+            ):
                 return
-            held.popleft()
-            if (reading := arrived.pop(event.ticket, None)) is not None:
-                yield time, reading
+            buffer.popleft()
+            if (value := arrived.pop(event.ticket, None)) is not None:
+                yield time, value
 
     for timed in stream:
         event = timed[1]
-        if not held and type(event) not in _READINGS:
+        if not buffer and type(event) not in _TICKETED_TYPES:
             yield timed
             continue
         if isinstance(event, (Scalar, Values)) and event.ticket:
@@ -40,11 +56,11 @@ def in_order(stream: Iterable[_Timed]) -> Iterator[_Timed]:
                 arrived[event.ticket] = event
         elif isinstance(event, Placeholder):
             arrived[event.ticket] = None
-            held.append(timed)
-        elif held:
-            held.append(timed)
+            buffer.append(timed)
+        elif buffer:
+            buffer.append(timed)
         else:
             yield timed
             continue
-        yield from release(waiting=True)
-    yield from release(waiting=False)
+        yield from release(may_wait=True)
+    yield from release(may_wait=False)

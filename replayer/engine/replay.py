@@ -1,4 +1,4 @@
-"""Folds one process's events into its `State`, in bounded memory, and reports to an observer."""
+"""Applies one process's events to its `State`, in bounded memory, and notifies an observer."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, get_args
@@ -11,23 +11,30 @@ from ..state.op_window import Window
 from ..state.ops import Op
 from ..state.training_state import ModeChange, State
 from . import reorder_async
-from .data_memory_events import Resources
+from .data_memory_events import DataMemoryEvents
 from .observer import Observer
-from .training_events import Training
+from .training_events import TrainingEvents
 
 # Events refer to an exception by its id soon after it is raised, so old ones can be dropped.
 _MAX_FAILURES = 64
 
 
 class Replay:
+    """Dispatches each event to its handler.
+
+    Calls, exceptions and op windows are handled here, gradients in `TrainingEvents`, and loaders,
+    memory and collectives in `DataMemoryEvents`. Use `run` for a whole stream, or `advance` and
+    then `finish` to replay it in parts.
+    """
+
     def __init__(self, state: State, observer: Observer) -> None:
         self._state = state
-        self._catalog = state.definitions
+        self._definitions = state.definitions
         self._observer = observer
-        self._training = Training(state, observer)
-        self._resources = Resources(state, observer, self._moment)
+        self._training = TrainingEvents(state, observer)
+        self._data_memory = DataMemoryEvents(state, observer, self._locate)
         self._failures: BoundedDict[int, Failure] = BoundedDict(_MAX_FAILURES)
-        self._trained_from = -1  # the step of the last `train`
+        self._step_of_last_train_call = -1
         self._step_failure: events.StepFailure | None = None
         self._handlers: dict[type, Callable[[Any], None]] = {
             **dict.fromkeys(get_args(events.CallEvent), self._begin_call),
@@ -41,15 +48,17 @@ class Replay:
             events.Rank: self._rank,
             events.ModelLayouts: state.parameters.on_layouts,
             events.Trainable: self._trainable,
-            events.ModuleParameters: self._contains,
+            events.ModuleParameters: self._module_parameters,
             events.SetMode: self._set_mode,
             events.ParamGroups: state.optimizers.on_param_groups,
-            events.Attachments: state.optimizers.take_attachments,
+            events.Attachments: state.optimizers.on_attachments,
             events.OptimizerBuilt: self._optimizer_built,
             events.Values: self._values,
-            events.SamplerPass: lambda e: state.data.begin_sampling(e, self._seen(e.stack)),
+            events.SamplerPass: lambda e: state.data.begin_sampling(
+                e, self._locate_as_last_seen(e.stack)
+            ),
             events.Failure: self._failure,
-            events.StepFailure: self._note_step_failure,
+            events.StepFailure: self._record_step_failure,
             events.Uncaught: self._uncaught,
             events.ExitCall: self._exit_call,
             events.Exit: self._exit,
@@ -61,24 +70,26 @@ class Replay:
                 (ops.Tensor, ops.Op, ops.OpResult, ops.OpFailure, ops.Free), self._in_window
             ),
             **self._training.handlers,
-            **self._resources.handlers,
+            **self._data_memory.handlers,
         }
         for kind in observer.event_types:
             self._handlers[kind] = self._also_reporting(self._handlers.get(kind))
 
     def run(self, stream: Iterable[tuple[int, Record]]) -> None:
+        """Replay a whole stream, given in file order."""
         self.advance(reorder_async.in_order(stream))
         self.finish()
 
-    def advance(self, stretch: Iterable[tuple[int, Record]]) -> None:
-        """Take the next events, whose late readings are already back in order."""
+    def advance(self, chunk: Iterable[tuple[int, Record]]) -> None:
+        """Apply the next events, which must have passed through `reorder_async.in_order`."""
         state, handlers = self._state, self._handlers
-        for state.time, event in stretch:
+        for state.time, event in chunk:
             state.order += 1
             if (handler := handlers.get(type(event))) is not None:
                 handler(event)
 
     def finish(self) -> None:
+        """Close whatever was still open when the events ended."""
         state = self._state
         self._close_window("the end of the trace")
         state.data.close()
@@ -94,19 +105,24 @@ class Replay:
 
         return apply_and_report
 
-    def _moment(self, stack: int) -> Location:
+    def _locate(self, stack: int) -> Location:
         state = self._state
-        return Location(state.calls.full_stack(self._catalog.stack(stack)), state.step, state.order)
+        return Location(
+            state.calls.full_stack(self._definitions.stack(stack)), state.step, state.order
+        )
 
-    def _seen(self, stack: int) -> Location:
-        self._state.ending.last_seen = moment = self._moment(stack)
-        return moment
+    def _locate_as_last_seen(self, stack: int) -> Location:
+        """Locate the current event, and record it as the last place where the job was seen."""
+        self._state.ending.last_seen = location = self._locate(stack)
+        return location
 
     # Calls
 
     def _begin_call(self, event: Any) -> None:
         state = self._state
-        call = state.calls.begin(event, self._catalog.stack(event.stack), state.step, state.order)
+        call = state.calls.begin(
+            event, self._definitions.stack(event.stack), state.step, state.order
+        )
         state.counts[kind := type(event)] += 1
         state.time_of_last_call = state.time
         state.ending.last_seen, state.ending.stall = call, None
@@ -120,9 +136,9 @@ class Replay:
         elif kind is events.Collective:
             call.handling = self._failures.get(event.handling)
         elif kind is events.LoadWeights:
-            state.parameters.loaded |= self._catalog.mask(event.parameters)
-        self._resources.begin(call)
-        self._training.begin(call)
+            state.parameters.loaded |= self._definitions.mask(event.parameters)
+        self._data_memory.on_call(call)
+        self._training.on_call(call)
         self._observer.on_call(call)
         state.last[kind] = call
 
@@ -138,7 +154,7 @@ class Replay:
             if self._step_failure is not None:
                 self._state.step_failures = {failure: self._step_failure}
         self._step_failure = None
-        self._training.end(call)
+        self._training.on_call_end(call)
         self._observer.on_call_end(call)
         if failure is not None:
             self._observer.on_failure(call)
@@ -146,15 +162,16 @@ class Replay:
     def _switch_thread(self, event: events.Thread) -> None:
         self._state.calls.thread = event.id
 
-    # What could be seen
+    # Gaps, failed probes and compiled code
 
     def _gap(self, event: events.Gap) -> None:
+        """Drop the state that the missing events may have changed."""
         self._close_window("a gap")
         self._observer.on_gap(None)
         self._state.gaps += 1
-        self._state.calls.forget()
-        self._state.data.note_training()
-        self._training.forget()
+        self._state.calls.reset()
+        self._state.data.record_training()
+        self._training.reset()
 
     def _probe_off(self, event: events.ProbeOff) -> None:
         if event.probe == "windows":
@@ -165,6 +182,7 @@ class Replay:
     def _compiled(self, event: events.Compiled) -> None:
         self._state.compiled = True
         call = self._state.calls.innermost
+        # Outside any recorded call, or in a step's closure, it may be the loop that is compiled.
         self._state.compiled_loop |= call is None or getattr(call.event, "closure", False)
 
     # State
@@ -177,21 +195,25 @@ class Replay:
         self._state.rank, self._state.world_size = event
 
     def _trainable(self, event: events.Trainable) -> None:
-        self._state.parameters.trainable = self._catalog.mask(event.parameters)
+        self._state.parameters.trainable = self._definitions.mask(event.parameters)
 
-    def _contains(self, event: events.ModuleParameters) -> None:
-        self._state.contents[event.module] = self._catalog.mask(event.parameters)
+    def _module_parameters(self, event: events.ModuleParameters) -> None:
+        self._state.contents[event.module] = self._definitions.mask(event.parameters)
 
     def _set_mode(self, event: events.SetMode) -> None:
         state = self._state
-        moment, parameters = self._seen(event.stack), self._catalog.mask(event.parameters)
+        location, parameters = (
+            self._locate_as_last_seen(event.stack),
+            self._definitions.mask(event.parameters),
+        )
         change = ModeChange(
-            moment.stack, moment.step, moment.order, event.module, parameters, event.training
+            location.stack, location.step, location.order, event.module, parameters, event.training
         )
         if event.training:
             state.parameters.in_eval &= ~parameters
-            state.returns_to_training += self._trained_from != state.step
-            self._trained_from = state.step
+            if self._step_of_last_train_call != state.step:
+                state.returns_to_training += 1
+            self._step_of_last_train_call = state.step
         else:
             state.parameters.in_eval |= parameters
         state.mode_changes.append(change)
@@ -199,31 +221,31 @@ class Replay:
 
     def _optimizer_built(self, event: events.OptimizerBuilt) -> None:
         optimizer = self._state.optimizers[event.optimizer]
-        optimizer.built = self._seen(event.stack)
+        optimizer.built = self._locate_as_last_seen(event.stack)
         self._observer.on_build(optimizer)
 
     def _values(self, values: events.Values) -> None:
         state = self._state
         self._observer.on_values(values)
         if values.subject == events.BATCH:
-            state.data.take_batch_sample(values)
+            state.data.on_batch_sample(values)
         elif values.subject == events.WEIGHTS:
             if state.replicas.parameters and events.is_scheduled(state.step):
-                state.replicas.take_weights(state.step, values)
-            self._observer.on_weights(state.parameters.take_sample(values), self._moment(0))
+                state.replicas.on_weights(state.step, values)
+            self._observer.on_weights(state.parameters.on_sample(values), self._locate(0))
         elif values.subject == events.USED_GRADIENTS:
-            state.gradients.take_used_sample(values)
+            state.gradients.on_used_sample(values)
         elif values.subject == events.CARRIED_GRADIENTS:
-            state.gradients.take_carried_sample(values)
+            state.gradients.on_carried_sample(values)
         elif values.subject in (events.BEFORE_WRITE, events.AFTER_WRITE) and state.window:
-            state.window.take_write_sample(values)
+            state.window.on_write_sample(values)
 
     # Failures and endings
 
     def _failure(self, event: events.Failure) -> None:
-        moment = self._moment(event.stack)
+        location = self._locate(event.stack)
         self._failures[event.id] = Failure(
-            *(moment.stack, moment.step, moment.order),
+            *(location.stack, location.step, location.order),
             type_name=event.type_name,
             message=event.message,
             time=self._state.time,
@@ -231,7 +253,7 @@ class Replay:
             event=event,
         )
 
-    def _note_step_failure(self, event: events.StepFailure) -> None:
+    def _record_step_failure(self, event: events.StepFailure) -> None:
         self._step_failure = event
 
     def _uncaught(self, event: events.Uncaught) -> None:
@@ -239,20 +261,20 @@ class Replay:
 
     def _exit_call(self, event: events.ExitCall) -> None:
         ending = self._state.ending
-        ending.exit_call, ending.exit_status = self._moment(event.stack), event.status
+        ending.exit_call, ending.exit_status = self._locate(event.stack), event.status
         ending.uncaught = ending.uncaught or self._failures.get(event.failure)
 
     def _exit(self, event: events.Exit) -> None:
         self._state.ending.script_ended = True
 
     def _stall(self, event: events.Stall) -> None:
-        # Not `_moment`: the thread that reports it works for no backward.
+        # Not `_locate`: the thread that reports a stall must not inherit an open backward's stack.
         state = self._state
-        state.ending.stall = Location(self._catalog.stack(event.stack), state.step, state.order)
+        state.ending.stall = Location(self._definitions.stack(event.stack), state.step, state.order)
         state.ending.other_threads.clear()
 
     def _thread_stack(self, event: events.ThreadStack) -> None:
-        self._state.ending.other_threads.append((event.name, self._moment(event.stack)))
+        self._state.ending.other_threads.append((event.name, self._locate(event.stack)))
 
     # Op windows
 
@@ -265,18 +287,16 @@ class Replay:
         window, self._state.window = self._state.window, None
         if window is not None:
             window.closed_by = reason
-            self._resources.take_window(window)
+            self._data_memory.on_window(window)
             self._observer.on_window(window)
 
-    def _note_dropout(self, op: Op) -> None:
+    def _record_functional_dropout(self, op: Op) -> None:
+        """Record a module that calls `F.dropout` in training mode, but has no dropout layer."""
         forward = op.within(events.Forward)
         is_dropout = any("dropout" in site.function for site in op.stack[:1])
-        if (
-            is_dropout
-            and forward is not None
-            and forward.event.training
-            and not forward.event.active
-        ):
+        if not is_dropout or forward is None:
+            return
+        if forward.event.training and not forward.event.active:
             self._state.functional_dropout.add(forward.event.module)
 
     def _in_window(self, event: Record) -> None:
@@ -286,14 +306,16 @@ class Replay:
         if isinstance(event, ops.Tensor):
             window.tensors[event.id] = event
         elif isinstance(event, ops.Op):
-            operator = self._catalog.get(definitions.Operator, event.operator)
+            operator = self._definitions.get(definitions.Operator, event.operator)
             name = operator.name if operator else "unknown"
-            window.begin_op(event, name, self._seen(event.stack), calls.innermost, calls.thread)
+            window.begin_op(
+                event, name, self._locate_as_last_seen(event.stack), calls.innermost, calls.thread
+            )
             if "dropout" in name or name.startswith("aten.bernoulli_."):
-                self._note_dropout(window.ops[-1])
+                self._record_functional_dropout(window.ops[-1])
         elif isinstance(event, ops.OpResult):
             window.end_op(event, calls.thread)
         elif isinstance(event, ops.OpFailure):
             window.fail_op(self._failures.get(event.failure), calls.thread)
         elif isinstance(event, ops.Free):
-            window.note_freed(event)
+            window.record_freed(event)

@@ -1,4 +1,4 @@
-"""A whole run: its recordings, and its processes, each of which is replayed alone."""
+"""A whole run: its recordings, and its processes, which are replayed one at a time."""
 
 import math
 from collections import Counter, defaultdict, deque
@@ -24,37 +24,43 @@ from .replay import Replay
 
 # A shell reports a command that died of signal N as this plus N.
 _SHELL_SIGNAL_BASE = 128
-_MAX_SIGNALS = 64
-_RANKS_LISTED = 8
+_MAX_SIGNAL_NUMBER = 64
+_MAX_RANKS_LISTED = 8
 _Observer = TypeVar("_Observer", bound=Observer)
 _LOADS = (events.LoadWeights, events.LoadOptimizerState)
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
-# A rise in memory counts towards a death if it came within so many microseconds of it.
-_LAST_MOMENTS = 3_000_000
+# A rise in memory may explain a death only if it came in the last three seconds.
+_LAST_RISE_MICROSECONDS = 3_000_000
 
 
 @dataclass(eq=False)
 class Recording:
-    """What one supervisor saw. `signals` were sent to the job from outside."""
+    """What one supervisor, that is one `tracerec run`, saw of its processes.
+
+    `signals` were sent to the job from outside. `endings` are keyed by stream number.
+    """
 
     header: definitions.Recording | None = None
     end: events.RecordingEnd | None = None
     signals: list[int] = field(default_factory=list)
-    silence: events.Silence | None = None  # the last
-    silences: list[int] = field(default_factory=list)  # the times of all
+    silence: events.Silence | None = None  # the latest period in which no process made progress
+    silences: list[int] = field(default_factory=list)  # the times of all such periods
     endings: dict[int, Ending] = field(default_factory=dict)
     streams: list[Stream] = field(default_factory=list)
 
     def for_stream(self, stream: Stream) -> "Recording":
-        """A copy with only what that stream's replay needs."""
+        """Return a copy with only what that stream's replay needs."""
         ending = self.endings.get(stream.number)
         return replace(self, endings={stream.number: ending} if ending else {}, streams=[])
 
 
 @dataclass(eq=False)
 class Process:
-    """What is left of a process once it has been replayed. It has a `rank` only if it trained."""
+    """The summary of a replayed process, small enough to keep for every rank.
+
+    `rank` is None if the process did not train.
+    """
 
     recording: Recording
     definition: definitions.Process | None
@@ -71,10 +77,12 @@ class Process:
     memory: Memory
     collectives: Collectives
     replicas: Replicas
-    loads: dict[type, tuple[int, Location]]  # of weights and of optimizer state: how many, the last
+    # By `LoadWeights` and `LoadOptimizerState`: the number of such calls, and the last one.
+    loads: dict[type, tuple[int, Location]]
     has_gaps: bool
 
     def variable(self, name: str) -> str | None:
+        """Return a recorded environment variable of the process."""
         return dict(self.definition.environment).get(name) if self.definition else None
 
     def observed(self, *probes: str) -> bool:
@@ -92,22 +100,26 @@ class Process:
 
 
 class Run:
+    """The recordings in a trace, and the processes that have been replayed so far."""
+
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
         self.processes: list[Process] = []
-        self._losses = list(trace.missing_data)
+        self._missing_data = list(trace.missing_data)
         recordings: dict[int, Recording] = {}
         for stream in trace.streams:
             recording = recordings.setdefault(stream.recording, Recording())
             if stream.number == SUPERVISOR_STREAM:
                 _read_supervisor(stream, recording)
-                self._losses += [f"the supervisor's record: {loss}" for loss in stream.missing_data]
+                self._missing_data += [
+                    f"the supervisor's record: {problem}" for problem in stream.missing_data
+                ]
             else:
                 recording.streams.append(stream)
         self.recordings = list(recordings.values())
 
     def streams(self) -> list[tuple[Recording, Stream]]:
-        """One for each process."""
+        """Return the stream of each process, with the recording that it belongs to."""
         return [
             (recording, stream)
             for recording in self.recordings
@@ -115,45 +127,56 @@ class Run:
         ]
 
     def replay(self, watch: Callable[[State], Observer]) -> Iterator[tuple[Process, State]]:
-        """Replay each process before the observer that `watch` gives for it."""
+        """Replay each process in turn, with the observer that `watch` builds from its state."""
         for recording, stream in self.streams():
             process, state = replay_process(recording, stream, watch)
             self.add(process)
             yield process, state
 
     def add(self, process: Process) -> None:
+        """Add a process that has been replayed, here or in a worker."""
         self.processes.append(process)
-        self._losses += [f"{process.name}: {loss}" for loss in process.stream.missing_data]
+        self._missing_data += [
+            f"{process.name}: {problem}" for problem in process.stream.missing_data
+        ]
 
     @staticmethod
     def replay_again(process: Process, watch: Callable[[State], _Observer]) -> _Observer:
-        """Replay one process again, for the evidence that its summary has no room for."""
+        """Replay a process again, to collect evidence that its summary has no room for."""
         state = State(DefinitionTable(process.stream.definitions()))
         Replay(state, observer := watch(state)).run(process.stream.events())
         return observer
 
     def attempts(self) -> list[dict[int, Process]]:
-        """The ranks that ran together. A restart, or a second job in one script, is another."""
+        """Group the processes by the ranks that ran together, each group keyed by rank.
+
+        A restart, or a second job in one script, makes another group.
+        """
         found: dict[tuple[object, ...], dict[int, Process]] = defaultdict(dict)
-        met: Counter[tuple[object, ...]] = Counter()
-        apart = bool(self.caveats())
+        occurrences: Counter[tuple[object, ...]] = Counter()
+        may_be_separate_runs = bool(self.caveats())
         for process in sorted(
             self.processes, key=lambda p: p.definition.started if p.definition else 0
         ):
             if process.rank is not None and process.collectives.generation:
                 restart = process.variable("TORCHELASTIC_RESTART_COUNT")
-                key = (process.recording if apart else None, restart, process.world_size)
-                met[(*key, process.rank)] += 1
-                found[(*key, met[(*key, process.rank)])][process.rank] = process
+                key = (
+                    process.recording if may_be_separate_runs else None,
+                    restart,
+                    process.world_size,
+                )
+                # The Nth process with this rank ran together with the Nth of every other rank.
+                occurrences[(*key, process.rank)] += 1
+                found[(*key, occurrences[(*key, process.rank)])][process.rank] = process
         return [dict(sorted(ranks.items())) for ranks in found.values()]
 
     def refuse_other_runs(self) -> None:
-        """Raises if the recordings are plainly of different runs."""
+        """Raise `TracerecError` if the recordings clearly belong to different runs."""
         run_ids = {r.header.run_id for r in self.recordings if r.header and r.header.run_id}
         jobs = {p.variable(name) for p in self.processes for name in _JOB_VARIABLES} - {None}
-        is_several = len(self.recordings) > 1
+        has_several_recordings = len(self.recordings) > 1
         for kind, names in (("run ids", run_ids), ("scheduler jobs", () if run_ids else jobs)):
-            if is_several and len(names) > 1:
+            if has_several_recordings and len(names) > 1:
                 raise TracerecError(
                     f"these traces are of different runs, with the {kind} "
                     f"{', '.join(sorted(map(str, names)))}; analyze each run's files apart"
@@ -168,30 +191,30 @@ class Run:
         return max((process.steps for process in self.processes), default=0)
 
     def missing_data(self) -> list[str]:
-        """Everything that is missing. Final once every process has been replayed."""
-        losses = list(self._losses)
+        """Describe everything that is missing. This is complete once all processes are replayed."""
+        missing = list(self._missing_data)
         for recording in self.recordings:
             if recording.header is None and recording.end is None:
-                losses.append("a supervisor's record is missing")
+                missing.append("a supervisor's record is missing")
             elif recording.end and (lost := recording.end.streams - len(recording.streams)) > 0:
-                losses.append(
+                missing.append(
                     f"the records of {lost} of {recording.end.streams} processes are lost"
                 )
         ranks = set(self.ranks)
         world_size = max((p.world_size for p in self.processes if p.rank is not None), default=0)
         if (count := world_size - len(ranks)) > 0:
             first = [
-                r for r in range(min(world_size, len(ranks) + _RANKS_LISTED)) if r not in ranks
+                r for r in range(min(world_size, len(ranks) + _MAX_RANKS_LISTED)) if r not in ranks
             ]
             listed = ", ".join(map(str, first)) + (", ..." if count > len(first) else "")
-            losses.append(
+            missing.append(
                 f"{count} of {world_size} ranks recorded nothing here ({listed}); "
                 "if they ran on other hosts, pass those traces too"
             )
-        return list(dict.fromkeys(losses))
+        return list(dict.fromkeys(missing))
 
     def caveats(self) -> list[str]:
-        """Reasons to think that the recordings are not of one run."""
+        """Return any reason to suspect that the recordings belong to different runs."""
         owners: dict[tuple[int, str | None], Recording] = {}
         for process in self.processes:
             if process.rank is not None:
@@ -204,16 +227,18 @@ class Run:
 def replay_process(
     recording: Recording, stream: Stream, watch: Callable[[State], Observer]
 ) -> tuple[Process, State]:
+    """Replay one process to its end, and return its summary and its final state."""
     state = State(DefinitionTable(stream.definitions()))
     state.ending = recording.endings.get(stream.number) or state.ending
     Replay(state, watch(state)).run(stream.events())
-    take_status_from_shell(state.ending, recording)
+    infer_status_from_shell(state.ending, recording)
     since, until = state.time_of_last_call, state.ending.ended_at or math.inf
     state.ending.stalled = any(since < time <= until for time in recording.silences)
     return _summarize(state, recording, stream), state
 
 
 def _read_supervisor(stream: Stream, recording: Recording) -> None:
+    """Fill in a recording from its supervisor's stream."""
     recording.header = DefinitionTable(stream.definitions()).recording
     limit, kills, is_new_kill = None, 0, False
     recent: dict[int, deque[tuple[int, int]]] = defaultdict(deque)
@@ -222,7 +247,7 @@ def _read_supervisor(stream: Stream, recording: Recording) -> None:
             ending = recording.endings.setdefault(event.stream, Ending())
             ending.last_resident = event.resident
             recent[event.stream].append((time, event.resident))
-            _forget_before(time - _LAST_MOMENTS, recent[event.stream])
+            _drop_before(time - _LAST_RISE_MICROSECONDS, recent[event.stream])
             ending.peak_resident = max(ending.peak_resident, event.resident)
         elif isinstance(event, events.ProcessEnd):
             ending = recording.endings.setdefault(event.stream, Ending())
@@ -230,7 +255,7 @@ def _read_supervisor(stream: Stream, recording: Recording) -> None:
             ending.memory_limit, ending.kernel_killed = limit, ending.kernel_killed or is_new_kill
             is_new_kill = False
             if sizes := recent.pop(event.stream, None):
-                _forget_before(time - _LAST_MOMENTS, sizes)
+                _drop_before(time - _LAST_RISE_MICROSECONDS, sizes)
                 ending.last_rise = sizes[-1][1] - sizes[0][1]
         elif isinstance(event, events.MemoryLimit):
             limit = event
@@ -245,18 +270,21 @@ def _read_supervisor(stream: Stream, recording: Recording) -> None:
             recording.end = event
 
 
-def _forget_before(time: int, sizes: deque[tuple[int, int]]) -> None:
-    """The last size from before then stays, since it still held."""
+def _drop_before(time: int, sizes: deque[tuple[int, int]]) -> None:
+    """Drop the samples before `time`, except the last, which was still current then."""
     while len(sizes) > 1 and sizes[1][0] <= time:
         sizes.popleft()
 
 
-def take_status_from_shell(ending: Ending, recording: Recording) -> None:
-    """A shell does not report its children's ends, but passes the last one's on as its own."""
+def infer_status_from_shell(ending: Ending, recording: Recording) -> None:
+    """Infer the exit status of a process that a shell script started.
+
+    A shell does not report how its children ended, but exits with the status of the last one.
+    """
     if not ending.vanished or recording.end is None:
         return
     status = recording.end.status
-    if 0 < status - _SHELL_SIGNAL_BASE <= _MAX_SIGNALS:
+    if 0 < status - _SHELL_SIGNAL_BASE <= _MAX_SIGNAL_NUMBER:
         ending.status = _SHELL_SIGNAL_BASE - status
     elif status <= 0:
         ending.status = status

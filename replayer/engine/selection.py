@@ -1,4 +1,4 @@
-"""The part of a run that is to be exported."""
+"""Selects the ranks and steps of a run to export."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ from .run import Process, Run
 
 @dataclass(frozen=True)
 class Selection:
-    """`ranks` gives each chosen process its rank, which for a loader's worker is its parent's."""
+    """The chosen processes and steps. `steps` is None for all.
+
+    `ranks` maps each chosen process to its rank. A loader's worker has the rank of its parent.
+    """
 
     trace: Trace
     run: Run
@@ -27,7 +30,10 @@ class Selection:
 
 
 def select(trace: Trace, ranks: Collection[int] = (), steps: range | None = None) -> Selection:
-    """Replays the run once, since only that tells who each process was and how it ended."""
+    """Resolve the user's ranks and steps against a trace.
+
+    This replays the run once, since only a replay tells what each process was and how it ended.
+    """
     run = Run(trace)
     for _ in run.replay(lambda state: Observer()):
         pass

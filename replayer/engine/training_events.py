@@ -1,4 +1,7 @@
-"""The part of a replay that follows gradients through backward passes, clips, clears and steps."""
+"""Applies backward passes, clips, clears and optimizer steps to the state.
+
+`state/gradients.py` describes the model of gradients that these handlers maintain.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,20 +17,23 @@ from ..state.optimizers import Optimizer, PerSampleReuse, Update
 from ..state.training_state import State
 from .observer import Observer
 
+# The number of distinct forwards that are kept as the possible sources of one backward.
 _MAX_FORWARDS = 64
 
-# How far behind a loss to look for the scaler's multiplication.
-_SCALE_DEPTH = 4
+# How many ops upstream of a loss to search for GradScaler's multiplication.
+_MAX_SCALE_DEPTH = 4
 
 
-class Training:
+class TrainingEvents:
+    """The event handlers for gradients, optimizers, schedulers and GradScaler."""
+
     def __init__(self, state: State, observer: Observer) -> None:
         self._state = state
         self._observer = observer
         self.handlers: dict[type, Callable[[Any], None]] = {
             events.Gradients: self._gradients,
             events.Scalar: self._scalar,
-            events.LearningRates: self._rates,
+            events.LearningRates: self._learning_rates,
             events.OptimizerState: self._optimizer_state,
             **dict.fromkeys(
                 (
@@ -41,10 +47,10 @@ class Training:
             ),
         }
         self._passes_at_last_step: dict[int, int] = {}
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
-        """Begin, or begin again after a gap."""
+    def reset(self) -> None:
+        """Start from no known gradients, at the beginning and after a gap."""
         state = self._state
         ever_written, state.gradients = state.gradients.ever_written, Gradients()
         state.gradients.ever_written = ever_written
@@ -52,17 +58,17 @@ class Training:
         for optimizer in state.optimizers.all():
             optimizer.used_per_sample = frozenset()
         self._passes: dict[Call[Any], BackwardPass] = {}
-        self._found: dict[Call[Any], list[Contribution]] = {}  # by each open step
+        self._consumed: dict[Call[Any], list[Contribution]] = {}  # what each open step found
         self._stepped: set[Call[Any]] = set()  # open calls inside which an optimizer has stepped
         self._forwards: dict[events.Forward, Call[events.Forward]] = {}
-        self._unspent_scales = 0
-        self._scaling = False  # whether a loss has been scaled since the scaler's last update
+        self._pending_scales = 0  # `scale` calls that no backward has followed yet
+        self._scaling = False  # whether `scale` was called since the last `update`
 
-    def begin(self, call: Call[Any]) -> None:
+    def on_call(self, call: Call[Any]) -> None:
         state, event = self._state, call.event
         if isinstance(event, events.Forward):
-            builds = event.grad_enabled and call.enclosing(events.Backward) is None
-            if builds and (len(self._forwards) < _MAX_FORWARDS or event in self._forwards):
+            builds_graph = event.grad_enabled and call.enclosing(events.Backward) is None
+            if builds_graph and (len(self._forwards) < _MAX_FORWARDS or event in self._forwards):
                 self._forwards[event] = call
         elif isinstance(event, events.Backward):
             if call.enclosing(events.Backward) is call:
@@ -71,30 +77,28 @@ class Training:
             if not event.closure:
                 self._use_gradients(call)
         elif isinstance(event, events.Collective):
-            self._note_reduction(call)
+            self._record_reduction(call)
         elif isinstance(event, events.ZeroGrad):
             state.clears.append(call)
         elif isinstance(event, events.Clip):
             state.clippings.append(
                 clipping := Clipping(call, state.definitions.mask(event.parameters))
             )
-            state.gradients.forget_used_sample(clipping.parameters)
+            state.gradients.drop_used_sample(clipping.parameters)
             for contribution in state.gradients.split(clipping.parameters):
                 contribution.clipping = clipping
         elif isinstance(event, events.SchedulerStep):
             optimizer = state.optimizers[event.optimizer]
-            state.schedules.take_step(
-                call, optimizer, state.optimizers.updates, state.counts.total()
-            )
+            state.schedules.on_step(call, optimizer, state.optimizers.updates, state.counts.total())
         elif isinstance(event, events.LoadOptimizerState) and event.entries:
             state.optimizers.innermost(event.optimizer).loaded = call
 
-    def end(self, call: Call[Any]) -> None:
+    def on_call_end(self, call: Call[Any]) -> None:
         event = call.event
         if (backward := self._passes.pop(call, None)) is not None:
             if backward.window is not None and not backward.roots:
                 backward.window.opaque = True
-            self._state.replicas.take_backward(backward)
+            self._state.replicas.on_backward(backward)
             self._observer.on_backward(backward)
             self._state.last_backward = backward
         elif isinstance(event, events.Step):
@@ -104,14 +108,16 @@ class Training:
         elif isinstance(event, events.SchedulerStep):
             self._observer.on_schedule(self._state.schedules.of(call), call)
         self._stepped.discard(call)
-        self._found.pop(call, None)
+        self._consumed.pop(call, None)
 
     # Backward
 
     def _begin_backward(self, call: Call[events.Backward]) -> None:
         state = self._state
-        scaled = True if self._unspent_scales else None if self._scaling else False
-        self._unspent_scales = max(0, self._unspent_scales - 1)
+        scaled: bool | None = self._pending_scales > 0
+        if self._scaling and not scaled:
+            scaled = None  # one scaled loss may feed several passes; only an op window can tell
+        self._pending_scales = max(0, self._pending_scales - 1)
         backward = BackwardPass(call, list(self._forwards.values()), state.window, scaled)
         self._passes[call] = backward
         if state.window is not None:
@@ -120,17 +126,19 @@ class Training:
             self._forwards.clear()
             state.backward_passes += 1
             state.gradients.begin_backward()
-            state.data.note_backward()
+            state.data.record_backward()
 
-    def _note_reduction(self, call: Call[events.Collective]) -> None:
-        """A scalar that is reduced after backward is a loss or a count, and no gradient."""
+    def _record_reduction(self, call: Call[events.Collective]) -> None:
+        """Mark the open backward as reduced or, if the job reduces by hand, the last one."""
         last = self._state.last_backward
         if (backward := self._open_pass()) is not None:
             backward.reduced = True
-        elif last is not None and "reduce" in call.event.operation and elements(call.event) > 1:
-            last.reduced |= not last.stepped_by
+        elif last is not None and not last.stepped_by and "reduce" in call.event.operation:
+            # A scalar that is reduced after backward is a loss or a count, not a gradient.
+            last.reduced |= elements(call.event) > 1
 
     def _open_pass(self) -> BackwardPass | None:
+        """Return the outermost backward that the current event is inside, if any."""
         call = self._state.calls.innermost
         outermost = call.enclosing(events.Backward) if call is not None else None
         return self._passes.get(outermost) if outermost is not None else None
@@ -147,7 +155,7 @@ class Training:
         elif isinstance(event, events.CarriedNode):
             backward.carried = event
         elif isinstance(event, ops.GradientTensors) and window is not None:
-            window.name_gradients(event, backward)
+            window.on_gradient_tensors(event, backward)
         elif isinstance(event, ops.Roots) and window is not None:
             backward.roots = [window.use(*root) for root in event.tensors]
             if backward.scaled is None and all(root.sources for root in backward.roots):
@@ -164,6 +172,11 @@ class Training:
     # Effects on gradients
 
     def _gradients(self, event: events.Gradients) -> None:
+        """Attribute a change of `.grad` to the call that made it, or else to the job's own code.
+
+        A write by `zero_grad` is a clear. A write by a step, a clip or a scaler only rescales a
+        gradient, so it adds no contribution.
+        """
         state = self._state
         written, removed = (
             state.definitions.mask(event.written),
@@ -189,27 +202,33 @@ class Training:
     # Steps
 
     def _use_gradients(self, call: Call[events.Step]) -> None:
-        """As a step begins or, since a closure runs first, as a step with one ends."""
+        """Record, once, which contributions a step consumes.
+
+        That is known as the step begins. With a closure it is known only later, since the closure
+        runs backward inside the step.
+        """
         optimizer = self._state.optimizers[call.event.optimizer]
-        if not optimizer.wraps and call not in self._found:
-            self._found[call] = self._use(optimizer, call)
+        if not optimizer.wraps and call not in self._consumed:
+            self._consumed[call] = self._use(optimizer, call)
 
     def _use(self, optimizer: Optimizer, call: Call[Any]) -> list[Contribution]:
-        self._state.gradients.forget_used_sample(optimizer.parameters)
+        self._state.gradients.drop_used_sample(optimizer.parameters)
         return self._state.gradients.use(optimizer.parameters, optimizer.id, _outermost_step(call))
 
     def _end_step(self, call: Call[events.Step]) -> None:
+        """Report an inner optimizer's update, or track a wrapper's per-sample gradients."""
         optimizer = self._state.optimizers[call.event.optimizer]
         wraps_directly = any(not self._state.optimizers[inner].wraps for inner in optimizer.wraps)
         attempted = call in self._stepped or call.failure is not None
-        if optimizer.used_per_sample and optimizer.last_step and wraps_directly and attempted:
+        reuses_per_sample = bool(optimizer.used_per_sample) and wraps_directly and attempted
+        if reuses_per_sample and optimizer.last_step is not None:
             reuse = PerSampleReuse(optimizer, call, optimizer.last_step, optimizer.used_per_sample)
             self._observer.on_per_sample_reuse(reuse)
         if call.failure is not None:
             return
         if not optimizer.wraps:
             self._use_gradients(call)
-            self._update(optimizer, call, self._found[call], skipped=False)
+            self._update(optimizer, call, self._consumed[call], skipped=False)
         elif call in self._stepped:
             optimizer.used_per_sample = optimizer.per_sample
             optimizer.last_step = _outermost_step(call)
@@ -219,10 +238,10 @@ class Training:
         if call.enclosing(events.ScalerCall) is call:
             state.scaler_calls.append(call)
         if method == "scale":
-            self._unspent_scales += 1
+            self._pending_scales += 1
             self._scaling = True
         elif method == "update":
-            self._unspent_scales, self._scaling = 0, False
+            self._pending_scales, self._scaling = 0, False
         elif method == "unscale_":
             parameters = state.optimizers[call.event.optimizer].parameters
             for contribution in state.gradients.split(parameters):
@@ -231,19 +250,25 @@ class Training:
                 else:
                     contribution.unscaled_again_by = call
         elif method == "step" and call.event.optimizer and call not in self._stepped:
+            # No optimizer stepped inside it, so the scaler found an overflow and skipped the step.
             optimizer = state.optimizers.innermost(call.event.optimizer)
             self._update(optimizer, call, self._use(optimizer, call), skipped=True)
 
     def _update(
-        self, optimizer: Optimizer, call: Call[Any], found: list[Contribution], skipped: bool
+        self,
+        optimizer: Optimizer,
+        call: Call[Any],
+        contributions: list[Contribution],
+        skipped: bool,
     ) -> None:
+        """Record an update that consumed these contributions, and report it."""
         state, previous = self._state, optimizer.last_step
         since = previous.order if previous is not None else 0
         update = Update(
             optimizer,
             _outermost_step(call),
             previous,
-            found,
+            contributions,
             clears=_after(since, state.clears, lambda clear: clear.order),
             clippings=_after(since, state.clippings, lambda clipping: clipping.call.order),
             backward_passes=state.backward_passes - self._passes_at_last_step.get(optimizer.id, 0),
@@ -254,10 +279,11 @@ class Training:
         optimizer.updates += 1
         state.optimizers.updates += 1
         optimizer.last_step = update.call
-        optimizer.last_updated = 0 if skipped else parameters_of(found)
-        state.data.note_update(optimizer.id)
+        optimizer.last_updated = 0 if skipped else parameters_of(contributions)
+        state.data.record_update(optimizer.id)
         if optimizer.parameters & state.replicas.parameters:
-            state.replicas.unsynced += bool(update.unreduced(state.replicas.parameters))
+            if update.unreduced(state.replicas.parameters) is not None:
+                state.replicas.unsynced += 1
             if state.replicas.wrappers:
                 state.replicas.learning_rates.add(optimizer.learning_rates)
         caller = call.parent
@@ -266,7 +292,7 @@ class Training:
             caller = caller.parent
         self._observer.on_update(update)
 
-    def _rates(self, event: events.LearningRates) -> None:
+    def _learning_rates(self, event: events.LearningRates) -> None:
         optimizer, call = self._state.optimizers[event.optimizer], self._state.calls.innermost
         if optimizer.learning_rates:
             optimizer.lr_changes += 1
@@ -283,15 +309,17 @@ class Training:
 
 
 def _after(order: int, recent: Any, order_of: Callable[[Any], int]) -> list[Any]:
-    found = []
+    """Return the items of `recent` that came after event number `order`, oldest first."""
+    later = []
     for item in reversed(recent):
         if order_of(item) <= order:
             break
-        found.append(item)
-    return found[::-1]
+        later.append(item)
+    return later[::-1]
 
 
 def _outermost_step(call: Call[Any]) -> Call[Any]:
+    """Return the call that the user made, outside any wrapper's or scaler's `step`."""
     while call.parent is not None and isinstance(
         call.parent.event, (events.Step, events.ScalerCall)
     ):
@@ -300,8 +328,9 @@ def _outermost_step(call: Call[Any]) -> Call[Any]:
 
 
 def _comes_from_scaler(root: Use) -> bool:
+    """Whether `GradScaler.scale` produced this loss, or one of its recent inputs."""
     recent = list(root.sources)
-    for _ in range(_SCALE_DEPTH):
+    for _ in range(_MAX_SCALE_DEPTH):
         if any(op.within(events.ScalerCall) for op in recent):
             return True
         recent = [parent for op in recent for parent in op.parents]

@@ -1,4 +1,16 @@
-"""Finds where a value in a window lost its connection to the parameters."""
+"""Finds where a value in an op window was detached from the parameters.
+
+When a loss has no gradient, autograd can only say that its graph ends. The window's dataflow graph
+goes on, since it follows values and not gradients. So the search walks upstream from the detached
+value until it meets an op that still read an attached tensor. That op is the detach point, and its
+name and grad mode tell the kind: `detach`, `no_grad`, an op with no derivative, and so on.
+
+The walk fails if the value left torch, as in `torch.tensor(loss.item())`, because no edge joins the
+new tensor to the old one. The walk then ends at an op that made a tensor from Python data, and the
+detach point is a guess: the last attached value that left for Python before that op.
+`autograd.grad` without `create_graph` also breaks the chain, and is recognised by the shapes of its
+results.
+"""
 
 import enum
 import math
@@ -11,7 +23,8 @@ from ..state.definitions import Mask, members
 from ..state.op_window import Window, behind
 from ..state.ops import Op, Use
 
-_READ_OUT = "_local_scalar_dense"
+_ITEM_OP = "_local_scalar_dense"  # the op behind `.item()` and `float()`
+# These make a tensor from Python data.
 _FROM_PYTHON = ("lift_fresh", "lift_fresh_copy", "scalar_tensor", "full")
 
 # These pass a scalar on unchanged, or gather some to be summed.
@@ -22,7 +35,7 @@ _GATHERING = ("stack", "cat")
 
 
 class DetachKind(enum.Enum):
-    """In order of suspicion: the last two are what one writes to stop a gradient on purpose."""
+    """How a value was detached, most suspicious first. The last two are usually intended."""
 
     COLLECTIVE = enum.auto()
     ITEM = enum.auto()
@@ -35,12 +48,15 @@ class DetachKind(enum.Enum):
 
 
 class DetachPoint(NamedTuple):
-    """`rebuilt` is the op that made a tensor again, of a value that had left for Python."""
+    """The op at which a value was detached.
+
+    If the value left for Python there, `rebuilt` is the op that made a tensor of it again.
+    """
 
     kind: DetachKind
     op: Op
     rebuilt: Op | None = None
-    call: Location | None = None  # that made the cut, if no op did
+    call: Location | None = None  # the call that detached the value, if no op did
 
     @property
     def is_explicit(self) -> bool:
@@ -48,7 +64,7 @@ class DetachPoint(NamedTuple):
 
 
 class Term(NamedTuple):
-    """A scalar that is added into a loss with this weight, where the weight is known."""
+    """A scalar that `added_by` adds into a loss. `weight` has only the factors that are known."""
 
     value: Use | float
     weight: float
@@ -56,8 +72,11 @@ class Term(NamedTuple):
 
 
 def find_behind(use: Use, window: Window) -> list[DetachPoint]:
-    """Why a value is not attached, likeliest first. Empty if no parameter went into it."""
-    cuts, entries = [], []
+    """Return the points at which a value was detached, likeliest first.
+
+    The list is empty if no parameter went into the value.
+    """
+    points, constructors = [], []
     pending = list(use.sources)
     seen = set(pending)
     while pending:
@@ -65,26 +84,26 @@ def find_behind(use: Use, window: Window) -> list[DetachPoint]:
         if _reads_only_shape(op):
             continue
         if op.reads_attached:
-            cuts.append(DetachPoint(kind_of(op), op))
+            points.append(DetachPoint(kind_of(op), op))
             continue
         if op.name in _FROM_PYTHON:
-            entries.append(op)
+            constructors.append(op)
         pending += [parent for parent in op.parents if parent not in seen]
         seen.update(op.parents)
-    if not cuts and (first_order := _first_order(seen, window)):
+    if not points and (first_order := _first_order(seen, window)):
         return [first_order]
-    if entries and not cuts:
-        entry = max(entries, key=lambda op: op.number)
-        cuts = [
-            _copied_losses(entry, window)
-            or _exit_before(entry, window)
-            or DetachPoint(DetachKind.NEW_TENSOR, entry)
+    if constructors and not points:
+        constructor = max(constructors, key=lambda op: op.number)
+        points = [
+            _copied_losses(constructor, window)
+            or _last_left_for_python(constructor, window)
+            or DetachPoint(DetachKind.NEW_TENSOR, constructor)
         ]
-    return sorted(cuts, key=lambda cut: (cut.kind.value, -cut.op.number))
+    return sorted(points, key=lambda point: (point.kind.value, -point.op.number))
 
 
 def find_for_parameters(parameters: Mask, feeding: set[Op]) -> dict[int, DetachPoint]:
-    """For each of these parameters that went into these ops, where it was cut from the graph."""
+    """Return the first detach point among the `feeding` ops for each of these parameters."""
     found: dict[int, DetachPoint] = {}
     for op in sorted(feeding if parameters else (), key=lambda op: op.number):
         if not op.ancestry & parameters or op.within(events.Step) or not op.reads_attached:
@@ -92,17 +111,18 @@ def find_for_parameters(parameters: Mask, feeding: set[Op]) -> dict[int, DetachP
         passed_on = (
             use for consumer in op.consumers for use in consumer.inputs if op in use.sources
         )
-        is_cut = not op.event.grad_enabled or not any(use.attached for use in passed_on)
-        if op.consumers and is_cut:
+        is_detached = not op.event.grad_enabled or not any(use.attached for use in passed_on)
+        if op.consumers and is_detached:
             for parameter in members(op.ancestry & parameters):
                 found.setdefault(parameter, DetachPoint(kind_of(op), op))
     return found
 
 
 def kind_of(op: Op) -> DetachKind:
+    """Classify an op that read an attached tensor and returned a detached one."""
     if "c10d" in op.namespace:
         return DetachKind.COLLECTIVE
-    if op.name == _READ_OUT:
+    if op.name == _ITEM_OP:
         return DetachKind.ITEM
     if op.name == "detach":
         return DetachKind.NUMPY if _leaves_as_array(op) else DetachKind.DETACH
@@ -110,7 +130,7 @@ def kind_of(op: Op) -> DetachKind:
 
 
 def terms_of(root: Use) -> list[Term]:
-    """Take a scalar loss apart into what was added up. Every partial sum is listed too."""
+    """Split a scalar loss into the terms that were added up. Every partial sum is listed too."""
     terms = []
     pending = [Term(root, 1.0, None)]
     seen: set[Op] = set()
@@ -124,11 +144,12 @@ def terms_of(root: Use) -> list[Term]:
 
 
 def item_calls(window: Window) -> list[Op]:
-    """The `.item()` calls on scalars that were attached."""
-    return [op for op in window.ops if op.name == _READ_OUT and op.reads_attached and op.value]
+    """Return the `.item()` calls on attached scalars, except those that gave zero."""
+    return [op for op in window.ops if op.name == _ITEM_OP and op.reads_attached and op.value]
 
 
 def _operands(op: Op, term: Term) -> Iterator[Term]:
+    """Yield the terms that `op` combined into `term`, if it is a sum or a scaling."""
     name, uses = op.name.rstrip("_"), op.inputs
     numbers = [float(a) for a in op.event.arguments if type(a) in (int, float)]
     gathered = any(parent.name in _GATHERING for parent in op.parents)
@@ -163,7 +184,10 @@ def _reads_only_shape(op: Op) -> bool:
 
 
 def _leaves_as_array(op: Op) -> bool:
-    """`numpy()` shows as a detach that nothing reads, after the job's own."""
+    """Whether a detached tensor went on to `numpy()`.
+
+    That call shows as a second `detach`, after the job's own, whose result nothing reads.
+    """
     while len(op.consumers) == 1 and op.consumers[0].name in ("detach", "_to_copy"):
         op = op.consumers[0]
         if not op.consumers and op.name == "detach":
@@ -172,7 +196,7 @@ def _leaves_as_array(op: Op) -> bool:
 
 
 def _first_order(feeding: set[Op], window: Window) -> DetachPoint | None:
-    """Whether the value is made from what an `autograd.grad` that built no graph returned."""
+    """Return the `autograd.grad` without `create_graph` whose results these ops read, if any."""
     for backward in window.passes:
         event = backward.call.event
         if not event.accumulates and not event.create_graph and backward.roots:
@@ -191,28 +215,39 @@ def _first_order(feeding: set[Op], window: Window) -> DetachPoint | None:
     return None
 
 
-def _copied_losses(entry: Op, window: Window) -> DetachPoint | None:
-    """`torch.tensor([a, b])` reads its items unseen, and leaves them with no reader at all."""
-    since = max((p.call.order for p in window.passes if p.call.order < entry.order), default=0)
-    dangling = [
+def _copied_losses(constructor: Op, window: Window) -> DetachPoint | None:
+    """Return the detach point if `constructor` is a `torch.tensor([a, b])` of attached scalars.
+
+    That call reads its items without any op. The sign is that as many attached scalars as it has
+    elements are left with no reader at all.
+    """
+    since = max(
+        (p.call.order for p in window.passes if p.call.order < constructor.order), default=0
+    )
+    unread = [
         op
-        for op in window.ops[: entry.number]
-        if op.order > since and op.reads_attached and op.event.grad_enabled and not op.consumers
-        if op.outputs and _is_scalar(op.outputs[0]) and op.name != "detach"
+        for op in window.ops[: constructor.number]
+        if op.order > since and _is_unread_attached_scalar(op)
     ]
-    count = math.prod(entry.outputs[0].shape) if entry.outputs else 0
-    is_whole = entry.name.startswith("lift_fresh") and 0 < count == len(dangling)
-    return DetachPoint(DetachKind.NEW_TENSOR, dangling[-1], call=entry) if is_whole else None
+    count = math.prod(constructor.outputs[0].shape) if constructor.outputs else 0
+    copies_all = constructor.name.startswith("lift_fresh") and 0 < count == len(unread)
+    return DetachPoint(DetachKind.NEW_TENSOR, unread[-1], call=constructor) if copies_all else None
 
 
-def _exit_before(entry: Op, window: Window) -> DetachPoint | None:
-    """The last value to leave for Python before this op, since the last backward."""
-    earlier = [p.call.order for p in window.passes if p.call.order < entry.order]
-    for op in reversed(window.ops[: entry.number]):
+def _is_unread_attached_scalar(op: Op) -> bool:
+    keeps_graph = op.reads_attached and op.event.grad_enabled and op.name != "detach"
+    return keeps_graph and not op.consumers and bool(op.outputs) and _is_scalar(op.outputs[0])
+
+
+def _last_left_for_python(constructor: Op, window: Window) -> DetachPoint | None:
+    """Return the last value that left for Python before `constructor`, since the last backward."""
+    earlier = [p.call.order for p in window.passes if p.call.order < constructor.order]
+    for op in reversed(window.ops[: constructor.number]):
         if op.order < max(earlier, default=0):
             break
         if op.reads_attached and kind_of(op) in (DetachKind.ITEM, DetachKind.NUMPY):
-            return DetachPoint(kind_of(op), op, entry)
-        if op.name == _READ_OUT and op.inputs and not op.reads_attached and op.ancestry:
-            return DetachPoint(DetachKind.ITEM, op, entry)
+            return DetachPoint(kind_of(op), op, constructor)
+        was_detached_earlier = bool(op.inputs and op.ancestry) and not op.reads_attached
+        if op.name == _ITEM_OP and was_detached_earlier:
+            return DetachPoint(DetachKind.ITEM, op, constructor)
     return None

@@ -1,4 +1,4 @@
-"""What became of each forward's output in a window."""
+"""Classifies what the job did with the output of each forward in an op window."""
 
 import enum
 import math
@@ -15,82 +15,107 @@ _CONSTANTS = ("ones", "zeros", "full", "empty", "rand", "arange", "scalar_tensor
 
 
 class OutputUse(enum.IntEnum):
-    """Where several calls from one line differ, the highest speaks for the line."""
+    """What became of a forward's output. If calls from one line differ, the highest counts."""
 
     UNUSED = 0
     READ = 1  # or kept for later
-    SCORED = 2  # against something that no parameter went into
+    SCORED = 2  # compared with a label, which no parameter went into
     SCORED_ON_TRAINING_INPUT = 3
     TRAINS = 4  # it went into a backward
 
 
 def output_uses(window: Window) -> dict[Call[events.Forward], OutputUse]:
-    """A forward that the window's end may have cut off from its fate is left out."""
+    """Return what became of each forward's output.
+
+    A forward is left out if the window may have closed before its output was used.
+    """
     if window.opaque:
         return {}
-    inside: dict[Call[events.Forward], list[Op]] = {}
+    ops_by_forward: dict[Call[events.Forward], list[Op]] = {}
     for op in window.ops:
         if (call := op.within(events.Forward)) is not None and not op.within(events.Backward):
-            inside.setdefault(call, []).append(op)
+            ops_by_forward.setdefault(call, []).append(op)
     feeding = window.feeding()
-    trains = {call for call, own in inside.items() if _outputs(own) & feeding}
-    inputs = {storage for call in trains for storage in _inputs(inside[call])}
+    trains = {
+        call for call, forward_ops in ops_by_forward.items() if _outputs(forward_ops) & feeding
+    }
+    inputs = {storage for call in trains for storage in _inputs(ops_by_forward[call])}
     last_pass = max((backward.call.order for backward in window.passes), default=0)
-    latest = {call.event.stack: call for call in inside}
+    latest = {call.event.stack: call for call in ops_by_forward}
     found = dict.fromkeys(trains, OutputUse.TRAINS)
-    per_step = _follow_the_batch(inside)
-    for call, own in inside.items():
+    per_step = _with_new_input_each_step(ops_by_forward)
+    for call, forward_ops in ops_by_forward.items():
         is_cut_off = window.closed_by == "the op limit" and call.order > last_pass
         if call not in trains:
-            is_same = bool(_inputs(own)) and _inputs(own) <= inputs
-            fate = _fate(own, is_training_input=is_same or call.event in per_step)
+            is_same = bool(_inputs(forward_ops)) and _inputs(forward_ops) <= inputs
+            usage = _classify(forward_ops, is_training_input=is_same or call.event in per_step)
             is_kept = call is not latest[call.event.stack] and any(
-                map(window.is_alive, own[-1].outputs)
+                map(window.is_alive, forward_ops[-1].outputs)
             )
-            fate = max(fate, OutputUse.READ) if is_kept else fate
-            if not is_cut_off or (fate is not OutputUse.UNUSED and not call.event.grad_enabled):
-                found[call] = fate
+            usage = max(usage, OutputUse.READ) if is_kept else usage
+            if not is_cut_off or (usage is not OutputUse.UNUSED and not call.event.grad_enabled):
+                found[call] = usage
     return found
 
 
-def _follow_the_batch(inside: dict[Call[events.Forward], list[Op]]) -> set[events.Forward]:
-    """The forwards that got a new input in the very next step. Held-out data stays the same."""
+def _with_new_input_each_step(
+    ops_by_forward: dict[Call[events.Forward], list[Op]],
+) -> set[events.Forward]:
+    """Return the forwards that got a new input in the very next step.
+
+    Their input is taken to be the training batch, since held-out data would stay the same.
+    """
     found, previous = set(), dict[events.Forward, Call[events.Forward]]()
-    for call, own in inside.items():
+    for call, forward_ops in ops_by_forward.items():
         earlier, previous[call.event] = previous.get(call.event), call
         if earlier is not None and call.step == earlier.step + 1:
-            is_alone = sum(c.event == call.event and c.step == earlier.step for c in inside) == 1
-            if is_alone and _origins(own) != _origins(inside[earlier]):
+            is_alone = (
+                sum(c.event == call.event and c.step == earlier.step for c in ops_by_forward) == 1
+            )
+            if is_alone and _origins(forward_ops) != _origins(ops_by_forward[earlier]):
                 found.add(call.event)
     return found
 
 
-def _origins(own: list[Op]) -> set[object]:
-    """Its input or, if that was picked by a mask or indices, what it was picked from and by."""
+def _origins(forward_ops: list[Op]) -> set[object]:
+    """Identify a forward's input or, if indexing picked it, the source and the indices."""
     first = next(
-        (use for op in own for use in op.inputs if not _is_derived(use) and use.tensor.shape), None
+        (
+            use
+            for op in forward_ops
+            for use in op.inputs
+            if not _is_derived(use) and use.tensor.shape
+        ),
+        None,
     )
     picks = [op for op in first.sources if op.name == "index"] if first else []
     return {(u.tensor.storage, u.tensor.offset) for op in picks for u in op.inputs} or {
-        *_inputs(own)
+        *_inputs(forward_ops)
     }
 
 
-def _outputs(own: list[Op]) -> set[Op]:
-    """Not the ops that only update a buffer, which a later forward also reads."""
-    return {op for op in own if op.ancestry and not op.event.writes} | set(own[-1:])
+def _outputs(forward_ops: list[Op]) -> set[Op]:
+    """Return the ops that may have made a forward's output.
+
+    Ops that only update a buffer are left out, since a later forward reads that buffer too.
+    """
+    return {op for op in forward_ops if op.ancestry and not op.event.writes} | set(forward_ops[-1:])
 
 
-def _inputs(own: list[Op]) -> set[tuple[int | None, int, tuple[int, ...]]]:
-    """The first tensor that it read, other than a parameter."""
+def _inputs(forward_ops: list[Op]) -> set[tuple[int | None, int, tuple[int, ...]]]:
+    """Identify the first tensor that a forward read which no parameter went into, if any."""
     data = (
-        use.tensor for op in own for use in op.inputs if not _is_derived(use) and use.tensor.shape
+        use.tensor
+        for op in forward_ops
+        for use in op.inputs
+        if not _is_derived(use) and use.tensor.shape
     )
     return {(t.storage, t.offset, t.shape) for t in [next(data, None)] if t is not None}
 
 
-def _fate(own: list[Op], is_training_input: bool) -> OutputUse:
-    after = descendants(_outputs(own))
+def _classify(forward_ops: list[Op], is_training_input: bool) -> OutputUse:
+    """Classify a forward that went into no backward, from the ops inside it."""
+    after = descendants(_outputs(forward_ops))
     # A model may compute its own loss, which then counts once something outside reads it.
     outside = [
         op for op in after if op.within(events.Forward) is None and not op.within(events.Step)
@@ -111,6 +136,7 @@ def _is_loss(op: Op) -> bool:
 
 
 def _scores(op: Op) -> bool:
+    """Whether an op compares a model's output with a label."""
     is_distance = op.name == "sub" and any(c.name in _DISTANCES for c in op.consumers)
     if not (_is_loss(op) or op.name in _COMPARISONS or is_distance):
         return False
@@ -118,6 +144,7 @@ def _scores(op: Op) -> bool:
 
 
 def _is_derived(use: Use) -> bool:
+    """Whether a tensor is a parameter, or was computed from one."""
     return use.tensor.parameter is not None or any(source.ancestry for source in use.sources)
 
 

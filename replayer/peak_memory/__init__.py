@@ -1,1 +1,1 @@
-"""What made up a process's peak of memory, and what another batch size would need."""
+"""Explains a process's peak memory, and predicts it for another batch size."""

@@ -1,6 +1,17 @@
 """Finds the batch dimension of a forward's input, and follows it to every storage that has it.
 
-It is followed both ways, so that it also reaches labels, masks and zeros that were made to fit.
+To predict another batch size we must know which storages grow with the batch. Sizes cannot tell,
+since a batch of 256 looks like a hidden size of 256. So the batch dimension is chosen once, on the
+input of a forward, and is then propagated through the window's ops. `dimensions.py` says which
+dimensions of each op's tensors are the same one. Propagation runs upstream too, so that it reaches
+labels, masks and zeros that were made to fit. It stops at weights, gradients and optimizer state,
+and at a dataset from which batches are only sliced.
+
+What is propagated is not an index into a shape, which every `view` or `transpose` would change. It
+is an *axis* of the storage: a stride and a number of samples. Any view of that storage contains the
+axis in the dimension whose stride and size enclose it, even after `[batch, length]` has been
+flattened into one dimension. So views need no rules. A storage with two separate axes, such as a
+matrix of pairwise similarities, grows with the square of the batch size.
 """
 
 from collections import defaultdict
@@ -9,18 +20,22 @@ from typing import NamedTuple
 
 from ...traces.records.ops import Tensor
 from . import dimensions
-from .dimensions import Dimension, Link
+from .dimensions import Dimension, Link, all_dimensions
 from .lifetimes import MODEL_STATE, Block, Lifetimes
 
 # Pairwise losses are quadratic in the batch. Nothing real goes beyond triplets.
-_HIGHEST_POWER = 3
+_MAX_POWER = 3
 
 # A storage has an axis or two. This bounds the work on one that is viewed in very many ways.
 _MAX_AXES = 8
 
 
 class Scaling(NamedTuple):
-    """Each block in `powers` grows with that power of the batch size, and the others not at all."""
+    """How a window's memory grows with the batch size.
+
+    `source` is the input dimension that was taken for the batch. Each block in `powers` grows with
+    that power of the batch size, and the others do not grow.
+    """
 
     batch_size: int
     source: Dimension
@@ -38,28 +53,39 @@ _Axes = dict[int | None, set[_Axis]]  # by storage
 
 
 def find_scaling(window: Lifetimes, stated: int | None = None) -> Scaling | None:
-    """`stated` is the batch size that the run had, if the user gave it."""
-    flow, inputs = _Flow(window), list(_forward_inputs(window))
+    """Return how the window's storages grow, or None if it holds no input of a forward.
+
+    `stated` is the batch size that the run had, if the user gave it.
+    """
+    propagator, inputs = _Propagator(window), list(_forward_inputs(window))
     if not inputs:
         return None
     expected = stated or window.loader_batch_size
-    source = max(_candidates(inputs[0]), key=lambda d: flow.plausibility(d, expected))
+    source = max(all_dimensions(inputs[0]), key=lambda d: propagator.plausibility(d, expected))
     axes: _Axes = defaultdict(set)
     for tensor in inputs:
-        fitting = [d for d in _candidates(tensor) if d.size == source.size]
-        if fitting and not any(_axis_in(d, axes) for d in _candidates(tensor)):
-            flow.spread(min(fitting, key=lambda d: d.position != source.position), axes)
+        fitting = [d for d in all_dimensions(tensor) if d.size == source.size]
+        if fitting and not any(_axis_in(d, axes) for d in all_dimensions(tensor)):
+            propagator.propagate(min(fitting, key=lambda d: d.position != source.position), axes)
     size = source.size
-    if expected and (stated or expected % size == 0 or (expected > 1 and size % expected == 0)):
-        size = expected  # the forward gets a part of each batch, or several views of each sample
-    return Scaling(size, source, flow.powers(axes))
+    # The forward may get a part of each batch, or several views of each sample.
+    if expected:
+        gets_part = expected % size == 0
+        gets_views = expected > 1 and size % expected == 0
+        if stated or gets_part or gets_views:
+            size = expected
+    return Scaling(size, source, propagator.powers(axes))
 
 
-class _Flow:
+class _Propagator:
+    """Propagates a dimension through the ops of one window."""
+
     def __init__(self, window: Lifetimes) -> None:
         self._blocks = window.blocks
         self._fixed = {None, *(b.storage for b in window.blocks if b.category in MODEL_STATE)}
-        self._lasting = {b.storage for b in window.blocks if not b.made and b.died is None}
+        self._long_lived = {
+            b.storage for b in window.blocks if not b.from_op and b.freed_at is None
+        }
         self._views: dict[int | None, list[Tensor]] = defaultdict(list)
         self._links: dict[int | None, list[tuple[Dimension, Link]]] = defaultdict(list)
         for op in window.operations:
@@ -71,14 +97,18 @@ class _Flow:
         self._known = list(filter(None, map(dimensions.known_batch_dimension, window.operations)))
 
     def plausibility(self, candidate: Dimension, expected: int | None) -> tuple[bool, ...]:
-        """Among equals the first dimension wins."""
+        """Return a sort key for how likely a dimension is to be the batch.
+
+        The evidence, strongest first: it has the expected size, it reaches the batch dimension of
+        an op such as a convolution, and it never lines up with a dimension of a weight.
+        """
         axes: _Axes = defaultdict(set)
-        meets_weights = self.spread(candidate, axes)
+        meets_weights = self.propagate(candidate, axes)
         is_known = any(_axis_in(dimension, axes) for dimension in self._known)
         return (candidate.size == expected, is_known, not meets_weights or candidate.position == 0)
 
-    def spread(self, start: Dimension, axes: _Axes) -> bool:
-        """Adds to `axes`. Returns whether it ran into a dimension of a weight."""
+    def propagate(self, start: Dimension, axes: _Axes) -> bool:
+        """Add to `axes` every axis that `start` reaches, and return whether it met a weight."""
         meets_weights = False
         pending = [(start, _Axis(1, start.size))]  # strides count positions in the dimension
         followed: set[tuple[int, _Axis]] = set()
@@ -93,7 +123,7 @@ class _Flow:
                 continue
             axes[storage].add(axis)
             for source, link in self._links[storage]:
-                if not _holds(source, axis) or self._is_dataset(source, axis):
+                if not _contains(source, axis) or self._is_dataset(source, axis):
                     continue
                 found = _Axis(axis.stride // _stride(source), axis.extent)
                 if (id(link), found) not in followed:
@@ -102,28 +132,34 @@ class _Flow:
         return meets_weights
 
     def powers(self, axes: _Axes) -> dict[Block, int]:
+        """Return the power of the batch size with which each growing block grows."""
         powers = {}
         for block in self._blocks:
             if found := axes.get(block.storage):
-                views = [_candidates(tensor) for tensor in self._views[block.storage]]
+                views = [all_dimensions(tensor) for tensor in self._views[block.storage]]
                 if not any(self._is_dataset(d, a) for view in views for d in view for a in found):
-                    powers[block] = min(_count_apart(found), _HIGHEST_POWER)
-        # No op reads what the step before left behind, but this step makes the same again.
+                    powers[block] = min(_count_separate(found), _MAX_POWER)
+        # No op reads what the previous step left behind, so no axis reaches it. But this step makes
+        # a block of the same shape, whose power applies.
         alike = {(block.shape, block.size): power for block, power in powers.items()}
         for block in self._blocks:
-            is_left_over = block.died is not None and block.storage not in self._views
+            is_left_over = block.freed_at is not None and block.storage not in self._views
             if is_left_over and block.category not in MODEL_STATE:
                 powers[block] = alike.get((block.shape, block.size), 0)
         return powers
 
     def _is_dataset(self, dimension: Dimension, axis: _Axis) -> bool:
-        """Whether batches are only slices of it."""
+        """Whether a dimension belongs to a long-lived tensor of which batches are only slices."""
         is_longer = _stride(dimension) * dimension.size > axis.stride * axis.extent
-        return is_longer and dimension.tensor.storage in self._lasting and _holds(dimension, axis)
+        return (
+            is_longer
+            and dimension.tensor.storage in self._long_lived
+            and _contains(dimension, axis)
+        )
 
 
 def _forward_inputs(window: Lifetimes) -> Iterator[Tensor]:
-    """For each forward, the first tensor that it read from outside."""
+    """Yield, for each forward, the first tensor that it read from outside."""
     fixed = {None, *(block.storage for block in window.blocks if block.category in MODEL_STATE)}
     outside: dict[int, list[Tensor]] = defaultdict(list)
     made_in: dict[int | None, int] = {}
@@ -142,42 +178,47 @@ def _forward_inputs(window: Lifetimes) -> Iterator[Tensor]:
             yield next((t for t in tensors if t.shape in window.input_shapes), tensors[0])
 
 
-def _candidates(tensor: Tensor) -> list[Dimension]:
-    return [Dimension(tensor, position) for position in range(len(tensor.shape))]
-
-
 def _stride(dimension: Dimension) -> int:
     strides = dimension.tensor.stride
     return max(0, strides[dimension.position]) if dimension.position < len(strides) else 0
 
 
-def _holds(dimension: Dimension, axis: _Axis) -> bool:
+def _contains(dimension: Dimension, axis: _Axis) -> bool:
     """Whether the axis lies within this dimension, which may be several that a view merged."""
     stride = _stride(dimension)
     if not stride or axis.stride % stride or axis.stride * axis.extent > stride * dimension.size:
         return False
     if axis.extent > 1:
         return True
-    # A batch of one lies at the edge of two dimensions. It is the first that has only room for it.
-    own = (d for d in _candidates(dimension.tensor) if d.size == 1 and _stride(d) == axis.stride)
+    # A batch of one lies on the boundary between two dimensions. Prefer the first dimension of size
+    # one at that stride.
+    own = (d for d in all_dimensions(dimension.tensor) if d.size == 1 and _stride(d) == axis.stride)
     first = next(own, None)
     return first == dimension if first else axis.stride > stride
 
 
 def _axis_in(dimension: Dimension, axes: _Axes) -> bool:
-    return any(_holds(dimension, axis) for axis in axes.get(dimension.tensor.storage, ()))
+    return any(_contains(dimension, axis) for axis in axes.get(dimension.tensor.storage, ()))
 
 
 def _fitted(axis: _Axis, target: Dimension) -> _Axis:
-    """A dimension that is no multiple of the batch, such as a selection's, grows as a whole."""
+    """Return the axis as it lies in `target`.
+
+    A dimension that is no multiple of the batch, such as the length of a selection, grows as a
+    whole.
+    """
     fits = target.size % (axis.stride * axis.extent) == 0
     return axis if fits else _Axis(1, max(1, target.size))
 
 
-def _count_apart(axes: set[_Axis]) -> int:
-    """Axes that overlap are one. Those of length one cannot be told apart, and count as one too."""
+def _count_separate(axes: set[_Axis]) -> int:
+    """Count the separate axes of a storage.
+
+    Axes that overlap are one. Axes of length one cannot be told apart, so they count as one too.
+    """
     count, end = 0, 0
     for axis in sorted(axis for axis in axes if axis.extent > 1):
-        count += axis.stride >= end
+        if axis.stride >= end:
+            count += 1
         end = max(end, axis.stride * axis.extent)
     return max(count, 1)

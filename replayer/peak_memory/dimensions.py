@@ -1,4 +1,4 @@
-"""Which dimensions of an op's tensors are one and the same.
+"""Says which dimensions of an op's inputs and outputs are the same dimension.
 
 Sizes cannot tell: a batch of 256 looks like a hidden size of 256. Views need no rule here, since
 strides say where a dimension went.
@@ -22,7 +22,7 @@ class Dimension(NamedTuple):
 
 
 class Link(NamedTuple):
-    """Where one of `sources` grows with the batch, so do `targets`."""
+    """If one of `sources` grows with the batch, so do all `targets`."""
 
     sources: list[Dimension]
     targets: list[Dimension]
@@ -58,7 +58,8 @@ _SIGNATURES = {
     "mkldnn_rnn_layer_backward": "tn,,,,,n,n,tn,n,n,tn,n,n->tn,,,,,n,n",
 }
 
-# The argument that names the dimensions which one side has and the other lacks.
+# For each reduction or stack, the position of the argument that lists the dimensions which its
+# inputs have and its outputs lack, or the reverse.
 _DROPPED_DIMENSIONS = {
     **dict.fromkeys(("sum", "nansum", "mean", "prod", "logsumexp", "any", "all", "stack"), 1),
     **dict.fromkeys(("max", "min", "amax", "amin", "argmax", "argmin", "median"), 1),
@@ -66,19 +67,21 @@ _DROPPED_DIMENSIONS = {
     **dict.fromkeys(("linalg_vector_norm", "norm", "select_backward"), 2),
 }
 
-# The first dimension of the result is as long as the data make it.
+# The length of the result's first dimension depends on the values in the input.
 _SELECTIONS = ("nonzero", "masked_select")
 _LENGTHENING = ("cat", "repeat", "repeat_interleave")
 _INDEXING = ("index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_")
 
-# They take lists of tensors that have nothing to do with each other.
+# These ops take lists of tensors that have nothing to do with each other.
 _UNRELATED = ("_foreach_", "_fused_adam", "_fused_sgd", "_amp_foreach_")
 
-# The result that is an opaque buffer for backward, and grows with the first.
+# For each RNN op, the position of the output that is an opaque buffer for backward. It grows with
+# the first output.
 _WORKSPACES = {"mkldnn_rnn_layer": 3, "_cudnn_rnn": 3}
 
 
 def links(op: Operation) -> Iterator[Link]:
+    """Yield the links between the dimensions of an op's tensors."""
     for group in _groups(op):
         by_size = defaultdict(list)
         for dimension in group:
@@ -88,7 +91,7 @@ def links(op: Operation) -> Iterator[Link]:
 
 
 def known_batch_dimension(op: Operation) -> Dimension | None:
-    """Some ops say by their definition where the batch is."""
+    """Return the batch dimension of an op whose definition fixes it, such as a convolution."""
     if not op.inputs or len(op.inputs[0].shape) < 3:
         return None
     if op.name == "convolution" or op.name.startswith("_scaled_dot_product"):
@@ -97,6 +100,10 @@ def known_batch_dimension(op: Operation) -> Dimension | None:
 
 
 def _groups(op: Operation) -> Iterable[list[Dimension]]:
+    """Return groups of dimensions that line up.
+
+    Within a group, those of equal size are the same.
+    """
     tensors = op.inputs + op.outputs
     is_view = len({tensor.storage for tensor in tensors}) == 1  # `transpose_` counts too
     if is_view or op.name.startswith(_UNRELATED) or not op.inputs:
@@ -104,7 +111,7 @@ def _groups(op: Operation) -> Iterable[list[Dimension]]:
     if op.name in _SIGNATURES:
         return _by_signature(op, _SIGNATURES[op.name])
     if op.name == "matmul" and len(op.inputs) == 2:
-        return _by_signature(op, _SIGNATURES["bmm"])  # whole only if both are three-dimensional
+        return _by_signature(op, _SIGNATURES["bmm"])  # exact only if both inputs are 3-D
     if (position := _DROPPED_DIMENSIONS.get(op.name)) is not None:
         return _without(tensors, op.items(position) or (op.argument(position, 0),))
     if op.name in _INDEXING:
@@ -115,12 +122,13 @@ def _groups(op: Operation) -> Iterable[list[Dimension]]:
         return [[Dimension(t, 0) for t in tensors if len(t.shape) >= 3]]
     if len(op.outputs) == 1 and all(_broadcasts(t, op.outputs[0]) for t in op.inputs):
         return _from_right(tensors)
-    # Norms, pooling, padding and the like. What has fewer dimensions is a weight or a statistic.
+    # Norms, pooling, padding and the like. A tensor of lower rank is a weight or a statistic.
     rank = max(len(tensor.shape) for tensor in tensors)
     return _from_right([tensor for tensor in tensors if len(tensor.shape) == rank])
 
 
 def _one_way(op: Operation) -> Iterator[Link]:
+    """Yield the links by which an output grows with an input, but not the reverse."""
     if not op.outputs or not op.outputs[0].shape:
         return
     result = op.outputs[0]
@@ -128,10 +136,10 @@ def _one_way(op: Operation) -> Iterator[Link]:
         for group in _from_right([result, *op.inputs]):
             yield Link(group[1:], group[:1])
     elif op.name in _SELECTIONS or (op.name == "index" and _masks(op)):
-        sources = [d for tensor in _masks(op) or op.inputs for d in _all(tensor)]
+        sources = [d for tensor in _masks(op) or op.inputs for d in all_dimensions(tensor)]
         yield Link(sources, [Dimension(result, 0)])
     elif op.name in _WORKSPACES and len(op.outputs) > _WORKSPACES[op.name]:
-        yield Link(_all(result), _all(op.outputs[_WORKSPACES[op.name]]))
+        yield Link(all_dimensions(result), all_dimensions(op.outputs[_WORKSPACES[op.name]]))
 
 
 def _by_signature(op: Operation, signature: str) -> Iterable[list[Dimension]]:
@@ -143,13 +151,19 @@ def _by_signature(op: Operation, signature: str) -> Iterable[list[Dimension]]:
     ]
     groups = defaultdict(list)
     for letters, tensor in named:
-        for letter, dimension in zip(letters, _all(tensor) if tensor else (), strict=False):
+        for letter, dimension in zip(
+            letters, all_dimensions(tensor) if tensor else (), strict=False
+        ):
             groups[letter].append(dimension)
     return groups.values()
 
 
 def _results(op: Operation) -> list[Tensor | None]:
-    """A backward op leaves out the gradients that were not asked for, by its last argument."""
+    """Return an op's outputs by position, with None for each that was not computed.
+
+    A backward op leaves out the gradients that its last argument, a list of flags, does not ask
+    for.
+    """
     wanted = op.items(-1)
     if not wanted or not all(type(flag) is bool for flag in wanted):
         return list(op.outputs)
@@ -158,17 +172,18 @@ def _results(op: Operation) -> list[Tensor | None]:
 
 
 def _without(tensors: list[Tensor], dropped: tuple[Any, ...]) -> Iterable[list[Dimension]]:
+    """Line up the dimensions that remain when the `dropped` ones are taken out."""
     rank = max(len(tensor.shape) for tensor in tensors)
     gone = {d % rank for d in dropped if type(d) is int and rank}
     rows = [
-        [d for d in _all(tensor) if len(tensor.shape) < rank or d.position not in gone]
+        [d for d in all_dimensions(tensor) if len(tensor.shape) < rank or d.position not in gone]
         for tensor in tensors
     ]
     return map(list, zip(*rows, strict=False))
 
 
 def _indexed(op: Operation) -> Iterator[list[Dimension]]:
-    """`whole[:, indices]` is `part`: what an index returns, or what an `index_put` is given."""
+    """Line up the dimensions in `part = whole[:, indices]`, or in `whole[:, indices] = part`."""
     whole, puts = op.inputs[0], "put" in op.name
     indices = [_tensor(op, item) for item in op.items(1)]
     part = _tensor(op, op.argument(2)) if puts else next(iter(op.outputs), None)
@@ -176,19 +191,23 @@ def _indexed(op: Operation) -> Iterator[list[Dimension]]:
         yield from _from_right([whole, *op.outputs])
     before = next((n for n, index in enumerate(indices) if index is not None), 0)
     for mask in _masks(op)[:1]:
-        yield from map(list, zip(_all(whole)[before:], _all(mask), strict=False))
+        yield from map(
+            list, zip(all_dimensions(whole)[before:], all_dimensions(mask), strict=False)
+        )
     if part is None or _masks(op):
         return
     after = max(0, len(whole.shape) - len(indices))
-    yield from map(list, zip(_all(whole)[:before], _all(part), strict=False))
-    yield from map(list, zip(_all(whole)[::-1][:after], _all(part)[::-1], strict=False))
-    picked = _all(part)[before : len(part.shape) - after]
+    yield from map(list, zip(all_dimensions(whole)[:before], all_dimensions(part), strict=False))
+    yield from map(
+        list, zip(all_dimensions(whole)[::-1][:after], all_dimensions(part)[::-1], strict=False)
+    )
+    picked = all_dimensions(part)[before : len(part.shape) - after]
     for index in filter(None, indices):
-        yield from map(list, zip(_all(index)[::-1], picked[::-1], strict=False))
+        yield from map(list, zip(all_dimensions(index)[::-1], picked[::-1], strict=False))
 
 
 def _selected(op: Operation) -> Iterator[list[Dimension]]:
-    """The same along one dimension, as `index_select` and `index_add` do."""
+    """Line up the dimensions of an op that indexes along one dimension, such as `index_select`."""
     along = op.argument(1)
     if len(op.inputs) < 2 or type(along) is not int:
         return
@@ -200,12 +219,13 @@ def _selected(op: Operation) -> Iterator[list[Dimension]]:
             for side in (wholes, parts)
         )
         if position == along % len(whole.shape):
-            yield from (of_whole, of_part + _all(index))
+            yield from (of_whole, of_part + all_dimensions(index))
         else:
             yield of_whole + of_part
 
 
 def _from_right(tensors: list[Tensor]) -> Iterator[list[Dimension]]:
+    """Line up dimensions from the last to the first, as broadcasting does."""
     for back in range(1, max((len(tensor.shape) for tensor in tensors), default=0) + 1):
         yield [Dimension(t, len(t.shape) - back) for t in tensors if len(t.shape) >= back]
 
@@ -219,9 +239,10 @@ def _masks(op: Operation) -> list[Tensor]:
     return [tensor for tensor in op.inputs[1:] if tensor.dtype == "bool"]
 
 
-def _all(tensor: Tensor) -> list[Dimension]:
+def all_dimensions(tensor: Tensor) -> list[Dimension]:
     return [Dimension(tensor, position) for position in range(len(tensor.shape))]
 
 
 def _tensor(op: Operation, argument: Any) -> Tensor | None:
+    """Return the input tensor that a recorded argument refers to, if it is one."""
     return next((tensor for tensor in op.inputs if argument == ("tensor", tensor.id)), None)

@@ -1,4 +1,4 @@
-"""Chooses the process and the window to go by, and says how far their figure can be trusted."""
+"""Chooses the process and the op window to measure, and says what the result leaves out."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ _CUT_SHORT = ("a gap", "the end of the trace", "the op limit")
 
 
 class Query(NamedTuple):
+    """The user's options. `capacity` asks for the largest batch that fits in that many bytes."""
+
     rank: int | None = None
     batch_size: int | None = None
     capacity: int | None = None
@@ -29,7 +31,10 @@ class Query(NamedTuple):
 
 @dataclass(eq=False)
 class Estimate:
-    """`peak` is at the batch size asked for. Any of `blind_spots` makes it a lower bound."""
+    """The answer to a query.
+
+    `peak` is at the batch size that was asked for. Any entry in `caveats` makes it a lower bound.
+    """
 
     query: Query
     process: Process
@@ -39,23 +44,23 @@ class Estimate:
     caveats: list[str]
 
 
-def estimate_peak(run: Run, question: Query) -> Estimate:
-    """The run must have been replayed."""
-    process = _choose_process(run, question.rank)
-    profiles = (Profile(w, question.recorded_batch_size) for w in read_windows(process.stream))
-    profile = max((p for p in profiles if p.window.operations), key=_merit, default=None)
+def estimate_peak(run: Run, query: Query) -> Estimate:
+    """Return the peak memory of one rank of a run that has been replayed."""
+    process = _choose_process(run, query.rank)
+    profiles = (Profile(w, query.recorded_batch_size) for w in read_windows(process.stream))
+    profile = max((p for p in profiles if p.window.operations), key=_preference, default=None)
     profile = profile or Profile(_model_state(process))
-    if question.predicts and profile.scaling is None:
+    if query.predicts and profile.scaling is None:
         has_ops = bool(profile.window.operations)
         cause = "no input of a forward is in the op window" if has_ops else "it has no op window"
         raise TracerecError(f"cannot predict from this trace: {cause}; {_RECORD_AGAIN}")
     return Estimate(
-        question,
+        query,
         process,
         profile,
-        profile.peak(question.batch_size),
-        None if question.capacity is None else profile.largest_batch(question.capacity),
-        list(_blind_spots(profile.window, process)),
+        profile.peak(query.batch_size),
+        None if query.capacity is None else profile.largest_batch(query.capacity),
+        list(_caveats(profile.window, process)),
     )
 
 
@@ -72,13 +77,14 @@ def _choose_process(run: Run, rank: int | None) -> Process:
     return max(holders, key=lambda process: (process.windows > 0, process.steps))
 
 
-def _merit(profile: Profile) -> tuple[bool, int]:
+def _preference(profile: Profile) -> tuple[bool, int]:
+    """Return a sort key that prefers a full window with a backward, and then a higher peak."""
     window = profile.window
     return (window.full and (window.has_backward or window.failed), profile.recorded_peak)
 
 
 def _model_state(process: Process) -> Lifetimes:
-    """All that is known without a window: what the recorder added up after the first step."""
+    """Return the model's own state, as added up after the first step, for a run with no window."""
     found = Lifetimes(full=False, stages=[Stage(0, 0, "")])
     if use := process.memory.uses.get(CUDA) or process.memory.uses.get(HOST):
         sizes = {
@@ -90,7 +96,8 @@ def _model_state(process: Process) -> Lifetimes:
     return found
 
 
-def _blind_spots(window: Lifetimes, process: Process) -> Iterator[str]:
+def _caveats(window: Lifetimes, process: Process) -> Iterator[str]:
+    """Yield each reason why the real peak may be higher than this window's."""
     if not window.operations:
         yield f"with no op window, only the model's own state is known; {_RECORD_AGAIN}"
         return
@@ -98,13 +105,14 @@ def _blind_spots(window: Lifetimes, process: Process) -> Iterator[str]:
         yield f"a default window sees neither backward nor idle tensors; {_RECORD_AGAIN}"
     elif not window.has_inventory:
         yield "tensors that no op in the window touched were not recorded"
+    has_only_first_step = window.stages[0].step == 0 and window.updates == 1
     if window.failed:
         yield "an op failed, and what it and later ops would have allocated is missing"
     elif window.closed_by in _CUT_SHORT or (window.has_backward and not window.updates):
         yield f"the window closed early, at {window.closed_by}"
     elif window.full and not window.has_backward and process.steps:
         yield f"the window held no backward when it closed, at {window.closed_by}"
-    elif window.full and window.stages[0].step == 0 and window.updates == 1 and _adds_state(window):
+    elif window.full and has_only_first_step and _adds_state(window):
         yield f"later steps hold the optimizer's state throughout, unlike step 0; {_RECORD_AGAIN}"
     if window.has_wrappers:
         yield "sparse tensors and wrappers such as DTensor hide their storage, and are not counted"
@@ -113,4 +121,5 @@ def _blind_spots(window: Lifetimes, process: Process) -> Iterator[str]:
 
 
 def _adds_state(window: Lifetimes) -> bool:
-    return any(b.made and b.category is Category.OPTIMIZER_STATE for b in window.blocks)
+    """Whether the optimizer allocated its state inside the window."""
+    return any(b.from_op and b.category is Category.OPTIMIZER_STATE for b in window.blocks)

@@ -1,4 +1,4 @@
-"""An op window as storages that come and go. Time is counted in ticks, one for each event."""
+"""An op window as the lifetimes of its storages. Time is counted in ticks, one for each event."""
 
 import enum
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ Shape = tuple[int, ...]
 
 
 class Category(enum.Enum):
+    """What a storage is used for. The values appear in the text and JSON reports."""
+
     PARAMETERS = "parameters"  # buffers too
     GRADIENTS = "gradients"
     OPTIMIZER_STATE = "optimizer state"
@@ -28,27 +30,35 @@ MODEL_STATE = (Category.PARAMETERS, Category.GRADIENTS, Category.OPTIMIZER_STATE
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """A storage, for as long as it keeps one size. `made` means that a recorded op returned it."""
+    """A storage, for as long as it keeps one size.
+
+    `allocated_at` and `freed_at` are ticks. `from_op` means that a recorded op returned the
+    storage.
+    """
 
     storage: int | None
     size: int
     device: str
     shape: Shape
     category: Category
-    born: int = 0
-    died: int | None = None
-    made: bool = False
+    allocated_at: int = 0
+    freed_at: int | None = None
+    from_op: bool = False
     module: str = ""
     stack: Stack = ()
-    parameter: int | None = None  # that it is, or belongs to
+    parameter: int | None = None  # the parameter that it is, or whose gradient or state it is
 
     def is_alive(self, tick: int) -> bool:
-        return self.born <= tick and (self.died is None or tick < self.died)
+        return self.allocated_at <= tick and (self.freed_at is None or tick < self.freed_at)
 
 
 @dataclass(eq=False, slots=True)
 class Operation:
-    """`name` is bare, as in `addmm`. `forward` counts the window's forwards from 1, or is 0."""
+    """One op in the window.
+
+    `name` has no namespace or overload, as in `addmm`. `forward` numbers the window's forwards from
+    1, and is 0 outside any.
+    """
 
     name: str
     event: ops.Op
@@ -65,7 +75,7 @@ class Operation:
         return arguments[position] if -len(arguments) <= position < len(arguments) else default
 
     def items(self, position: int) -> tuple[Any, ...]:
-        """Of the argument there, if it is a list."""
+        """Return the items of the argument at this position, or nothing if it is not a list."""
         argument = self.argument(position)
         return argument[1:] if type(argument) is tuple and argument[:1] == ("list",) else ()
 
@@ -80,14 +90,16 @@ class Stage(NamedTuple):
 
 @dataclass(eq=False)
 class Lifetimes:
+    """The storages and ops of one window, and the facts that say how complete they are."""
+
     full: bool
     ticks: int = 0
     blocks: list[Block] = field(default_factory=list)
     operations: list[Operation] = field(default_factory=list)
     stages: list[Stage] = field(default_factory=list)
-    input_shapes: set[Shape] = field(default_factory=set)  # that any forward so far was given
+    input_shapes: set[Shape] = field(default_factory=set)  # of all forwards' inputs so far
     loader_batch_size: int | None = None
-    has_inventory: bool = False
+    has_inventory: bool = False  # whether storages that no op touched are listed too
     has_wrappers: bool = False  # tensors whose storage cannot be seen
     has_backward: bool = False
     compiled: bool = False  # whether the job had run compiled code by its end

@@ -14,7 +14,10 @@ LARGEST_BATCH = 1 << 40
 
 
 class Peak(NamedTuple):
-    """`sizes` holds the blocks that are alive then. `operation` is the last that had returned."""
+    """The highest point of a profile.
+
+    `sizes` holds the blocks that are alive then, and `operation` is the last op that had returned.
+    """
 
     size: int
     stage: Stage
@@ -23,12 +26,12 @@ class Peak(NamedTuple):
 
 
 class Profile:
-    """Of the window's devices it takes the fullest accelerator, or else the host."""
+    """The memory use of the window's fullest accelerator or, if it has none, of the host."""
 
     def __init__(self, window: Lifetimes, stated_batch_size: int | None = None) -> None:
         self.window = window
         self._stated = stated_batch_size
-        # An estimate has no place in a default window's lower bound.
+        # A default window gives a lower bound, which an estimate could push too high.
         self._scratch = {
             _scratch_of(op): op for op in window.operations if window.full and takes_scratch(op)
         }
@@ -47,11 +50,12 @@ class Profile:
 
     @cached_property
     def _growing(self) -> set[int | None]:
+        """The storages that grow with the batch."""
         powers = self.scaling.powers if self.scaling else {}
         return {block.storage for block, power in powers.items() if power}
 
     def curve(self, batch_size: int | None = None) -> list[int]:
-        """By tick."""
+        """Return the live bytes at each tick, by default at the recorded batch size."""
         return self._live(self._blocks, batch_size)
 
     def peak(self, batch_size: int | None = None) -> Peak:
@@ -63,7 +67,7 @@ class Profile:
         return Peak(curve[tick], stage, operation, sizes)
 
     def largest_batch(self, capacity: int) -> int:
-        """0 if not even one sample fits."""
+        """Return the largest batch size that fits in `capacity` bytes, or 0 if none does."""
         fits, too_large = 0, 1
         while max(self.curve(too_large)) <= capacity:
             if too_large >= LARGEST_BATCH:
@@ -87,12 +91,12 @@ class Profile:
         return int(block.size * batch_size**power // self.scaling.batch_size**power)
 
     def _live(self, blocks: list[Block], batch_size: int | None = None) -> list[int]:
-        changes = [0] * (self.window.ticks + 2)  # scratch dies after its op
+        changes = [0] * (self.window.ticks + 2)  # scratch is freed one tick after its op
         for block in blocks:
             size = self._size(block, batch_size)
-            changes[block.born] += size
-            if block.died is not None:
-                changes[block.died] -= size
+            changes[block.allocated_at] += size
+            if block.freed_at is not None:
+                changes[block.freed_at] -= size
         return list(accumulate(changes))
 
 

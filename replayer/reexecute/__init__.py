@@ -1,1 +1,4 @@
-"""Op windows as torch.fx graphs on meta tensors. Only `choice` and `outcome` work without torch."""
+"""Re-executes op windows as torch.fx graphs on meta tensors.
+
+Only `api`, `select_window` and `outcome` can be imported without torch.
+"""

@@ -1,4 +1,7 @@
-"""The operators that a trace may name. Any other is never looked up, let alone called."""
+"""The operators that re-execution may call.
+
+A trace may come from a stranger, so any other name in it is never looked up, let alone called.
+"""
 
 import functools
 import keyword
@@ -70,7 +73,7 @@ _FULL_NAME = re.compile(r"aten\.(\w+)\.([A-Za-z]\w*)", re.ASCII)
 
 @functools.lru_cache(4096)
 def resolve(full_name: str) -> Any | None:
-    """The overload called `aten.add.Tensor` or the like, if it is allowed and this torch has it."""
+    """Return the overload with a name like `aten.add.Tensor`, if it is allowed and exists."""
     parts = _FULL_NAME.fullmatch(full_name)
     if parts is None or not _is_listed(parts[1]) or keyword.iskeyword(parts[2]):
         return None
@@ -81,7 +84,8 @@ def resolve(full_name: str) -> Any | None:
     # TorchScript has overloads of the same names for lists and strings, which use real memory.
     if not torch._C._dispatch_has_kernel(overload.name()):
         return None
-    # A composite backward reaches a window as its parts. Whole, it may loop over a dimension.
+    # A real window holds only the parts of a composite backward op. Called whole, such an op may
+    # loop over a forged dimension.
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
     is_composite = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
     return None if is_composite and parts[1].endswith("_backward") else overload

@@ -1,4 +1,4 @@
-"""The way from Python to a window's graph. Importing it needs no torch."""
+"""The public `graph_module`. Importing this module needs no torch."""
 
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -13,10 +13,10 @@ if TYPE_CHECKING:
 def graph_module(
     trace: Trace, *, rank: int | None = None, step: int | None = None
 ) -> "GraphModule":
-    """An op window, by default the failing one, as a module that runs on meta tensors.
+    """Return an op window, by default the failing one, as a module that runs on meta tensors.
 
-    It takes no arguments, and raises where the recorded failure reproduces. Raises `TracerecError`
-    without torch, or if no window covers the step.
+    The module takes no arguments, and raises where the recorded failure reproduces. This function
+    raises `TracerecError` without torch, or if no window covers the step.
     """
     if find_spec("torch") is None:
         raise TracerecError(

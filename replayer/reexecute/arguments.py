@@ -1,6 +1,7 @@
-"""Turns what a trace says of arguments and tensors into values that are safe to write as code.
+"""Converts a trace's arguments and tensors into values that are safe to write as code.
 
-Only numbers pass as they are. A name is looked up, and what is found takes its place.
+Only numbers pass through unchanged. A name is looked up in a fixed table, and the entry replaces
+it, so no text from the trace reaches the generated code.
 """
 
 import math
@@ -28,17 +29,19 @@ _CONSTANTS = {
 }
 
 # The options that allowed ops take as text.
-_WORDS = frozenset(
+_STRING_OPTIONS = frozenset(
     "none tanh trunc floor sum prod mean amax amin add multiply left right "  # noqa: SIM905
     "L U reduced complete r same valid".split()
 )
 
 
-class Unusable(Exception):
+class UnusableArguments(Exception):
     """The op cannot be called with its recorded arguments."""
 
 
 class Layout(NamedTuple):
+    """A tensor's shape, strides and dtype, checked and ready to pass to torch."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -49,7 +52,10 @@ class Layout(NamedTuple):
 
 
 def layout_of(tensor: ops.Tensor) -> Layout:
-    """A sparse tensor or a wrapper becomes a dense one of its shape."""
+    """Return a recorded tensor's layout, after checking it.
+
+    A sparse tensor or a wrapper subclass becomes a dense tensor of the same shape.
+    """
     shape, stride, dtype = tensor.shape, tensor.stride, _CONSTANTS.get(tensor.dtype)
     if not isinstance(dtype, torch.dtype):
         raise TracerecError(
@@ -71,18 +77,22 @@ def layout_of(tensor: ops.Tensor) -> Layout:
 def bind(
     overload: Any, event: ops.Op, tensor: Callable[[int], Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The op's arguments by its schema, with every device made meta."""
+    """Return an op's positional and keyword arguments, with every device replaced by meta.
+
+    `tensor` gives the value for a tensor's id. Raises `UnusableArguments` if the recorded arguments
+    do not fit the schema, or are not safe to pass.
+    """
     parameters = overload._schema.arguments
     by_name = {parameter.name: parameter for parameter in parameters[len(event.arguments) :]}
     if len(event.arguments) > len(parameters) or any(k not in by_name for k, _ in event.keywords):
-        raise Unusable
+        raise UnusableArguments
     tensors: list[Any] = []
 
     def convert(value: Any, nested: bool = False) -> Any:
         match value:
             case None | bool() | int() | float():
                 return value
-            case str() if value in _WORDS:
+            case str() if value in _STRING_OPTIONS:
                 return value
             case ("tensor", int(number)):
                 tensors.append(tensor(number))
@@ -95,7 +105,7 @@ def bind(
                 return _CONSTANTS[name]
             case ("opaque", "Generator"):
                 return None
-        raise Unusable
+        raise UnusableArguments
 
     def argument(parameter: Any, value: Any) -> Any:
         if parameter.name == "device":
@@ -104,7 +114,7 @@ def bind(
             return False
         # torch takes a plain number for any of these, without checking its range.
         if parameter.name in ("dtype", "layout", "memory_format") and isinstance(value, int):
-            raise Unusable
+            raise UnusableArguments
         return convert(value)
 
     args = tuple(map(argument, parameters, event.arguments))
@@ -112,25 +122,25 @@ def bind(
     # Not every foreach kernel checks that its lists are of one length before it indexes them.
     lengths = {len(value) for value in (*args, *kwargs.values()) if isinstance(value, list)}
     if overload.__name__.startswith("_foreach_") and len(lengths) > 1:
-        raise Unusable
+        raise UnusableArguments
     if "device" in by_name:
         kwargs["device"] = META
     elif not tensors:  # it would compute on the CPU
-        raise Unusable
+        raise UnusableArguments
     return args, kwargs
 
 
 def check_pieces(overload: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Refuses to cut a tensor into absurdly many views."""
+    """Raise `UnusableArguments` if an op would split a tensor into absurdly many views."""
     name = overload.overloadpacket.__name__
     if name not in ("split", "unsafe_split", "unbind"):
         return
     given = dict(zip((a.name for a in overload._schema.arguments), args, strict=False)) | kwargs
     whole, axis, size = given.get("self"), given.get("dim", 0), given.get("split_size", 1)
     if not isinstance(whole, torch.Tensor) or not isinstance(axis, int):
-        raise Unusable
+        raise UnusableArguments
     if isinstance(size, list) and len(size) == 1:
         size = size[0]
     is_counted = isinstance(size, int) and -whole.dim() <= axis < whole.dim()
     if is_counted and whole.shape[axis] > _MAX_PIECES * max(size, 1):
-        raise Unusable
+        raise UnusableArguments

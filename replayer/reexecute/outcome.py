@@ -1,4 +1,4 @@
-"""What came of re-executing a window, and whether an error is the recorded one."""
+"""The outcome of re-executing a window, and the tests of whether an error is the recorded one."""
 
 import enum
 import re
@@ -14,7 +14,7 @@ from .select_window import SelectedWindow, involves_peers
 _AUTOGRAD_CHECKS = (Phrase.OVERWRITTEN, Phrase.FREED_GRAPH, Phrase.NO_GRAPH)
 
 
-# Causes that meta tensors lack, by what torch says of them.
+# The failures that cannot happen on meta tensors, by torch's message, and why not.
 _BEYOND_META = {
     Phrase.OUT_OF_MEMORY: "meta tensors take no memory",
     Phrase.DEVICE_FAILED: "meta tensors have no real device",
@@ -25,6 +25,8 @@ _NO_META_KERNEL = re.compile(r"\bmeta\b|data-dependent|data-independent", re.IGN
 
 
 class Result(enum.Enum):
+    """Whether a window ran without error, raised the recorded failure, or did neither."""
+
     CLEAN = "clean"
     REPRODUCED = "reproduced"
     NOT_REPRODUCED = "not_reproduced"
@@ -32,10 +34,10 @@ class Result(enum.Enum):
 
 @dataclass
 class OpCounts:
-    """`substituted` and `adjusted` count by operator.
+    """How many ops and backward passes could run. `substituted` and `adjusted` count by operator.
 
-    An op is substituted if it did not run, and took its recorded outputs. It is adjusted if it
-    ran, but some output had to be given its recorded shape or dtype.
+    An op is substituted if it did not run, and took its recorded outputs. It is adjusted if it ran,
+    but some output had to be given its recorded shape or dtype.
     """
 
     executed: int = 0
@@ -48,10 +50,11 @@ class OpCounts:
 
 @dataclass
 class Outcome:
-    """`error` is what the replay raised, and `reason` why a failure did not reproduce.
+    """The result of re-executing a window.
 
-    When a backward fails, `node_op` made the node at which it did, and `writer` had overwritten
-    what that node saved.
+    `error` is what the replay raised, and `reason` says why a failure did not reproduce. When a
+    backward fails, `node_op` made the autograd node that raised, and `writer` had overwritten what
+    that node saved.
     """
 
     selected: SelectedWindow
@@ -64,6 +67,7 @@ class Outcome:
 
 
 def is_autograd_check(error: Exception) -> bool:
+    """Whether an error comes from one of autograd's own checks, and not from a kernel."""
     return any(check.search(str(error)) for check in _AUTOGRAD_CHECKS)
 
 
@@ -72,7 +76,7 @@ def is_about_freed_graph(failure: Failure | None) -> bool:
 
 
 def beyond_meta(failure: Failure) -> str | None:
-    """Why no replay can show this failure, if its message tells."""
+    """Explain why no replay can show this failure, if its message tells."""
     if involves_peers(failure):
         return "it came of communicating with other ranks, which a replay never does"
     return next(
@@ -81,28 +85,38 @@ def beyond_meta(failure: Failure) -> str | None:
 
 
 def is_same_op_failure(failure: Failure, error: Exception) -> bool:
-    """At the same op. Meta kernels word their checks differently, so only excuses are read."""
-    is_excuse = isinstance(error, NotImplementedError) or _NO_META_KERNEL.search(str(error))
-    return not is_excuse and beyond_meta(failure) is None
+    """Whether an error on meta reproduces the failure that the job had at the same op.
+
+    Meta kernels word their checks differently, so messages are not compared. Any error counts,
+    unless it only says that meta is unsupported.
+    """
+    lacks_meta_kernel = isinstance(error, NotImplementedError) or _NO_META_KERNEL.search(str(error))
+    return not lacks_meta_kernel and beyond_meta(failure) is None
 
 
 def is_same_backward_failure(backward: BackwardPass, error: Exception, node_op: Op | None) -> bool:
+    """Whether an error on meta reproduces the failure of this backward."""
     if backward.call.failure is None:
         return False
     recorded, replayed = backward.call.failure.message, str(error)
     if Phrase.OVERWRITTEN.search(recorded) and Phrase.OVERWRITTEN.search(replayed):
-        then, now = map(Phrase.OVERWRITTEN_TENSOR.search, (recorded, replayed))
-        if then is None or now is None or then[1] != now[1]:
+        recorded_tensor, replayed_tensor = map(
+            Phrase.OVERWRITTEN_TENSOR.search, (recorded, replayed)
+        )
+        if recorded_tensor is None or replayed_tensor is None:
             return False
+        same_shape = recorded_tensor[1] == replayed_tensor[1]
+        same_producer = recorded_tensor[2] == replayed_tensor[2]
         savers = {saved.op for saved in backward.saved if saved.outdated}
-        return then[2] == now[2] or (node_op is not None and node_op.number in savers)
+        same_saver = node_op is not None and node_op.number in savers
+        return same_shape and (same_producer or same_saver)
     if any(check.search(recorded) and check.search(replayed) for check in _AUTOGRAD_CHECKS):
         return True
     return bool(replayed) and recorded.partition("\n")[0] == replayed.partition("\n")[0]
 
 
 def overwriter(backward: BackwardPass, node_op: Op | None) -> Op | None:
-    """The first op to write to what `node_op` saved."""
+    """Return the first op that wrote to a tensor which `node_op` had saved for backward."""
     window = backward.window
     if window is None or node_op is None:
         return None

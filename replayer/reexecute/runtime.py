@@ -9,7 +9,7 @@ import torch
 def tensor(
     shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, requires_grad: bool = False
 ) -> torch.Tensor:
-    """A weight, an input or a gradient: a shape with no memory behind it."""
+    """Return a tensor with a shape but no memory, for a weight, an input or a gradient."""
     return torch.empty_strided(
         shape, stride, dtype=dtype, device="meta", requires_grad=requires_grad
     )
@@ -31,7 +31,7 @@ class StandIn(torch.autograd.Function):
 def stand_in(
     shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, sources: Sequence[torch.Tensor]
 ) -> torch.Tensor:
-    """The recorded result of something that cannot run here, in its place in the graph."""
+    """Return a tensor that replaces the result of an op that cannot run on meta."""
     with torch.enable_grad():
         sources = sources or [tensor((), (), torch.float32, requires_grad=True)]
         apply: Callable[..., torch.Tensor] = StandIn.apply
@@ -43,7 +43,7 @@ def make_leaf(detached: torch.Tensor) -> torch.Tensor:
 
 
 def overwrite(written: torch.Tensor) -> None:
-    """Tell autograd of a write that cannot run here."""
+    """Tell autograd about an in-place write that cannot run on meta."""
     torch.autograd.graph.increment_version(written)
 
 

@@ -34,7 +34,7 @@ if __name__ == "__main__":
 
 
 def render(module: fx.GraphModule, fails: bool) -> str:
-    """If it `fails`, it does so at its last op or backward."""
+    """Return the script's source. If `fails` is true, its last statement is marked as failing."""
     result = "fails as the job did,\nat the marked line" if fails else "runs clean"
     calls = [node for node in module.graph.nodes if node.op == "call_function"]
     while calls and calls[-1].target is torch._C._set_grad_enabled:

@@ -16,16 +16,17 @@ from ..torch_errors import Phrase
 
 Action = Op | BackwardPass
 
-# These mark time or answer a question about a tensor, and compute nothing.
+# Ops in these namespaces mark time or query a tensor's metadata, and compute nothing.
 _BOOKKEEPING = ("profiler", "prim")
 
 
 @dataclass(eq=False)
 class SelectedWindow:
-    """What one process did in one window, in order. `operators` holds full names by id.
+    """The ops and backward passes of one window, in order.
 
-    `failure` ended the process while the window was open. `failing` is the action that raised it,
-    and the last one, unless Python code did.
+    `operators` holds full names by id. `failure` is the exception that ended the process while the
+    window was open. `failing` is the action that raised it, which is then the last action, or None
+    if Python code raised it.
     """
 
     process: Process
@@ -35,11 +36,12 @@ class SelectedWindow:
     failure: Failure | None = None
     failing: Action | None = None
     missing_data: list[str] = field(default_factory=list)
-    other_endings: list[Process] = field(default_factory=list)  # failures that it does not hold
+    # Processes that failed outside this window.
+    other_endings: list[Process] = field(default_factory=list)
 
     @property
     def steps(self) -> tuple[int, int]:
-        """The first and the last."""
+        """The first and the last step in the window."""
         return location_of(self.actions[0]).step, location_of(self.actions[-1]).step
 
     def operator(self, op: Op) -> str:
@@ -55,6 +57,7 @@ def failure_of(action: Action) -> Failure | None:
 
 
 def involves_peers(failure: Failure) -> bool:
+    """Whether an exception came from communicating with other ranks."""
     call = failure.raised_in
     in_collective = call is not None and isinstance(call.event, events.Collective)
     return in_collective or Phrase.BACKEND_FAILED.is_in(failure)
@@ -65,13 +68,13 @@ def how_to_record(step: int) -> str:
 
 
 def select_window(trace: Trace, rank: int | None = None, step: int | None = None) -> SelectedWindow:
-    """The window of `step`, or else the failing one, a full one or the first."""
-    run, shelves = Run(trace), dict[State, _Shelf]()
+    """Return the window of `step` or, by default, the failing one, a full one or the first."""
+    run, collectors = Run(trace), dict[State, _WindowCollector]()
     found: list[SelectedWindow] = []
-    for process, state in run.replay(lambda s: shelves.setdefault(s, _Shelf(s, step))):
-        shelf = shelves.pop(state)
+    for process, state in run.replay(lambda s: collectors.setdefault(s, _WindowCollector(s, step))):
+        collector = collectors.pop(state)
         if rank in (None, process.rank):
-            found = sorted([*found, *shelf.excerpts(process)], key=_preference)[:1]
+            found = sorted([*found, *collector.candidates(process)], key=_preference)[:1]
     run.refuse_other_runs()
     if not run.processes:
         raise TracerecError(why_empty(run.recordings[0].end))
@@ -86,14 +89,14 @@ def select_window(trace: Trace, rank: int | None = None, step: int | None = None
         _refuse_unseen_failure([p for p in asked if (f := _fatal(p)) and not involves_peers(f)])
     if not found:
         raise TracerecError(_why_none(asked, step))
-    excerpt = found[0]
-    excerpt.missing_data = run.missing_data()
-    if excerpt.failure is None:
-        excerpt.other_endings = [process for process in asked if process.ending.failed]
-    return excerpt
+    selected = found[0]
+    selected.missing_data = run.missing_data()
+    if selected.failure is None:
+        selected.other_endings = [process for process in asked if process.ending.failed]
+    return selected
 
 
-class _Shelf(Observer):
+class _WindowCollector(Observer):
     """Keeps the few windows that may be chosen, since a long run has many."""
 
     def __init__(self, state: State, step: int | None) -> None:
@@ -113,28 +116,30 @@ class _Shelf(Observer):
             self._raising = window
         self._last, self._last_closed = window, self._state.order
 
-    def excerpts(self, process: Process) -> list[SelectedWindow]:
+    def candidates(self, process: Process) -> list[SelectedWindow]:
+        """Return the candidates of a process that has been replayed."""
         names = {o.id: o.name for o in self._state.definitions.all(definitions.Operator)}
         windows = dict.fromkeys((self._best, self._raising, self._last))
-        return [self._excerpt(process, window, names) for window in windows if window is not None]
+        return [self._select(process, window, names) for window in windows if window is not None]
 
-    def _excerpt(self, process: Process, window: Window, names: dict[int, str]) -> SelectedWindow:
+    def _select(self, process: Process, window: Window, names: dict[int, str]) -> SelectedWindow:
+        """Cut a window off after the chosen step, or at the action that ended the process."""
         last = self._step
         actions = [a for a in _actions(window) if last is None or location_of(a).step <= last]
-        excerpt = SelectedWindow(process, window, actions, names)
+        selected = SelectedWindow(process, window, actions, names)
         if (fatal := _fatal(process)) is None:
-            return excerpt
+            return selected
         # Backwards, so that an op comes before the backward pass that it ran in.
         chain = fatal.chain()
         for position in reversed(range(len(actions))):
             if (failure := failure_of(actions[position])) in chain:
-                excerpt.failure, excerpt.failing = failure, actions[position]
+                selected.failure, selected.failing = failure, actions[position]
                 del actions[position + 1 :]
-                return excerpt
+                return selected
         is_open = window is self._last and fatal.order <= self._last_closed
         if is_open and last in (None, fatal.step):
-            excerpt.failure = fatal
-        return excerpt
+            selected.failure = fatal
+        return selected
 
 
 def _actions(window: Window) -> list[Action]:
@@ -143,25 +148,32 @@ def _actions(window: Window) -> list[Action]:
 
 
 def _fatal(process: Process) -> Failure | None:
+    """Return the exception that ended a process, unless the user interrupted it."""
     failure = process.ending.failure
     return None if failure is None or failure.name == "KeyboardInterrupt" else failure
 
 
-def _preference(excerpt: SelectedWindow) -> tuple[int, ...]:
-    """A collective fails when a peer does, so any other failure is nearer the cause."""
+def _preference(selected: SelectedWindow) -> tuple[int, ...]:
+    """Return a sort key that puts the best window first.
+
+    A collective fails when a peer does, so any other failure is nearer to the cause.
+    """
     return (
-        excerpt.failure is None,
-        excerpt.failure is not None and involves_peers(excerpt.failure),
-        excerpt.failing is None,
-        not excerpt.window.full,
-        excerpt.process.rank is None,
-        excerpt.process.rank or 0,
-        location_of(excerpt.actions[0]).order,
+        selected.failure is None,
+        selected.failure is not None and involves_peers(selected.failure),
+        selected.failing is None,
+        not selected.window.full,
+        selected.process.rank is None,
+        selected.process.rank or 0,
+        location_of(selected.actions[0]).order,
     )
 
 
 def _refuse_unseen_failure(processes: list[Process]) -> None:
-    """To run some other window, and call it clean, would answer a question nobody asked."""
+    """Raise `TracerecError` if a process failed outside any window.
+
+    Running another window instead, and calling it clean, would mislead.
+    """
     failures = [(failure, p) for p in processes if (failure := _fatal(p)) is not None]
     if failures:
         failure, process = min(failures, key=lambda pair: (involves_peers(pair[0]), pair[0].time))

@@ -27,41 +27,45 @@ from .types import (
     Snapshot,
 )
 
-# With experts, every backward may write another set of parameters.
+# In a mixture of experts, each backward may write a different set of parameters.
 _MAX_SETS = 256
 
 # A job may build a loader for every epoch.
-_LATEST_LOADERS = 16
+_MAX_LOADERS = 16
 
 
 class _Occurrences:
-    """How often something happened to each parameter. Counted by set, since sets repeat."""
+    """Counts how often something happened to each parameter.
+
+    The same sets recur in every step, so counts are kept by set, and spread over parameters on
+    demand.
+    """
 
     def __init__(self) -> None:
         self._by_set: dict[Mask, tuple[int, Location]] = {}  # oldest first
         self._by_parameter: dict[int, tuple[int, Location]] = {}
 
-    def add(self, parameters: Mask, moment: Location) -> None:
-        count, _ = self._by_set.pop(parameters, (0, moment))
-        self._by_set[parameters] = (count + 1, moment)
+    def add(self, parameters: Mask, location: Location) -> None:
+        count, _ = self._by_set.pop(parameters, (0, location))
+        self._by_set[parameters] = (count + 1, location)
         if len(self._by_set) > _MAX_SETS:
             self._spread()
 
     def of(self, parameter: int) -> tuple[int, Location | None]:
-        """With the last time."""
+        """Return a parameter's count, and the location of the last occurrence."""
         self._spread()
         return self._by_parameter.get(parameter, (0, None))
 
     def _spread(self) -> None:
-        for parameters, (count, moment) in self._by_set.items():
+        for parameters, (count, location) in self._by_set.items():
             for parameter in members(parameters):
-                earlier, _ = self._by_parameter.get(parameter, (0, moment))
-                self._by_parameter[parameter] = (earlier + count, moment)
+                earlier, _ = self._by_parameter.get(parameter, (0, location))
+                self._by_parameter[parameter] = (earlier + count, location)
         self._by_set.clear()
 
 
-class Snapshots(Observer):
-    """Keeps what a snapshot needs beyond the state, and has `taken` one once `step` has ended."""
+class SnapshotBuilder(Observer):
+    """Collects what a snapshot needs beyond the state. `snapshot` is set once `step` has ended."""
 
     def __init__(self, state: State, rank: int, step: int | None) -> None:
         self._state = state
@@ -69,7 +73,7 @@ class Snapshots(Observer):
         self._step = step
         self._written, self._updated = _Occurrences(), _Occurrences()
         self._memory_step = 0
-        self.taken: Snapshot | None = None
+        self.snapshot: Snapshot | None = None
 
     def on_backward(self, backward: BackwardPass) -> None:
         self._written.add(backward.written, backward.call)
@@ -83,9 +87,10 @@ class Snapshots(Observer):
     def on_step_end(self, step: int) -> None:
         # After a gap, the end that follows may be a later step's.
         if step == self._step and self._state.step == step + 1:
-            self.taken = self.take(step, finished=True)
+            self.snapshot = self.build(step, finished=True)
 
-    def take(self, step: int, finished: bool) -> Snapshot:
+    def build(self, step: int, finished: bool) -> Snapshot:
+        """Return a snapshot of the state as it is now."""
         state, backward = self._state, self._state.last_backward
         optimizers = [optimizer for optimizer in state.optimizers.inner() if optimizer.alive]
         known = state.parameters.in_modules | state.optimizers.held
@@ -120,7 +125,7 @@ class Snapshots(Observer):
             has_grad=bool(state.gradients.present & bit),
             gradient=tuple(map(_source, state.gradients.on(bit))),
             optimizers=tuple(holders),
-            learning_rate=_rate(optimizers[holders[0]], id) if holders else None,
+            learning_rate=_learning_rate(optimizers[holders[0]], id) if holders else None,
             backward_passes=self._written.of(id)[0],
             updates=updates,
             last_update=_place(last_update),
@@ -141,7 +146,7 @@ class Snapshots(Observer):
 
     def _loaders(self) -> Iterator[LoaderState]:
         used = [(it.current, it) for it in self._state.data.loaders.values() if it.current]
-        latest = sorted(used, key=lambda pair: pair[0].began.order)[-_LATEST_LOADERS:]
+        latest = sorted(used, key=lambda pair: pair[0].began.order)[-_MAX_LOADERS:]
         for current, loader in sorted(latest, key=lambda pair: pair[1].id):
             definition = loader.definition
             yield LoaderState(
@@ -180,8 +185,8 @@ class Snapshots(Observer):
             yield MemoryState(f"cuda:{number}", device.allocated, device.peak, self._memory_step)
 
 
-def _place(moment: Location | None) -> Place | None:
-    return Place(moment.step, moment.stack) if moment is not None else None
+def _place(location: Location | None) -> Place | None:
+    return Place(location.step, location.stack) if location is not None else None
 
 
 def _source(contribution: Contribution) -> GradientSource:
@@ -194,7 +199,7 @@ def _source(contribution: Contribution) -> GradientSource:
     )
 
 
-def _rate(optimizer: Optimizer, parameter: int) -> float | None:
+def _learning_rate(optimizer: Optimizer, parameter: int) -> float | None:
     group = optimizer.group_of(parameter)
     return (
         optimizer.learning_rates[group]

@@ -1,4 +1,4 @@
-"""The state of one rank at one moment, as frozen records. Public: fields are only ever added."""
+"""The state of one rank at one step, as frozen records. Public: fields are only ever added."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -23,7 +23,8 @@ class Place:
 class GradientSource:
     """What `passes` backward passes from one line added to a gradient, the last at `backward`.
 
-    With no `backward`, the job wrote the gradient itself. `used_at` is the last update on it.
+    If `backward` is None, the job wrote the gradient itself. `used_at` is the last update that used
+    it.
     """
 
     backward: Place | None
@@ -34,10 +35,11 @@ class GradientSource:
 
 @dataclass(frozen=True)
 class ParameterState:
-    """`gradient` is oldest first, and empty if `.grad` is None or was zeroed.
+    """One parameter, with its gradient and its history.
 
-    `optimizers` are positions in `Snapshot.optimizers`. `changed` says whether its sampled values
-    ever differed, and is None before the second sample.
+    `gradient` is oldest first, and empty if `.grad` is None or was zeroed. `optimizers` are
+    positions in `Snapshot.optimizers`. `changed` says whether its sampled values ever differed, and
+    is None before the second sample.
     """
 
     name: str
@@ -60,7 +62,11 @@ class ParameterState:
 
 @dataclass(frozen=True)
 class OptimizerState:
-    """It has one learning rate for each group: none before its first step, None on a device."""
+    """An optimizer that wraps no other.
+
+    `learning_rates` has one entry for each parameter group, and is empty before the first step. A
+    rate that is a tensor on a device is None.
+    """
 
     name: str
     built_at: Place | None
@@ -82,7 +88,7 @@ class ModelState:
 
 @dataclass(frozen=True)
 class LoaderState:
-    """It has given `position` batches in the last of its `passes`, and `batches` in all."""
+    """A DataLoader that has given `position` batches in its latest pass, and `batches` in all."""
 
     dataset: str
     built_at: Place
@@ -102,9 +108,10 @@ class CollectiveCall:
 
 @dataclass(frozen=True)
 class GroupState:
-    """A process group, on which this rank has `issued` so many collectives.
+    """A process group. `issued` is the number of collectives that this rank has issued on it.
 
-    `pending` have not returned or, by the backend's own count in a stall, have not completed.
+    The `pending` ones have not returned or, by the backend's own count in a stall, have not
+    completed.
     """
 
     name: str

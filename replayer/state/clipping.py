@@ -6,13 +6,16 @@ from ...traces.records import events
 from .calls import Call
 from .definitions import Mask
 
-# People who want only the norm pass infinity, or some number like this.
-_NO_LIMIT = 1e6
+# A limit this high clips nothing. Jobs pass one, or infinity, just to get the norm.
+_MIN_MEASURING_LIMIT = 1e6
 
 
 @dataclass(eq=False)
 class Clipping:
-    """It is `used` once a step has found a gradient as it left it."""
+    """A call of `clip_grad_norm_` or `clip_grad_value_`.
+
+    `used` becomes true once an optimizer has stepped on a gradient that this call clipped.
+    """
 
     call: Call[events.Clip]
     parameters: Mask
@@ -21,4 +24,4 @@ class Clipping:
 
     @property
     def only_measures(self) -> bool:
-        return self.call.event.limit >= _NO_LIMIT
+        return self.call.event.limit >= _MIN_MEASURING_LIMIT

@@ -1,4 +1,4 @@
-"""Where each loader stands, and the passes over samplers that no loader made."""
+"""The progress of each DataLoader, of samplers that the job iterates itself, and checkpoints."""
 
 import math
 from collections import deque
@@ -8,18 +8,19 @@ from ...traces.records import definitions, events
 from .calls import Call, Location
 from .definitions import DefinitionTable
 
-_FIRST_PASSES = 4
-_FIRST_BATCHES = 16
-_DEEPEST_SAMPLER = 8
+_MAX_FIRST_PASSES = 4
+_MAX_SAMPLED_BATCHES = 16
+_MAX_SAMPLER_DEPTH = 8
 _MAX_CHECKPOINTS = 65
 
 
 @dataclass(eq=False)
 class LoaderEpoch:
-    """One iteration over a loader. `orders` holds a digest of its indices by number of batches.
+    """One iteration over a loader, in which `taken` batches have been drawn so far.
 
-    `optimizer` made the last update during it, and `first_trained` is the position of the first
-    batch that a backward followed.
+    `orders` maps a number of batches to the hash of the indices drawn up to then. `optimizer` made
+    the last update during the epoch. `first_trained` is the position of the first batch that a
+    backward followed.
     """
 
     began: Call[events.LoaderPass]
@@ -32,16 +33,18 @@ class LoaderEpoch:
     optimizer: int = 0
 
     def repeats(self, other: "LoaderEpoch", fewest_batches: int = 1) -> bool:
-        """Whether they drew the same indices in the same order, as far as both are known."""
+        """Whether both epochs drew the same indices in the same order, as far as both are known."""
         shared = max(self.orders.keys() & other.orders.keys(), default=0)
         return shared >= fewest_batches and self.orders[shared] == other.orders[shared]
 
 
 @dataclass(eq=False)
 class Loader:
-    """It `trains` if a backward ever followed one of its batches, before any other loader's.
+    """A DataLoader and its progress.
 
-    `samplers` run from its own to the innermost. `samples` hold the digests of its first batches.
+    `trains` is true if a backward ever followed one of its batches, with no other loader's batch in
+    between. `samplers` lists its sampler and then those that the sampler wraps. `samples` holds the
+    digests of its first batches.
     """
 
     id: int
@@ -56,10 +59,11 @@ class Loader:
     first_passes: list[LoaderEpoch] = field(default_factory=list)
     samples: list[events.Values] = field(default_factory=list)
     shapes: tuple[tuple[int, ...], ...] = ()  # of its first batch
-    is_used_whole: bool | None = None  # whether a forward was given a tensor of such a shape
+    # Whether a forward got an input with as many elements as one of `shapes`.
+    is_used_whole: bool | None = None
 
     def setting(self, name: str) -> object:
-        """Of the outermost sampler that has it."""
+        """Return a sampler's setting, from the outermost sampler that has it."""
         found = (dict(sampler.settings).get(name) for sampler, _ in self.samplers)
         return next((value for value in found if value is not None), None)
 
@@ -71,7 +75,7 @@ class Loader:
 
 @dataclass(eq=False)
 class Save:
-    """A checkpoint was written, `taken` batches into a pass over a loader that trains."""
+    """A checkpoint that was written `taken` batches into an epoch of a training loader."""
 
     at: Location
     during: LoaderEpoch
@@ -81,7 +85,11 @@ class Save:
 
 @dataclass(eq=False)
 class Resumption:
-    """A checkpoint was read, its weights were loaded, and training went on in pass `then`."""
+    """A checkpoint that was read.
+
+    `has_weights` says that weights were loaded afterwards, and `then` is the epoch in which
+    training went on.
+    """
 
     at: Location
     file: int
@@ -92,9 +100,10 @@ class Resumption:
 
 @dataclass(eq=False)
 class Exhaustion:
-    """Items being drawn from a sampler or a loader, with no training in between.
+    """A run of items drawn from a sampler or a loader, with no training in between.
 
-    The sizes are the process's resident bytes: at the start, after the first item, and lately.
+    The sizes are the process's resident bytes: at the start, after the first item, and at the
+    latest sample.
     """
 
     began: Location
@@ -115,8 +124,10 @@ class Exhaustion:
 
 
 class DataLoaders:
-    def __init__(self, catalog: DefinitionTable) -> None:
-        self._catalog: DefinitionTable | None = catalog
+    """All of a process's loaders. `exhaustions` holds only those that are still going on."""
+
+    def __init__(self, table: DefinitionTable) -> None:
+        self._definitions: DefinitionTable | None = table
         self.loaders: dict[int, Loader] = {}
         self.last_loader: Loader | None = None  # the one whose batch is being worked on
         self.training: Loader | None = None  # the last that a backward followed
@@ -124,14 +135,14 @@ class DataLoaders:
         self.exhaustions: dict[tuple[str, int], Exhaustion] = {}
         self.saves: deque[tuple[int, Save]] = deque(maxlen=_MAX_CHECKPOINTS)  # with each one's file
         self.resumptions: deque[Resumption] = deque(maxlen=_MAX_CHECKPOINTS)
-        # In a loader's worker.
+        # These are set only in a loader's worker process.
         self.worker: events.Worker | None = None
         self.fetches = 0
         self.generators: list[events.WorkerRandom] = []
 
     def close(self) -> None:
-        """Let go of the catalog, so that what is left is small."""
-        self._catalog = None
+        """Release the definitions, so that a process's summary is small to keep and to pickle."""
+        self._definitions = None
 
     def loader(self, id: int) -> Loader:
         return self.loaders.get(id) or self.loaders.setdefault(id, self._new_loader(id))
@@ -140,11 +151,11 @@ class DataLoaders:
         loader = self.loader(call.event.loader)
         loader.passes += 1
         loader.position, loader.current = 0, LoaderEpoch(call, loader.passes)
-        if len(loader.first_passes) < _FIRST_PASSES:
+        if len(loader.first_passes) < _MAX_FIRST_PASSES:
             loader.first_passes.append(loader.current)
         self.exhaustions["loader", loader.id] = Exhaustion(call, loader=loader.id)
 
-    def take_batch(self, call: Call[events.Batch]) -> None:
+    def on_batch(self, call: Call[events.Batch]) -> None:
         self.last_loader = loader = self.loader(call.event.loader)
         loader.position += 1
         loader.batches += 1
@@ -152,29 +163,34 @@ class DataLoaders:
             loader.current.taken = loader.position
 
     def end_pass(self, call: Call[events.Batch]) -> Exhaustion | None:
+        """End an epoch, and return its exhaustion if nothing was trained during it.
+
+        `call` is the `next` that raised `StopIteration`. It was counted as a batch, which is undone
+        here.
+        """
         loader = self.loader(call.event.loader)
         loader.position -= 1
         loader.batches -= 1
         if loader.current is not None:
             loader.current.taken, loader.current.ended = loader.position, True
         self.last_loader = None
-        if (drain := self.exhaustions.pop(("loader", loader.id), None)) is not None:
-            drain.items, drain.done = loader.position, True
-        return drain
+        if (exhaustion := self.exhaustions.pop(("loader", loader.id), None)) is not None:
+            exhaustion.items, exhaustion.done = loader.position, True
+        return exhaustion
 
-    def take_indices(self, event: events.Indices) -> None:
+    def on_indices(self, event: events.Indices) -> None:
         current = self.loader(event.loader).current
         if current is not None:
             current.orders[event.batches], current.indices = event.order, event
 
-    def take_batch_shapes(self, event: events.BatchShapes) -> None:
+    def on_batch_shapes(self, event: events.BatchShapes) -> None:
         if (loader := self.last_loader) is not None:
             loader.shapes = loader.shapes or event.shapes
 
-    def take_batch_sample(self, values: events.Values) -> None:
-        """A batch of several dtypes is sampled in several parts."""
+    def on_batch_sample(self, values: events.Values) -> None:
+        """Store a batch's digests. A batch of several dtypes arrives in parts, which are joined."""
         loader = self.last_loader
-        if loader is None or loader.batches > _FIRST_BATCHES:
+        if loader is None or loader.batches > _MAX_SAMPLED_BATCHES:
             return
         if len(loader.samples) == loader.batches:
             other = loader.samples.pop()
@@ -183,24 +199,25 @@ class DataLoaders:
         if len(loader.samples) == loader.batches - 1:
             loader.samples.append(values._replace(ticket=0))
 
-    def take_input_shapes(self, event: events.InputShapes) -> None:
+    def on_input_shapes(self, event: events.InputShapes) -> None:
         loader = self.last_loader
         if loader is not None and loader.is_used_whole is None and loader.shapes:
             sizes = set(map(math.prod, loader.shapes))
             loader.is_used_whole = any(math.prod(shape) in sizes for shape in event.shapes[:1])
 
-    def take_checkpoint(self, event: events.Checkpoint, at: Location, time: int) -> None:
+    def on_checkpoint(self, event: events.Checkpoint, at: Location, time: int) -> None:
         if not event.saved:
             self.resumptions.append(Resumption(at, event.file, time))
         elif self.training is not None and (during := self.training.current) is not None:
             save = Save(at, during, 0 if during.ended else during.taken, time)
             self.saves.append((event.file, save))
 
-    def note_weights_loaded(self) -> None:
+    def record_weights_loaded(self) -> None:
         if self.resumptions and self.resumptions[-1].then is None:
             self.resumptions[-1].has_weights = True
 
-    def note_backward(self) -> None:
+    def record_backward(self) -> None:
+        """Mark the loader of the current batch as one that trains."""
         if (loader := self.last_loader) is None:
             return
         self.training, loader.trains = loader, True
@@ -211,41 +228,41 @@ class DataLoaders:
                 if resumption.then is None and resumption.at.order < current.began.order:
                     resumption.then = (loader, current)
 
-    def note_update(self, optimizer: int) -> None:
+    def record_update(self, optimizer: int) -> None:
         if self.training is not None and (current := self.training.current) is not None:
             current.optimizer = optimizer
 
     def _new_loader(self, id: int) -> Loader:
-        catalog = self._catalog
-        assert catalog is not None
-        found = catalog.get(definitions.Loader, id)
+        table = self._definitions
+        assert table is not None
+        found = table.get(definitions.Loader, id)
         samplers: list[tuple[definitions.Sampler, Location]] = []
-        sampler = catalog.get(definitions.Sampler, found.sampler) if found else None
-        while sampler is not None and len(samplers) < _DEEPEST_SAMPLER:
-            samplers.append((sampler, Location(catalog.stack(sampler.stack), 0, 0)))
-            sampler = catalog.get(definitions.Sampler, sampler.inner)
+        sampler = table.get(definitions.Sampler, found.sampler) if found else None
+        while sampler is not None and len(samplers) < _MAX_SAMPLER_DEPTH:
+            samplers.append((sampler, Location(table.stack(sampler.stack), 0, 0)))
+            sampler = table.get(definitions.Sampler, sampler.inner)
         return Loader(
-            id, found, Location(catalog.stack(found.stack) if found else (), 0, 0), samplers
+            id, found, Location(table.stack(found.stack) if found else (), 0, 0), samplers
         )
 
-    def begin_sampling(self, event: events.SamplerPass, moment: Location) -> None:
+    def begin_sampling(self, event: events.SamplerPass, location: Location) -> None:
         self.sampler_passes += 1
-        self.exhaustions["sampler", event.id] = Exhaustion(moment, sampler=event.sampler)
+        self.exhaustions["sampler", event.id] = Exhaustion(location, sampler=event.sampler)
 
-    def take_progress(self, progress: events.SamplerProgress) -> Exhaustion | None:
-        """Returns the drain if this ends it."""
-        drain = self.exhaustions.get(("sampler", progress.id))
-        if drain is None:
+    def on_sampler_progress(self, progress: events.SamplerProgress) -> Exhaustion | None:
+        """Update a sampler's exhaustion, and return it if it is now complete."""
+        exhaustion = self.exhaustions.get(("sampler", progress.id))
+        if exhaustion is None:
             return None
-        drain.measure(progress.items, progress.resident)
-        drain.done = progress.done
+        exhaustion.measure(progress.items, progress.resident)
+        exhaustion.done = progress.done
         return self.exhaustions.pop(("sampler", progress.id)) if progress.done else None
 
-    def take_memory(self, resident: int) -> None:
-        for drain in self.exhaustions.values():
-            if drain.loader:
-                drain.measure(self.loader(drain.loader).position, resident)
+    def on_resident_size(self, resident: int) -> None:
+        for exhaustion in self.exhaustions.values():
+            if exhaustion.loader:
+                exhaustion.measure(self.loader(exhaustion.loader).position, resident)
 
-    def note_training(self) -> None:
-        """What is being drawn is being used."""
+    def record_training(self) -> None:
+        """Discard the open exhaustions, since the job is training on what it draws."""
         self.exhaustions.clear()

@@ -1,4 +1,4 @@
-"""One stream's definitions, by id."""
+"""The table of one stream's definitions, and sets of parameters as bit masks."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -21,6 +21,7 @@ _Definition = TypeVar("_Definition")
 
 
 def mask_of(parameters: Iterable[int | None]) -> Mask:
+    """Return the set of these parameter ids, ignoring None and impossible ids."""
     mask = 0
     for parameter in parameters:
         if parameter is not None and 0 <= parameter < MAX_PARAMETERS:
@@ -29,18 +30,22 @@ def mask_of(parameters: Iterable[int | None]) -> Mask:
 
 
 def union(masks: Iterable[Mask]) -> Mask:
-    union = 0
+    result = 0
     for mask in masks:
-        union |= mask
-    return union
+        result |= mask
+    return result
 
 
 def members(mask: Mask) -> Iterator[int]:
+    """Yield the parameter ids in a set, in ascending order."""
     return (parameter for parameter, bit in enumerate(reversed(f"{mask:b}")) if bit == "1")
 
 
 class DefinitionTable:
-    """An id whose definition was lost gives None, an empty stack or an empty set."""
+    """Looks up the stacks, parameters, modules and so on that events refer to by id.
+
+    An id whose definition was lost gives None, an empty stack or an empty set.
+    """
 
     def __init__(self, records: Iterable[Record]) -> None:
         self.process: definitions.Process | None = None
@@ -77,7 +82,7 @@ class DefinitionTable:
         return self._masks[id]
 
     def class_name(self, kind: type[Any], id: int) -> str:
-        """The bare name of an object's class, or else of its kind."""
+        """Return an object's class name without its module, or a word such as "optimizer"."""
         found = self.get(kind, id)
         return str(found.type_name).rpartition(".")[2] if found else kind.__name__.lower()
 

@@ -15,9 +15,11 @@ INTERRUPTS = tuple(
 
 @dataclass(eq=False)
 class Ending:
-    """`status` is an exit code or minus a signal's number, and None if nobody reported it.
+    """How one process ended.
 
-    `last_seen` is the last event with a stack, and `open_calls` never returned.
+    `status` is an exit code or minus a signal's number, and None if nobody reported it.
+    `exit_status` is the argument of `sys.exit`. `last_seen` is the last event with a stack, and
+    `open_calls` never returned.
     """
 
     uncaught: Failure | None = None
@@ -27,12 +29,12 @@ class Ending:
     last_seen: Location | None = None
     open_calls: list[Call[Any]] = field(default_factory=list)
     other_threads: list[tuple[str, Location]] = field(default_factory=list)
-    stall: Location | None = None  # where it stood in a stall, if it made no call after that
-    stalled: bool = False  # after its last call, the supervisor found nothing moving
+    stall: Location | None = None  # where the process stalled, if it made no call after that
+    stalled: bool = False  # whether the supervisor saw no progress after the last call
     # From the supervisor.
     memory_limit: events.MemoryLimit | None = None
-    kernel_killed: bool = False  # something in its cgroup, for memory, as it ended
-    last_rise: int = 0  # of its resident memory, in its last seconds
+    kernel_killed: bool = False  # whether its cgroup counted an OOM kill as it ended
+    last_rise: int = 0  # the growth of its resident bytes in its last seconds
     ended_at: int | None = None
     status: int | None = None
     peak_resident: int = 0
@@ -40,7 +42,11 @@ class Ending:
 
     @property
     def failure(self) -> Failure | None:
-        """The exception that ended it. A test runner leaves one behind and may still succeed."""
+        """The exception that ended the process.
+
+        One is ignored if the status is 0: a test runner leaves the last exception behind, and may
+        still succeed.
+        """
         return self.uncaught if self.status != 0 else None
 
     @property
@@ -49,7 +55,7 @@ class Ending:
 
     @property
     def vanished(self) -> bool:
-        """It stopped short, and nobody says why."""
+        """Whether the process ended early, with no exit status and no recorded cause."""
         return self.ended_at is not None and self.status is None and not self.has_known_cause
 
     @property
@@ -63,6 +69,7 @@ class Ending:
         return self.uncaught is not None or self.exit_call is not None or self.vanished
 
     def describe(self) -> str:
+        """Return a phrase that follows the process's name, such as "was killed by SIGKILL"."""
         if self.failure is not None:
             return f"raised {self.failure.name}"
         if self.signal is not None:

@@ -1,4 +1,22 @@
-"""Follows each gradient from the backward that wrote it to the step or clear that ends it."""
+"""Follows each gradient from the backward that wrote it to the step or clear that ends it.
+
+A trace holds no gradient values, only which `.grad` tensors were written or removed, and inside
+which call. But `.grad` is a sum, so it can be modelled as a list of *contributions*, each saying
+"this backward added to these parameters". A backward appends one, and `zero_grad` removes them. A
+clip, an unscale or an optimizer step leaves them in place and marks them. Ordering faults are then
+simple questions, whatever framework made the calls: a step that finds a contribution which it has
+already used has a stale gradient, and a clear that removes an unused one has discarded it.
+
+A contribution covers a set of parameters, so that the cost of a step does not grow with the model.
+When a call touches only a part of that set, the contribution is first split in two. The list stays
+short because repeated passes from one line are merged, and because a step drops the contributions
+that later ones cover.
+
+One thing is invisible: `p.grad.data.zero_()` does not change the tensor's version, so the recorder
+sees no write, and a correct loop would look as if it never cleared. The recorder therefore samples
+digests of a few gradients that are carried past a step, and a used contribution counts as having
+`survived` only while those samples confirm it.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,16 +27,18 @@ from .clipping import Clipping
 from .definitions import Mask, mask_of, union
 from .op_window import BackwardPass
 
-# With experts, every backward may write another set. Past this, the oldest are merged.
+# In a mixture of experts, each backward may write a different set of parameters. Beyond this many
+# contributions, the oldest are merged.
 _MAX_CONTRIBUTIONS = 256
 
 
 @dataclass(eq=False)
 class Contribution:
-    """What `count` passes from one line added to some gradients. No `source`: it was set by hand.
+    """What `count` backward passes from one line added to the gradients of some parameters.
 
-    `used` maps each optimizer that has stepped on it to that step. `edited` means that the job has
-    since written to the gradient itself, so the contribution may be gone.
+    `source` is the last of those passes, or None if the job assigned the gradient itself. `used`
+    maps the id of each optimizer that has stepped on the contribution to that step. `edited` means
+    that the job has since written to the gradient itself, so the contribution may be gone.
     """
 
     parameters: Mask
@@ -29,33 +49,36 @@ class Contribution:
     clipping: Clipping | None = None
     unscaled_by: Call[events.ScalerCall] | None = None
     unscaled_again_by: Call[events.ScalerCall] | None = None
-    # `.data` can clear a gradient unseen. Since the first use, has every sample found it there, and
-    # was one taken at every backward and step? None until there has been one of those.
+    # Whether the gradient was sampled at every backward and step since it was used, and was still
+    # there each time. None until the first such backward or step.
     survived: bool | None = None
-    identical: bool = False  # to what the step left, by digest
-    added_to: bool = False  # by a backward, since the first use
+    identical: bool = False  # whether its digests equal those that the step left
+    added_to: bool = False  # whether a backward has added to it since it was used
 
     def part(self, parameters: Mask) -> "Contribution":
+        """Return a copy that covers only these parameters."""
         part = object.__new__(Contribution)  # every step needs one, and `replace` is slow
         part.__dict__.update(self.__dict__, parameters=parameters, used=dict(self.used))
         return part
 
 
 class Gradients:
-    """`live` holds the contributions now in some `.grad`, oldest first."""
+    """The contributions that are now in some `.grad`, in `live`, oldest first."""
 
     def __init__(self) -> None:
         self.live: list[Contribution] = []
         self.present: Mask = 0  # `.grad` is not None, though it may have been zeroed
         self.ever_written: Mask = 0
-        self.cleared_unseen: Mask = 0  # through `.data`, as a sample showed
-        self._left_by_step: dict[int, int] = {}  # digests
-        self._sampled: Mask = 0  # since the last backward or step began
+        self.cleared_unseen: Mask = 0  # cleared through `.data`, as a sample showed
+        self._digests_after_step: dict[int, int] = {}  # by parameter
+        self._sampled: Mask = 0  # sampled since the last backward or step began
 
     def on(self, parameters: Mask) -> list[Contribution]:
+        """Return the live contributions to any of these parameters."""
         return [c for c in self.live if c.parameters & parameters]
 
     def accumulate(self, parameters: Mask, source: BackwardPass | None) -> None:
+        """Add a contribution, merging it with an earlier one from the same line."""
         self.ever_written |= parameters
         new = Contribution(parameters, source)
         for earlier in self.on(parameters):
@@ -70,26 +93,30 @@ class Gradients:
             self.live[0].edited = True
 
     def write_by_hand(self, parameters: Mask) -> None:
+        """Record that the job's own code wrote to these gradients."""
         for contribution in self.split(parameters):
             contribution.edited = True
-            # What a step has used, the job may zero or replace; what it set itself, too.
+            # Take the write as a clear if a step has used the contribution and no backward has
+            # added to it since, or if the job had also set that contribution itself.
             if contribution.used and (not contribution.added_to or contribution.source is None):
                 self.live.remove(contribution)
         self.accumulate(parameters, None)
 
     def clear(self, parameters: Mask) -> list[Contribution]:
+        """Remove the contributions to these parameters, and return them."""
         cleared = self.split(parameters)
         self.live = [c for c in self.live if not c.parameters & parameters]
         return cleared
 
     def use(self, parameters: Mask, optimizer: int, step: Call[Any]) -> list[Contribution]:
-        """Returns the contributions as the step found them."""
+        """Mark the contributions as used by a step, and return copies from before that."""
         used = self.split(parameters)
-        self._doubt_unsampled([c for c in used if not c.added_to])
+        self._distrust_unsampled([c for c in used if not c.added_to])
         found = [contribution.part(contribution.parameters) for contribution in used]
         later: Mask = 0
         for contribution in reversed(used):
-            # Older ones under it add nothing more to know, and would pile up if never cleared.
+            # Drop a contribution that later ones cover. It tells nothing more, and such
+            # contributions would pile up in a job that never clears.
             if not contribution.parameters & ~later:
                 self.live.remove(contribution)
             later |= contribution.parameters
@@ -103,38 +130,44 @@ class Gradients:
         return found
 
     def begin_backward(self) -> None:
-        self._doubt_unsampled(self.live)
+        self._distrust_unsampled(self.live)
 
-    def _doubt_unsampled(self, contributions: list[Contribution]) -> None:
+    def _distrust_unsampled(self, contributions: list[Contribution]) -> None:
+        """Stop trusting the used contributions that no sample has just confirmed."""
         for contribution in contributions:
             if contribution.used and not contribution.parameters & self._sampled:
                 contribution.survived = False
         self._sampled = 0
 
-    def take_used_sample(self, values: events.Values) -> None:
-        self._left_by_step.update(zip(values.keys, values.digests, strict=False))
+    def on_used_sample(self, values: events.Values) -> None:
+        """Record the digests of some gradients as a step left them."""
+        self._digests_after_step.update(zip(values.keys, values.digests, strict=False))
 
-    def forget_used_sample(self, parameters: Mask) -> None:
-        if self._left_by_step:
-            kept = self._left_by_step.items()
-            self._left_by_step = {p: digest for p, digest in kept if not mask_of([p]) & parameters}
+    def drop_used_sample(self, parameters: Mask) -> None:
+        """Drop the digests of gradients that are about to change."""
+        if self._digests_after_step:
+            kept = self._digests_after_step.items()
+            self._digests_after_step = {
+                p: digest for p, digest in kept if not mask_of([p]) & parameters
+            }
 
-    def take_carried_sample(self, values: events.Values) -> None:
+    def on_carried_sample(self, values: events.Values) -> None:
+        """Check the used contributions against a sample, to detect a clear through `.data`."""
         sampled, zero = mask_of(values.keys), mask_of(values.zero)
         digests = dict(zip(values.keys, values.digests, strict=False))
         self._sampled |= sampled
         for contribution in [c for c in self.on(sampled) if c.used]:
-            witnesses = contribution.parameters & sampled
-            if not witnesses & ~zero:
+            checked = contribution.parameters & sampled
+            if not checked & ~zero:
                 self.cleared_unseen |= contribution.parameters
                 self.clear(contribution.parameters)
                 continue
             comparable = [
-                p for p in digests if mask_of([p]) & witnesses and p in self._left_by_step
+                p for p in digests if mask_of([p]) & checked and p in self._digests_after_step
             ]
             if comparable and not contribution.added_to:
                 contribution.identical = all(
-                    digests[p] == self._left_by_step[p] for p in comparable
+                    digests[p] == self._digests_after_step[p] for p in comparable
                 )
                 if not contribution.identical:
                     self.cleared_unseen |= contribution.parameters
@@ -143,7 +176,7 @@ class Gradients:
                 contribution.survived = True
 
     def split(self, parameters: Mask) -> list[Contribution]:
-        """The contributions to these parameters, separated from their parts on others."""
+        """Return the contributions to these parameters, after splitting off their other parts."""
         live, inside = [], []
         for contribution in self.live:
             overlap = contribution.parameters & parameters
@@ -162,7 +195,7 @@ def parameters_of(contributions: list[Contribution]) -> Mask:
 
 
 def _continues(earlier: Contribution, new: Contribution) -> bool:
-    """Whether they differ only in which trip around one loop made them."""
+    """Whether two contributions come from successive iterations of one accumulation loop."""
     if earlier.parameters != new.parameters or earlier.used or earlier.clipping:
         return False
     if earlier.source is None or new.source is None:

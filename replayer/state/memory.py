@@ -1,4 +1,4 @@
-"""A process's memory over time, and what the recorder found when it looked closer."""
+"""A process's memory over time, and the results of the recorder's leak searches."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -12,23 +12,26 @@ HOST, CUDA = "cpu", "cuda"
 
 _MAX_POINTS = 512
 
-# A climb needs this many samples, and each quarter of them must lie above the one before.
+# Growth needs this many samples, and each quarter of them must lie above the one before.
 _MIN_POINTS = 8
 _QUARTERS = 4
 
-# It has levelled off if its last stretch rose at less than this share of its overall rate.
-_LAST_STRETCH = 0.2
-_SHARE_OF_RATE = 0.25
+# Growth has levelled off if the last fifth rose at under a quarter of the overall rate.
+_TAIL_FRACTION = 0.2
+_MIN_TAIL_RATE_FRACTION = 0.25
 
 # Allocators and caches move by about this much on their own.
-_LEAST_GROWTH = 24 << 20
+_MIN_GROWTH_BYTES = 24 << 20
 
-# A survey begins up to this many trips before it reports.
-_SURVEY_TRIPS = 12
+# A leak search begins up to this many iterations before it reports.
+_LEAK_SEARCH_ITERATIONS = 12
+
+# The first iterations allocate gradients and optimizer state, which is no leak.
+_WARM_UP_ITERATIONS = 2
 
 
 class MemoryGrowth(NamedTuple):
-    """Memory rose by `rate` bytes a trip from trip `start`, to `size` at trip `end`."""
+    """A rise of `rate` bytes per iteration, and of `total` in all, to `size` at `end`."""
 
     start: int
     end: int
@@ -38,39 +41,58 @@ class MemoryGrowth(NamedTuple):
 
 
 class Series:
-    """The least that was in use during each trip: a step, or a worker's batch."""
+    """The lowest memory use in each iteration, which is a step or a worker's batch.
+
+    The minimum leaves out the activations that come and go within an iteration.
+    """
 
     def __init__(self) -> None:
         self.points: dict[int, int] = {}
 
-    def add(self, trip: int, size: int) -> None:
-        self.points[trip] = min(size, self.points.get(trip, size))
+    def add(self, iteration: int, size: int) -> None:
+        self.points[iteration] = min(size, self.points.get(iteration, size))
         if len(self.points) > _MAX_POINTS:
-            # The first in each stretch, so that they stay evenly spread.
-            width = 2 * trip // _MAX_POINTS + 1
+            # Keep the first point of each range of iterations, so that they stay evenly spread.
+            width = 2 * iteration // _MAX_POINTS + 1
             kept = {t // width: (t, s) for t, s in reversed(self.points.items())}
             self.points = dict(sorted(kept.values()))
 
     def growth(self, since: int) -> MemoryGrowth | None:
-        """From that trip to the end, unless it levels off."""
-        points = [(trip, size) for trip, size in self.points.items() if trip >= since]
+        """Return the steady growth from iteration `since` to the end, or None if there is none.
+
+        Healthy jobs grow too. An allocator takes a new block, a long batch makes a spike, and a
+        cache fills and then stays full. A comparison of the first and last sample, or a fitted
+        line, would report all of those as leaks. So three tests must pass.
+
+        First, the samples are cut into quarters, and the median of each must exceed that of the one
+        before. Medians ignore spikes, and one jump cannot raise all four. Second, the last fifth
+        must still rise at a good part of the overall rate, which rules out a cache that has filled.
+        Third, the total must exceed what allocators move by on their own.
+        """
+        points = [
+            (iteration, size) for iteration, size in self.points.items() if iteration >= since
+        ]
         if len(points) < _MIN_POINTS:
             return None
         edges = [len(points) * n // _QUARTERS for n in range(_QUARTERS + 1)]
-        middles = [_middle(points[a:b]) for a, b in pairwise(edges)]
-        if any(a[1] >= b[1] for a, b in pairwise(middles)):
+        medians = [_median_point(points[a:b]) for a, b in pairwise(edges)]
+        if any(a[1] >= b[1] for a, b in pairwise(medians)):
             return None
-        rate = _slope(middles[0], middles[-1])
-        last = points[-max(4, int(_LAST_STRETCH * len(points))) :]
-        half = len(last) // 2
-        if _slope(_middle(last[:half]), _middle(last[half:])) < _SHARE_OF_RATE * rate:
+        rate = _slope(medians[0], medians[-1])
+        tail = points[-max(4, int(_TAIL_FRACTION * len(points))) :]
+        half = len(tail) // 2
+        if (
+            _slope(_median_point(tail[:half]), _median_point(tail[half:]))
+            < _MIN_TAIL_RATE_FRACTION * rate
+        ):
             return None
         (start, _), (end, size) = points[0], points[-1]
-        growth = int(rate * (end - start))
-        return MemoryGrowth(start, end, rate, growth, size) if growth >= _LEAST_GROWTH else None
+        total = int(rate * (end - start))
+        return MemoryGrowth(start, end, rate, total, size) if total >= _MIN_GROWTH_BYTES else None
 
 
-def _middle(points: list[tuple[int, int]]) -> tuple[float, float]:
+def _median_point(points: list[tuple[int, int]]) -> tuple[float, float]:
+    """Return the median iteration and the median size."""
     return statistics.median(t for t, _ in points), statistics.median(s for _, s in points)
 
 
@@ -79,13 +101,20 @@ def _slope(a: tuple[float, float], b: tuple[float, float]) -> float:
 
 
 class LeakSite(NamedTuple):
+    """A line whose allocations outlived a leak search."""
+
     at: Location
     leak: events.LeakedAllocations
 
 
 @dataclass(eq=False)
 class Memory:
-    """`surveys` holds the sites that each found, by its trip. `peaks` are the process's own."""
+    """Everything that was recorded about one process's memory.
+
+    `series`, `peaks` and `uses` are keyed by `HOST` or `CUDA`, where CUDA stands for the fullest
+    device. `peaks` are the process's own high-water marks, not the highest samples. `leak_searches`
+    maps the iteration of each search to the sites that it found.
+    """
 
     series: dict[str, Series] = field(default_factory=dict)
     peaks: dict[str, int] = field(default_factory=dict)
@@ -95,21 +124,22 @@ class Memory:
     largest: list[events.LargeTensor] = field(default_factory=list)
     leak_searches: dict[int, list[LeakSite]] = field(default_factory=dict)
 
-    def take_host(self, event: events.HostMemory, trip: int) -> None:
+    def on_host_memory(self, event: events.HostMemory, iteration: int) -> None:
         self.resident, self.peaks[HOST] = event
-        self.series.setdefault(HOST, Series()).add(trip, event.resident)
+        self.series.setdefault(HOST, Series()).add(iteration, event.resident)
 
-    def take_device(self, event: events.DeviceMemory, trip: int) -> None:
+    def on_device_memory(self, event: events.DeviceMemory, iteration: int) -> None:
         self.devices[event.device] = event
         if event is self.fullest_device:
             self.peaks[CUDA] = event.peak
-            self.series.setdefault(CUDA, Series()).add(trip, event.allocated)
+            self.series.setdefault(CUDA, Series()).add(iteration, event.allocated)
 
-    def take_use(self, event: events.MemoryUse) -> None:
+    def on_memory_use(self, event: events.MemoryUse) -> None:
         self.uses[event.device] = event
         self.largest = []
 
-    def take_release(self, event: events.LeakReleased) -> None:
+    def on_leak_released(self, event: events.LeakReleased) -> None:
+        """Mark a site as bounded, since its allocations were freed after all."""
         for sites in self.leak_searches.values():
             sites[:] = [
                 LeakSite(at, found._replace(bounded=found.bounded or found.stack == event.stack))
@@ -121,12 +151,14 @@ class Memory:
         return max(self.devices.values(), key=lambda device: device.allocated, default=None)
 
     def growth(self, device: str) -> tuple[MemoryGrowth, list[LeakSite]] | None:
-        """With the sites that a survey found during it, largest first."""
+        """Return a device's growth, with the sites that a leak search found, largest first."""
         series = self.series.get(device, Series())
-        for trip in self.leak_searches:
-            if climb := series.growth(max(2, trip - _SURVEY_TRIPS)):
-                later = [s for t, s in self.leak_searches.items() if t >= trip]
+        for iteration in self.leak_searches:
+            if growth := series.growth(
+                max(_WARM_UP_ITERATIONS, iteration - _LEAK_SEARCH_ITERATIONS)
+            ):
+                later = [s for t, s in self.leak_searches.items() if t >= iteration]
                 on_device = [[s for s in found if s.leak.device == device] for found in later]
-                return climb, next(filter(None, reversed(on_device)), [])
-        climb = series.growth(2)
-        return (climb, []) if climb else None
+                return growth, next(filter(None, reversed(on_device)), [])
+        growth = series.growth(_WARM_UP_ITERATIONS)
+        return (growth, []) if growth else None

@@ -1,4 +1,18 @@
-"""Op windows as dataflow graphs, and backward passes. Each refers to the other."""
+"""Op windows as dataflow graphs, and backward passes. They share a module as each holds the other.
+
+An op window is a short part of the run in which every ATen op was recorded, with the ids of the
+tensors that it read, wrote and returned. Linking each input to the op that returned it is not
+enough, because views share a storage: after `y = x.view(-1); x.add_(1)`, the value of `y` depends
+on an op that never mentions `y`. So an input has up to two sources, its producer and the last op
+that wrote to its storage.
+
+Edges stop at ops that update weights. Otherwise every value in the second step would depend,
+through the optimizer, on everything in the first, and all parameters would seem to feed all losses.
+
+This graph is not autograd's. It follows values through `detach` and `no_grad`, where autograd's
+ends. `Use.attached` says where a gradient would flow too, and the difference between the two is how
+`opgraph/` finds the line that broke the graph.
+"""
 
 import enum
 import math
@@ -14,17 +28,20 @@ from .ops import Op, Use, ancestors, descendants
 
 
 class GradientUse(enum.IntEnum):
+    """What the job's own code did with the gradients of a backward pass."""
+
     NONE = 0
-    MEASURED = 1  # only numbers came of it, or an activation's gradient may have been read
+    MEASURED = 1  # it computed only numbers, or may have read an activation's gradient
     USED = 2
 
 
 @dataclass(eq=False)
 class BackwardPass:
-    """An outermost backward, with all that was recorded inside it.
+    """An outermost backward, with everything that was recorded inside it.
 
-    `forwards` built graphs since the previous pass. `scaled` is None where that cannot be told, and
-    `served` holds the optimizers that stepped on any part of what it wrote.
+    `forwards` built graphs since the previous pass. `scaled` says whether a GradScaler scaled the
+    loss, and is None if that is unknown. `stepped_by` maps each optimizer that stepped on any of
+    the gradients to its first such step.
     """
 
     call: Call[events.Backward]
@@ -42,9 +59,11 @@ class BackwardPass:
 
 
 class Window:
-    """`readers` holds, for each pass, the ops that then read the gradients it left.
+    """The dataflow graph of one op window, built as its events arrive.
 
-    The window is `opaque` if a backward ran in it whose roots are not known.
+    A `full` window, from `--ops`, also holds the ops inside backward. `readers` maps each pass to
+    the ops that later read its gradients. The window is `opaque` if a backward with unknown roots
+    ran in it.
     """
 
     def __init__(self, opened: ops.WindowOpen) -> None:
@@ -61,35 +80,38 @@ class Window:
         self._freed: set[int] = set()
         self._running: dict[int, list[Op]] = {}  # by thread
 
-    def use(self, tensor_id: int, standing: int) -> Use:
+    def use(self, tensor_id: int, autograd_state: int) -> Use:
+        """Return a tensor's current sources, and whether it is attached."""
         tensor = self._tensor(tensor_id)
         producer = self._producers.get(tensor_id)
         makers = (producer, *self.writers(tensor)[-1:])
         sources = tuple(op for op in makers if op is not None and not op.updates_weights)
-        if standing == ops.HAS_HISTORY:
+        if autograd_state == ops.HAS_HISTORY:
             # A custom Function runs its ops without a graph, and then gives their result one.
             attached = producer is None or any(
                 source.reads_attached or not source.event.grad_enabled for source in sources
             )
         else:
             is_weight = tensor.parameter is not None or tensor.type_name.endswith("Parameter")
-            attached = standing == ops.LEAF and (is_weight or tensor.type_name == "DTensor")
-        return Use(tensor, standing, sources, attached)
+            attached = autograd_state == ops.LEAF and (is_weight or tensor.type_name == "DTensor")
+        return Use(tensor, autograd_state, sources, attached)
 
     def feeding(self) -> set[Op]:
-        """The ops that went into any of its backward passes."""
+        """Return the ops that any of the window's losses depend on."""
         return {op for backward in self.passes for op in behind(backward)}
 
     def writers(self, tensor: ops.Tensor) -> list[Op]:
-        return self._writers.get(_memory(tensor), [])
+        """Return the ops that wrote to this tensor's storage, oldest first."""
+        return self._writers.get(_memory_key(tensor), [])
 
     def begin_op(
-        self, event: ops.Op, name: str, moment: Location, call: Call[Any] | None, thread: int
+        self, event: ops.Op, name: str, location: Location, call: Call[Any] | None, thread: int
     ) -> None:
+        """Add an op, and link it to the sources of its inputs."""
         inputs = [self.use(*pair) for pair in event.inputs]
         namespace, _, rest = name.partition(".")
         op = Op(
-            *(moment.stack, moment.step, moment.order),
+            *(location.stack, location.step, location.order),
             number=len(self.ops),
             namespace=namespace,
             name=rest.partition(".")[0] or namespace,
@@ -105,14 +127,15 @@ class Window:
             op.ancestry |= parent.ancestry
             parent.consumers.append(op)
         for use in inputs:
-            if (backward := self._gradients.get(_memory(use.tensor))) is not None:
+            if (backward := self._gradients.get(_memory_key(use.tensor))) is not None:
                 self.readers[backward].append(op)
         for written in event.writes:
-            self._writers.setdefault(_memory(self._tensor(written)), []).append(op)
+            self._writers.setdefault(_memory_key(self._tensor(written)), []).append(op)
         self.ops.append(op)
         self._running.setdefault(thread, []).append(op)
 
-    def note_collective(self, collective: events.Collective) -> None:
+    def record_collective(self, collective: events.Collective) -> None:
+        """Attach a collective to the c10d op that issued it."""
         if self.ops and self.ops[-1].namespace == "c10d":
             self.ops[-1].collective = collective
 
@@ -127,54 +150,60 @@ class Window:
         if running := self._running.get(thread):
             running.pop().failure = failure
 
-    def take_write_sample(self, values: events.Values) -> None:
+    def on_write_sample(self, values: events.Values) -> None:
+        """Store the digests that were taken around a write through `.data`."""
         for number, digest in zip(values.keys, values.digests, strict=False):
             if 0 <= number < len(self.ops):
                 self.ops[number].digests[values.subject] = digest
 
-    def name_gradients(self, named: ops.GradientTensors, backward: BackwardPass) -> None:
+    def on_gradient_tensors(self, named: ops.GradientTensors, backward: BackwardPass) -> None:
+        """Record which tensors are the gradients that a pass wrote."""
         self.readers[backward] = []
         for parameter, tensor in named.gradients:
             if mask_of([parameter]) & backward.written:
-                self._gradients[_memory(self._tensor(tensor))] = backward
+                self._gradients[_memory_key(self._tensor(tensor))] = backward
 
-    def note_freed(self, freed: ops.Free) -> None:
+    def record_freed(self, freed: ops.Free) -> None:
         self._freed.update(freed.storages)
 
     def use_of_gradients(self, backward: BackwardPass, clipping: Clipping | None) -> GradientUse:
-        """What the job's own code took from what this pass left."""
+        """Classify what the job's own code did with the gradients of this pass."""
         readers = self.readers.get(backward, [])
         clips = clipping is not None and not clipping.only_measures
-        own = [op for op in readers if not _is_routine(op, clips)]
+        own = [op for op in readers if not _is_housekeeping(op, clips)]
         zeroed = any(op.name.strip("_").endswith("zero") for op in readers)
         kept = (
             owner is backward and number not in self._freed
             for (_, number), owner in self._gradients.items()
         )
-        if not zeroed and any(kept):
+        if not zeroed and any(kept):  # the job still holds a gradient, and may use it later
             return GradientUse.USED
         if not own:
             return (
                 GradientUse.MEASURED if self._reads_inner_gradients(backward) else GradientUse.NONE
             )
-        after = [op for op in descendants(own) if not _is_routine(op, clips=True)]
+        after = [op for op in descendants(own) if not _is_housekeeping(op, clips=True)]
         is_kept = (t.shape and self.is_alive(t) for op in after for t in op.outputs)
         is_used = any(op.event.writes or op.namespace == "c10d" for op in after) or any(is_kept)
         return GradientUse.USED if is_used else GradientUse.MEASURED
 
     def readers_after(self, backward: BackwardPass) -> Iterator[tuple[Op, ops.Tensor]]:
-        """The job's own ops that read a tensor from nowhere, which this pass may have made."""
+        """Yield each op of the job's that may have read a result of this pass, and the tensor.
+
+        A default window records no ops inside backward, so its results appear as new tensors that
+        have no source.
+        """
         earlier = (op for op in self.ops if op.order < backward.call.order)
         newest = max((t.id for op in earlier for t in op.outputs), default=-1)
         for op in self.ops:
             if op.order > backward.call.order and op.call is backward.call.parent:
                 for use in op.inputs:
                     is_new = use.tensor.id > newest and not use.sources and not use.autograd_state
-                    if is_new and _memory(use.tensor) not in self._gradients:
+                    if is_new and _memory_key(use.tensor) not in self._gradients:
                         yield op, use.tensor
 
     def _reads_inner_gradients(self, backward: BackwardPass) -> bool:
-        """Those of activations, which a hook or `retain_grad` hands over."""
+        """Whether the job may have read an activation's gradient, by a hook or `retain_grad`."""
         shapes = {
             tensor.shape for op in behind(backward) if op.reads_attached for tensor in op.outputs
         }
@@ -185,7 +214,7 @@ class Window:
         return any(op.order < end and t.shape in shapes for op, t in self.readers_after(backward))
 
     def reductions_of(self, backward: BackwardPass) -> list[events.Collective]:
-        """The all-reduces of what this pass left, before any step used it."""
+        """Return the all-reduces of this pass's gradients that came before any step used them."""
         readers = [op for op in self.readers.get(backward, []) if not op.within(events.Step)]
         reached = (op for op in descendants(readers) if op.step == backward.call.step)
         return [
@@ -199,11 +228,12 @@ class Window:
         return next((op for op in reversed(self.ops) if op.failure is failure), None)
 
     def _tensor(self, tensor_id: int) -> ops.Tensor:
+        """Return a tensor's description, or a blank one if that was lost."""
         return self.tensors.get(tensor_id) or ops.Tensor(tensor_id, None, 0, (), (), 0, "", "")
 
 
 def behind(backward: BackwardPass) -> set[Op]:
-    """The ops that went into it."""
+    """Return the ops that the roots of this backward depend on."""
     return ancestors(source for root in backward.roots for source in root.sources)
 
 
@@ -216,12 +246,13 @@ def _updates_weights(event: ops.Op, call: Call[Any] | None, inputs: list[Use]) -
     return not weights.isdisjoint(event.writes)
 
 
-def _is_routine(op: Op, clips: bool) -> bool:
-    """Whether it reads a gradient only to clear, unscale or clip it."""
+def _is_housekeeping(op: Op, clips: bool) -> bool:
+    """Whether an op reads a gradient only to clear, unscale or (with `clips`) clip it."""
     if clips and any(site.module == "torch.nn.utils.clip_grad" for site in op.stack):
         return True
     return bool(op.within(events.ZeroGrad) or op.within(events.ScalerCall)) or op.name == "zero_"
 
 
-def _memory(tensor: ops.Tensor) -> tuple[str, int]:
+def _memory_key(tensor: ops.Tensor) -> tuple[str, int]:
+    """Return a key for a tensor's memory, which its views share."""
     return ("tensor", tensor.id) if tensor.storage is None else ("storage", tensor.storage)

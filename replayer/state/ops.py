@@ -10,9 +10,9 @@ from .definitions import Mask, mask_of
 
 
 class Use(NamedTuple):
-    """A tensor as an op or a backward read it.
+    """A tensor at the time that an op or a backward read it.
 
-    `sources` made its value: the op that returned it, and the last that wrote to its storage.
+    `sources` made its value: the op that returned it, and the last op that wrote to its storage.
     `attached` means that a gradient would flow from it to some parameter.
     """
 
@@ -24,10 +24,12 @@ class Use(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class Op(Location):
-    """`name` is bare, as in `add_`. `ancestry` holds the parameters that its result depends on.
+    """One ATen op in a window.
 
-    Dataflow ends at an op that `updates_weights`: a weight is a new start in every step. That and
-    `reads_attached` are stored, since each of a foreach op's thousands of tensors asks for them.
+    `name` has no namespace or overload, as in `add_`. `ancestry` holds the parameters that the
+    result depends on. Dataflow ends at an op that `updates_weights`, so a weight is a new start in
+    every step. That flag and `reads_attached` are stored rather than computed, since each of a
+    foreach op's thousands of tensors asks for them.
     """
 
     number: int
@@ -43,8 +45,9 @@ class Op(Location):
     consumers: list["Op"] = field(default_factory=list)
     value: float | None = None
     failure: Failure | None = None
-    collective: events.Collective | None = None  # that it issued
-    digests: dict[str, int] = field(default_factory=dict)  # around a write through `.data`
+    collective: events.Collective | None = None  # the collective that the op issued
+    # before and after a write through `.data`
+    digests: dict[str, int] = field(default_factory=dict)
 
     @property
     def parents(self) -> list["Op"]:
@@ -52,20 +55,21 @@ class Op(Location):
 
     @property
     def parameters(self) -> Mask:
-        """Those that it reads directly."""
+        """The parameters that the op reads directly."""
         return mask_of(use.tensor.parameter for use in self.inputs)
 
     def within(self, kind: type[Any]) -> Call[Any] | None:
+        """Return the outermost call of this kind that the op ran inside, if any."""
         return self.call.enclosing(kind) if self.call is not None else None
 
 
 def ancestors(start: Iterable[Op]) -> set[Op]:
-    """These ops and all that they depend on."""
+    """Return these ops and all the ops that they depend on."""
     return set(_reach(start, upwards=True))
 
 
 def descendants(start: Iterable[Op]) -> set[Op]:
-    """These ops and all that depend on them."""
+    """Return these ops and all the ops that depend on them."""
     return set(_reach(start, upwards=False))
 
 

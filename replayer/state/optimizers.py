@@ -1,4 +1,4 @@
-"""Where each optimizer stands, and what one of its updates consisted of."""
+"""The state of each optimizer, and what went into one of its updates."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,7 +14,12 @@ from .op_window import BackwardPass
 
 @dataclass(eq=False)
 class Optimizer:
-    """`spent` names the per-sample state that the last update used and that is still there."""
+    """An optimizer, or a wrapper around the optimizers whose ids are in `wraps`.
+
+    `per_sample` names the parameter attributes that now hold per-sample gradients.
+    `used_per_sample` are those among them that the last update used, and that have not been cleared
+    since.
+    """
 
     id: int
     name: str
@@ -28,25 +33,26 @@ class Optimizer:
     learning_rates: tuple[float | None, ...] = ()
     lr_changes: int = 0
     state_entries: int = 0
-    state_at_start: int = 0  # entries, as its first step began
+    state_at_start: int = 0  # state entries when its first step began
     loaded: Call[events.LoadOptimizerState] | None = None
     updates: int = 0
     last_step: Call[Any] | None = None
     last_updated: Mask = 0  # the parameters that its last step wrote
     per_sample: frozenset[str] = frozenset()
     used_per_sample: frozenset[str] = frozenset()
-    is_dp_optimizer: bool = False  # it has had per-sample state
+    is_dp_optimizer: bool = False  # whether it has ever had per-sample gradients
 
     def group_of(self, parameter: int) -> int | None:
+        """Return the index of the parameter group that holds this parameter."""
         return next((n for n, group in enumerate(self.groups) if group >> parameter & 1), None)
 
 
 @dataclass(eq=False)
 class Update:
-    """A step of an optimizer that wraps no other, or one that a scaler `skipped`.
+    """A step of an optimizer that wraps no other, or a step that a GradScaler `skipped`.
 
-    `call` is the outermost call that it passed through, and `contributions` are as it found them.
-    `clears` and `clippings` came since this optimizer's `previous` step.
+    `call` is the outermost `step` call that led to it. `contributions` are copies from just before
+    the step. `clears` and `clippings` came since this optimizer's `previous` step.
     """
 
     optimizer: Optimizer
@@ -60,13 +66,13 @@ class Update:
     skipped: bool = False
 
     def __post_init__(self) -> None:
-        # Those that this optimizer has not stepped on before, and their passes, oldest first.
+        # The contributions that this optimizer has not used before, and their passes, oldest first.
         self.fresh = [c for c in self.contributions if self.optimizer.id not in c.used]
         self.sources = list({c.source: None for c in self.fresh if c.source is not None})
         self.parameters = parameters_of(self.contributions)
 
     def unreduced(self, replicated: Mask) -> BackwardPass | None:
-        """The last pass into these gradients, if nothing reduced them over the ranks."""
+        """Return the last backward into these gradients, if it was not reduced across ranks."""
         last = next((c for c in reversed(self.fresh) if c.parameters & replicated), None)
         source = last.source if last is not None and not self.skipped else None
         return source if source is not None and not source.reduced else None
@@ -74,7 +80,7 @@ class Update:
 
 @dataclass(eq=False)
 class PerSampleReuse:
-    """A private optimizer stepped, or tried to, on state that its `previous` step had used."""
+    """A differentially private step, or attempt, on gradients that the `previous` step had used."""
 
     optimizer: Optimizer
     call: Call[events.Step]
@@ -83,54 +89,57 @@ class PerSampleReuse:
 
 
 class Optimizers:
-    """`held` are the parameters of those that are alive."""
+    """All of a process's optimizers, by id. `held` is the parameters of those still alive."""
 
-    def __init__(self, catalog: DefinitionTable) -> None:
-        self._catalog = catalog
+    def __init__(self, table: DefinitionTable) -> None:
+        self._definitions = table
         self._by_id: dict[int, Optimizer] = {}
-        self._living: dict[int, Optimizer] = {}
+        self._alive: dict[int, Optimizer] = {}
         self.held: Mask = 0
         self.ever_held: Mask = 0
         self.updates = 0
 
     def __getitem__(self, id: int) -> Optimizer:
         if id not in self._by_id:
-            found = self._catalog.get(definitions.Optimizer, id)
-            name = self._catalog.class_name(definitions.Optimizer, id)
-            is_torchs = found is not None and found.type_name.startswith("torch.optim.")
-            self._by_id[id] = Optimizer(id, name, dict(found.settings) if found else {}, is_torchs)
+            found = self._definitions.get(definitions.Optimizer, id)
+            name = self._definitions.class_name(definitions.Optimizer, id)
+            is_builtin = found is not None and found.type_name.startswith("torch.optim.")
+            self._by_id[id] = Optimizer(id, name, dict(found.settings) if found else {}, is_builtin)
         return self._by_id[id]
 
     def all(self) -> list[Optimizer]:
         return list(self._by_id.values())
 
     def inner(self) -> list[Optimizer]:
-        """Those that wrap no other, living or not."""
+        """Return the optimizers that wrap no other, alive or not."""
         return [optimizer for optimizer in self._by_id.values() if not optimizer.wraps]
 
     def innermost(self, id: int) -> Optimizer:
+        """Return the optimizer that does the work, by following wrappers inwards from this one."""
         seen = {id}
         while self[id].wraps and self[id].wraps[0] not in seen:
             seen.add(id := self[id].wraps[0])
         return self[id]
 
     def holding(self, parameters: Mask) -> list[Optimizer]:
-        return [o for o in self._living.values() if o.parameters & parameters and not o.wraps]
+        """Return the live inner optimizers that hold any of these parameters."""
+        return [o for o in self._alive.values() if o.parameters & parameters and not o.wraps]
 
-    def on_param_groups(self, holds: events.ParamGroups) -> None:
-        optimizer = self[holds.optimizer]
-        optimizer.alive = bool(holds.groups or holds.wraps)
+    def on_param_groups(self, event: events.ParamGroups) -> None:
+        """Update what an optimizer holds. An event with nothing in it means that it was freed."""
+        optimizer = self[event.optimizer]
+        optimizer.alive = bool(event.groups or event.wraps)
         if optimizer.alive:
-            self._living[optimizer.id] = optimizer
-            optimizer.groups = [self._catalog.mask(group) for group in holds.groups]
+            self._alive[optimizer.id] = optimizer
+            optimizer.groups = [self._definitions.mask(group) for group in event.groups]
             optimizer.parameters = union(optimizer.groups)
-            optimizer.wraps = holds.wraps
+            optimizer.wraps = event.wraps
         else:
-            self._living.pop(optimizer.id, None)
-        self.held = union([living.parameters for living in self._living.values()])
+            self._alive.pop(optimizer.id, None)
+        self.held = union([other.parameters for other in self._alive.values()])
         self.ever_held |= self.held
 
-    def take_attachments(self, attachments: events.Attachments) -> None:
+    def on_attachments(self, attachments: events.Attachments) -> None:
         optimizer = self[attachments.optimizer]
         optimizer.per_sample = frameworks.PER_SAMPLE_ATTRIBUTES.intersection(attachments.names)
         optimizer.used_per_sample &= optimizer.per_sample

@@ -6,12 +6,16 @@ from ...traces.records import definitions, events
 from .. import frameworks
 from .definitions import DefinitionTable, Mask, Stack, mask_of, members
 
-_NAMES_LISTED = 3
+_MAX_NAMES_LISTED = 3
 
 
 @dataclass(frozen=True)
 class WeightSample:
-    """The `compared` were sampled before. Since then, some `changed`, and some were `spoiled`."""
+    """One sample of weights.
+
+    `compared` are the `parameters` that had been sampled before. `changed` and `became_non_finite`
+    are relative to that earlier sample.
+    """
 
     parameters: Mask
     compared: Mask
@@ -20,10 +24,15 @@ class WeightSample:
 
 
 class Parameters:
-    def __init__(self, catalog: DefinitionTable) -> None:
-        self._catalog = catalog
+    """The names, owners and flags of a process's parameters.
+
+    `engine` names the library, if any, that keeps their gradients outside `.grad`.
+    """
+
+    def __init__(self, table: DefinitionTable) -> None:
+        self._definitions = table
         self.trainable: Mask = 0
-        self.in_modules: Mask = 0  # as of the last census
+        self.in_modules: Mask = 0  # in some module at the last model scan
         self.loaded: Mask = 0
         self.in_eval: Mask = 0
         self.called: Mask = 0  # under a module that was called
@@ -31,14 +40,14 @@ class Parameters:
         self.changed: Mask = 0  # between any two samples
         self.non_finite: Mask = 0
         self.engine = frameworks.gradient_engine(
-            catalog.all(definitions.Layout), catalog.all(definitions.Parameter)
+            table.all(definitions.Layout), table.all(definitions.Parameter)
         )
         self._paths: dict[int, str] = {}
         self._layouts: dict[int, definitions.Layout] = {}
         self._digests: dict[int, int] = {}
 
-    def on_layouts(self, census: events.ModelLayouts) -> None:
-        found = (self._catalog.get(definitions.Layout, layout) for layout in census.layouts)
+    def on_layouts(self, event: events.ModelLayouts) -> None:
+        found = (self._definitions.get(definitions.Layout, layout) for layout in event.layouts)
         self.in_modules = 0
         # Where two models share a parameter, the larger one names it.
         for layout in sorted(filter(None, found), key=lambda layout: len(layout.parameters)):
@@ -46,44 +55,48 @@ class Parameters:
             self._paths.update(zip(layout.parameters, layout.paths, strict=False))
             self._layouts.update(dict.fromkeys(layout.parameters, layout))
 
-    def take_sample(self, values: events.Values) -> WeightSample:
+    def on_sample(self, values: events.Values) -> WeightSample:
+        """Compare a sample of weights with the previous one, and store its digests."""
         digests = dict(zip(values.keys, values.digests, strict=False))
-        sampled, bad = mask_of(digests), mask_of(values.non_finite)
+        sampled, non_finite = mask_of(digests), mask_of(values.non_finite)
         known = mask_of(p for p in digests if p in self._digests)
         changed = mask_of(p for p, digest in digests.items() if self._digests.get(p) != digest)
-        sample = WeightSample(sampled, known, changed & known, bad & known & ~self.non_finite)
+        sample = WeightSample(
+            sampled, known, changed & known, non_finite & known & ~self.non_finite
+        )
         self._digests.update(digests)
         self.compared |= known
         self.changed |= sample.changed
-        self.non_finite = self.non_finite & ~sampled | bad
+        self.non_finite = self.non_finite & ~sampled | non_finite
         return sample
 
     def definition(self, parameter: int) -> definitions.Parameter | None:
-        return self._catalog.get(definitions.Parameter, parameter)
+        return self._definitions.get(definitions.Parameter, parameter)
 
     def shape(self, parameter: int) -> tuple[int, ...]:
         found = self.definition(parameter)
         return found.shape if found else ()
 
     def made_at(self, parameter: int) -> Stack:
+        """Return the stack that created the parameter."""
         found = self.definition(parameter)
-        return self._catalog.stack(found.stack) if found else ()
+        return self._definitions.stack(found.stack) if found else ()
 
     def is_copy(self, parameter: int) -> bool:
-        """Whether its model was deep-copied or unpickled."""
+        """Whether the parameter's model was deep-copied or unpickled."""
         layout = self.layout(parameter)
-        module = self._catalog.get(definitions.Module, layout.module) if layout else None
+        module = self._definitions.get(definitions.Module, layout.module) if layout else None
         return module is not None and module.copied
 
     def layout(self, parameter: int) -> definitions.Layout | None:
-        """That of the outermost module that it is in, or last was."""
+        """Return the layout of the outermost module that the parameter is in, or last was in."""
         return self._layouts.get(parameter)
 
     def path(self, parameter: int) -> str:
         return self._paths.get(parameter, "")
 
     def name(self, parameter: int) -> str:
-        """Its path in the model as the user wrote it, without the wrappers around that."""
+        """Return the parameter's path in the user's model, without prefixes such as DDP's."""
         parts = self.path(parameter).split(".")
         while len(parts) > 1 and parts[0] in frameworks.WRAPPER_ATTRIBUTES:
             del parts[0]
@@ -93,9 +106,10 @@ class Parameters:
         return f"{self.name(parameter)} {list(self.shape(parameter))}"
 
     def names(self, mask: Mask) -> str:
-        """As in "a, b, c and 4 more"."""
+        """List the parameters by name, as in "a, b, c and 4 more"."""
         found = list(members(mask))
-        shown = _NAMES_LISTED + 1 if len(found) == _NAMES_LISTED + 1 else _NAMES_LISTED
+        # "and 1 more" would be no shorter than the name itself.
+        shown = _MAX_NAMES_LISTED + 1 if len(found) == _MAX_NAMES_LISTED + 1 else _MAX_NAMES_LISTED
         words = [self.name(parameter) for parameter in found[:shown]]
         if len(found) > shown:
             words.append(f"{len(found) - shown} more")

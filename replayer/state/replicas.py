@@ -19,7 +19,7 @@ _MAX_LOSSES = 8
 
 @dataclass(eq=False)
 class Wrapper:
-    """A DistributedDataParallel."""
+    """A `DistributedDataParallel` module. `syncs` is false inside `no_sync`."""
 
     built: Location
     parameters: Mask
@@ -28,10 +28,11 @@ class Wrapper:
 
 
 class Replicas:
-    """`peers` train on other data for the same weights, of which this rank may hold a shard.
+    """This rank's side of data parallelism, for comparison with the other ranks.
 
-    `parameters` should be equal on all of them. `weights` holds their digest at some steps, and
-    `rates` every update's learning rates.
+    `peers` are the ranks that train the same weights on other data. This rank may hold only a shard
+    of those weights. `parameters` should be equal on all peers, and `weights` maps some steps to
+    their digest. `learning_rates` hashes the rates of every update.
     """
 
     def __init__(self) -> None:
@@ -45,28 +46,33 @@ class Replicas:
         self.unsynced = 0  # updates on gradients that were not reduced
         self.averagings = 0  # collectives, outside any call, on tensors the size of weights
 
-    def take_wrapper(
+    def on_wrapper(
         self, event: events.Replicated, wrapper: Wrapper, ranks: tuple[int, ...]
     ) -> None:
         if len(ranks) > 1:
             self.wrappers[event.module] = wrapper
             self._add(wrapper.parameters, ranks)
 
-    def take_collective(
+    def on_collective(
         self, call: Call[events.Collective], ranks: tuple[int, ...], parameters: Parameters
     ) -> None:
+        """Detect sharded training, and weights that the job averages by hand, as in local SGD."""
         event = call.event
         if "reduce_scatter" in event.operation and not self.peers and len(ranks) > 1:
             if frameworks.is_sharding(call.stack):
                 self.peers = ranks
         elif self.unsynced and call.parent is None and event.operation.startswith("allreduce"):
             sizes = [math.prod(parameters.shape(p)) for p in members(self.parameters)]
-            self.averagings += elements(event) > 1 and elements(event) in (*sizes, sum(sizes))
+            if elements(event) > 1 and elements(event) in (*sizes, sum(sizes)):
+                self.averagings += 1
 
-    def take_window(
+    def on_window(
         self, window: Window, ranks_of: dict[int, tuple[int, ...]], parameters: Parameters
     ) -> None:
-        """Gradients that the job all-reduces itself, one by one or in one piece, are replicas'."""
+        """Treat parameters as replicated if the job all-reduces their gradients itself.
+
+        It may reduce them one by one or in one flat buffer, so only the total size is compared.
+        """
         for backward in window.passes:
             sizes = [math.prod(parameters.shape(p)) for p in members(backward.written)]
             reductions = window.reductions_of(backward)
@@ -76,18 +82,22 @@ class Replicas:
                 if len(ranks) > 1:
                     self._add(backward.written, ranks)
 
-    def take_backward(self, backward: BackwardPass) -> None:
+    def on_backward(self, backward: BackwardPass) -> None:
         self.first_backward = self.first_backward or backward.call
         if backward.loss is not None and len(self.losses) < _MAX_LOSSES:
             self.losses.append(backward.loss)
 
-    def take_weights(self, step: int, values: events.Values) -> None:
-        """Only a step's first sample is on the schedule that all ranks share."""
+    def on_weights(self, step: int, values: events.Values) -> None:
+        """Store a digest of the replicated weights.
+
+        Only a step's first sample counts, since only that one is on the schedule that all ranks
+        share.
+        """
         digests = replicated_digests(values, self.parameters)
         if digests and step not in self.weights:
             self.weights[step] = zlib.crc32(repr(list(digests.values())).encode())
         if len(self.weights) >= _MAX_SAMPLES:
-            # The same steps are kept on every rank that got this far.
+            # Thin by step number alone, so that every rank that got this far keeps the same steps.
             unit = 1 << max(0, step.bit_length() - 6)
             self.weights = {s: d for s, d in self.weights.items() if s <= 16 or s % unit == 0}
 
@@ -98,5 +108,6 @@ class Replicas:
 
 
 def replicated_digests(values: events.Values, parameters: Mask) -> dict[int, int]:
+    """Return the digests of these parameters in a sample, by parameter."""
     pairs = zip(values.keys, values.digests, strict=False)
     return {key: digest for key, digest in pairs if mask_of([key]) & parameters}

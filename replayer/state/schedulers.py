@@ -1,4 +1,4 @@
-"""Where each learning-rate scheduler stands."""
+"""The state of each learning-rate scheduler."""
 
 from dataclasses import dataclass, field
 
@@ -10,9 +10,10 @@ from .optimizers import Optimizer
 
 @dataclass(eq=False)
 class StepBurst:
-    """Steps of a scheduler from one line with no other call between them, as accelerate makes.
+    """Consecutive steps of a scheduler from one line, with no other call in between.
 
-    `updates` is how many its optimizer had made by then, and `all_updates` how many any had.
+    accelerate makes one such step for each process. `updates` is the number of updates that the
+    scheduler's optimizer had made by then, and `all_updates` the number for all optimizers.
     """
 
     call: Call[events.SchedulerStep]
@@ -23,7 +24,11 @@ class StepBurst:
 
 @dataclass(eq=False)
 class Schedule:
-    """`horizon` is the number of steps it was sized for, or 0 if that is not known."""
+    """A scheduler that has stepped at least once.
+
+    `total_steps` is the number of steps that it was sized for, or 0 if that is unknown. `first`,
+    `previous` and `last` are its first, second-to-last and latest bursts.
+    """
 
     name: str
     built_at: Stack
@@ -36,12 +41,14 @@ class Schedule:
     steps: int = 1
     bursts: int = 1
     changes_lr: bool = False
-    calls_before: int = field(default=0, repr=False)
+    calls_at_last_step: int = field(default=0, repr=False)
 
 
 class Schedules:
-    def __init__(self, catalog: DefinitionTable) -> None:
-        self._catalog = catalog
+    """All of a process's schedulers that have stepped."""
+
+    def __init__(self, table: DefinitionTable) -> None:
+        self._definitions = table
         self._by_id: dict[int, Schedule] = {}
         self._by_optimizer: dict[int, Schedule] = {}
 
@@ -55,35 +62,35 @@ class Schedules:
         """Return the scheduler that last stepped for this optimizer, if any has."""
         return self._by_optimizer.get(optimizer.id)
 
-    def take_step(
+    def on_step(
         self, call: Call[events.SchedulerStep], optimizer: Optimizer, all_updates: int, calls: int
     ) -> None:
-        """`calls` counts those of every kind so far."""
+        """Count a scheduler's step. `calls` is the number of calls of every kind so far."""
         schedule = self._by_id.get(call.event.scheduler)
-        turn = StepBurst(call, optimizer.updates, all_updates)
+        burst = StepBurst(call, optimizer.updates, all_updates)
         if schedule is None:
-            schedule = self._by_id[call.event.scheduler] = self._new(turn, optimizer)
+            schedule = self._by_id[call.event.scheduler] = self._new(burst, optimizer)
         else:
             schedule.steps += 1
             schedule.optimizer = optimizer
             same_line = schedule.last.call.event.stack == call.event.stack
-            if same_line and calls == schedule.calls_before + 1:
+            if same_line and calls == schedule.calls_at_last_step + 1:
                 schedule.last.steps += 1
             else:
-                schedule.previous, schedule.last = schedule.last, turn
+                schedule.previous, schedule.last = schedule.last, burst
                 schedule.bursts += 1
-        schedule.calls_before = calls
+        schedule.calls_at_last_step = calls
         self._by_optimizer[optimizer.id] = schedule
 
-    def _new(self, turn: StepBurst, optimizer: Optimizer) -> Schedule:
-        scheduler = turn.call.event.scheduler
-        found = self._catalog.get(definitions.Scheduler, scheduler)
+    def _new(self, burst: StepBurst, optimizer: Optimizer) -> Schedule:
+        scheduler = burst.call.event.scheduler
+        found = self._definitions.get(definitions.Scheduler, scheduler)
         return Schedule(
-            self._catalog.class_name(definitions.Scheduler, scheduler),
-            self._catalog.stack(found.stack) if found else (),
+            self._definitions.class_name(definitions.Scheduler, scheduler),
+            self._definitions.stack(found.stack) if found else (),
             found.horizon if found else 0,
             {k: v for k, v in found.settings if isinstance(v, int | float)} if found else {},
             optimizer,
-            first=turn,
-            last=turn,
+            first=burst,
+            last=burst,
         )

@@ -1,4 +1,4 @@
-"""The state of one process's training at one moment. Rules read it; only `Replay` writes it."""
+"""The state of one process's training at the current event. Only `Replay` writes it."""
 
 from collections import Counter, deque
 from dataclasses import dataclass
@@ -19,31 +19,39 @@ from .parameters import Parameters
 from .replicas import Replicas
 from .schedulers import Schedules
 
-# How many recent clears, clips and mode changes are kept as evidence.
-_RECENT = 64
+# How many recent clears, clips, scaler calls and mode changes are kept as evidence.
+_MAX_RECENT = 64
 
 
 @dataclass(eq=False, slots=True)
 class ModeChange(Location):
+    """A call of `train` or `eval` on a module that has these parameters."""
+
     module: int
     parameters: Mask
     training: bool
 
 
 class State:
-    def __init__(self, catalog: DefinitionTable) -> None:
-        self.definitions = catalog
+    """Everything that is known about a process at the current event.
+
+    `step` is the number of steps that have ended. `order` counts events, and `time` is in
+    microseconds since the Unix epoch.
+    """
+
+    def __init__(self, table: DefinitionTable) -> None:
+        self.definitions = table
         self.step = 0
         self.order = 0
         self.time = 0
         self.time_of_last_call = 0
         self.calls = CallStacks()
         self.counts: Counter[type] = Counter()  # of calls, by their event's type
-        self.parameters = Parameters(catalog)
-        self.optimizers = Optimizers(catalog)
-        self.schedules = Schedules(catalog)
+        self.parameters = Parameters(table)
+        self.optimizers = Optimizers(table)
+        self.schedules = Schedules(table)
         self.gradients = Gradients()
-        self.data = DataLoaders(catalog)
+        self.data = DataLoaders(table)
         self.memory = Memory()
         self.collectives = Collectives()
         self.replicas = Replicas()
@@ -51,19 +59,21 @@ class State:
         self.window: Window | None = None
         self.windows = 0
 
-        self.rank, self.world_size = rank_from_environment(catalog)
+        self.rank, self.world_size = rank_from_environment(table)
         self.probes_off: dict[str, str] = {}
         self.compiled = False
-        # Whether compiled code may hold forwards, clips or steps, and not just a model's insides.
+        # Whether compiled code may hide whole forwards, clips or steps, and not just layers.
         self.compiled_loop = False
 
         self.contents: dict[int, Mask] = {}  # the parameters under each module that is called
-        self.functional_dropout: set[int] = set()  # modules with no such layer, whose forward does
-        self.mode_changes: deque[ModeChange] = deque(maxlen=_RECENT)
-        self.returns_to_training = 0  # steps before which `train` was called
-        self.clears: deque[Call[events.ZeroGrad]] = deque(maxlen=_RECENT)
-        self.clippings: deque[Clipping] = deque(maxlen=_RECENT)
-        self.scaler_calls: deque[Call[events.ScalerCall]] = deque(maxlen=_RECENT)  # that returned
+        # Modules that have no dropout layer, but whose forward calls `F.dropout`.
+        self.functional_dropout: set[int] = set()
+        self.mode_changes: deque[ModeChange] = deque(maxlen=_MAX_RECENT)
+        self.returns_to_training = 0  # the number of steps in which `train` was called
+        self.clears: deque[Call[events.ZeroGrad]] = deque(maxlen=_MAX_RECENT)
+        self.clippings: deque[Clipping] = deque(maxlen=_MAX_RECENT)
+        # Only the outermost calls that returned.
+        self.scaler_calls: deque[Call[events.ScalerCall]] = deque(maxlen=_MAX_RECENT)
         self.last: dict[type, Call[Any]] = {}  # the latest call of each type
         self.last_backward: BackwardPass | None = None  # the latest that has ended
         self.backward_passes = 0
@@ -89,13 +99,14 @@ class State:
 
     @property
     def epochs(self) -> int:
-        """By the passes over a training loader or, with none, by the calls of `train`."""
+        """The number of passes over a training loader or, with no loader, of returns to `train`."""
         passes = (loader.passes for loader in self.data.loaders.values() if loader.trains)
         return max(passes, default=self.returns_to_training)
 
     def active_layers(self, forward: events.Forward) -> int:
-        """Those that act otherwise in eval mode. Dropout that is only a function counts as one."""
-        return forward.active + (forward.training and forward.module in self.functional_dropout)
+        """Count the layers that would act differently in eval mode. `F.dropout` counts as one."""
+        calls_dropout = forward.training and forward.module in self.functional_dropout
+        return forward.active + 1 if calls_dropout else forward.active
 
     def module_name(self, module: int) -> str:
         return self.definitions.class_name(definitions.Module, module)

@@ -1,1 +1,1 @@
-"""A process's calls, step by step, with whatever repeats folded. Private."""
+"""Views of a run over time, for `tracerec replay`, the HTML page and the Perfetto export."""

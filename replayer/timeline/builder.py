@@ -8,18 +8,20 @@ from ..state.calls import Call, Failure, Location
 from ..state.optimizers import Optimizer
 from ..state.training_state import ModeChange, State
 from .entries import Entry, Step, Timeline
-from .folding import Folder
+from .folding import RepeatFolder
 
-# Of steps or calls that do not fold, so many are kept from the start and from the end.
-_KEPT = (40, 10)
-_KEPT_OF_ONE_STEP = (800, 200)
+# How many steps or calls that do not fold are kept, from the start and from the end.
+_MAX_UNFOLDED = (40, 10)
+_MAX_UNFOLDED_IN_ONE_STEP = (800, 200)
 
 # Far deeper than real calls nest. It bounds the recursion that a forged trace can cause.
-_DEEPEST = 32
+_MAX_DEPTH = 32
 
 
-class Wording(Protocol):
-    def site(self, moment: Location) -> Site | None: ...
+class Labels(Protocol):
+    """Gives the text and the line of each entry. `CallLabels` implements it."""
+
+    def site(self, location: Location) -> Site | None: ...
     def call(self, call: Call[Any]) -> str: ...
     def result(self, call: Call[Any], numbers: bool) -> str: ...
     def mode_change(self, change: ModeChange) -> str: ...
@@ -28,48 +30,53 @@ class Wording(Protocol):
 
 
 class TimelineBuilder(Observer):
-    """With `only`, that one step is kept, with the numbers that would keep steps from folding."""
+    """Folds a process's calls and steps into a `Timeline`.
 
-    def __init__(self, state: State, wording: Wording, only: int | None = None) -> None:
+    With `only`, just that step is kept, and its entries show numbers such as the loss. Otherwise
+    numbers are left out, since they would keep steps from folding.
+    """
+
+    def __init__(self, state: State, labels: Labels, only: int | None = None) -> None:
         self._state = state
-        self._wording = wording
+        self._labels = labels
         self._only = only
-        self._kept = _KEPT if only is None else _KEPT_OF_ONE_STEP
-        self._steps: Folder[Step] = Folder(*_KEPT)
-        self._calls: Folder[Entry] = Folder(*self._kept)
-        self._inside: dict[Call[Any], Folder[Entry]] = {}  # of open calls
+        self._max_unfolded = _MAX_UNFOLDED if only is None else _MAX_UNFOLDED_IN_ONE_STEP
+        self._steps: RepeatFolder[Step] = RepeatFolder(*_MAX_UNFOLDED)
+        self._calls: RepeatFolder[Entry] = RepeatFolder(*self._max_unfolded)
+        self._inside: dict[Call[Any], RepeatFolder[Entry]] = {}  # of open calls
 
     def on_call_end(self, call: Call[Any]) -> None:
         if self._is_wanted():
-            self._add_call(call, self._wording.result(call, numbers=self._only is not None))
+            self._add_call(call, self._labels.result(call, numbers=self._only is not None))
 
     def on_mode_change(self, change: ModeChange) -> None:
-        self._note(self._wording.mode_change(change), change)
+        self._add_entry(self._labels.mode_change(change), change)
 
     def on_build(self, optimizer: Optimizer) -> None:
-        self._note(self._wording.build(optimizer), optimizer.built)
+        self._add_entry(self._labels.build(optimizer), optimizer.built)
 
     def on_gap(self, probe: str | None) -> None:
         if probe is None:
             self._add_open_calls(self._state.calls.still_open(), "")
         what = "events are missing here" if probe is None else f"the {probe} probe went off"
-        self._note(f"({what})", None)
+        self._add_entry(f"({what})", None)
 
     def on_step_end(self, step: int) -> None:
         if self._only in (None, step):
             self._steps.add(Step(self._calls.close(), max(1, self._state.step - step)))
-            self._calls = Folder(*self._kept)
+            self._calls = RepeatFolder(*self._max_unfolded)
 
     def close(self) -> Timeline:
+        """Add how the process ended, and return the timeline."""
         ending = self._state.ending
         if self._is_wanted():
             self._add_open_calls(ending.open_calls, " has no recorded return")
             if ending.stall is not None:
-                self._note("stalled", ending.stall)
+                self._add_entry("stalled", ending.stall)
             if ending.failure is not None:
-                self._note(f"uncaught {self._wording.failure(ending.failure)}", ending.failure)
+                self._add_entry(f"uncaught {self._labels.failure(ending.failure)}", ending.failure)
             elif ending.exit_call is not None:
-                self._note(f"sys.exit({ending.exit_status})", ending.exit_call)
+                self._add_entry(f"sys.exit({ending.exit_status})", ending.exit_call)
         return Timeline(self._only or 0, self._steps.close(), self._calls.close())
 
     def _is_wanted(self) -> bool:
@@ -83,30 +90,32 @@ class TimelineBuilder(Observer):
 
     def _add_call(self, call: Call[Any], result: str) -> None:
         folder = self._inside.pop(call, None)
-        inside = folder.close() if folder is not None and _depth(call) < _DEEPEST else ()
-        entry = Entry(self._wording.call(call) + result, self._wording.site(call), inside)
+        inside = folder.close() if folder is not None and _depth(call) < _MAX_DEPTH else ()
+        entry = Entry(self._labels.call(call) + result, self._labels.site(call), inside)
         self._within(call.parent).add(entry)
 
-    def _note(self, what: str, moment: Location | None) -> None:
+    def _add_entry(self, what: str, location: Location | None) -> None:
+        """Add an entry for something that is not a call."""
         if not self._is_wanted():
             return
-        if moment is None:
+        if location is None:
             self._calls.add(Entry(what, None))
         else:
             # What ended the process lies in no call, though some may have been open.
             call = None if self._state.ending.open_calls else self._state.calls.innermost
-            self._within(call).add(Entry(what, self._wording.site(moment)))
+            self._within(call).add(Entry(what, self._labels.site(location)))
 
-    def _within(self, call: Call[Any] | None) -> Folder[Entry]:
+    def _within(self, call: Call[Any] | None) -> RepeatFolder[Entry]:
+        """Return the folder for the entries inside a call or, for None, at the top of the step."""
         if call is None:
             return self._calls
         if call not in self._inside:
-            self._inside[call] = Folder(*self._kept)
+            self._inside[call] = RepeatFolder(*self._max_unfolded)
         return self._inside[call]
 
 
 def _depth(call: Call[Any]) -> int:
     depth = 0
-    while call.parent is not None and depth < _DEEPEST:
+    while call.parent is not None and depth < _MAX_DEPTH:
         call, depth = call.parent, depth + 1
     return depth

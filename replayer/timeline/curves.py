@@ -9,9 +9,9 @@ _MAX_POINTS = 512
 
 @dataclass(slots=True)
 class Point:
-    """The readings of steps `first` to `last`. `count` is of the finite ones.
+    """The values of steps `first` to `last`. `count` is the number of finite ones.
 
-    It keeps their extremes, so that one spike or one NaN in a million steps still shows.
+    A point keeps their extremes, so that one spike or one NaN in a million steps still shows.
     """
 
     first: int
@@ -23,7 +23,7 @@ class Point:
     non_finite: int = 0
     first_non_finite: int | None = None
 
-    def absorb(self, later: "Point") -> None:
+    def merge(self, later: "Point") -> None:
         self.last = later.last
         self.low, self.high = min(self.low, later.low), max(self.high, later.high)
         if later.count:
@@ -36,7 +36,10 @@ class Point:
 
 
 class Curve:
-    """Steps may come in any order, so several ranks can share one."""
+    """Values by step, merged into wider points as the run grows.
+
+    Steps may be added in any order, so several ranks can share a curve.
+    """
 
     def __init__(self) -> None:
         self._points: dict[int, Point] = {}
@@ -73,6 +76,6 @@ class Curve:
         merged: dict[int, Point] = {}
         for key, point in sorted(self._points.items()):
             if (earlier := merged.setdefault(key >> 1, point)) is not point:
-                earlier.absorb(point)
+                earlier.merge(point)
         self._points = merged
         self._halvings += 1

@@ -1,4 +1,4 @@
-"""What a timeline is made of. Equal entries look the same, whatever their rank or step."""
+"""The parts of a timeline. They hold no rank or step, so that repeats compare equal."""
 
 from typing import NamedTuple, TypeAlias
 
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
 
 class Step(NamedTuple):
-    """It spans several steps if the ends of all but the last were lost in a gap."""
+    """The calls of one step. `span` is more than 1 if the ends of steps were lost in a gap."""
 
     calls: Calls
     span: int = 1
@@ -37,7 +37,7 @@ class Step(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    """`steps` are numbered from `first`. The `rest` came after the last finished update."""
+    """A process's steps, numbered from `first`. `rest` came after the last finished update."""
 
     first: int
     steps: Steps

@@ -1,24 +1,41 @@
-"""Folds a stream of items into nested repeats, in bounded memory."""
+"""Folds a stream of items into nested repeats, in bounded memory.
+
+A run of a million steps has few distinct ones, in loops within loops: 99 plain steps and then one
+that evaluates, over and over. Folding recovers those loops as the items arrive, so that the
+timeline fits on a screen.
+
+Equal neighbours are first counted into a run. Each finished run is appended to a short tail, and
+two rules are applied to the end of the tail until neither fits. If the last N pieces equal the body
+of the `Repeat` just before them, its count goes up. If they equal the N pieces before them, both
+become a new `Repeat` of two. A `Repeat` is itself a piece, so outer loops fold in the same way.
+Runs are counted first because `a a a b a a a b` would otherwise match cycles that begin in the
+middle of a run.
+
+Pieces that are too old to be part of a cycle leave the tail. The first few are kept, and the others
+are only counted, as one `Omitted`.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 # The longest cycle that is recognised, in pieces that are themselves folded.
-_LONGEST_CYCLE = 32
+_MAX_CYCLE_LENGTH = 32
 
 # Cycles of cycles could otherwise grow without limit.
 _MAX_LINES_IN_CYCLE = 512
 
 
 class Item(Protocol):
+    """Something that can be folded. Items are compared with `==`."""
+
     @property
     def span(self) -> int:
-        """How many steps or calls it stands for."""
+        """The number of steps or calls that the item stands for."""
 
     @property
     def lines(self) -> int:
-        """How many it takes to show it."""
+        """The number of lines that it takes to show the item."""
 
 
 _Item = TypeVar("_Item", bound=Item)
@@ -26,6 +43,8 @@ _Item = TypeVar("_Item", bound=Item)
 
 @dataclass(frozen=True, slots=True)
 class Repeat(Generic[_Item]):
+    """A sequence of pieces that occurred several `times` in a row."""
+
     times: int
     body: tuple["_Item | Repeat[_Item] | Omitted", ...]
 
@@ -40,7 +59,7 @@ class Repeat(Generic[_Item]):
 
 @dataclass(frozen=True, slots=True)
 class Omitted:
-    """The middle of a stretch that would not fold."""
+    """The middle of a sequence that would not fold."""
 
     span: int
 
@@ -57,8 +76,11 @@ def lines_of(pieces: Iterable[Item]) -> int:
     return sum(piece.lines for piece in pieces)
 
 
-class Folder(Generic[_Item]):
-    """Of what does not fold, the `first` and `last` pieces are kept, and the rest is counted."""
+class RepeatFolder(Generic[_Item]):
+    """Folds the items that are added.
+
+    Of the resulting pieces, the `first` and `last` few are kept, and the rest are only counted.
+    """
 
     def __init__(self, first: int, last: int) -> None:
         self._first, self._last = first, last
@@ -76,8 +98,9 @@ class Folder(Generic[_Item]):
         self._times += 1
 
     def close(self) -> tuple[_Item | Repeat[_Item] | Omitted, ...]:
+        """Return the folded sequence."""
         self._end_run()
-        self._retire(keep=self._last)
+        self._shorten_tail(keep=self._last)
         middle = [Omitted(self._omitted)] if self._omitted else []
         return (*self._head, *middle, *self._tail)
 
@@ -88,30 +111,30 @@ class Folder(Generic[_Item]):
         self._running, self._times = None, 0
         while self._fold_tail():
             pass
-        self._retire(keep=max(self._last, 2 * _LONGEST_CYCLE))
+        self._shorten_tail(keep=max(self._last, 2 * _MAX_CYCLE_LENGTH))
 
     def _fold_tail(self) -> bool:
+        """Fold the shortest cycle at the end of the tail, and return whether there was one."""
         tail = self._tail
         newest = tail[-1]
-        for length in range(1, min(_LONGEST_CYCLE, len(tail) - 1) + 1):
+        for length in range(1, min(_MAX_CYCLE_LENGTH, len(tail) - 1) + 1):
             before = tail[-length - 1]
-            if (
-                isinstance(before, Repeat)
-                and len(before.body) == length
-                and before.body == tuple(tail[-length:])
-            ):
-                tail[-length - 1 :] = [Repeat(before.times + 1, before.body)]
-                return True
-            if (
-                before == newest
-                and tail[-2 * length : -length] == (body := tail[-length:])
-                and lines_of(body) <= _MAX_LINES_IN_CYCLE
-            ):
-                tail[-2 * length :] = [Repeat(2, tuple(body))]
-                return True
+            # Each rule makes a cheap test first, so that most lengths need no slice.
+            if isinstance(before, Repeat) and len(before.body) == length:
+                extends_repeat = before.body == tuple(tail[-length:])
+                if extends_repeat:
+                    tail[-length - 1 :] = [Repeat(before.times + 1, before.body)]
+                    return True
+            if before == newest:
+                body = tail[-length:]
+                occurs_twice = tail[-2 * length : -length] == body
+                if occurs_twice and lines_of(body) <= _MAX_LINES_IN_CYCLE:
+                    tail[-2 * length :] = [Repeat(2, tuple(body))]
+                    return True
         return False
 
-    def _retire(self, keep: int) -> None:
+    def _shorten_tail(self, keep: int) -> None:
+        """Move all but the last `keep` pieces out of the tail."""
         while len(self._tail) > keep:
             oldest = self._tail.pop(0)
             if len(self._head) < self._first:

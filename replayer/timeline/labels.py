@@ -1,4 +1,4 @@
-"""What a call is called in a timeline or a comparison, and the user's line behind it."""
+"""The text and the user's line for each call in a timeline or a comparison."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -13,11 +13,13 @@ from ..state.definitions import Stack
 from ..state.optimizers import Optimizer
 from ..state.training_state import ModeChange, State
 
-# Steady training repeats a few dozen calls, so each is worded and located once.
+# Steady training repeats a few dozen calls, so their labels and lines are cached.
 _CACHE_SIZE = 4096
 
 
 class CallLabels:
+    """Describes the calls of one process as the user would have written them."""
+
     def __init__(self, state: State, locator: Locator) -> None:
         self._state = state
         self._locator = locator
@@ -25,9 +27,12 @@ class CallLabels:
         # By identity, since hashing a deep stack is slow. Holding the stack keeps its id unique.
         self._sites: BoundedDict[int, tuple[Stack, Site | None]] = BoundedDict(_CACHE_SIZE)
 
-    def site(self, moment: Location) -> Site | None:
-        """Without its id, which belongs to one process."""
-        stack = moment.stack
+    def site(self, location: Location) -> Site | None:
+        """Return the user's line.
+
+        Its id is zeroed, so that lines compare equal across processes.
+        """
+        stack = location.stack
         if id(stack) not in self._sites:
             site = self._locator.line(stack)._replace(id=0) if stack else None
             self._sites[id(stack)] = (stack, site)
@@ -40,14 +45,14 @@ class CallLabels:
         return self._names[key]
 
     def result(self, call: Call[Any], numbers: bool) -> str:
-        """What to add to the name of a call that has just ended."""
+        """Return the suffix for a call that has just ended, with its `numbers` if asked."""
         if call.failure is not None:
             return f" raised {call.failure.name}"
         if isinstance(call.event, events.Batch):
             current = self._state.data.loader(call.event.loader).current
             if current is not None and current.ended:
                 return " found no more"
-        return f": {said}" if numbers and (said := self._numbers(call)) else ""
+        return f": {text}" if numbers and (text := self._numbers(call)) else ""
 
     def mode_change(self, change: ModeChange) -> str:
         method = "train" if change.training else "eval"
@@ -114,13 +119,14 @@ class CallLabels:
 
 
 def forward_mode(event: events.Forward) -> str:
+    """Return a suffix such as " in eval mode", or nothing for an ordinary training forward."""
     modes = [] if event.training else ["in eval mode"]
     modes += [] if event.grad_enabled else ["without grad"]
     return f" {', '.join(modes)}" if modes else ""
 
 
 def rates(values: Iterable[float | None]) -> str:
-    return ", ".join("unknown" if rate is None else f"{rate:.6g}" for rate in values)
+    return ", ".join("unknown" if lr is None else f"{lr:.6g}" for lr in values)
 
 
 def shapes(values: Iterable[tuple[int, ...]]) -> str:

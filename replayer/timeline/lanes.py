@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 from ...traces.records import events
 from ..state.definitions import DefinitionTable
 
-# A plain step has about this many calls. Fewer steps are kept, rather than shreds of many.
-_CALLS_OF_A_STEP = 12
+# A plain step has about this many calls. It is better to keep a few steps whole than parts of many.
+_TYPICAL_CALLS_PER_STEP = 12
 
 
 class Phase(enum.IntEnum):
+    """What an outermost call spends a step's time on. The HTML page relies on the order."""
+
     DATA = 0
     FORWARD = 1
     BACKWARD = 2
@@ -66,7 +68,7 @@ class StepRange:
 
 
 class Focus(NamedTuple):
-    """The steps that someone will look at, likeliest first, and the lines they will look for."""
+    """The steps and lines that findings name, most important first. They are kept in detail."""
 
     steps: Sequence[int] = ()
     lines: Collection[tuple[str, int]] = ()
@@ -74,7 +76,7 @@ class Focus(NamedTuple):
 
 @dataclass(eq=False)
 class Lane:
-    """One that was not read has only its rank and its lifetime."""
+    """One process's row in the timeline. Unless `is_read`, it has only a rank and a lifetime."""
 
     rank: int
     definitions: DefinitionTable
@@ -88,42 +90,43 @@ class Lane:
 
 
 class StepRanges:
-    """At most `room` of them. Each holds twice as many steps whenever they run out."""
+    """At most `limit` step ranges. When there are too many, each is made twice as wide."""
 
-    def __init__(self, room: int) -> None:
+    def __init__(self, limit: int) -> None:
         self.all: list[StepRange] = []
-        self._room = max(2, room)
+        self._limit = max(2, limit)
         self._width = 1
 
-    def add(self, stretch: StepRange) -> None:
-        self._append(stretch)
-        while len(self.all) > self._room:
+    def add(self, step_range: StepRange) -> None:
+        self._append(step_range)
+        while len(self.all) > self._limit:
             narrow, self.all = self.all, []
             self._width *= 2
             for earlier in narrow:
                 self._append(earlier)
 
-    def _append(self, stretch: StepRange) -> None:
+    def _append(self, step_range: StepRange) -> None:
         last = self.all[-1] if self.all else None
-        # Steps only go back in a forged trace, which this keeps in bounds too.
-        if last is None or stretch.first // self._width > last.first // self._width:
-            self.all.append(stretch)
+        # Step numbers go backwards only in a forged trace. Merging keeps that in bounds too.
+        if last is None or step_range.first // self._width > last.first // self._width:
+            self.all.append(step_range)
             return
-        last.last, last.end = stretch.last, stretch.end
-        last.spent = [a + b for a, b in zip(last.spent, stretch.spent, strict=True)]
+        last.last, last.end = step_range.last, step_range.end
+        last.spent = [a + b for a, b in zip(last.spent, step_range.spent, strict=True)]
 
 
 class Spans:
-    """At most `room` of them: half from the steps in focus, the rest from the start and the end."""
+    """Keeps at most `limit` spans: half from the steps in focus, the rest from both ends."""
 
-    def __init__(self, room: int, focus: Focus, catalog: DefinitionTable) -> None:
-        self._catalog, self._lines = catalog, focus.lines
-        self._steps = set(focus.steps[: room // 2 // _CALLS_OF_A_STEP])
-        self._at_each_end = room // 4 if self._steps else room // 2
-        # A step may hold any number of calls, so those at the lines in focus have their own share.
-        share = room // 2 // max(1, len(self._steps))
-        self._shares = {True: share // 3, False: share - share // 3}
-        self._taken: Counter[tuple[int, bool]] = Counter()
+    def __init__(self, limit: int, focus: Focus, table: DefinitionTable) -> None:
+        self._definitions, self._lines = table, focus.lines
+        self._steps = set(focus.steps[: limit // 2 // _TYPICAL_CALLS_PER_STEP])
+        self._at_each_end = limit // 4 if self._steps else limit // 2
+        # A step may hold any number of calls, so a third of its quota is reserved for the calls at
+        # the lines in focus. The key says whether a quota is that reserved one.
+        quota = limit // 2 // max(1, len(self._steps))
+        self._quotas = {True: quota // 3, False: quota - quota // 3}
+        self._used: Counter[tuple[int, bool]] = Counter()
         self._focused: list[Span] = []
         self._first: list[Span] = []
         self._last: deque[Span] = deque(maxlen=self._at_each_end)
@@ -136,18 +139,19 @@ class Spans:
     def add(self, span: Span) -> None:
         if len(self._first) < self._at_each_end:
             self._first.append(span)
-        elif span.step in self._steps and self._take_share(span):
+        elif span.step in self._steps and self._claim_quota(span):
             self._focused.append(span)
         else:
             self._last.append(span)
 
-    def _take_share(self, span: Span) -> bool:
-        stack = self._catalog.stack(getattr(span.event, "stack", 0))
-        is_sought = isinstance(span.event, events.StepEnd) or any(
+    def _claim_quota(self, span: Span) -> bool:
+        """Count a span against its step's quota, and return whether there was room."""
+        stack = self._definitions.stack(getattr(span.event, "stack", 0))
+        is_in_focus = isinstance(span.event, events.StepEnd) or any(
             (site.file, site.line) in self._lines for site in stack
         )
-        for share in (True, False) if is_sought else (False,):
-            if self._taken[span.step, share] < self._shares[share]:
-                self._taken[span.step, share] += 1
+        for reserved in (True, False) if is_in_focus else (False,):
+            if self._used[span.step, reserved] < self._quotas[reserved]:
+                self._used[span.step, reserved] += 1
                 return True
         return False

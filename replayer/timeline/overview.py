@@ -1,4 +1,4 @@
-"""A picture of a whole run, whose size depends on neither its steps nor its ranks."""
+"""The lanes and curves of a whole run, in a size that does not grow with its steps."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,25 +13,27 @@ from .curves import Curve
 from .lanes import Focus, Lane, Spans, StepRanges
 from .summary_pass import Group, Quantity, SummaryPass
 
-# Featured ranks have curves of their own, and as many as a chart can tell apart.
+# Featured ranks have curves of their own. A chart cannot tell more of them apart.
 _MAX_FEATURED = 4
 
 # A rank has another lane for each restart.
 _MAX_LARGE_LANES = 2 * _MAX_FEATURED
 
-# Spans and stretches: for each featured rank, and for all the others together.
+# The limits on spans and step ranges: for each featured rank, and for all the others together.
 _FEATURED_SPANS, _OTHER_SPANS = 6_000, 52_000
-_FEATURED_STRETCHES, _OTHER_STRETCHES = 1_024, 12_500
+_FEATURED_STEP_RANGES, _OTHER_STEP_RANGES = 1_024, 12_500
 
-# The other ranks are read until their compressed events add up to this: some 40 seconds of work.
-_MAX_BYTES_OF_OTHERS = 32 << 20
+# The other ranks are replayed until their compressed events add up to this many bytes, which bounds
+# the time that a page of a thousand ranks takes.
+_MAX_BYTES_OF_OTHERS = 16 << 20
 
 
 class Overview:
-    """The first few of the ranks in `featured`, and then the lowest, are shown in most detail.
+    """The data behind the HTML page's timeline and charts.
 
-    `curves` are by featured rank, and all other ranks share those under None. `rates` are those of
-    one featured rank.
+    The first few ranks in `featured`, and then the lowest ranks, are shown in most detail. `curves`
+    is keyed by featured rank, and all other ranks share the curves under None. `learning_rates` are
+    those of one featured rank.
     """
 
     def __init__(self, trace: Trace, featured: Sequence[int], focus: Focus) -> None:
@@ -53,14 +55,15 @@ class Overview:
         self.lanes.sort(key=lambda lane: (lane.rank, lane.start))
 
     def _add(self, recording: Recording, stream: Stream) -> None:
-        catalog = DefinitionTable(stream.definitions())
-        process = identify(recording, stream, catalog)
+        """Add a process's lane, and replay the process unless the budget of bytes is used up."""
+        table = DefinitionTable(stream.definitions())
+        process = identify(recording, stream, table)
         if process is None:
             return
         rank, start = process.rank, process.first_event_time
         ending = recording.endings.get(stream.number) or Ending()
         end = max(start, ending.ended_at or 0)
-        lane = Lane(rank, catalog, start, end, ending.describe(), ending.failed)
+        lane = Lane(rank, table, start, end, ending.describe(), ending.failed)
         self.lanes.append(lane)
 
         is_featured = rank in self._featured
@@ -69,14 +72,14 @@ class Overview:
                 return
             self._bytes_left -= stream.size
         spans = min(_FEATURED_SPANS, _OTHER_SPANS // self._processes)
-        stretches = min(_FEATURED_STRETCHES, _OTHER_STRETCHES // self._processes)
+        step_ranges = min(_FEATURED_STEP_RANGES, _OTHER_STEP_RANGES // self._processes)
         if is_featured and self._large_lanes < _MAX_LARGE_LANES:
             self._large_lanes += 1
-            spans, stretches = _FEATURED_SPANS, _FEATURED_STRETCHES
+            spans, step_ranges = _FEATURED_SPANS, _FEATURED_STEP_RANGES
         curves = self.curves[rank if is_featured else None]
-        state = process.new_state(catalog)
+        state = process.new_state(table)
         summary = SummaryPass(
-            state, lane, curves, Spans(spans, self._focus, catalog), StepRanges(stretches)
+            state, lane, curves, Spans(spans, self._focus, table), StepRanges(step_ranges)
         )
         for _ in process.play(state, summary):
             pass

@@ -26,7 +26,7 @@ _OP = "op"
 
 
 class Track(NamedTuple):
-    """A thread, or with a negative id, a lane of our own."""
+    """A row in the viewer: a thread or, with a negative id, the steps or the op windows."""
 
     id: int
     name: str
@@ -38,6 +38,8 @@ _MAIN = Track(0, "MainThread")
 
 
 class Begin(NamedTuple):
+    """The start of a slice."""
+
     time: int
     track: Track
     name: str
@@ -46,7 +48,7 @@ class Begin(NamedTuple):
 
 
 class End(NamedTuple):
-    """Of the innermost slice on its track."""
+    """The end of the innermost slice on a track."""
 
     time: int
     track: Track
@@ -54,6 +56,8 @@ class End(NamedTuple):
 
 
 class Mark(NamedTuple):
+    """Something that happened at one instant."""
+
     time: int
     track: Track
     name: str
@@ -61,6 +65,8 @@ class Mark(NamedTuple):
 
 
 class CounterValue(NamedTuple):
+    """A new value of a counter, such as the loss."""
+
     time: int
     counter: str
     value: float
@@ -70,36 +76,43 @@ TrackEvent = Begin | End | Mark | CounterValue
 
 
 class _Slice(NamedTuple):
+    """An open slice. It is shown only if it began in a chosen step."""
+
     category: str
     is_shown: bool
 
 
 def track_events(process: Process, selection: Selection, locator: Locator) -> Iterator[TrackEvent]:
-    """In order of time. Every slice ends, and one that begins in a chosen step is shown whole."""
+    """Yield a process's track events in order of time.
+
+    Every slice ends, and one that begins in a chosen step is shown whole.
+    """
     state = State(DefinitionTable(process.stream.definitions()))
-    pen = _Pen(state, process, selection, locator)
-    replay = Replay(state, pen)
+    builder = _TrackBuilder(state, process, selection, locator)
+    replay = Replay(state, builder)
     for time, event in reorder_async.in_order(process.stream.events()):
-        pen.move_to(time)
+        builder.advance_clock(time)
         replay.advance(((time, event),))
-        pen.take(event)
-        yield from pen.drawn
-        pen.drawn.clear()
-        if selection.is_past(state.step) and not pen.has_unfinished():
+        builder.draw(event)
+        yield from builder.pending
+        builder.pending.clear()
+        if selection.is_past(state.step) and not builder.has_unfinished():
             return
-    pen.finish()
-    yield from pen.drawn
+    builder.finish()
+    yield from builder.pending
 
 
-class _Pen(Observer):
+class _TrackBuilder(Observer):
+    """Turns a replay into track events, which collect in `pending` until the caller takes them."""
+
     def __init__(
         self, state: State, process: Process, selection: Selection, locator: Locator
     ) -> None:
-        self.drawn: list[TrackEvent] = []
+        self.pending: list[TrackEvent] = []
         self._state = state
         self._process = process
         self._selection = selection
-        self._words = CallLabels(state, locator)
+        self._labels = CallLabels(state, locator)
         self._time = process.definition.started if process.definition else 0
         self._threads = {_MAIN.id: _MAIN}
         self._thread = _MAIN
@@ -108,7 +121,7 @@ class _Pen(Observer):
         self._unfinished = {call.order for call in process.ending.open_calls}
         self._why_unfinished = "never returned" if process.stream.closed else "end not recorded"
 
-    def move_to(self, time: int) -> None:
+    def advance_clock(self, time: int) -> None:
         # Times go back after a lost frame, and a viewer would then nest the slices wrongly.
         self._time = max(self._time, time)
         if self._process.rank is not None and not self._open[_STEPS]:
@@ -126,7 +139,7 @@ class _Pen(Observer):
         self._mark(f"the process {ending.describe()}")
 
     def on_call(self, call: Call[Any]) -> None:
-        name = self._words.call(call)
+        name = self._labels.call(call)
         if call.order in self._unfinished:
             name += f" ({self._why_unfinished})"
         details = self._place(call)
@@ -137,20 +150,20 @@ class _Pen(Observer):
     def on_call_end(self, call: Call[Any]) -> None:
         self._end_op({})
         failure = call.failure
-        self._end(self._thread, {"raised": self._words.failure(failure)} if failure else {})
+        self._end(self._thread, {"raised": self._labels.failure(failure)} if failure else {})
 
     def on_step_end(self, step: int) -> None:
         self._end(_STEPS, {})
         self._begin_step()
 
     def on_mode_change(self, change: ModeChange) -> None:
-        self._mark(self._words.mode_change(change), self._place(change))
+        self._mark(self._labels.mode_change(change), self._place(change))
 
     def on_build(self, optimizer: Optimizer) -> None:
-        self._mark(self._words.build(optimizer), self._place(optimizer.built))
+        self._mark(self._labels.build(optimizer), self._place(optimizer.built))
 
-    def take(self, event: Record) -> None:
-        """What no observer is told of."""
+    def draw(self, event: Record) -> None:
+        """Draw an event that has no callback of its own, after the replay has applied it."""
         match event:
             case events.Thread():
                 track = Track(event.id, event.name or f"thread {event.id}")
@@ -171,25 +184,25 @@ class _Pen(Observer):
             case ops.OpFailure():
                 self._end_op({"outcome": "raised"})
             case _:
-                self._take_reading(event)
-                self._take_incident(event)
+                self._draw_counter(event)
+                self._draw_mark(event)
 
-    def _take_reading(self, event: Record) -> None:
+    def _draw_counter(self, event: Record) -> None:
         match event:
             case events.Scalar():
                 self._count(event.subject, event.value)
             case events.LearningRates():
                 owner = f"{self._state.optimizers[event.optimizer].name} #{event.optimizer}"
-                for group, rate in enumerate(event.rates):
-                    if rate is not None:
-                        self._count(f"learning rate, {owner}, group {group}", rate)
+                for group, lr in enumerate(event.rates):
+                    if lr is not None:
+                        self._count(f"learning rate, {owner}, group {group}", lr)
             case events.HostMemory():
                 self._count("resident MiB", event.resident / _MEBIBYTE)
             case events.DeviceMemory():
                 self._count(f"cuda:{event.device} allocated MiB", event.allocated / _MEBIBYTE)
                 self._count(f"cuda:{event.device} reserved MiB", event.reserved / _MEBIBYTE)
 
-    def _take_incident(self, event: Record) -> None:
+    def _draw_mark(self, event: Record) -> None:
         match event:
             case events.Failure():
                 details = {**self._place_of(event.stack), "message": event.message}
@@ -220,7 +233,10 @@ class _Pen(Observer):
         self._begin(self._thread, operator.name if operator else "unknown op", _OP, details)
 
     def _end_op(self, details: Details) -> None:
-        """If one is innermost. An op has no result when its window closes under it."""
+        """End the innermost slice if it is an op.
+
+        An op gets no result if its window closes first.
+        """
         slices = self._open[self._thread]
         if slices and slices[-1].category == _OP:
             self._end(self._thread, details)
@@ -229,11 +245,11 @@ class _Pen(Observer):
         is_shown = self._selection.covers(self._state.step)
         self._open[track].append(_Slice(category, is_shown))
         if is_shown:
-            self.drawn.append(Begin(self._time, track, name, category, details))
+            self.pending.append(Begin(self._time, track, name, category, details))
 
     def _end(self, track: Track, details: Details) -> None:
         if self._open[track] and self._open[track].pop().is_shown:
-            self.drawn.append(End(self._time, track, details))
+            self.pending.append(End(self._time, track, details))
 
     def _end_all(self, details: Details) -> None:
         for track, slices in self._open.items():
@@ -242,13 +258,14 @@ class _Pen(Observer):
 
     def _mark(self, name: str, details: Details | None = None) -> None:
         if self._selection.covers(self._state.step):
-            self.drawn.append(Mark(self._time, self._thread, name, details or {}))
+            self.pending.append(Mark(self._time, self._thread, name, details or {}))
 
     def _count(self, counter: str, value: float) -> None:
+        """Set a counter or, before the chosen steps, hold its value back until they begin."""
         if not math.isfinite(value):  # a counter cannot draw it
             self._mark(f"{counter} is {value}")
         elif self._selection.covers(self._state.step):
-            self.drawn.append(CounterValue(self._time, counter, value))
+            self.pending.append(CounterValue(self._time, counter, value))
         else:
             self._held[counter] = value
 
@@ -257,9 +274,10 @@ class _Pen(Observer):
         frames = state.calls.full_stack(state.definitions.stack(stack))
         return self._place(Location(frames, state.step, state.order))
 
-    def _place(self, moment: Location | None) -> Details:
+    def _place(self, location: Location | None) -> Details:
+        """Return the step and the user's line, as details of a slice or mark."""
         details: Details = {"step": self._state.step} if self._process.rank is not None else {}
-        if moment is not None and (site := self._words.site(moment)) is not None:
+        if location is not None and (site := self._labels.site(location)) is not None:
             details["line"] = f"{site.file}:{site.line}"
         return details
 

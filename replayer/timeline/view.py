@@ -17,7 +17,7 @@ from .labels import CallLabels
 
 @dataclass(frozen=True)
 class RankTimeline:
-    """What some ranks all did. `ending` is None if only one step was asked for."""
+    """A timeline that these ranks share. `ending` is None if only one step was asked for."""
 
     ranks: tuple[int, ...]
     timeline: Timeline
@@ -26,7 +26,10 @@ class RankTimeline:
 
 @dataclass(frozen=True)
 class TimelineView:
-    """If it is `narrowed`, the snapshot holds only the parameters that were named."""
+    """Everything that one `tracerec replay` command shows.
+
+    If `narrowed` is true, the snapshot holds only the parameters that the user named.
+    """
 
     timelines: list[RankTimeline]
     snapshot: Snapshot | None
@@ -43,10 +46,11 @@ def build_view(
     step: int | None = None,
     parameter: str | None = None,
 ) -> TimelineView:
-    trainers = RankProcesses(trace)
+    """Return the timelines of all ranks or, given any option, one rank's timeline and state."""
+    processes = RankProcesses(trace)
     if rank is None and step is None and parameter is None:
-        courses = _merged([_course(trainer, locator) for trainer in trainers.all])
-        return TimelineView(courses, None, False, locator, trainers.missing_data(), [])
+        timelines = _merged([_timeline_of(process, locator) for process in processes.all])
+        return TimelineView(timelines, None, False, locator, processes.missing_data(), [])
 
     states: dict[TimelineBuilder, State] = {}
 
@@ -55,49 +59,50 @@ def build_view(
         states[builder] = state
         return builder
 
-    chosen = trainers.of(rank)
+    chosen = processes.of(rank)
     snapshot, builder = seek(chosen, step, watch)
     ending = states[builder].ending.describe() if step is None else None
-    courses = [RankTimeline((snapshot.rank,), builder.close(), ending)]
+    timelines = [RankTimeline((snapshot.rank,), builder.close(), ending)]
     if parameter is not None:
         snapshot = replace(snapshot, parameters=_named(snapshot, parameter))
-        courses = [] if step is None else courses
-    doubts = []
+        timelines = [] if step is None else timelines
+    caveats = []
     if len(chosen) > 1:
         which = "the last" if step is None else f"the last that reached step {step}"
-        doubts.append(f"{len(chosen)} processes ran as rank {snapshot.rank}; this is {which}")
+        caveats.append(f"{len(chosen)} processes ran as rank {snapshot.rank}; this is {which}")
     return TimelineView(
-        courses, snapshot, parameter is not None, locator, trainers.missing_data(), doubts
+        timelines, snapshot, parameter is not None, locator, processes.missing_data(), caveats
     )
 
 
-def _course(trainer: RankProcess, locator: Locator) -> RankTimeline:
-    state = trainer.new_state()
+def _timeline_of(process: RankProcess, locator: Locator) -> RankTimeline:
+    state = process.new_state()
     builder = TimelineBuilder(state, CallLabels(state, locator))
-    for _ in trainer.play(state, builder):
+    for _ in process.play(state, builder):
         pass
-    return RankTimeline((trainer.rank,), builder.close(), state.ending.describe())
+    return RankTimeline((process.rank,), builder.close(), state.ending.describe())
 
 
-def _merged(courses: list[RankTimeline]) -> list[RankTimeline]:
-    """One for all the ranks that did the same. A rank that did it twice appears twice."""
+def _merged(timelines: list[RankTimeline]) -> list[RankTimeline]:
+    """Merge the ranks whose timelines are equal. A rank that ran twice appears twice."""
     merged: list[RankTimeline] = []
-    for course in courses:
+    for timeline in timelines:
         for number, other in enumerate(merged):
-            if replace(other, ranks=course.ranks) == course and course.ranks[0] not in other.ranks:
-                merged[number] = replace(other, ranks=other.ranks + course.ranks)
+            did_the_same = replace(other, ranks=timeline.ranks) == timeline
+            if did_the_same and timeline.ranks[0] not in other.ranks:
+                merged[number] = replace(other, ranks=other.ranks + timeline.ranks)
                 break
         else:
-            merged.append(course)
+            merged.append(timeline)
     return merged
 
 
 def _named(snapshot: Snapshot, name: str) -> tuple[ParameterState, ...]:
-    """Those with this name or, failing that, with it among the parts of theirs."""
+    """Return the parameters with this name or, failing that, with this name in their path."""
     parameters = snapshot.parameters
     found = [p for p in parameters if p.name == name]
     found = found or [p for p in parameters if f".{name}." in f".{p.name}."]
-    # As the job spells it, behind the prefix of a wrapper such as DDP.
+    # The user may include the prefix of a wrapper such as DDP, as the job spells it.
     found = found or [p for p in parameters if "." in p.name and name.endswith(f".{p.name}")]
     if found:
         return tuple(found)

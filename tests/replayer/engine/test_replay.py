@@ -7,7 +7,7 @@ from tracerec.replayer.state.definitions import DefinitionTable
 from tracerec.replayer.state.training_state import State
 from tracerec.traces.records import events
 
-CATALOG = [*line(10), *line(20), *line(30, file="torch/utils/checkpoint.py", installed=True)]
+DEFINITIONS = [*line(10), *line(20), *line(30, file="torch/utils/checkpoint.py", installed=True)]
 BACKWARD = events.Backward(10, True, False, False, False, True)
 REDUCTION = events.Collective(0, 0, "allreduce", (), "", None, True)
 RETURN, MAIN, DEVICE = events.Return(), events.Thread(0, ""), events.Thread(1, "")
@@ -23,7 +23,7 @@ class Calls(Observer):
 
 def calls_in(*stream):
     calls = Calls()
-    Replay(State(DefinitionTable(CATALOG)), calls).run((0, event) for event in stream)
+    Replay(State(DefinitionTable(DEFINITIONS)), calls).run((0, event) for event in stream)
     return calls.seen
 
 

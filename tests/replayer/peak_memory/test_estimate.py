@@ -199,10 +199,10 @@ def real_peak(bare, program, folder, batch):
     )
 
 
-def assessed(recorded, **question):
+def estimated(recorded, **query):
     run = Run(Trace([recorded.path]))
     list(run.replay(lambda state: Observer()))
-    return estimate_peak(run, Query(**question))
+    return estimate_peak(run, Query(**query))
 
 
 @pytest.mark.parametrize(
@@ -227,12 +227,12 @@ def assessed(recorded, **question):
 )
 def test_peak_and_prediction_match_the_allocator(full, bare, tmp_path, program, batch):
     recorded = run_program(full, program, tmp_path / "recorded", batch)
-    found = assessed(recorded)
-    assert found.blind_spots == []
+    found = estimated(recorded)
+    assert found.caveats == []
     assert found.peak.size == pytest.approx(real_peak(bare, program, tmp_path, batch), rel=0.05)
     larger = 4 * found.profile.scaling.batch_size
     real = real_peak(bare, program, tmp_path, 4 * batch)
-    assert assessed(recorded, batch_size=larger).peak.size == pytest.approx(real, rel=0.05)
+    assert estimated(recorded, batch_size=larger).peak.size == pytest.approx(real, rel=0.05)
 
 
 @pytest.mark.parametrize("program", [square_perceptron, loader, convolutions, attention])
@@ -240,15 +240,15 @@ def test_a_default_recording_gives_a_lower_bound(recorder, bare, tmp_path, progr
     recorded = run_program(recorder, program, tmp_path / "recorded", SIZE)
     for batch in (SIZE, 4 * SIZE):
         found, real = (
-            assessed(recorded, batch_size=batch),
+            estimated(recorded, batch_size=batch),
             real_peak(bare, program, tmp_path, batch),
         )
-        assert found.blind_spots
+        assert found.caveats
         assert real / 3 < found.peak.size <= real  # the loader's dataset is half of it
 
 
 def test_categories_hold_what_they_say(full, tmp_path):
-    peak = assessed(run_program(full, square_perceptron, tmp_path / "recorded", 2)).peak
+    peak = estimated(run_program(full, square_perceptron, tmp_path / "recorded", 2)).peak
     totals = {c: sum(n for b, n in peak.sizes.items() if b.category is c) for c in Category}
     weights = 3 * (SIZE * SIZE + SIZE) * 4
     assert peak.stage.phase == "optimizer"
@@ -261,13 +261,13 @@ def test_the_largest_batch_is_the_last_that_fits(full, tmp_path):
         run_program(full, pairwise_loss_without_modules, tmp_path / "r", SIZE),
         1 << 30,
     )
-    found = assessed(recorded, capacity=capacity)
+    found = estimated(recorded, capacity=capacity)
     fitting, next_up = (found.profile.peak(found.largest_batch + n).size for n in (0, 1))
     assert fitting <= capacity < next_up
-    assert assessed(recorded, capacity=100).largest_batch == 0
+    assert estimated(recorded, capacity=100).largest_batch == 0
 
 
 def test_a_stated_batch_size_picks_the_dimension(full, tmp_path):
     recorded = run_program(full, attention, tmp_path / "recorded", 8)
-    assert assessed(recorded).profile.scaling.source.position == 0
-    assert assessed(recorded, recorded_batch_size=SIZE).profile.scaling.source.position == 1
+    assert estimated(recorded).profile.scaling.source.position == 0
+    assert estimated(recorded, recorded_batch_size=SIZE).profile.scaling.source.position == 1

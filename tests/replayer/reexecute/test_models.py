@@ -69,28 +69,28 @@ def replicated(rank):
 
 
 @pytest.fixture(scope="module")
-def full_studio(tmp_path_factory):
+def full_recorder(tmp_path_factory):
     with ProgramRunner(tmp_path_factory.mktemp("journals"), full_window=(1, 2)) as recorder:
         yield recorder
 
 
 @pytest.mark.parametrize("program", [perceptron, convolutional, recurrent, gpt2, llama, replicated])
-def test_a_full_step_runs_with_its_recorded_shapes(full_studio, tmp_path, program):
-    run = full_studio.call(program, tmp_path)
+def test_a_full_step_runs_with_its_recorded_shapes(full_recorder, tmp_path, program):
+    run = full_recorder.call(program, tmp_path)
     assert run.status == 0, run.stderr
-    excerpt = select_window(Trace([run.path]))
-    module, outcome = re_execute(excerpt)
-    tally = outcome.tally
-    print(tally)
-    assert (outcome.verdict, excerpt.steps, tally.backward_passes) == (Result.CLEAN, (1, 1), 1)
-    assert all(name.startswith(NOT_ON_META) for name in tally.substituted), tally
-    assert all(name.startswith(WORKSPACES) for name in tally.adjusted), tally
+    selected = select_window(Trace([run.path]))
+    module, outcome = re_execute(selected)
+    counts = outcome.counts
+    print(counts)
+    assert (outcome.result, selected.steps, counts.backward_passes) == (Result.CLEAN, (1, 1), 1)
+    assert all(name.startswith(NOT_ON_META) for name in counts.substituted), counts
+    assert all(name.startswith(WORKSPACES) for name in counts.adjusted), counts
 
     interpreter = torch.fx.Interpreter(module, garbage_collect_values=False)
     with torch.enable_grad():
         interpreter.run()
     ran = {node.meta["op"]: value for node, value in interpreter.env.items() if "op" in node.meta}
-    ops = [op for op in excerpt.window.ops if isinstance(ran.get(op.number), torch.Tensor)]
+    ops = [op for op in selected.window.ops if isinstance(ran.get(op.number), torch.Tensor)]
     assert [ran[op.number].shape for op in ops] == [op.outputs[0].shape for op in ops]
     for call in (events.Forward, events.Backward, events.Step):
         assert any(op.within(call) for op in ops)

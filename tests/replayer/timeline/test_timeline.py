@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tracerec.cli.commands.replay import replay
 from tracerec.replayer.timeline.entries import Entry
-from tracerec.replayer.timeline.folding import Folder, Omitted, Repeat, lines_of, span_of
+from tracerec.replayer.timeline.folding import RepeatFolder, Omitted, Repeat, lines_of, span_of
 from tracerec.traces.format import frames
 from tracerec.traces.records import events
 
@@ -33,7 +33,7 @@ def outline(path, *options):
 
 
 def fold(names):
-    folder = Folder(40, 10)
+    folder = RepeatFolder(40, 10)
     for name in names:
         folder.add(Entry(name, None))
     return folder.close()
