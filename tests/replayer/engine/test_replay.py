@@ -1,47 +1,79 @@
-from harness.streams import line
-from tracerec.replayer.engine.observer import Observer
-from tracerec.replayer.engine.reorder_async import in_order
+"""Gaps, exceptions, bounded memory and callbacks."""
+
+from harness.replays import BACKWARD, BOTH, RETURN, Replayed, backward, step, zero_grad
+from tracerec.replayer.engine.observer import Broadcast, Observer
 from tracerec.replayer.engine.replay import Replay
-from tracerec.replayer.locations import Locator
 from tracerec.replayer.state.definitions import DefinitionTable
 from tracerec.replayer.state.training_state import State
-from tracerec.traces.records import events
+from tracerec.traces.records import events, ops
 
-DEFINITIONS = [*line(10), *line(20), *line(30, file="torch/utils/checkpoint.py", installed=True)]
-BACKWARD = events.Backward(10, True, False, False, False, True)
-REDUCTION = events.Collective(0, 0, "allreduce", (), "", None, True)
-RETURN, MAIN, DEVICE = events.Return(), events.Thread(0, ""), events.Thread(1, "")
+GAP = events.Gap("a frame was lost")
 
 
-class Calls(Observer):
-    def __init__(self):
-        self.seen = []
-
-    def on_call(self, call):
-        self.seen.append(call)
+def failure(id, cause=0):
+    return events.Failure(id, 10, f"Error{id}", "", cause)
 
 
-def calls_in(*stream):
-    calls = Calls()
-    Replay(State(DefinitionTable(DEFINITIONS)), calls).run((0, event) for event in stream)
-    return calls.seen
+def test_no_gradient_is_carried_across_a_gap():
+    replayed = Replayed(backward(), step(), GAP, step())
+    assert replayed.updates[1].contributions == []
+    assert (replayed.state.gaps, replayed.state.gradients.ever_written) == (1, BOTH)
 
 
-def test_a_device_threads_calls_belong_to_the_open_backward():
-    recomputed = events.Forward(30, 0, True, True, 0)
-    backward, *inside = calls_in(MAIN, BACKWARD, DEVICE, REDUCTION, RETURN, recomputed, RETURN)
-    assert [call.parent for call in inside] == [backward, backward]
-    assert [Locator().line(call.stack).line for call in inside] == [10, 10]
+def test_a_gap_closes_open_calls_and_the_window():
+    replayed = Replayed(ops.WindowOpen("start", False), BACKWARD, GAP, RETURN, backward())
+    (after_gap,) = replayed.passes
+    assert (after_gap.call.parent, after_gap.window) == (None, None)
+    assert replayed.state.ending.open_calls == []
 
 
-def test_a_thread_of_the_jobs_own_stays_apart():
-    batch = events.Batch(20, 0)
-    *_, during = calls_in(DEVICE, batch, RETURN, MAIN, BACKWARD, DEVICE, batch)
-    assert during.parent is None
-    assert [site.line for site in during.stack] == [20]
+def test_observers_hear_of_a_gap_before_the_state_is_reset():
+    class Watcher(Replayed):
+        def on_gap(self, probe):
+            self.live_at_gap = len(self.state.gradients.live)
+
+    assert Watcher(backward(), GAP).live_at_gap == 1
 
 
-def test_a_late_reading_goes_back_to_where_it_was_asked_for():
-    loss, step = events.Scalar(1, events.LOSS, 0.5), events.StepEnd(1)
-    stream = [events.Placeholder(1), RETURN, events.Placeholder(2), step, loss]
-    assert [event for _, event in in_order(enumerate(stream))] == [loss, RETURN, step]
+def test_an_exception_belongs_to_the_innermost_call_that_it_ended():
+    raised = [failure(1), failure(2, cause=1), events.Raise(2), events.Raise(2)]
+    replayed = Replayed(events.Step(20, 1, True), BACKWARD, raised, events.Uncaught(2))
+    uncaught = replayed.state.ending.uncaught
+    assert [link.name for link in uncaught.chain()] == ["Error2", "Error1"]
+    assert uncaught.raised_in.event == BACKWARD
+    assert [call.failure for call in replayed.calls] == [uncaught, uncaught]
+    assert replayed.updates == []
+
+
+def test_a_job_that_trains_on_has_caught_its_exit():
+    exit_call = events.ExitCall(10, 1, 0)
+    assert Replayed(exit_call).state.ending.exit_call is not None
+    assert Replayed(exit_call, backward()).state.ending.exit_call is None
+
+
+def test_only_recent_exceptions_are_kept():
+    failures = [failure(id) for id in range(1, 200)]
+    assert Replayed(failures, events.Uncaught(1)).state.ending.uncaught is None
+    assert Replayed(failures, events.Uncaught(190)).state.ending.uncaught.name == "Error190"
+
+
+def test_only_recent_clears_and_checkpoints_are_kept():
+    loads = [events.Checkpoint(10, file, False) for file in range(200)]
+    state = Replayed(zero_grad() * 200, loads).state
+    assert len(state.clears) < 100
+    assert len(state.data.resumptions) < 100
+    assert state.data.resumptions[-1].file == 199
+
+
+def test_an_observer_gets_the_events_that_it_asks_for_after_they_are_applied():
+    class Watcher(Observer):
+        def __init__(self, *event_types):
+            self.event_types, self.seen = event_types, []
+
+        def on_event(self, event):
+            self.seen.append((event, state.step))
+
+    state, end, unhandled = State(DefinitionTable([])), events.StepEnd(1), events.RandomState(0, 0)
+    one, other = Watcher(events.StepEnd), Watcher(events.RandomState)
+    Replay(state, Broadcast([one, other])).run(enumerate([unhandled, GAP, end]))
+    assert (one.seen, other.seen) == ([(end, 1)], [(unhandled, 0)])

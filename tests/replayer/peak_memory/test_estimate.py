@@ -20,13 +20,17 @@ from tracerec.traces.sources.trace import Trace
 # Every width, length and class count below is this too, so that sizes say nothing.
 SIZE = 32
 
+slow = pytest.mark.slow
 on_x86 = pytest.mark.skipif(
     not torch.backends.cpu.get_cpu_capability().startswith("AVX"), reason="other kernels"
 )
 
 
 def sized(program):
-    """Runs it at the batch size in the file `batch`. If `measure` exists, prints its real peak."""
+    """Make a program read its batch size from the file `batch`.
+
+    If a file `measure` exists, the program also prints the allocator's peak.
+    """
 
     @functools.wraps(program)
     def launch():
@@ -108,7 +112,7 @@ def convolutions(batch):
 
 @sized
 def strided_convolutions(batch):
-    """Its peak is inside a kernel."""
+    """The peak of this model is inside a kernel."""
     body = [nn.Conv2d(3, SIZE, 3), nn.BatchNorm2d(SIZE), nn.ReLU(), nn.Conv2d(SIZE, SIZE, 3, 2)]
     train(
         nn.Sequential(*body, nn.AdaptiveAvgPool2d(1), nn.Flatten()), noise(batch, batch, 3, 16, 16)
@@ -209,20 +213,20 @@ def estimated(recorded, **query):
     ("program", "batch"),
     [
         (square_perceptron, SIZE),
-        (accumulation, SIZE),
-        (one_batch_for_ever, SIZE),
         (slices_of_a_dataset, SIZE),
-        (draws_from_a_dataset, SIZE),
-        (loader, SIZE),
-        pytest.param(convolutions, SIZE, marks=on_x86),
-        pytest.param(strided_convolutions, SIZE, marks=on_x86),
-        (recurrence, SIZE),
-        (attention, SIZE),
-        (attention, 1),
-        (attention_with_time_first, SIZE),
         (pairwise_loss_without_modules, SIZE),
-        (masked_rows, SIZE),
-        (idle_tensors, SIZE),
+        pytest.param(accumulation, SIZE, marks=slow),
+        pytest.param(one_batch_for_ever, SIZE, marks=slow),
+        pytest.param(draws_from_a_dataset, SIZE, marks=slow),
+        pytest.param(loader, SIZE, marks=slow),
+        pytest.param(convolutions, SIZE, marks=[slow, on_x86]),
+        pytest.param(strided_convolutions, SIZE, marks=[slow, on_x86]),
+        pytest.param(recurrence, SIZE, marks=slow),
+        pytest.param(attention, SIZE, marks=slow),
+        pytest.param(attention, 1, marks=slow),
+        pytest.param(attention_with_time_first, SIZE, marks=slow),
+        pytest.param(masked_rows, SIZE, marks=slow),
+        pytest.param(idle_tensors, SIZE, marks=slow),
     ],
 )
 def test_peak_and_prediction_match_the_allocator(full, bare, tmp_path, program, batch):
@@ -235,7 +239,10 @@ def test_peak_and_prediction_match_the_allocator(full, bare, tmp_path, program, 
     assert estimated(recorded, batch_size=larger).peak.size == pytest.approx(real, rel=0.05)
 
 
-@pytest.mark.parametrize("program", [square_perceptron, loader, convolutions, attention])
+@pytest.mark.parametrize(
+    "program",
+    [square_perceptron, *(pytest.param(p, marks=slow) for p in (loader, convolutions, attention))],
+)
 def test_a_default_recording_gives_a_lower_bound(recorder, bare, tmp_path, program):
     recorded = run_program(recorder, program, tmp_path / "recorded", SIZE)
     for batch in (SIZE, 4 * SIZE):
@@ -267,6 +274,7 @@ def test_the_largest_batch_is_the_last_that_fits(full, tmp_path):
     assert estimated(recorded, capacity=100).largest_batch == 0
 
 
+@slow
 def test_a_stated_batch_size_picks_the_dimension(full, tmp_path):
     recorded = run_program(full, attention, tmp_path / "recorded", 8)
     assert estimated(recorded).profile.scaling.source.position == 0

@@ -70,10 +70,13 @@ def replicated(rank):
 
 @pytest.fixture(scope="module")
 def full_recorder(tmp_path_factory):
-    with ProgramRunner(tmp_path_factory.mktemp("journals"), full_window=(1, 2)) as recorder:
+    journals, preload = tmp_path_factory.mktemp("journals"), ("transformers:GPT2LMHeadModel",)
+    with ProgramRunner(journals, preload, full_window=(1, 2)) as recorder:
         yield recorder
 
 
+# These need a fork server of their own, and two of them import transformers.
+@pytest.mark.slow
 @pytest.mark.parametrize("program", [perceptron, convolutional, recurrent, gpt2, llama, replicated])
 def test_a_full_step_runs_with_its_recorded_shapes(full_recorder, tmp_path, program):
     run = full_recorder.call(program, tmp_path)
@@ -81,7 +84,6 @@ def test_a_full_step_runs_with_its_recorded_shapes(full_recorder, tmp_path, prog
     selected = select_window(Trace([run.path]))
     module, outcome = re_execute(selected)
     counts = outcome.counts
-    print(counts)
     assert (outcome.result, selected.steps, counts.backward_passes) == (Result.CLEAN, (1, 1), 1)
     assert all(name.startswith(NOT_ON_META) for name in counts.substituted), counts
     assert all(name.startswith(WORKSPACES) for name in counts.adjusted), counts

@@ -1,0 +1,38 @@
+"""Values that a device delivered late."""
+
+import itertools
+
+from harness.replays import RETURN, Replayed, backward
+from tracerec.replayer.engine.reorder_async import in_order
+from tracerec.traces.records import events
+
+END = events.StepEnd(1)
+
+
+def loss(ticket):
+    return events.Scalar(ticket, events.LOSS, ticket / 10)
+
+
+def ordered(*stream):
+    return list(in_order(enumerate(stream)))
+
+
+def test_a_late_value_takes_the_place_and_time_of_its_placeholder():
+    stream = [events.Placeholder(1), RETURN, events.Placeholder(2), END, loss(2), loss(1)]
+    assert ordered(*stream) == [(0, loss(1)), (1, RETURN), (2, loss(2)), (3, END)]
+
+
+def test_a_placeholder_or_a_value_without_its_partner_is_dropped():
+    assert ordered(events.Placeholder(1), END, loss(2), loss(0)) == [(1, END), (3, loss(0))]
+
+
+def test_a_value_that_never_arrives_does_not_hold_back_the_whole_stream():
+    stream = enumerate(itertools.chain([events.Placeholder(1)], [RETURN] * 200_000))
+    assert next(in_order(stream)) == (1, RETURN)
+    assert next(stream, None) is not None
+
+
+def test_each_backward_gets_its_own_loss():
+    passes = [backward(inside=[events.Placeholder(ticket)]) for ticket in (1, 2)]
+    replayed = Replayed(*passes, loss(1), loss(2))
+    assert [backward.loss for backward in replayed.passes] == [0.1, 0.2]
