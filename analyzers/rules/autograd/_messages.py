@@ -1,11 +1,11 @@
-"""How to speak of a place where a graph was cut."""
+"""Describes detach points: the places where a value lost its connection to the autograd graph."""
 
 from ....replayer import formatting, frameworks
 from ....replayer.opgraph.detach_points import DetachKind, DetachPoint
 from ....replayer.state.calls import Location
 from ....traces.records import events
 
-_WHAT = {
+_DESCRIPTIONS = {
     DetachKind.COLLECTIVE: "{op} copied the value without its graph",
     DetachKind.ITEM: "item() turned the value into a Python number",
     DetachKind.NUMPY: "the value left torch as a NumPy array",
@@ -23,30 +23,39 @@ _FIXES = {
     ),
     DetachKind.ITEM: "keep the tensor for the loss, and call item() only on what is logged",
     DetachKind.NUMPY: "compute the loss with torch operations, on the tensor itself",
-    DetachKind.NEW_TENSOR: "combine the tensors with torch.stack or sum instead of building a new one",
-    DetachKind.NOT_DIFFERENTIABLE: "compute the loss from this op's input, or use a soft form of the op",
+    DetachKind.NEW_TENSOR: (
+        "combine the tensors with torch.stack or sum instead of building a new one"
+    ),
+    DetachKind.NOT_DIFFERENTIABLE: (
+        "compute the loss from this op's input, or use a soft form of the op"
+    ),
     DetachKind.FIRST_ORDER: "pass create_graph=True, so that the penalty can be differentiated",
     DetachKind.NO_GRAD: "compute the loss with gradients enabled",
-    DetachKind.DETACH: "use the tensor itself in the loss, and detach only targets and logged values",
+    DetachKind.DETACH: (
+        "use the tensor itself in the loss, and detach only targets and logged values"
+    ),
 }
 
 
-def what(cut: DetachPoint) -> str:
-    if place(cut) not in (cut.op, cut.call):
+def describe(point: DetachPoint) -> str:
+    is_whole_forward = locate(point) not in (point.op, point.call)
+    if is_whole_forward:
         return "the forward ran with gradients disabled"
-    name = formatting.collective(cut.op.name) if cut.kind is DetachKind.COLLECTIVE else cut.op.name
-    return _WHAT[cut.kind].format(op=name)
+    name = point.op.name
+    if point.kind is DetachKind.COLLECTIVE:
+        name = formatting.collective(name)
+    return _DESCRIPTIONS[point.kind].format(op=name)
 
 
-def fix(kind: DetachKind, moment: Location) -> str:
-    if kind is DetachKind.NO_GRAD and frameworks.is_metric(moment.stack):
+def fix(kind: DetachKind, at: Location) -> str:
+    if kind is DetachKind.NO_GRAD and frameworks.is_metric(at.stack):
         return "a metric's update() and compute() keep no graph: use a loss function for the loss"
     return _FIXES[kind]
 
 
-def place(cut: DetachPoint) -> Location:
-    """The op, or the forward around it if all of that ran without gradients."""
-    forward = cut.op.within(events.Forward)
-    if cut.kind is DetachKind.NO_GRAD and forward is not None and not forward.event.grad_enabled:
+def locate(point: DetachPoint) -> Location:
+    """Return the op, or the enclosing forward if all of that ran with gradients disabled."""
+    forward = point.op.within(events.Forward)
+    if point.kind is DetachKind.NO_GRAD and forward is not None and not forward.event.grad_enabled:
         return forward
-    return cut.call or cut.op
+    return point.call or point.op

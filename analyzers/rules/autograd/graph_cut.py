@@ -1,3 +1,5 @@
+"""Finds losses, and terms of losses, that are detached from the parameters they should train."""
+
 import math
 from collections.abc import Iterator
 
@@ -5,7 +7,7 @@ from ....replayer import formatting, torch_errors
 from ....replayer.opgraph import detach_points
 from ....replayer.opgraph.detach_points import DetachKind, DetachPoint, Term
 from ....replayer.state.calls import Location
-from ....replayer.state.definitions import Mask
+from ....replayer.state.definitions import Mask, union
 from ....replayer.state.op_window import BackwardPass, Window, behind
 from ....replayer.state.ops import Op, Use, ancestors
 from ....replayer.state.optimizers import Optimizer, Update
@@ -15,24 +17,28 @@ from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
-_OTHER_CUTS_SHOWN = 2
+# The likeliest detach point is always shown. More than a few others would bury it.
+_MAX_OTHER_POINTS_SHOWN = 2
 
-# The sum of an empty mask is a common way to write a term of 0.
-_THRESHOLDS = ("gt", "ge", "lt", "le")
+# The sum of an empty mask is a common way to write a term of 0, so these ops get only a note.
+_COMPARISON_OPS = ("gt", "ge", "lt", "le")
 
-# A Python number in a loss is taken for a read-out value times a weight if that weight has so few
-# digits, to this precision. By chance, that happens about once in ten million.
-_WEIGHT_DIGITS = 2
-_WEIGHT_PRECISION = 1e-9
+# A Python float does not say where it came from. One in a loss is assumed to be an `item()` result
+# times a weight if their ratio has this few significant digits, to this relative tolerance. By
+# chance, that happens about once in ten million.
+_MAX_WEIGHT_DIGITS = 2
+_WEIGHT_TOLERANCE = 1e-9
+
+_ALL_PARAMETERS: Mask = -1
 
 
 class GraphCut(Rule):
     """The loss, or a whole term of it, was computed from parameters but has no path back to them.
 
-    `detach`, `item`, `numpy`, `argmax`, `no_grad`, a collective or a freshly built tensor each keep
-    a value and drop its history. If that happens to the whole loss, backward raises an error far
-    from the cut. If it happens to one term, or `requires_grad_()` papers over it, nothing is raised
-    and that part of the objective is never trained.
+    `detach`, `item`, `numpy`, `argmax`, `no_grad`, a collective and a newly built tensor each keep
+    a value but drop its autograd history. If that happens to the whole loss, backward raises an
+    error far from the cause. If it happens to one term, or `requires_grad_()` hides it, nothing is
+    raised and that part of the objective is never trained.
 
     ## Example
 
@@ -51,10 +57,14 @@ class GraphCut(Rule):
 
     ## Limits
 
-    The cut's own line is known when the loss is computed inside an op window, as it is on the first
-    trips through any path. Otherwise the finding says which `--ops` would record it. Only a scalar
-    that is added into the loss counts as a term, so targets and stop-gradients are left alone. A
-    detached scalar that is subtracted may be a baseline, and gets a note.
+    - The line that detaches the value is known if the loss is computed inside an op window, as it
+      is in the first iterations of any code path. Otherwise the finding says which `--ops` would
+      record it.
+    - Only a scalar that is added to the loss counts as a term, so targets and stop-gradients are
+      not reported. A detached scalar that is subtracted may be a baseline, and gets a note.
+    - A term that went through `item()` is recognized by its value, which is a guess. It must equal
+      the result of `item()` times a weight of at most two significant digits. So
+      `0.12 * aux.item()` is reported, but `0.125 * aux.item()` and `aux.item() / 3` are not.
     """
 
     probes = ("backward",)
@@ -67,39 +77,19 @@ class GraphCut(Rule):
     )
 
     def prepare(self) -> None:
-        # Passes that reached only the parameters of other optimizers than the one that followed.
+        # For an optimizer that stepped after it: a pass that reached only others' parameters.
         self._misdirected: dict[Optimizer, BackwardPass] = {}
 
-    def conclude(self) -> Iterator[RawFinding]:
-        yield from super().conclude()
-        for optimizer, backward in self._misdirected.items():
-            feeding = behind(backward)
-            found = detach_points.find_for_parameters(optimizer.parameters, feeding).values()
-            if found and not optimizer.parameters & self.state.gradients.ever_written:
-                cut = max(found, key=lambda cut: cut.op.number)
-                names = self.state.parameters.names(optimizer.parameters)
-                clues = [
-                    *_cut_clues([cut]),
-                    RawEvidence(backward.call, f"backward did not reach {names}"),
-                ]
-                at, harmed = _messages.place(cut), optimizer.parameters | backward.written
-                message = f"the loss has no path to what it should train: {_messages.what(cut)}"
-                fix = _messages.fix(cut.kind, at)
-                yield RawFinding(
-                    Severity.ERROR, message, at, clues, fix, harmed, count=optimizer.updates
-                )
-
     def on_backward(self, backward: BackwardPass) -> None:
-        failure = backward.call.failure
-        if (
-            failure
-            and not backward.call.event.requires_grad
-            and torch_errors.is_missing_graph(failure)
-        ):
-            self.report((backward.call.event.stack, "raised"), self._describe_loss(backward))
+        event, failure = backward.call.event, backward.call.failure
+        if failure and not event.requires_grad and torch_errors.is_missing_graph(failure):
+            self.report((event.stack, "raised"), self._describe_loss(backward))
 
     def on_update(self, update: Update) -> None:
-        """A loss that is a new leaf raises nothing, and the step then finds no gradient."""
+        """Check a step that found no new gradient although a backward ran.
+
+        That is the only sign of a loss that was made a new leaf tensor, which raises nothing.
+        """
         backward = self.state.last_backward
         if backward is None or not update.backward_passes or update.fresh:
             return
@@ -111,58 +101,75 @@ class GraphCut(Rule):
         if self.seen_again(key) or not backward.call.event.accumulates or backward.call.failure:
             return
         if backward.graph is not None and not backward.graph.weights:
-            found = self._cuts(backward)
-            if any(_depends_on(cut, update.optimizer.parameters) for cut in found):
+            points = _detach_points_of_loss(backward)
+            if any(_parameters_behind(point) & update.optimizer.parameters for point in points):
                 self.report(key, self._describe_loss(backward))
 
     def on_window(self, window: Window) -> None:
-        terms = {
+        terms_by_pass = {
             backward: [term for root in backward.roots for term in detach_points.terms_of(root)]
             for backward in window.passes
         }
-        for backward, own in terms.items():
-            trained: Mask = 0
-            for optimizer in backward.stepped_by:
-                trained |= self.state.optimizers[optimizer].parameters
-            for term, cut in _dead_terms(own, [t for ts in terms.values() for t in ts], window):
-                if _depends_on(cut, trained):
-                    key = (cut.op.event.stack, "term")
-                    self.report(key, self._describe_term(backward, term, cut))
+        all_terms = [term for terms in terms_by_pass.values() for term in terms]
+        for backward, terms in terms_by_pass.items():
+            trained = union(self.state.optimizers[id].parameters for id in backward.stepped_by)
+            for term, point in _detached_terms(terms, all_terms, window):
+                if _parameters_behind(point) & trained:
+                    key = (point.op.event.stack, "term")
+                    self.report(key, self._describe_term(backward, term, point))
 
-    @staticmethod
-    def _cuts(backward: BackwardPass) -> list[DetachPoint]:
-        window = backward.window
-        loose = [root for root in backward.roots if not root.attached]
-        return detach_points.find_behind(loose[0], window) if loose and window is not None else []
+    def conclude(self) -> Iterator[RawFinding]:
+        yield from super().conclude()
+        for optimizer, backward in self._misdirected.items():
+            points = detach_points.find_for_parameters(optimizer.parameters, behind(backward))
+            if points and not optimizer.parameters & self.state.gradients.ever_written:
+                last = max(points.values(), key=lambda point: point.op.number)
+                yield self._describe_misdirected(optimizer, backward, last)
+
+    def _describe_misdirected(
+        self, optimizer: Optimizer, backward: BackwardPass, point: DetachPoint
+    ) -> RawFinding:
+        at, names = _messages.locate(point), self.state.parameters.names(optimizer.parameters)
+        missed = RawEvidence(backward.call, f"backward did not reach {names}")
+        return RawFinding(
+            Severity.ERROR,
+            f"the loss has no path to what it should train: {_messages.describe(point)}",
+            at,
+            [*_detach_evidence([point]), missed],
+            _messages.fix(point.kind, at),
+            optimizer.parameters | backward.written,
+            count=optimizer.updates,
+        )
 
     def _describe_loss(self, backward: BackwardPass) -> RawFinding:
-        failure, found = backward.call.failure, self._cuts(backward)
-        clues = [
-            RawEvidence(forward, self._built_graph(forward.event))
+        failure, points = backward.call.failure, _detach_points_of_loss(backward)
+        evidence = [
+            RawEvidence(forward, self._describe_forward(forward.event))
             for forward in backward.forwards[-1:]
         ]
-        if found:
-            at, cause = _messages.place(found[0]), _messages.what(found[0])
-            clues += _cut_clues(found)
-            fix = _messages.fix(found[0].kind, at)
+        if points:
+            at, cause = _messages.locate(points[0]), _messages.describe(points[0])
+            evidence += _detach_evidence(points)
+            fix = _messages.fix(points[0].kind, at)
         else:
-            at, cause, fix = self._guess(backward)
-            clues = [*clues, RawEvidence(at, cause)] if at is not backward.call else clues
+            at, cause, fix = self._guess_cause(backward)
+            if at is not backward.call:
+                evidence.append(RawEvidence(at, cause))
         outcome = (
             f"found no grad_fn and raised {failure.name}" if failure else "reached no parameter"
         )
-        clues.append(RawEvidence(backward.call, f"backward {outcome}"))
+        evidence.append(RawEvidence(backward.call, f"backward {outcome}"))
         message = f"the loss has no path to any parameter: {cause}"
-        return RawFinding(Severity.ERROR, message, at, clues, fix, failure=failure)
+        return RawFinding(Severity.ERROR, message, at, evidence, fix, failure=failure)
 
-    def _built_graph(self, forward: events.Forward) -> str:
+    def _describe_forward(self, forward: events.Forward) -> str:
         name = self.state.module_name(forward.module)
         if self.state.contents.get(forward.module, 0) & self.state.parameters.trainable:
             return f"the forward of {name} ran with gradients enabled"
         return f"the forward of {name} ran with all its parameters frozen"
 
-    def _guess(self, backward: BackwardPass) -> tuple[Location, str, str]:
-        """From the calls since the last backward, when no window shows the cut."""
+    def _guess_cause(self, backward: BackwardPass) -> tuple[Location, str, str]:
+        """Return a location, cause and fix from recent calls, when no op window shows the cause."""
         state, call = self.state, backward.call
         since = state.last_backward.call.order if state.last_backward else 0
         forward, collective = state.last.get(events.Forward), state.last.get(events.Collective)
@@ -170,13 +177,10 @@ class GraphCut(Rule):
             if not backward.forwards:
                 cause = "the forward ran with gradients disabled"
                 return forward, cause, _messages.fix(DetachKind.NO_GRAD, forward)
-            if _is_frozen(backward):
+            if _comes_from_frozen_parameters(backward):
                 cause = "every parameter that it was computed from is frozen"
-                return (
-                    forward,
-                    cause,
-                    "call requires_grad_(True) on the parameters that should train",
-                )
+                fix = "call requires_grad_(True) on the parameters that should train"
+                return forward, cause, fix
             gathers = collective is not None and "gather" in collective.event.operation
             if collective is not None and gathers and collective.order > forward.order:
                 name = formatting.collective(collective.event.operation)
@@ -188,89 +192,100 @@ class GraphCut(Rule):
         return call, "its graph was cut outside any op window", messages.rerun_with_ops(call.step)
 
     @staticmethod
-    def _describe_term(backward: BackwardPass, term: Term, cut: DetachPoint) -> RawFinding:
-        at, clues = _messages.place(cut), _cut_clues([cut])
+    def _describe_term(backward: BackwardPass, term: Term, point: DetachPoint) -> RawFinding:
+        at, evidence = _messages.locate(point), _detach_evidence([point])
         if term.added_by is not None:
-            clues.append(RawEvidence(term.added_by, "it joined the loss as a constant"))
-        clues.append(RawEvidence(backward.call, "backward trained on the other terms only"))
-        is_baseline = cut.is_explicit and term.weight < 0
+            evidence.append(RawEvidence(term.added_by, "it joined the loss as a constant"))
+        evidence.append(RawEvidence(backward.call, "backward trained on the other terms only"))
+        is_baseline = point.is_explicit and term.weight < 0
         return RawFinding(
-            Severity.NOTE if is_baseline or cut.op.name in _THRESHOLDS else Severity.WARNING,
-            f"a term of the loss has no path to any parameter: {_messages.what(cut)}",
+            Severity.NOTE if is_baseline or point.op.name in _COMPARISON_OPS else Severity.WARNING,
+            f"a term of the loss has no path to any parameter: {_messages.describe(point)}",
             at,
-            clues,
-            _messages.fix(cut.kind, at),
-            _ancestry(cut),
+            evidence,
+            _messages.fix(point.kind, at),
+            _parameters_behind(point),
         )
 
 
-def _cut_clues(found: list[DetachPoint]) -> list[RawEvidence]:
-    first = found[0]
-    clues = {_line(first): RawEvidence(_messages.place(first), _messages.what(first))}
-    for other in found[1:]:
-        if len(clues) <= _OTHER_CUTS_SHOWN:
-            note = f"on another path to the loss, {_messages.what(other)}"
-            clues.setdefault(_line(other), RawEvidence(_messages.place(other), note))
-    rebuilt = (
-        [RawEvidence(first.rebuilt, "a new tensor was made, with no history")]
-        if first.rebuilt
-        else []
-    )
-    return [*clues.values(), *rebuilt]
+def _detach_points_of_loss(backward: BackwardPass) -> list[DetachPoint]:
+    detached = [root for root in backward.roots if not root.attached]
+    if not detached or backward.window is None:
+        return []
+    return detach_points.find_behind(detached[0], backward.window)
 
 
-def _line(cut: DetachPoint) -> tuple[str, int]:
-    own = (site for site in _messages.place(cut).stack if not site.installed)
-    return next(((site.file, site.line) for site in own), ("", 0))
+def _detach_evidence(points: list[DetachPoint]) -> list[RawEvidence]:
+    """Return evidence for the likeliest detach point, and for a few others on different lines."""
+    first = points[0]
+    by_line = {_user_line(first): RawEvidence(_messages.locate(first), _messages.describe(first))}
+    for other in points[1:]:
+        if len(by_line) <= _MAX_OTHER_POINTS_SHOWN:
+            note = f"on another path to the loss, {_messages.describe(other)}"
+            by_line.setdefault(_user_line(other), RawEvidence(_messages.locate(other), note))
+    evidence = list(by_line.values())
+    if first.rebuilt is not None:
+        evidence.append(RawEvidence(first.rebuilt, "a new tensor was made, with no history"))
+    return evidence
 
 
-def _ancestry(cut: DetachPoint) -> Mask:
-    """A new tensor's values came from the parameters by a way that no op shows."""
-    return -1 if cut.kind is DetachKind.NEW_TENSOR else cut.op.ancestry
+def _user_line(point: DetachPoint) -> tuple[str, int]:
+    user_frames = (site for site in _messages.locate(point).stack if not site.installed)
+    return next(((site.file, site.line) for site in user_frames), ("", 0))
 
 
-def _depends_on(cut: DetachPoint, parameters: Mask) -> bool:
-    return bool(_ancestry(cut) & parameters)
+def _parameters_behind(point: DetachPoint) -> Mask:
+    """Return the parameters that the detached value was computed from.
+
+    No op shows where a new tensor's values came from, so any parameter may be behind them.
+    """
+    return _ALL_PARAMETERS if point.kind is DetachKind.NEW_TENSOR else point.op.ancestry
 
 
-def _is_frozen(backward: BackwardPass) -> bool:
+def _comes_from_frozen_parameters(backward: BackwardPass) -> bool:
     sources = [source for root in backward.roots for source in root.sources]
     return any(source.ancestry for source in sources)
 
 
-def _dead_terms(
-    terms: list[Term], in_window: list[Term], window: Window
+def _detached_terms(
+    terms: list[Term], all_terms: list[Term], window: Window
 ) -> Iterator[tuple[Term, DetachPoint]]:
-    live = [t.value for t in in_window if isinstance(t.value, Use) and t.value.attached]
-    live_ids = {use.tensor.id for use in live}
-    live_sources = {source for use in live for source in use.sources}
-    found = []
+    """Yield the terms of one loss that have no gradient, each with its likeliest detach point.
+
+    `terms` begins with the loss itself. `all_terms` are those of every loss in the window.
+    """
+    attached = [t.value for t in all_terms if isinstance(t.value, Use) and t.value.attached]
+    attached_ids = {use.tensor.id for use in attached}
+    attached_sources = {source for use in attached for source in use.sources}
+    detached = []
     for term in terms[1:]:
-        if isinstance(term.value, float):
-            found_cuts = _read_out_of(term.value, window)
-        else:
-            found_cuts = (
-                [] if term.value.attached else detach_points.find_behind(term.value, window)
-            )
-        for cut in found_cuts:
+        points = _detach_points_of_term(term, window)
+        for point in points:
             # Straight-through and surrogate losses add a detached copy of what they train on.
-            copies_live = any(use.tensor.id in live_ids for use in cut.op.inputs)
-            is_copy = copies_live or not live_sources.isdisjoint(ancestors([cut.op]))
-            if is_copy and cut.kind is not DetachKind.FIRST_ORDER:
+            reads_attached_term = any(use.tensor.id in attached_ids for use in point.op.inputs)
+            is_copy = reads_attached_term or not attached_sources.isdisjoint(ancestors([point.op]))
+            if is_copy and point.kind is not DetachKind.FIRST_ORDER:
                 return
-        if (
-            found_cuts
-            and term.weight
-            and (found_cuts[0].kind is not DetachKind.NEW_TENSOR or found_cuts[0].call)
-        ):
-            found.append((term, found_cuts[0]))
-    for term, cut in found:
-        if cut.call or not _feeds_live_part(cut.op, terms):
-            yield term, cut
+        if points and term.weight != 0:
+            is_plain_constant = points[0].kind is DetachKind.NEW_TENSOR and not points[0].call
+            if not is_plain_constant:
+                detached.append((term, points[0]))
+    for term, point in detached:
+        if point.call or not _feeds_attached_term(point.op, terms):
+            yield term, point
 
 
-def _feeds_live_part(op: Op, terms: list[Term]) -> bool:
-    """A target may give a constant term, such as its entropy, beside the one that trains."""
+def _detach_points_of_term(term: Term, window: Window) -> list[DetachPoint]:
+    if isinstance(term.value, float):
+        return _matching_item_call(term.value, window)
+    return [] if term.value.attached else detach_points.find_behind(term.value, window)
+
+
+def _feeds_attached_term(op: Op, terms: list[Term]) -> bool:
+    """Return whether the op also feeds a term that has a gradient.
+
+    Its result is then a target, which may add a constant term too, such as its entropy.
+    """
     adders = {term.added_by for term in terms}
     summands = [
         source
@@ -282,8 +297,8 @@ def _feeds_live_part(op: Op, terms: list[Term]) -> bool:
     return op in ancestors(summands)
 
 
-def _read_out_of(number: float, window: Window) -> list[DetachPoint]:
-    """The `item()` whose value this is, times a round weight."""
+def _matching_item_call(number: float, window: Window) -> list[DetachPoint]:
+    """Return the first `item()` whose result, times a round weight, gives this number."""
     for op in detach_points.item_calls(window):
         assert op.value is not None
         if _is_round(number / op.value) and not _is_round(op.value):
@@ -292,5 +307,5 @@ def _read_out_of(number: float, window: Window) -> list[DetachPoint]:
 
 
 def _is_round(number: float) -> bool:
-    rounded = float(f"{number:.{_WEIGHT_DIGITS}g}")
-    return number != 0 and math.isclose(number, rounded, rel_tol=_WEIGHT_PRECISION)
+    rounded = float(f"{number:.{_MAX_WEIGHT_DIGITS}g}")
+    return number != 0 and math.isclose(number, rounded, rel_tol=_WEIGHT_TOLERANCE)

@@ -1,3 +1,5 @@
+"""Finds parameters that an optimizer holds but that no backward ever reaches."""
+
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -7,7 +9,7 @@ from ....replayer.locations import is_built_by_library
 from ....replayer.opgraph import detach_points
 from ....replayer.opgraph.detach_points import DetachKind, DetachPoint
 from ....replayer.state.calls import Location
-from ....replayer.state.definitions import Mask, Stack, mask_of, members, union
+from ....replayer.state.definitions import Mask, Stack, mask_of, members
 from ....replayer.state.op_window import BackwardPass, Window
 from ....replayer.state.ops import Op, descendants
 from ....replayer.state.optimizers import Optimizer, Update
@@ -16,30 +18,31 @@ from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
+# In fewer updates, a branch of the model may simply not have been taken yet.
 _MIN_UPDATES = 3
 
-# From where a parameter is registered out to the constructor that asked for its layer.
-_OWN_FRAMES = 4
+# The frames from where a parameter is registered out to the constructor that asked for its layer.
+_CONSTRUCTOR_STACK_DEPTH = 4
 
-_CHECKPOINT = "torch.utils.checkpoint"
+_CHECKPOINT_MODULE = "torch.utils.checkpoint"
 
 
 @dataclass(eq=False)
-class _Record:
-    """Of one optimizer's updates that had gradients."""
+class _UpdateHistory:
+    """A summary of one optimizer's updates that had gradients."""
 
     first: Update
     count: int = 0
-    trainable: deque[Mask] = field(default_factory=lambda: deque(maxlen=_MIN_UPDATES))
-    varies: bool = False  # in which parameters had gradients
+    recently_trainable: deque[Mask] = field(default_factory=lambda: deque(maxlen=_MIN_UPDATES))
+    gradient_set_varies: bool = False  # while the trainable parameters stay the same
 
 
 class NoGradient(Rule):
     """Trainable parameters that an optimizer holds never get a gradient.
 
-    A layer that the forward skips, or whose output is cut from the graph, stays as it was
-    initialised, and nothing says so. Reentrant checkpointing does the same to every layer inside
-    it when its input needs no gradient, as after a frozen embedding.
+    A layer that the forward skips, or whose output is detached from the graph, silently stays as it
+    was initialized. Reentrant checkpointing does the same to every layer inside it when its input
+    does not require a gradient, as after a frozen embedding.
 
     ## Example
 
@@ -55,189 +58,202 @@ class NoGradient(Rule):
 
     ## Limits
 
-    These may be idle on purpose, and get a note: a part of a library's model, one of several
-    experts or heads, a model that is never called, and layers that were loaded, are in eval mode or
-    run under `no_grad`.
+    - Parameters that may be unused on purpose get only a note: one of several experts or heads, a
+      model in which nothing trains, a layer whose copies train, and layers that run under `no_grad`
+      or are detached to serve as fixed weights. After any backward with `create_graph=True`, so do
+      unused 1-D parameters, since a loss on derivatives does not depend on the last bias.
+    - Layers that an installed library built get only a note, unless reentrant checkpointing is the
+      cause. That covers every layer of a transformers model, for example.
+    - A skipped or detached layer that was loaded with `load_state_dict` gets only a note, even if
+      the whole model was loaded. So in a fine-tuning or resumed run, it gives no warning.
+    - A parameter that got a gradient even once is not reported, and neither is a run of fewer than
+      three optimizer steps.
     """
 
     probes = ("optimizers", "backward", "modules", "samples")
     needs_whole_run = True
 
     def prepare(self) -> None:
-        self._records: dict[Optimizer, _Record] = {}
-        self._cuts: dict[int, DetachPoint] = {}  # by parameter
-        self._read: Mask = 0
-        self._targets: set[Op] = set()  # cuts with nothing that trains before or after them
-        self._is_second_order = False
+        self._histories: dict[Optimizer, _UpdateHistory] = {}
+        self._detach_points: dict[int, DetachPoint] = {}  # by parameter id
+        self._detached: Mask = 0  # the keys of `_detach_points`
+        self._target_ops: set[Op] = set()  # detaching ops with no trained layer before or after
+        self._uses_create_graph = False
         self._in_eval: Mask = 0
 
     def on_backward(self, backward: BackwardPass) -> None:
-        self._is_second_order |= backward.call.event.create_graph
+        self._uses_create_graph |= backward.call.event.create_graph
 
     def on_update(self, update: Update) -> None:
         if update.skipped or not update.sources or update.optimizer.is_dp_optimizer:
             return
-        record = self._records.setdefault(update.optimizer, _Record(update))
+        history = self._histories.setdefault(update.optimizer, _UpdateHistory(update))
         trainable = update.optimizer.parameters & self.state.parameters.trainable
-        is_same = not record.trainable or trainable == record.trainable[0]
-        record.varies |= is_same and update.parameters != record.first.parameters
-        record.trainable.append(trainable)
-        record.count += 1
+        recent = history.recently_trainable
+        if not recent or trainable == recent[0]:
+            history.gradient_set_varies |= update.parameters != history.first.parameters
+        recent.append(trainable)
+        history.count += 1
         self._in_eval = self.state.parameters.in_eval
 
     def on_window(self, window: Window) -> None:
-        state = self.state
-        starved = state.optimizers.held & state.parameters.trainable & ~state.gradients.ever_written
-        for parameter, cut in detach_points.find_for_parameters(
-            starved & ~self._read, window.feeding()
-        ).items():
-            self._read |= 1 << parameter
-            self._cuts[parameter] = cut
-            held = state.optimizers.held & ~starved
-            if cut.op.ancestry & held == 0 and not any(
-                op.parameters & held for op in descendants([cut.op])
-            ):
-                self._targets.add(cut.op)
+        held = self.state.optimizers.held
+        unreached = held & self.state.parameters.trainable & ~self.state.gradients.ever_written
+        others = held & ~unreached
+        points = detach_points.find_for_parameters(unreached & ~self._detached, window.feeding())
+        for parameter, point in points.items():
+            self._detached |= 1 << parameter
+            self._detach_points[parameter] = point
+            if point.op.ancestry & others:
+                continue
+            if not any(op.parameters & others for op in descendants([point.op])):
+                self._target_ops.add(point.op)
 
     def conclude(self) -> Iterator[RawFinding]:
-        parameters = self.state.parameters
-        untouched = ~self.state.gradients.ever_written & ~parameters.changed
-        for record in self._records.values():
-            starved = untouched if record.count >= _MIN_UPDATES else 0
-            for trainable in record.trainable:
-                starved &= trainable
-            untouched &= ~starved
-            groups: dict[tuple[Stack, str | None], Mask] = {}
-            trained = self._construction_sites()
-            for parameter in members(starved):
-                key = (self._place(parameter, trained), self._excuse(parameter, record))
-                groups[key] = groups.get(key, 0) | 1 << parameter
-            for excused in (False, True):
-                alike = {k: mask for k, mask in groups.items() if bool(k[1]) == excused}
-                if alike:
-                    (stack, excuse), group = next(iter(alike)), union(alike.values())
-                    yield self._describe(record, group, Location(stack, 0, 0), excuse)
+        unreported = ~self.state.gradients.ever_written & ~self.state.parameters.changed
+        for history in self._histories.values():
+            if history.count < _MIN_UPDATES:
+                continue
+            unreached = unreported
+            for trainable in history.recently_trainable:
+                unreached &= trainable
+            unreported &= ~unreached
+            yield from self._findings(history, unreached)
 
-    def _construction_sites(self) -> set[tuple[str, int]]:
-        made_at = map(self.state.parameters.made_at, members(self.state.gradients.ever_written))
-        return {(site.file, site.line) for stack in set(made_at) for site in stack}
+    def _findings(self, history: _UpdateHistory, unreached: Mask) -> Iterator[RawFinding]:
+        """Yield a warning for the unexplained parameters, and a note for all the others."""
+        reasons = {p: self._likely_intentional_reason(p, history) for p in members(unreached)}
+        explained = mask_of(parameter for parameter, reason in reasons.items() if reason)
+        for group in (unreached & ~explained, explained):
+            if group:
+                first = next(members(group))
+                at = Location(self._stack_to_blame(first), 0, 0)
+                yield self._describe(history, group, at, reasons[first])
 
-    def _place(self, parameter: int, trained: set[tuple[str, int]]) -> Stack:
-        """The cut, or else the line that built this parameter and none of those that train."""
-        if (cut := self._cuts.get(parameter)) is not None:
-            return _checkpoint_call(cut) or _messages.place(cut).stack
-        stack = self.state.parameters.made_at(parameter)
-        own = (
-            depth
-            for depth, site in enumerate(stack)
-            if not site.installed and (site.file, site.line) not in trained
-        )
-        return stack[next(own, 0) :]
+    def _stack_to_blame(self, parameter: int) -> Stack:
+        """Return the detach point, or else a line that built this parameter and no trained one."""
+        if (point := self._detach_points.get(parameter)) is not None:
+            return _reentrant_checkpoint_stack(point) or _messages.locate(point).stack
+        made_at = self.state.parameters.made_at
+        trained_stacks = set(map(made_at, members(self.state.gradients.ever_written)))
+        trained_lines = {(site.file, site.line) for stack in trained_stacks for site in stack}
+        stack = made_at(parameter)
+        for depth, site in enumerate(stack):
+            if not site.installed and (site.file, site.line) not in trained_lines:
+                return stack[depth:]
+        return stack
 
-    def _excuse(self, parameter: int, record: _Record) -> str | None:
-        parameters, cut, bit = self.state.parameters, self._cuts.get(parameter), 1 << parameter
-        if cut is not None and _checkpoint_call(cut):
+    def _likely_intentional_reason(self, parameter: int, history: _UpdateHistory) -> str | None:
+        """Return why this parameter may be without a gradient on purpose, if it may."""
+        parameters, bit = self.state.parameters, 1 << parameter
+        point = self._detach_points.get(parameter)
+        if point is not None and _reentrant_checkpoint_stack(point):
             return None
         if is_built_by_library(parameters.made_at(parameter)):
             return "a library built them"
-        if cut is not None:
-            is_fixed = bit & (parameters.loaded | self._in_eval) or parameters.is_copy(parameter)
-            is_target = cut.is_explicit and (is_fixed or cut.op in self._targets)
-            is_sampled = any(s.module.startswith("torch.distributions") for s in cut.op.stack)
-            is_meant = (cut.kind is DetachKind.NO_GRAD or is_target) and not is_sampled
-            return "they are used as fixed weights" if is_meant else None
-        if bit & parameters.in_modules and not self._relatives(parameter, ""):
+        if point is not None:
+            is_fixed = self._is_used_as_fixed_weight(parameter, point)
+            return "they are used as fixed weights" if is_fixed else None
+        if bit & parameters.in_modules and not self._trained_in_same_model(parameter):
             return "nothing in their model trains"
-        if record.varies or self._has_trained_sibling(parameter):
+        if history.gradient_set_varies or self._has_trained_sibling(parameter):
             return "the forward chooses among several parts"
-        if self._has_trained_clone(parameter) or self._trains_elsewhere(parameter):
+        if self._has_trained_clone(parameter) or self._trains_in_another_instance(parameter):
             return "copies of them train"
-        if self._is_second_order and len(parameters.shape(parameter)) == 1:
+        if self._uses_create_graph and len(parameters.shape(parameter)) == 1:
             return "a loss on derivatives does not depend on the last bias"
         return "they were loaded" if bit & parameters.loaded else None
 
-    def _relatives(self, parameter: int, prefix: str) -> list[int]:
-        """The parameters that train in the same model, under this path."""
+    def _is_used_as_fixed_weight(self, parameter: int, point: DetachPoint) -> bool:
+        if _is_distribution_sample(point):
+            return False  # `sample()` uses `no_grad` internally, which the job did not ask for
+        if point.kind is DetachKind.NO_GRAD:
+            return True
+        parameters = self.state.parameters
+        is_loaded_or_in_eval = bool((1 << parameter) & (parameters.loaded | self._in_eval))
+        looks_fixed = is_loaded_or_in_eval or parameters.is_copy(parameter)
+        return point.is_explicit and (looks_fixed or point.op in self._target_ops)
+
+    def _trained_in_same_model(self, parameter: int, prefix: str = "") -> list[int]:
+        """Return the parameters of the same model, under this path, that have had a gradient."""
         layout, written = self.state.parameters.layout(parameter), self.state.gradients.ever_written
         pairs = zip(layout.paths, layout.parameters, strict=False) if layout else ()
         return [p for path, p in pairs if path.startswith(prefix) and mask_of([p]) & written]
 
     def _has_trained_sibling(self, parameter: int) -> bool:
-        """Whether a whole member of a container is idle beside one that is not."""
-        layout, path = (
-            self.state.parameters.layout(parameter),
-            self.state.parameters.path(parameter),
-        )
+        """Return whether it is in a wholly unused member of a container whose others train."""
+        parameters = self.state.parameters
+        layout, path = parameters.layout(parameter), parameters.path(parameter)
         for container in layout.containers if layout else ():
             prefix = f"{container}." if container else ""
-            if path.startswith(prefix):
+            if path.startswith(prefix) and self._trained_in_same_model(parameter, prefix):
                 member = prefix + path.removeprefix(prefix).partition(".")[0]
-                if self._relatives(parameter, prefix) and not self._relatives(
-                    parameter, f"{member}."
-                ):
+                if not self._trained_in_same_model(parameter, f"{member}."):
                     return True
         return False
 
-    def _trains_elsewhere(self, parameter: int) -> bool:
-        """In another instance of its model, as in an earlier phase."""
+    def _trains_in_another_instance(self, parameter: int) -> bool:
+        """Return whether it trains in another instance of its model, as in an earlier phase."""
         parameters = self.state.parameters
-        path, made = parameters.path(parameter), parameters.made_at(parameter)[:_OWN_FRAMES]
-        others = members(self.state.gradients.ever_written)
-        return any(
-            (parameters.path(p), parameters.made_at(p)[:_OWN_FRAMES]) == (path, made)
-            for p in others
-        )
+
+        def origin(id: int) -> tuple[str, Stack]:
+            return parameters.path(id), parameters.made_at(id)[:_CONSTRUCTOR_STACK_DEPTH]
+
+        return origin(parameter) in map(origin, members(self.state.gradients.ever_written))
 
     def _has_trained_clone(self, parameter: int) -> bool:
-        """`nn.TransformerEncoder` trains deep copies of the layer that it is given."""
+        """Return whether deep copies of its layer train, as in `nn.TransformerEncoder`."""
         parameters = self.state.parameters
         tail, shape = parameters.path(parameter).split(".")[-2:], parameters.shape(parameter)
         return any(
             frameworks.is_deep_copy(parameters.made_at(other))
             and (parameters.path(other).split(".")[-2:], parameters.shape(other)) == (tail, shape)
-            for other in self._relatives(parameter, "")
+            for other in self._trained_in_same_model(parameter)
         )
 
     def _describe(
-        self, record: _Record, group: Mask, at: Location, excuse: str | None
+        self, history: _UpdateHistory, group: Mask, at: Location, reason: str | None
     ) -> RawFinding:
-        state, update, first = self.state, record.first, next(members(group))
-        optimizer, names, cut = (
-            update.optimizer,
-            state.parameters.names(group),
-            self._cuts.get(first),
-        )
-        clues = [
-            RawEvidence(
-                messages.made_at(state, first), f"{state.parameters.with_shape(first)} was made"
-            )
+        state, update, first = self.state, history.first, next(members(group))
+        point = self._detach_points.get(first)
+        why, fix = _cause_and_fix(point)
+        made = f"{state.parameters.with_shape(first)} was made"
+        evidence = [RawEvidence(messages.made_at(state, first), made)]
+        if point is not None:
+            evidence.append(RawEvidence(at, why))
+        backward = update.sources[-1]
+        evidence += [
+            RawEvidence(backward.call, "backward reached other parameters, but not these"),
+            RawEvidence(update.call, f"{messages.step(update.optimizer)} skipped them every time"),
         ]
-        if cut is None:
-            why, fix = "the loss does not depend on them", "use them in the forward, or remove them"
-        elif _checkpoint_call(cut):
-            why = "reentrant checkpointing builds no graph when its inputs need no gradient"
-            fix = "pass use_reentrant=False to checkpoint"
-        elif any(site.module.startswith("torch.distributions") for site in cut.op.stack):
-            why, fix = "sample() has no gradient", "use rsample(), or train on log_prob()"
-        else:
-            why, fix = _messages.what(cut), _messages.fix(cut.kind, cut.op)
-        clues += [RawEvidence(at, why)] if cut is not None else []
-        clues += [
-            RawEvidence(
-                update.sources[-1].call, "backward reached other parameters, but not these"
-            ),
-            RawEvidence(update.call, f"{messages.step(optimizer)} skipped them every time"),
-        ]
+        names = state.parameters.names(group)
         message = f"{names} never {messages.agree(group, 'gets', 'get')} a gradient: {why}"
-        message += f"; that may be meant, since {excuse}" if excuse else ""
-        at = at if at.stack else optimizer.built or update.call
-        severity = Severity.NOTE if excuse else Severity.WARNING
-        return RawFinding(severity, message, at, clues, fix, group, count=record.count)
+        if reason:
+            message += f"; that may be meant, since {reason}"
+        if not at.stack:
+            at = update.optimizer.built or update.call
+        severity = Severity.NOTE if reason else Severity.WARNING
+        return RawFinding(severity, message, at, evidence, fix, group, count=history.count)
 
 
-def _checkpoint_call(cut: DetachPoint) -> Stack:
-    """The stack of the reentrant checkpoint that ran the op, if one did."""
-    stack = cut.op.stack
-    inside = [depth for depth, site in enumerate(stack) if site.module == _CHECKPOINT]
-    is_cause = inside and cut.kind is DetachKind.NO_GRAD
+def _cause_and_fix(point: DetachPoint | None) -> tuple[str, str]:
+    if point is None:
+        return "the loss does not depend on them", "use them in the forward, or remove them"
+    if _reentrant_checkpoint_stack(point):
+        cause = "reentrant checkpointing builds no graph when its inputs need no gradient"
+        return cause, "pass use_reentrant=False to checkpoint"
+    if _is_distribution_sample(point):
+        return "sample() has no gradient", "use rsample(), or train on log_prob()"
+    return _messages.describe(point), _messages.fix(point.kind, point.op)
+
+
+def _is_distribution_sample(point: DetachPoint) -> bool:
+    return any(site.module.startswith("torch.distributions") for site in point.op.stack)
+
+
+def _reentrant_checkpoint_stack(point: DetachPoint) -> Stack:
+    """Return the stack of the reentrant checkpoint that ran the op, or () if none did."""
+    stack = point.op.stack
+    inside = [depth for depth, site in enumerate(stack) if site.module == _CHECKPOINT_MODULE]
+    is_cause = inside and point.kind is DetachKind.NO_GRAD
     return stack[inside[0] :] if is_cause else ()

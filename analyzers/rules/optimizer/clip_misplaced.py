@@ -1,3 +1,5 @@
+"""Finds gradient clipping that has no effect on the update."""
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -11,30 +13,40 @@ from ...engine import messages
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-# A clip on a batch that is then skipped affects no update either, but not this often in a row.
-_MIN_IN_A_ROW = 3
+# Clipping a batch that is then skipped affects no update either, but not this many times in a row.
+_MIN_CONSECUTIVE_MISSES = 3
 
-# Enough for a line that has never worked, and that may run only once an epoch.
-_MIN_IF_ALWAYS = 2
+# Fewer misses are enough for a call that has never had an effect, and may run only once an epoch.
+_MIN_MISSES_IF_NEVER_EFFECTIVE = 2
 
 _FIX = "clip after the last backward and before the step"
 
 
 @dataclass(eq=False)
-class _Line:
-    first: tuple[Clipping, Update] | None = None
+class _ClipSite:
+    """The history of one line that clips. A miss is an update that its clipping did not limit."""
+
+    first_miss: tuple[Clipping, Update] | None = None  # of the streak that will be reported
     misses: int = 0
-    in_a_row: int = 0
-    sustained: bool = False
-    worked: bool = False
+    consecutive_misses: int = 0
+    had_long_streak: bool = False
+    was_ever_effective: bool = False
+
+    def record_miss(self, clipping: Clipping, update: Update) -> None:
+        if not self.had_long_streak and self.consecutive_misses == 0:
+            self.first_miss = (clipping, update)
+        self.misses += 1
+        self.consecutive_misses += 1
+        self.had_long_streak |= self.consecutive_misses >= _MIN_CONSECUTIVE_MISSES
 
 
 class ClipMisplaced(Rule):
     """Gradient clipping is called where it cannot limit the update.
 
-    Clipping changes the gradients that exist at that moment. Before backward there are none, and
-    after the step they have been used. A generator such as `model.parameters()` that was already
-    consumed yields nothing to clip. In each case outliers reach the weights at full size.
+    Clipping changes only the gradients that exist when it is called. Before backward there are
+    none, and after the optimizer step they have already been used. A generator such as
+    `model.parameters()` that was already consumed yields nothing to clip. In each case, large
+    gradients reach the weights unclipped.
 
     ## Example
 
@@ -54,60 +66,63 @@ class ClipMisplaced(Rule):
 
     ## Limits
 
-    A limit of a million or more only measures the norm, and is ignored. Clipping the running sum
-    after every micro-batch does limit the update but also skews it, and gets a note.
+    - The call must miss three updates in a row, or two if it never had any effect.
+    - A limit of a million or more is assumed to be there only to measure the norm, and is ignored.
+    - Clipping the accumulated gradients after every micro-batch does limit the update, but gives
+      earlier micro-batches less weight. That gets a note.
     """
 
     probes = ("optimizers", "backward", "modules", "clipping")
     needs_every_call = True
 
     def prepare(self) -> None:
-        self._lines: dict[int, _Line] = {}
+        self._sites: dict[int, _ClipSite] = {}  # by stack id
 
     def why_not_applicable(self) -> str | None:
         return super().why_not_applicable() if self.state.clippings else "nothing was clipped"
 
     def on_failure(self, call: Call[Any]) -> None:
-        """`clip_grad_value_` raises if it finds no gradient at all."""
+        """Report a `clip_grad_value_` that raised because it found no gradient at all."""
         state, failure = self.state, call.failure
-        if (
-            isinstance(call.event, events.Clip)
-            and failure
-            and not torch_errors.is_external(failure)
-        ):
-            clipping = state.clippings[-1]
-            if not clipping.parameters & state.gradients.present:
-                message = f"{messages.clip(clipping)} ran before backward, and found no gradients"
-                clues = [RawEvidence(call, f"it raised {formatting.quote(failure)}")]
-                diagnosis = RawFinding(Severity.ERROR, message, call, clues, _FIX, failure=failure)
-                self.report(call.event.stack, diagnosis)
+        if not isinstance(call.event, events.Clip):
+            return
+        if failure is None or torch_errors.is_external(failure):
+            return
+        clipping = state.clippings[-1]
+        if not clipping.parameters & state.gradients.present:
+            message = f"{messages.clip(clipping)} ran before backward, and found no gradients"
+            evidence = [RawEvidence(call, f"it raised {formatting.quote(failure)}")]
+            finding = RawFinding(Severity.ERROR, message, call, evidence, _FIX, failure=failure)
+            self.report(call.event.stack, finding)
 
     def on_update(self, update: Update) -> None:
-        fresh, held = update.fresh, update.optimizer.parameters
-        if update.skipped or not fresh or all(c.source is None for c in fresh):
+        if update.skipped or not update.sources:
             return
+        held = update.optimizer.parameters
         limiting = [c for c in update.clippings if not c.only_measures]
+        # A call that was given no tensors may have been meant for any optimizer.
         relevant = [c for c in limiting if c.parameters & held or not c.call.event.tensors]
-        applied = {c.clipping for c in fresh if c.clipping in relevant}
-        for clipping in {c.call.event.stack: c for c in relevant}.values():
-            line = self._lines.setdefault(clipping.call.event.stack, _Line())
-            if applied and not _is_overtaken(update):
-                line.in_a_row, line.worked = 0, True
-                self._note_partial_sums(update, relevant)
+        applied = {c.clipping for c in update.fresh if c.clipping in relevant}
+        latest_by_site = {c.call.event.stack: c for c in relevant}
+        for stack, clipping in latest_by_site.items():
+            site = self._sites.setdefault(stack, _ClipSite())
+            if applied and not _accumulated_after_clipping(update):
+                site.consecutive_misses, site.was_ever_effective = 0, True
+                self._check_partial_sums(update, relevant)
             elif applied or not clipping.used:
-                line.first = line.first if line.sustained or line.in_a_row else (clipping, update)
-                line.misses += 1
-                line.in_a_row += 1
-                line.sustained |= line.in_a_row >= _MIN_IN_A_ROW
+                site.record_miss(clipping, update)
 
     def conclude(self) -> Iterator[RawFinding]:
         yield from super().conclude()
-        for line in self._lines.values():
-            always = not line.worked and line.misses >= _MIN_IF_ALWAYS
-            if line.first is not None and (line.sustained or always):
-                yield self._describe(*line.first, line.misses)
+        for site in self._sites.values():
+            always_misses = (
+                not site.was_ever_effective and site.misses >= _MIN_MISSES_IF_NEVER_EFFECTIVE
+            )
+            if site.first_miss is not None and (site.had_long_streak or always_misses):
+                yield self._describe(*site.first_miss, site.misses)
 
-    def _note_partial_sums(self, update: Update, clippings: list[Clipping]) -> None:
+    def _check_partial_sums(self, update: Update, clippings: list[Clipping]) -> None:
+        """Report one line that clipped several times while the gradients accumulated."""
         first, last = clippings[0], clippings[-1]
         sources = update.sources
         is_repeated = first is not last and first.call.event.stack == last.call.event.stack
@@ -115,7 +130,7 @@ class ClipMisplaced(Rule):
             return
         key = first.call.event.stack
         if not self.seen_again(key):
-            clues = [
+            evidence = [
                 RawEvidence(
                     first.call, f"{messages.clip(first)} scaled the gradients gathered so far"
                 ),
@@ -124,16 +139,13 @@ class ClipMisplaced(Rule):
             ]
             message = "gradients are clipped after each micro-batch, so earlier ones count for less"
             fix = "clip once, just before the step"
-            self.report(key, RawFinding(Severity.NOTE, message, first.call, clues, fix))
+            self.report(key, RawFinding(Severity.NOTE, message, first.call, evidence, fix))
 
     def _describe(self, clipping: Clipping, update: Update, count: int) -> RawFinding:
-        name, step, backward = (
-            messages.clip(clipping),
-            messages.step(update.optimizer),
-            update.sources[-1],
-        )
+        name, step = messages.clip(clipping), messages.step(update.optimizer)
+        backward = update.sources[-1]
         fix = _FIX
-        clues = []
+        evidence = []
         if not clipping.call.event.tensors:
             why = "was given no tensors"
             fix = "pass model.parameters() afresh, or a list: a generator can be read only once"
@@ -141,10 +153,10 @@ class ClipMisplaced(Rule):
             why = "ran before the last micro-batch's backward"
         elif clipping.norm and update.previous is not None:
             why = "ran after the step"
-            clues.append(RawEvidence(update.previous, f"{step} used the gradients"))
+            evidence.append(RawEvidence(update.previous, f"{step} used the gradients"))
         else:
             why = "ran before backward"
-        clues += [
+        evidence += [
             RawEvidence(clipping.call, f"{name} {why}"),
             RawEvidence(backward.call, "backward wrote new gradients"),
             RawEvidence(update.call, f"{step} used them unclipped"),
@@ -153,22 +165,22 @@ class ClipMisplaced(Rule):
             Severity.WARNING,
             f"{name} {why}, so it does not limit the update",
             clipping.call,
-            sorted(clues, key=lambda clue: clue.at.order),
+            sorted(evidence, key=lambda item: item.at.order),
             fix,
             update.optimizer.parameters,
             count=count,
         )
 
 
-def _is_overtaken(update: Update) -> bool:
-    """Whether a line whose gradients were clipped then added more. Another's may be meant to."""
-    passes = [c for c in update.fresh if c.source is not None]
-    last = passes[-1]
-    return last.clipping is None and any(
-        c.clipping is not None
-        and c.parameters & last.parameters
-        and c.source is not None
-        and last.source is not None
-        and c.source.call.event.stack == last.source.call.event.stack
-        for c in passes
-    )
+def _accumulated_after_clipping(update: Update) -> bool:
+    """Return whether a backward line added more gradients after its earlier ones were clipped.
+
+    Unclipped gradients from a different line do not count: that loss may be exempt on purpose.
+    """
+    from_backward = [c for c in update.fresh if c.source is not None]
+    last = from_backward[-1]
+    if last.clipping is not None or last.source is None:
+        return False
+    clipped = (c for c in from_backward if c.clipping and c.parameters & last.parameters)
+    stack = last.source.call.event.stack
+    return any(c.source is not None and c.source.call.event.stack == stack for c in clipped)

@@ -1,3 +1,7 @@
+"""Finds gradients that are clipped before a GradScaler has unscaled them."""
+
+import math
+
 from ....replayer.state.clipping import Clipping
 from ....replayer.state.gradients import Contribution
 from ....replayer.state.optimizers import Update
@@ -5,17 +9,19 @@ from ...engine import messages
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-# A job may clip scaled gradients to a scaled limit. One that is at least this share of the scale is
-# taken for that if the job asked for the scale, or if no ordinary limit is as large.
-_SHARE_OF_SCALE = 0.01
-_LARGEST_ORDINARY_LIMIT = 100
+# A job may clip scaled gradients on purpose, to a limit that it has scaled too. A limit counts as
+# scaled if it is at least this fraction of the loss scale, and either the job called `get_scale()`
+# or the limit is larger than anyone would choose for unscaled gradients.
+_MIN_SCALED_LIMIT_FRACTION = 0.01
+_MAX_ORDINARY_LIMIT = 100
 
 
 class ClipScaledGradient(Rule):
     """Gradients are clipped while they are still multiplied by the loss scale.
 
-    A `GradScaler` multiplies the loss by thousands. Clipping at that point cuts the scaled gradient
-    down to the limit, and `scaler.step` then divides by the scale, which leaves almost nothing.
+    A `GradScaler` multiplies the loss by thousands. Clipping at that point reduces the scaled
+    gradient to the limit, and `scaler.step` then divides it by the scale, which leaves almost
+    nothing.
 
     ## Example
 
@@ -36,8 +42,10 @@ class ClipScaledGradient(Rule):
 
     ## Limits
 
-    Gradients that the job has written to itself may have been unscaled by hand, and a limit of the
-    same order as the scale may have been scaled too. Both are left alone.
+    - Gradients that the job modifies itself may have been unscaled by hand, and are not reported.
+    - A limit of at least 1% of the loss scale is assumed to be scaled on purpose, if it is above
+      100 or the job calls `get_scale()`.
+    - A limit that is a tensor is not read, and is not reported.
     """
 
     probes = ("optimizers", "backward", "clipping", "scalers", "samples")
@@ -54,18 +62,22 @@ class ClipScaledGradient(Rule):
             return
         for contribution in update.fresh:
             clipping = contribution.clipping
-            if clipping and _was_scaled(contribution, clipping) and not self._allows_for(clipping):
+            if clipping is None or not _was_scaled_when_clipped(contribution, clipping):
+                continue
+            if not self._limit_may_be_scaled(clipping, scale):
                 key = clipping.call.event.stack
                 if not self.seen_again(key):
                     self.report(key, self._describe(update, contribution, clipping, scale))
                 return
 
-    def _allows_for(self, clipping: Clipping) -> bool:
-        limit, scale = clipping.call.event.limit, self.state.loss_scale or 1
-        asked = any(call.event.method == "get_scale" for call in self.state.scaler_calls)
-        is_large = limit >= _SHARE_OF_SCALE * scale and (asked or limit > _LARGEST_ORDINARY_LIMIT)
-        is_tensor = limit != limit
-        return clipping.only_measures or is_large or is_tensor
+    def _limit_may_be_scaled(self, clipping: Clipping, scale: float) -> bool:
+        limit = clipping.call.event.limit
+        is_tensor = math.isnan(limit)  # the recorder does not read a tensor's value
+        if clipping.only_measures or is_tensor:
+            return True
+        job_read_scale = any(call.event.method == "get_scale" for call in self.state.scaler_calls)
+        is_near_scale = limit >= _MIN_SCALED_LIMIT_FRACTION * scale
+        return is_near_scale and (job_read_scale or limit > _MAX_ORDINARY_LIMIT)
 
     def _describe(
         self, update: Update, contribution: Contribution, clipping: Clipping, scale: float
@@ -73,25 +85,25 @@ class ClipScaledGradient(Rule):
         assert contribution.source is not None
         name, limit = messages.clip(clipping), clipping.call.event.limit
         norm = f" from a norm of {clipping.norm:.4g}" if clipping.norm else ""
-        clues = [
+        evidence = [
             RawEvidence(contribution.source.call, f"backward wrote gradients scaled by {scale:g}"),
             RawEvidence(clipping.call, f"{name} limited them to {limit:g}{norm}"),
             RawEvidence(
                 contribution.unscaled_by or update.call, f"they were then divided by {scale:g}"
             ),
         ]
-        is_bound = clipping.norm is None or clipping.norm > limit
+        limit_was_exceeded = clipping.norm is None or clipping.norm > limit
         return RawFinding(
-            Severity.ERROR if is_bound else Severity.WARNING,
+            Severity.ERROR if limit_was_exceeded else Severity.WARNING,
             f"{name} ran before unscale_, so the real limit is {limit / scale:.3g}, not {limit:g}",
             clipping.call,
-            clues,
+            evidence,
             "call scaler.unscale_(optimizer) before clipping",
             contribution.parameters,
         )
 
 
-def _was_scaled(contribution: Contribution, clipping: Clipping) -> bool:
+def _was_scaled_when_clipped(contribution: Contribution, clipping: Clipping) -> bool:
     source, unscaled = contribution.source, contribution.unscaled_by
     if source is None or not source.scaled or contribution.edited:
         return False

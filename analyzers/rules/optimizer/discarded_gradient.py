@@ -1,3 +1,5 @@
+"""Finds gradients that are cleared, or left to accumulate, without any step using them."""
+
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,19 +16,26 @@ from ...engine import messages
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-# A job that skips bad batches drops some gradients too. A fault drops them before most updates.
-_FEWEST = 3
-_SHARE_OF_UPDATES = 0.8
-_SHARE_STARVED = 0.5
+# A job that skips bad batches discards some gradients too. A fault does so repeatedly, and either
+# before most steps, or so that half of all steps find no gradient.
+_MIN_DISCARDS = 3
+_MIN_AFFECTED_STEP_FRACTION = 0.8
+_MIN_EMPTY_STEP_FRACTION = 0.5
 
-# Too many passes for a warm-up, and too many updates in a row for a streak of bad batches.
-_MANY = 8
+# More backward passes than a warm-up makes.
+_MIN_PASSES_BEYOND_WARM_UP = 8
 
-_MAX_LINES = 256
+# More steps than a stretch of bad batches affects.
+_MIN_STEPS_BEYOND_BAD_BATCHES = 8
+
+# Bounds memory for a job that generates code.
+_MAX_TRACKED_SITES = 256
 
 
 @dataclass(eq=False)
-class _Drop:
+class _Discard:
+    """Gradients that no step used. `clear` is None unless a `zero_grad` removed them."""
+
     contribution: Contribution
     source: BackwardPass
     at: Location
@@ -34,30 +43,46 @@ class _Drop:
 
 
 @dataclass(eq=False)
-class _Line:
-    """One backward call whose gradients have been dropped. `updates` count from its first drop."""
+class _BackwardSite:
+    """The history of one line that calls backward, counted from its first discard."""
 
-    first: _Drop
+    first_discard: _Discard
     optimizer: Optimizer
-    dropped: int = 0
-    since_update: int = 0
-    updates: int = 0
-    harmed: int = 0  # updates that followed a drop
-    starved: int = 0  # of those, the ones that found nothing at all
-    streak: tuple[int, int] = (0, 0)  # so many updates in a row, each after so many drops
-    sustained: bool = False
-    witness: Update | None = None  # the first that was harmed
-    plain: bool = True  # no harmed update used anything but this line's own gradients
-    at_boundaries: bool = True  # every drop came between two epochs
+    discards: int = 0
+    discards_since_step: int = 0
+    steps: int = 0
+    steps_after_discard: int = 0
+    steps_without_gradient: int = 0
+    streak_length: int = 0
+    discards_per_step_in_streak: int = 0
+    had_long_streak: bool = False
+    first_affected_step: Update | None = None
+    is_only_gradient_source: bool = True  # of every affected step
+    only_between_epochs: bool = True
+
+    def record_step(self, update: Update, stack: int) -> None:
+        discards, self.discards_since_step = self.discards_since_step, 0
+        self.steps += 1
+        if discards != self.discards_per_step_in_streak:
+            self.streak_length, self.discards_per_step_in_streak = 0, discards
+        self.streak_length += 1
+        if discards == 0:
+            return
+        self.steps_after_discard += 1
+        if not update.contributions:
+            self.steps_without_gradient += 1
+        self.first_affected_step = self.first_affected_step or update
+        self.had_long_streak |= self.streak_length >= _MIN_STEPS_BEYOND_BAD_BATCHES
+        self.is_only_gradient_source &= all(_comes_from(c, stack) for c in update.contributions)
 
 
 class DiscardedGradient(Rule):
     """Gradients are regularly cleared before anything used them.
 
-    A `zero_grad` inside an accumulation window, or between backward and step, throws away work: the
-    update sees one micro-batch of several, or nothing. Under accelerate's `accumulate`, a
+    A `zero_grad` in the middle of gradient accumulation, or between backward and step, throws away
+    work: the update sees one micro-batch of several, or nothing. Under accelerate's `accumulate`, a
     `zero_grad` at the top of the block takes effect only on the last micro-batch, which has the
-    same result. With no step at all, the model never changes.
+    same result. If the optimizer never steps at all, the model never changes.
 
     ## Example
 
@@ -79,10 +104,13 @@ class DiscardedGradient(Rule):
 
     ## Limits
 
-    Gradients that the job reads first, as SAM and gradient statistics do, count as used. So does a
-    backward of which any part was used, such as a GAN's. What a backward hook reads cannot be seen,
-    so with an optimizer from outside torch, a dropped backward of its own line gets a note. So does
-    the remainder of an accumulation window that is dropped when an epoch begins.
+    - A job that skips bad batches discards gradients too. So the rule needs eight affected steps in
+      a row, or 80% of the steps since the first discard, or half of them left with no gradient.
+    - Gradients that the job reads before clearing them, as SAM and gradient statistics do, count as
+      used. So does a backward pass of which any part was used, such as a GAN's.
+    - What a backward hook reads cannot be seen. So if the optimizer is from outside torch, and its
+      steps use gradients from another `backward` line, the finding is a note.
+    - Leftover micro-batches that are discarded when an epoch begins get a note.
     """
 
     probes = ("optimizers", "backward", "modules", "samples")
@@ -96,11 +124,13 @@ class DiscardedGradient(Rule):
     )
 
     def prepare(self) -> None:
-        self._pending: dict[BackwardPass, _Drop] = {}
-        self._lines: dict[int, _Line] = {}
-        self._in_window: list[_Drop] = []
-        self._uses: dict[int, GradientUse] = {}  # by backward stack, where a window showed it
-        self._unstepped: dict[Optimizer, list[_Drop]] = {}
+        # Passes that were cleared at least in part. A step may yet use the rest.
+        self._pending: dict[BackwardPass, _Discard] = {}
+        self._sites: dict[int, _BackwardSite] = {}  # by stack id
+        self._discards_in_window: list[_Discard] = []
+        # What the job's own code did with the gradients, by stack id, where an op window showed it.
+        self._uses: dict[int, GradientUse] = {}
+        self._discards_before_first_step: dict[Optimizer, list[_Discard]] = {}
 
     def why_not_applicable(self) -> str | None:
         if not self.state.optimizers.ever_held:
@@ -111,195 +141,213 @@ class DiscardedGradient(Rule):
         clear = call.enclosing(events.ZeroGrad) if call is not None else None
         for contribution in cleared:
             source = contribution.source
-            if source is None or contribution.used or not self._is_wasted(contribution, source):
+            if source is None or contribution.used:
                 continue
-            at = messages.caller_of(clear, "zero_grad") if clear is not None else source.call
-            drop = _Drop(contribution, source, at, clear)
-            if not _is_within_one_step(source, call):
-                self._pending.setdefault(source, drop)
-                self._note_unstepped(drop)
-        self._settle()
+            if self._is_for_training(contribution, source) and not _is_in_same_step(source, call):
+                at = messages.caller_of(clear, "zero_grad") if clear is not None else source.call
+                discard = _Discard(contribution, source, at, clear)
+                self._pending.setdefault(source, discard)
+                self._record_if_never_stepped(discard)
+        self._resolve_pending()
 
     def on_update(self, update: Update) -> None:
-        self._settle()
-        for stack, line in self._lines.items():
-            if not update.optimizer.parameters & line.first.contribution.parameters:
-                continue
-            drops, line.since_update = line.since_update, 0
-            line.updates += 1
-            line.streak = (line.streak[0] + 1 if drops == line.streak[1] else 1, drops)
-            if drops:
-                line.harmed += 1
-                line.starved += not update.contributions
-                line.witness = line.witness or update
-                line.sustained |= line.streak[0] >= _MANY
-                line.plain &= all(_comes_from(c, stack) for c in update.contributions)
+        self._resolve_pending()
+        for stack, site in self._sites.items():
+            if update.optimizer.parameters & site.first_discard.contribution.parameters:
+                site.record_step(update, stack)
 
     def on_window(self, window: Window) -> None:
-        for drop in self._in_window:
-            if drop.source.window is window and drop.source in window.readers:
-                stack = drop.source.call.event.stack
-                use = window.use_of_gradients(drop.source, drop.contribution.clipping)
+        for discard in self._discards_in_window:
+            if discard.source.window is window and discard.source in window.readers:
+                stack = discard.source.call.event.stack
+                use = window.use_of_gradients(discard.source, discard.contribution.clipping)
                 self._uses[stack] = max(use, self._uses.get(stack, use))
-        self._in_window.clear()
+        self._discards_in_window.clear()
 
     def conclude(self) -> Iterator[RawFinding]:
-        found = [d for stack, line in self._lines.items() if (d := self._judge(stack, line))]
-        yield from found
-        reported = union(diagnosis.parameters for diagnosis in found)
+        checked = (self._check_site(stack, site) for stack, site in self._sites.items())
+        findings = [finding for finding in checked if finding is not None]
+        yield from findings
+        reported = union(finding.parameters for finding in findings)
         for optimizer in self.state.optimizers.inner():
             if not optimizer.parameters & reported and self._never_trained(optimizer):
-                yield from self._judge_unstepped(optimizer)
+                yield from self._check_never_stepped(optimizer)
 
-    def _is_wasted(self, contribution: Contribution, source: BackwardPass) -> bool:
-        holders = self.state.optimizers.holding(contribution.parameters)
-        clipping = contribution.clipping
-        numbers = (source.loss, clipping.norm if clipping else None)
-        return (
-            bool(holders)
-            and not any(optimizer.is_dp_optimizer for optimizer in holders)
-            and not (source.graph is not None and source.graph.others)  # as for saliency
-            and all(number is None or math.isfinite(number) for number in numbers)
-            and source.call.failure is None
-        )
+    def _is_for_training(self, contribution: Contribution, source: BackwardPass) -> bool:
+        """Return whether a step should have used these gradients."""
+        optimizers = self.state.optimizers.holding(contribution.parameters)
+        # A differentially private optimizer steps on per-sample gradients, and not on `.grad`.
+        if not optimizers or any(optimizer.is_dp_optimizer for optimizer in optimizers):
+            return False
+        if source.graph is not None and source.graph.others:
+            return False  # it also differentiated an input, as for a saliency map
+        norm = contribution.clipping.norm if contribution.clipping else None
+        is_finite = all(value is None or math.isfinite(value) for value in (source.loss, norm))
+        return is_finite and source.call.failure is None
 
-    def _settle(self) -> None:
-        """A backward is judged once no part of it is left that a step might use."""
+    def _resolve_pending(self) -> None:
+        """Count each pending pass as discarded once nothing is left of it for a step to use."""
         state = self.state
-        for source, drop in list(self._pending.items()):
+        for source, discard in list(self._pending.items()):
+            if source.stepped_by:
+                del self._pending[source]
+                continue
             live = state.gradients.on(state.optimizers.held)
-            if not source.stepped_by and any(
-                contribution.source is source for contribution in live
-            ):
-                continue
-            del self._pending[source]
-            stack = source.call.event.stack
-            if source.stepped_by or (stack not in self._lines and len(self._lines) >= _MAX_LINES):
-                continue
-            for optimizer in state.optimizers.holding(drop.contribution.parameters)[-1:]:
-                line = self._lines.setdefault(stack, _Line(drop, optimizer))
-                line.dropped += drop.contribution.count
-                line.since_update += drop.contribution.count
-                line.at_boundaries &= self._epoch_ended_since(source)
-            if source.window is not None and source.window is state.window:
-                self._in_window.append(drop)
+            if not any(contribution.source is source for contribution in live):
+                del self._pending[source]
+                self._count_discard(discard)
+
+    def _count_discard(self, discard: _Discard) -> None:
+        source = discard.source
+        stack = source.call.event.stack
+        if stack not in self._sites and len(self._sites) >= _MAX_TRACKED_SITES:
+            return
+        if optimizers := self.state.optimizers.holding(discard.contribution.parameters):
+            site = self._sites.setdefault(stack, _BackwardSite(discard, optimizers[-1]))
+            site.discards += discard.contribution.count
+            site.discards_since_step += discard.contribution.count
+            site.only_between_epochs &= self._epoch_ended_since(source)
+        if source.window is not None and source.window is self.state.window:
+            self._discards_in_window.append(discard)
 
     def _epoch_ended_since(self, source: BackwardPass) -> bool:
         data, changes = self.state.data, self.state.mode_changes
         is_exhausted = bool(data.loaders) and data.last_loader is None
         return is_exhausted or (bool(changes) and changes[-1].order > source.call.order)
 
-    def _note_unstepped(self, drop: _Drop) -> None:
-        cleared = drop.clear.event.optimizer if drop.clear is not None else 0
-        if cleared and not (optimizer := self.state.optimizers.innermost(cleared)).updates:
-            drops = self._unstepped.setdefault(optimizer, [])
-            if len(drops) < _MANY:
-                drops.append(drop)
+    def _record_if_never_stepped(self, discard: _Discard) -> None:
+        """Remember a discard by the `zero_grad` of an optimizer that has not stepped so far."""
+        if discard.clear is None or not discard.clear.event.optimizer:
+            return
+        optimizer = self.state.optimizers.innermost(discard.clear.event.optimizer)
+        if optimizer.updates == 0:
+            discards = self._discards_before_first_step.setdefault(optimizer, [])
+            if len(discards) < _MIN_PASSES_BEYOND_WARM_UP:
+                discards.append(discard)
 
-    def _judge(self, stack: int, line: _Line) -> RawFinding | None:
+    def _check_site(self, stack: int, site: _BackwardSite) -> RawFinding | None:
         use = self._uses.get(stack)
-        # A norm that is logged on every micro-batch does not make the dropped ones statistics.
-        trains = line.plain and line.harmed > 0
-        if (
-            use is GradientUse.USED
-            or (use is GradientUse.MEASURED and not trains)
-            or line.dropped < _FEWEST
-        ):
+        # A line that also feeds the steps is a training line, even if it logs a gradient norm.
+        is_training_line = site.is_only_gradient_source and site.steps_after_discard > 0
+        is_for_statistics = use is GradientUse.MEASURED and not is_training_line
+        if use is GradientUse.USED or is_for_statistics or site.discards < _MIN_DISCARDS:
             return None
-        if line.witness is None:
-            never = self._never_trained(line.optimizer)
-            return (
-                self._describe_no_step(line.optimizer, line.first, line.dropped) if never else None
-            )
-        if not line.plain and use is None:
+        if site.first_affected_step is None:
+            if self._never_trained(site.optimizer):
+                return self._describe_no_step(site.optimizer, site.first_discard, site.discards)
             return None
-        enough = line.harmed >= _FEWEST or (self.state.finished and line.dropped >= _MANY)
-        # With one update, only a loop that left its step outside can be told from a warm-up.
-        enough &= line.harmed > 1 or (line.plain and line.optimizer.updates == 1)
-        starves = line.starved >= max(_MANY, _SHARE_STARVED * line.updates)
-        if (
-            line.sustained
-            or starves
-            or (enough and line.harmed >= _SHARE_OF_UPDATES * line.updates)
-        ):
-            is_sure = line.plain or line.optimizer.is_builtin
-            return self._describe(line, Severity.WARNING if is_sure else Severity.NOTE)
-        if line.plain and line.harmed >= _FEWEST and line.at_boundaries:
-            return self._describe(line, Severity.NOTE)
+        if not site.is_only_gradient_source and use is None:
+            return None  # an extra backward, and no op window showed whether the job reads it
+        if self._is_persistent(site):
+            # Another library's optimizer may read an extra backward through hooks, unseen.
+            is_certain = site.is_only_gradient_source or site.optimizer.is_builtin
+            return self._describe(site, Severity.WARNING if is_certain else Severity.NOTE)
+        is_repeated = site.steps_after_discard >= _MIN_DISCARDS
+        if site.is_only_gradient_source and is_repeated and site.only_between_epochs:
+            return self._describe(site, Severity.NOTE)
         return None
 
+    def _is_persistent(self, site: _BackwardSite) -> bool:
+        """Return whether the discards are too regular for a warm-up or for skipped bad batches."""
+        many_empty_steps = site.steps_without_gradient >= max(
+            _MIN_STEPS_BEYOND_BAD_BATCHES, _MIN_EMPTY_STEP_FRACTION * site.steps
+        )
+        if site.had_long_streak or many_empty_steps:
+            return True
+        affected = site.steps_after_discard
+        # One affected step looks like a warm-up, unless the only step was left outside the loop.
+        step_is_outside_loop = site.is_only_gradient_source and site.optimizer.updates == 1
+        if affected == 1 and not step_is_outside_loop:
+            return False
+        exceeds_warm_up = self.state.finished and site.discards >= _MIN_PASSES_BEYOND_WARM_UP
+        is_repeated = affected >= _MIN_DISCARDS or exceeds_warm_up
+        return is_repeated and affected >= _MIN_AFFECTED_STEP_FRACTION * site.steps
+
     def _never_trained(self, optimizer: Optimizer) -> bool:
+        """Return whether the job finished with this optimizer's weights unstepped and unchanged."""
         state = self.state
         stepped = union(o.parameters for o in state.optimizers.all() if o.updates or o.last_step)
-        untouched = optimizer.parameters & state.parameters.compared & ~state.parameters.changed
+        unchanged = optimizer.parameters & state.parameters.compared & ~state.parameters.changed
         return (
             state.finished
-            and bool(untouched)
+            and bool(unchanged)
             and not optimizer.parameters & (stepped | state.parameters.changed)
         )
 
-    def _judge_unstepped(self, optimizer: Optimizer) -> Iterator[RawFinding]:
-        """Its backward also serves another optimizer, or nothing ever clears its gradients."""
-        drops = self._unstepped.get(optimizer, [])
-        if len(drops) >= _MANY and not any(
-            self._uses.get(d.source.call.event.stack) for d in drops
-        ):
-            yield self._describe_no_step(optimizer, drops[0], len(drops))
-        else:
-            piled_up = self.state.gradients.on(optimizer.parameters)
-            count = sum(contribution.count for contribution in piled_up)
-            for contribution in piled_up[-1:]:
-                source = contribution.source
-                if source and count >= _MANY and self._is_wasted(contribution, source):
-                    drop = _Drop(contribution, source, source.call, None)
-                    yield self._describe_no_step(optimizer, drop, count)
+    def _check_never_stepped(self, optimizer: Optimizer) -> Iterator[RawFinding]:
+        """Report an optimizer that never stepped, although no whole pass was discarded.
 
-    def _dropping(self, drop: _Drop, what: str) -> list[RawEvidence]:
-        names = self.state.parameters.names(drop.contribution.parameters)
-        clues = [RawEvidence(drop.source.call, f"backward wrote the gradients of {names}")]
-        if drop.clear is not None:
-            clues.append(messages.clear_evidence(self.state, drop.clear, f"cleared them {what}"))
-        return clues
+        That happens when its backward also serves another optimizer, or when nothing ever clears
+        its gradients.
+        """
+        discards = self._discards_before_first_step.get(optimizer, [])
+        job_read_them = any(self._uses.get(d.source.call.event.stack) for d in discards)
+        if len(discards) >= _MIN_PASSES_BEYOND_WARM_UP and not job_read_them:
+            yield self._describe_no_step(optimizer, discards[0], len(discards))
+            return
+        accumulated = self.state.gradients.on(optimizer.parameters)
+        passes = sum(contribution.count for contribution in accumulated)
+        if passes < _MIN_PASSES_BEYOND_WARM_UP:
+            return
+        last = accumulated[-1]
+        if last.source is not None and self._is_for_training(last, last.source):
+            discard = _Discard(last, last.source, last.source.call, clear=None)
+            yield self._describe_no_step(optimizer, discard, passes)
 
-    def _describe(self, line: _Line, severity: Severity) -> RawFinding:
-        update, drop = line.witness, line.first
+    def _discard_evidence(self, discard: _Discard, what: str) -> list[RawEvidence]:
+        names = self.state.parameters.names(discard.contribution.parameters)
+        evidence = [RawEvidence(discard.source.call, f"backward wrote the gradients of {names}")]
+        if discard.clear is not None:
+            evidence.append(
+                messages.clear_evidence(self.state, discard.clear, f"cleared them {what}")
+            )
+        return evidence
+
+    def _describe(self, site: _BackwardSite, severity: Severity) -> RawFinding:
+        update, discard = site.first_affected_step, site.first_discard
         assert update is not None
-        clues, step = self._dropping(drop, "before any step"), messages.step(update.optimizer)
-        clues += [
+        evidence, step = (
+            self._discard_evidence(discard, "before any step"),
+            messages.step(update.optimizer),
+        )
+        evidence += [
             RawEvidence(source.call, "backward started afresh") for source in update.sources[-1:]
         ]
         found = "used only what came after the clear" if update.sources else "found nothing"
-        clues.append(RawEvidence(update.call, f"{step} {found}"))
-        who = formatting.clear(self.state, drop.clear) if drop.clear else "a clear by hand"
-        passes = formatting.plural(line.dropped, "backward pass", "backward passes")
+        evidence.append(RawEvidence(update.call, f"{step} {found}"))
+        who = formatting.clear(self.state, discard.clear) if discard.clear else "a clear by hand"
+        passes = formatting.plural(site.discards, "backward pass", "backward passes")
         return RawFinding(
             severity,
             f"{who} threw away the gradients of {passes} before any step used them",
-            drop.at,
-            clues,
+            discard.at,
+            evidence,
             "clear once for each update: right after the step, or before its first backward",
-            drop.contribution.parameters | update.optimizer.parameters,
-            count=line.harmed,
+            discard.contribution.parameters | update.optimizer.parameters,
+            count=site.steps_after_discard,
         )
 
-    def _describe_no_step(self, optimizer: Optimizer, drop: _Drop, count: int) -> RawFinding:
-        clues = self._dropping(drop, "unused")
+    def _describe_no_step(self, optimizer: Optimizer, discard: _Discard, count: int) -> RawFinding:
+        evidence = self._discard_evidence(discard, "unused")
         if optimizer.built is not None:
             built = f"the {optimizer.name} built here never stepped, and its weights never changed"
-            clues.append(RawEvidence(optimizer.built, built))
+            evidence.append(RawEvidence(optimizer.built, built))
         return RawFinding(
             Severity.WARNING,
             f"gradients are computed but never used: {messages.step(optimizer)} was never called",
-            drop.source.call,
-            clues,
+            discard.source.call,
+            evidence,
             "call the optimizer's step() after backward",
             optimizer.parameters,
             count=count,
         )
 
 
-def _is_within_one_step(source: BackwardPass, call: Call[Any] | None) -> bool:
-    """A line search runs its closure many times, and keeps what it needs."""
+def _is_in_same_step(source: BackwardPass, call: Call[Any] | None) -> bool:
+    """Return whether one `step()` made both the backward and the clear.
+
+    A line search runs its closure many times, and keeps what it needs from each.
+    """
     step = source.call.enclosing(events.Step)
     return step is not None and call is not None and call.enclosing(events.Step) is step
 

@@ -1,3 +1,5 @@
+"""Finds validation that runs with dropout or batch norm still in training mode."""
+
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,27 +16,31 @@ from ....traces.records import events
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-_MAX_LINES = 256
+# Bounds memory for a job that generates code.
+_MAX_TRACKED_SITES = 256
+
+_SourceLine = tuple[str, int]
 
 
 @dataclass(eq=False)
-class _Line:
-    """The forwards from one line with dropout or batch norm active."""
+class _ForwardSite:
+    """The history of one line that runs a forward with dropout or batch norm active."""
 
     first: Call[events.Forward]
-    contents: Mask
+    parameters: Mask
     count: int = 0
-    passes: int = -1  # the backward passes before its latest call
-    loader: Loader | None = None  # of which it took several batches with no backward between
-    choices: set[tuple[str, int]] = field(default_factory=set)  # the `train` calls just before it
-    fate: OutputUse | None = None
+    backward_passes_at_last_call: int = -1
+    # A loader from which the line took several batches with no backward between them.
+    loader: Loader | None = None
+    preceding_train_calls: set[_SourceLine] = field(default_factory=set)
+    output_use: OutputUse | None = None  # None until an op window shows it
 
 
 class EvalInTrainMode(Rule):
     """A model under training is validated with dropout or batch norm active.
 
-    `torch.no_grad()` does not change the mode. Without `eval()`, dropout makes the score noisy and
-    worse, and batch norm takes the validation data into its running statistics, which are then
+    `torch.no_grad()` does not change the mode. Without `eval()`, dropout makes the metrics noisy
+    and worse, and batch norm mixes the validation data into its running statistics, which are then
     saved with the model.
 
     ## Example
@@ -57,9 +63,11 @@ class EvalInTrainMode(Rule):
 
     ## Limits
 
-    A forward counts as validation if its output feeds no backward, and either it is compared with
-    labels or it runs over a loader that never trains. One that follows a `train()` of its own, as
-    in Monte Carlo dropout or recalibration, is left alone. Scoring the training batch gets a note.
+    - A forward counts as validation if no backward uses its output, and it is either compared with
+      labels or run over a DataLoader that is never used for training.
+    - A forward that follows a `train()` call made just for it, as in Monte Carlo dropout or batch
+      norm recalibration, is not reported.
+    - Computing a metric on the training batch gets a note.
     """
 
     probes = ("optimizers", "backward", "modules", "loaders")
@@ -68,103 +76,114 @@ class EvalInTrainMode(Rule):
     needs_every_call = True
 
     def prepare(self) -> None:
-        self._lines: dict[tuple[int, bool], _Line] = {}
+        self._sites: dict[tuple[int, bool], _ForwardSite] = {}  # by stack id and grad mode
         self._trained: Mask = 0
-        self._last_update = 0
-        self._last_evaluation = 0
-        self._for_training: set[tuple[str, int]] = (
-            set()
-        )  # the `train` calls that an update has followed
-        self._training: dict[int, Call[events.Forward]] = {}  # by module
+        self._last_update_order = 0
+        self._last_evaluation_order = 0
+        self._train_calls_before_updates: set[_SourceLine] = set()
+        self._training_forwards: dict[int, Call[events.Forward]] = {}  # by module id
 
     def on_update(self, update: Update) -> None:
         self._trained |= update.optimizer.parameters
         for change in reversed(self.state.mode_changes):
-            # Those since the last evaluation, which may have had a `train` of its own.
-            if not change.training or change.order < max(self._last_update, self._last_evaluation):
+            # A `train()` from before the last evaluation may have been made for that evaluation.
+            since = max(self._last_update_order, self._last_evaluation_order)
+            if not change.training or change.order < since:
                 break
-            self._for_training.add(_place(change))
-        self._last_update = update.call.order
+            self._train_calls_before_updates.add(_calling_line(change))
+        self._last_update_order = update.call.order
 
     def on_call(self, call: Call[Any]) -> None:
         state, event = self.state, call.event
         if isinstance(event, events.Backward):
             forward = state.last.get(events.Forward)
             if forward is not None and forward.event.grad_enabled:
-                self._training[forward.event.module] = forward
-        if not isinstance(event, events.Forward) or not state.active_layers(event):
-            return
-        if call.enclosing(events.Backward) or call.enclosing(events.Step):
-            return
-        if (key := (event.stack, event.grad_enabled)) not in self._lines and len(
-            self._lines
-        ) >= _MAX_LINES:
-            return
-        contents = state.contents.get(event.module, 0)
-        line = self._lines.setdefault(key, _Line(call, contents))
-        line.count += 1
-        loader = state.data.last_loader
-        if line.passes == state.backward_passes and loader is not None and loader.position > 1:
-            batch = state.last.get(events.Batch)
-            line.loader = (
-                loader if batch and batch.order > state.last[events.Forward].order else line.loader
-            )
-        line.passes = state.backward_passes
-        change = next((c for c in reversed(state.mode_changes) if c.training), None)
-        if change is not None and change.order > self._last_update > 0:
-            line.choices.add(_place(change))
-            self._last_evaluation = self._last_evaluation if event.grad_enabled else call.order
+                self._training_forwards[forward.event.module] = forward
+        elif isinstance(event, events.Forward) and state.active_layers(event):
+            # Checkpoint recomputations and closures are part of training.
+            is_nested = call.enclosing(events.Backward) or call.enclosing(events.Step)
+            if not is_nested:
+                self._record_forward(call)
 
     def on_window(self, window: Window) -> None:
-        for call, fate in forward_outputs.output_uses(window).items():
-            if (line := self._lines.get((call.event.stack, call.event.grad_enabled))) is not None:
-                line.fate = max(fate, line.fate or fate)
+        for call, use in forward_outputs.output_uses(window).items():
+            if (site := self._sites.get((call.event.stack, call.event.grad_enabled))) is not None:
+                site.output_use = max(use, site.output_use or use)
 
     def conclude(self) -> Iterator[RawFinding]:
-        for line in self._lines.values():
-            training = self._training.get(line.first.event.module)
-            if line.choices - self._for_training or not line.contents & self._trained:
+        if not self.state.backward_passes:
+            return
+        for site in self._sites.values():
+            has_own_train_call = bool(site.preceding_train_calls - self._train_calls_before_updates)
+            if has_own_train_call or not site.parameters & self._trained:
                 continue
-            if not self.state.backward_passes:
+            event = site.first.event
+            training = self._training_forwards.get(event.module)
+            trains_elsewhere = training is not None and training.event.stack != event.stack
+            if event.grad_enabled and not trains_elsewhere:
                 continue
-            if line.first.event.grad_enabled and (
-                training is None or training.event.stack == line.first.event.stack
-            ):
-                continue
-            held_out = line.loader is not None and not line.loader.trains
-            unseen = line.fate is None and not line.first.event.grad_enabled
-            if line.fate is OutputUse.SCORED or (
-                held_out and (line.fate is OutputUse.READ or unseen)
-            ):
-                yield self._describe(line, training, Severity.WARNING)
-            elif line.fate is OutputUse.SCORED_ON_TRAINING_INPUT:
-                yield self._describe(line, training, Severity.NOTE)
+            if _is_validation(site):
+                yield self._describe(site, training, Severity.WARNING)
+            elif site.output_use is OutputUse.SCORED_ON_TRAINING_INPUT:
+                yield self._describe(site, training, Severity.NOTE)
+
+    def _record_forward(self, call: Call[events.Forward]) -> None:
+        state, event = self.state, call.event
+        key = (event.stack, event.grad_enabled)
+        if key not in self._sites and len(self._sites) >= _MAX_TRACKED_SITES:
+            return
+        site = self._sites.setdefault(key, _ForwardSite(call, state.contents.get(event.module, 0)))
+        site.count += 1
+
+        loader = state.data.last_loader
+        no_backward_since = site.backward_passes_at_last_call == state.backward_passes
+        if no_backward_since and loader is not None and loader.position > 1:
+            batch = state.last.get(events.Batch)
+            if batch is not None and batch.order > state.last[events.Forward].order:
+                site.loader = loader
+        site.backward_passes_at_last_call = state.backward_passes
+
+        train_call = next((c for c in reversed(state.mode_changes) if c.training), None)
+        if train_call is not None and train_call.order > self._last_update_order > 0:
+            site.preceding_train_calls.add(_calling_line(train_call))
+            if not event.grad_enabled:
+                self._last_evaluation_order = call.order
 
     def _describe(
-        self, line: _Line, training: Call[events.Forward] | None, severity: Severity
+        self, site: _ForwardSite, training: Call[events.Forward] | None, severity: Severity
     ) -> RawFinding:
-        name = self.state.module_name(line.first.event.module)
+        name = self.state.module_name(site.first.event.module)
         what = (
             "its output was scored against labels"
-            if line.loader is None
+            if site.loader is None
             else "it ran over a loader"
         )
-        clues = [RawEvidence(training, f"{name} trains here, in training mode")] if training else []
-        clues += [
-            RawEvidence(line.first, "it ran again with dropout or batch norm still active"),
-            RawEvidence(line.first, f"{what}, and no backward used it"),
+        evidence = (
+            [RawEvidence(training, f"{name} trains here, in training mode")] if training else []
+        )
+        evidence += [
+            RawEvidence(site.first, "it ran again with dropout or batch norm still active"),
+            RawEvidence(site.first, f"{what}, and no backward used it"),
         ]
         return RawFinding(
             severity,
             f"{name} is evaluated in training mode, with dropout or batch norm active",
-            line.first,
-            clues,
+            site.first,
+            evidence,
             "call model.eval() before evaluating, and model.train() after",
-            count=line.count,
+            count=site.count,
         )
 
 
-def _place(change: ModeChange) -> tuple[str, int]:
-    """The line that called `train`, whichever way led to it."""
+def _is_validation(site: _ForwardSite) -> bool:
+    if site.output_use is OutputUse.SCORED:
+        return True
+    reads_held_out_data = site.loader is not None and not site.loader.trains
+    unobserved_under_no_grad = site.output_use is None and not site.first.event.grad_enabled
+    return reads_held_out_data and (site.output_use is OutputUse.READ or unobserved_under_no_grad)
+
+
+def _calling_line(change: ModeChange) -> _SourceLine:
+    """Return the line that called `train()`, skipping any overrides of that method."""
     callers = (site for site in change.stack if not site.function.endswith(".train"))
     return next(((site.file, site.line) for site in callers), ("", 0))

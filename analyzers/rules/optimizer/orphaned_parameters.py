@@ -1,3 +1,5 @@
+"""Finds optimizers that hold parameters which the model has since replaced."""
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,34 +14,44 @@ from ...engine import messages
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-_MIN_UPDATES = 2
+# One such update may fall between a change to the model and the rebuilding of its optimizer.
+_MIN_CONSECUTIVE_UPDATES = 2
 
 
 @dataclass(eq=False)
-class _Split:
-    """Updates in a row in which some held parameters were idle and some trained ones not held."""
+class _Mismatch:
+    """Consecutive updates in which an optimizer's parameters and the gradients did not match.
+
+    The `idle` parameters are in the optimizer and got no gradient. The `unoptimized` ones got
+    gradients and are in no optimizer. `compared` and `changed` come from weight samples meanwhile.
+    """
 
     update: Update
     backward: BackwardPass
     idle: Mask
-    strangers: Mask
-    load: Location | None
+    unoptimized: Mask
+    assigning_load: Location | None  # a `load_state_dict(assign=True)`
     updates: int = 1
     compared: Mask = 0
     changed: Mask = 0
 
-    def goes_on(self, idle: Mask, strangers: Mask) -> bool:
-        """Not if more layers have been replaced, beside a head that was always idle."""
-        has_grown = idle & ~self.idle and strangers & ~self.strangers
-        return bool(idle & self.idle and strangers & self.strangers and not has_grown)
+    def is_continued_by(self, idle: Mask, unoptimized: Mask) -> bool:
+        """Return whether an update with these parameters shows the same mismatch.
+
+        If both sets have grown, more layers were replaced, as beside a head that was always idle.
+        """
+        overlaps = idle & self.idle and unoptimized & self.unoptimized
+        both_grew = idle & ~self.idle and unoptimized & ~self.unoptimized
+        return bool(overlaps and not both_grew)
 
 
 class OrphanedParameters(Rule):
     """An optimizer holds tensors that the trained model no longer uses.
 
-    An optimizer keeps the very tensors that it was given. Replacing or resizing a layer, copying
-    the model, or loading with `assign=True` gives the model new ones. They get the gradients, the
-    optimizer steps on the old ones, and that part of the model never changes again.
+    An optimizer keeps references to the tensors that it was given. Replacing or resizing a layer,
+    copying the model, or loading with `assign=True` gives the model new tensors. Those get the
+    gradients while the optimizer steps on the old ones, so that part of the model never changes
+    again.
 
     ## Example
 
@@ -57,8 +69,10 @@ class OrphanedParameters(Rule):
 
     ## Limits
 
-    Samples must show that the new parameters do not change, which is what sets this apart from
-    master weights and shards.
+    - Weight samples must show that the new parameters do not change. That is what tells this fault
+      from master weights and sharded optimizers.
+    - Old and new parameters are matched by name, by the order in which they were created, or by
+      shape. New ones that match nothing are left to `optimizer/unoptimized-parameters`.
     """
 
     probes = ("optimizers", "backward", "modules", "samples")
@@ -74,92 +88,103 @@ class OrphanedParameters(Rule):
     )
 
     def prepare(self) -> None:
-        self._open: dict[Optimizer, _Split] = {}
+        self._ongoing: dict[Optimizer, _Mismatch] = {}
 
     def on_update(self, update: Update) -> None:
         state, optimizer = self.state, update.optimizer
         if not update.backward_passes:
             return
         since = update.previous.order if update.previous is not None else 0
-        unheld = state.gradients.on(~state.optimizers.held)
-        recent = [c for c in unheld if c.source is not None and c.source.call.order > since]
-        strangers = parameters_of(recent) & ~state.optimizers.held
+        outside = state.gradients.on(~state.optimizers.held)
+        recent = [c for c in outside if c.source is not None and c.source.call.order > since]
+        unoptimized = parameters_of(recent) & ~state.optimizers.held
         idle = optimizer.parameters & state.parameters.trainable & ~parameters_of(update.fresh)
-        split = self._open.get(optimizer)
-        if split is not None and split.goes_on(idle, strangers):
-            split.updates += 1
-            split.idle &= idle
-            return
-        if split is not None and self._open.pop(optimizer).updates >= _MIN_UPDATES:
-            self._report(split)
-        if idle and strangers:
-            assert recent[-1].source is not None
+        if (mismatch := self._ongoing.get(optimizer)) is not None:
+            if mismatch.is_continued_by(idle, unoptimized):
+                mismatch.updates += 1
+                mismatch.idle &= idle
+                return
+            self._check(self._ongoing.pop(optimizer))
+        if idle and unoptimized:
+            backward = recent[-1].source
+            assert backward is not None
             load = state.last.get(events.LoadWeights)
-            assigned = load if load is not None and load.event.assign else None
-            self._open[optimizer] = _Split(update, recent[-1].source, idle, strangers, assigned)
+            assigning = load if load is not None and load.event.assign else None
+            self._ongoing[optimizer] = _Mismatch(update, backward, idle, unoptimized, assigning)
 
-    def on_weights(self, sample: WeightSample, moment: Location) -> None:
-        for split in self._open.values():
-            split.compared |= sample.compared
-            split.changed |= sample.changed
+    def on_weights(self, sample: WeightSample, location: Location) -> None:
+        for mismatch in self._ongoing.values():
+            mismatch.compared |= sample.compared
+            mismatch.changed |= sample.changed
 
     def conclude(self) -> Iterator[RawFinding]:
-        while self._open:
-            if (split := self._open.popitem()[1]).updates >= _MIN_UPDATES:
-                self._report(split)
+        while self._ongoing:
+            _, mismatch = self._ongoing.popitem()
+            self._check(mismatch)
         yield from super().conclude()
 
-    def _report(self, split: _Split) -> None:
-        unchanged = split.strangers & split.compared & ~split.changed
-        orphans, stand_ins = self._match(split.idle, unchanged & ~self.state.optimizers.held)
-        if stand_ins and not split.strangers & split.changed & stand_ins:
-            key = split.update.optimizer.built or split.update.call
-            self.report(key.stack, self._describe(split, orphans, stand_ins))
+    def _check(self, mismatch: _Mismatch) -> None:
+        """Report a mismatch that has ended, if it came from replaced parameters."""
+        if mismatch.updates < _MIN_CONSECUTIVE_UPDATES:
+            return
+        unchanged = mismatch.unoptimized & mismatch.compared & ~mismatch.changed
+        orphans, replacements = self._match(mismatch.idle, unchanged & ~self.state.optimizers.held)
+        if replacements:
+            key = mismatch.update.optimizer.built or mismatch.update.call
+            self.report(key.stack, self._describe(mismatch, orphans, replacements))
 
-    def _match(self, idle: Mask, strangers: Mask) -> tuple[Mask, Mask]:
-        """The idle parameters that strangers have taken the place of, and those strangers."""
+    def _match(self, idle: Mask, unoptimized: Mask) -> tuple[Mask, Mask]:
+        """Return the idle parameters that were replaced, and the ones that replaced them."""
         parameters = self.state.parameters
-        names = {parameters.name(p) for p in members(idle) if parameters.path(p)}
-        stand_ins = mask_of(p for p in members(strangers) if parameters.name(p) in names)
-        names = {parameters.name(p) for p in members(stand_ins)}
-        orphans = mask_of(p for p in members(idle) if parameters.name(p) in names)
-        # Wrapping a layer or a model changes every path. Ids grow, so newer means higher.
-        dropped = mask_of(p for p in members(idle & ~parameters.in_modules) if parameters.path(p))
-        if dropped and (newer := strangers >> dropped.bit_length() << dropped.bit_length()):
-            return orphans | dropped, stand_ins | newer
-        if not stand_ins:
-            unused = mask_of(p for p in members(idle) if not parameters.path(p))
-            shapes = sorted(map(parameters.shape, members(unused)))
-            if unused and shapes == sorted(map(parameters.shape, members(strangers))):
-                return unused, strangers
-        return orphans, stand_ins
+        idle_names = {parameters.name(p) for p in members(idle) if parameters.path(p)}
+        replacements = mask_of(p for p in members(unoptimized) if parameters.name(p) in idle_names)
+        replaced_names = {parameters.name(p) for p in members(replacements)}
+        orphans = mask_of(p for p in members(idle) if parameters.name(p) in replaced_names)
 
-    def _describe(self, split: _Split, orphans: Mask, stand_ins: Mask) -> RawFinding:
-        state, optimizer = self.state, split.update.optimizer
-        old, new = state.parameters.names(orphans), state.parameters.names(stand_ins)
-        built, first = optimizer.built or split.update.call, next(members(stand_ins))
-        clues = [RawEvidence(built, f"the {optimizer.name} was given {old}")]
-        if split.load is not None and split.load.order > built.order:
-            clues.append(
-                RawEvidence(split.load, "load_state_dict(assign=True) replaced the parameters")
+        # Wrapping a layer or a model changes every name. So also pair the parameters that have
+        # left their model with any that were created after them, which have higher ids.
+        removed = mask_of(p for p in members(idle & ~parameters.in_modules) if parameters.path(p))
+        first_newer_id = removed.bit_length()
+        newer = unoptimized >> first_newer_id << first_newer_id
+        if removed and newer:
+            return orphans | removed, replacements | newer
+
+        # Parameters that were never seen in a model have no name, which leaves only their shapes.
+        if not replacements:
+            unnamed = mask_of(p for p in members(idle) if not parameters.path(p))
+            shapes = sorted(map(parameters.shape, members(unnamed)))
+            if unnamed and shapes == sorted(map(parameters.shape, members(unoptimized))):
+                return unnamed, unoptimized
+        return orphans, replacements
+
+    def _describe(self, mismatch: _Mismatch, orphans: Mask, replacements: Mask) -> RawFinding:
+        state, optimizer = self.state, mismatch.update.optimizer
+        old, new = state.parameters.names(orphans), state.parameters.names(replacements)
+        built, first = optimizer.built or mismatch.update.call, next(members(replacements))
+        evidence = [RawEvidence(built, f"the {optimizer.name} was given {old}")]
+        if mismatch.assigning_load is not None and mismatch.assigning_load.order > built.order:
+            evidence.append(
+                RawEvidence(
+                    mismatch.assigning_load, "load_state_dict(assign=True) replaced the parameters"
+                )
             )
         else:
             made = f"the model in use got another {state.parameters.name(first)}"
-            clues.append(RawEvidence(messages.made_at(state, first), made))
-        clues += [
-            RawEvidence(split.backward.call, f"backward wrote gradients to the new {new}"),
+            evidence.append(RawEvidence(messages.made_at(state, first), made))
+        evidence += [
+            RawEvidence(mismatch.backward.call, f"backward wrote gradients to the new {new}"),
             RawEvidence(
-                split.update.call, f"{messages.step(optimizer)} stepped on the old tensors"
+                mismatch.update.call, f"{messages.step(optimizer)} stepped on the old tensors"
             ),
         ]
-        verb = messages.agree(stand_ins, "is", "are")
+        verb = messages.agree(replacements, "is", "are")
         return RawFinding(
             Severity.ERROR,
             f"the {optimizer.name} holds tensors that the model no longer uses, "
             f"so {new} {verb} never updated",
             built,
-            clues,
+            evidence,
             "build the optimizer from the model that is trained, after the last change to it",
-            optimizer.parameters | stand_ins,
-            count=split.updates,
+            optimizer.parameters | replacements,
+            count=mismatch.updates,
         )

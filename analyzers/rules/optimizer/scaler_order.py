@@ -1,7 +1,9 @@
+"""Finds GradScaler calls that are out of order or missing."""
+
 from typing import Any
 
 from ....replayer import formatting
-from ....replayer.state.calls import Call, Failure
+from ....replayer.state.calls import Call
 from ....replayer.state.gradients import Contribution
 from ....replayer.state.optimizers import Update
 from ....replayer.torch_errors import Phrase
@@ -10,32 +12,33 @@ from ...engine import messages
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-_ORDER = "keep to scale(loss).backward(), unscale_ (optional), step, update, once each"
-_EVERY_PATH = "call scaler.update() once after each step, and also when a batch is skipped"
+_ORDER_FIX = "keep to scale(loss).backward(), unscale_ (optional), step, update, once each"
+_UPDATE_FIX = "call scaler.update() once after each step, and also when a batch is skipped"
 
-# torch's message, what it means, and the fix.
+# The errors that a GradScaler raises: torch's message, what it means, and the fix.
 _REFUSALS = (
-    (Phrase.UNSCALED_TWICE, "unscale_ ran twice with no update() in between", _EVERY_PATH),
-    (Phrase.UNSCALED_AFTER_STEP, "unscale_ ran after step, before update()", _ORDER),
-    (Phrase.STEPPED_TWICE, "scaler.step ran twice with no update() in between", _EVERY_PATH),
-    (Phrase.UPDATE_WITHOUT_STEP, "update() ran with no step before it", _ORDER),
+    (Phrase.UNSCALED_TWICE, "unscale_ ran twice with no update() in between", _UPDATE_FIX),
+    (Phrase.UNSCALED_AFTER_STEP, "unscale_ ran after step, before update()", _ORDER_FIX),
+    (Phrase.STEPPED_TWICE, "scaler.step ran twice with no update() in between", _UPDATE_FIX),
+    (Phrase.UPDATE_WITHOUT_STEP, "update() ran with no step before it", _ORDER_FIX),
     (
         Phrase.NOTHING_TO_UNSCALE,
         "the scaler found no gradients to unscale for this step",
         "run the scaled backward before unscale_ and step, and clear after them",
     ),
-    (Phrase.NEVER_SCALED, "the scaler was used before scale() was ever called", _ORDER),
+    (Phrase.NEVER_SCALED, "the scaler was used before scale() was ever called", _ORDER_FIX),
 )
 
-_CALLS_SHOWN = 3
+# Enough to show one iteration's unscale_, step and update.
+_MAX_CALLS_SHOWN = 3
 
 
 class ScalerOrder(Rule):
     """A GradScaler's `scale`, `unscale_`, `step` and `update` are out of order, or one is missing.
 
-    Some wrong orders raise, often a batch later than the mistake. Others raise nothing: a plain
-    `optimizer.step()` uses gradients that are thousands of times too large, an unscaled loss gets
-    divided by the scale all the same, and a backward after `unscale_` is never unscaled.
+    Some wrong orders raise an error, often one batch after the mistake. Others raise nothing: a
+    plain `optimizer.step()` uses gradients that are thousands of times too large, a loss that was
+    never scaled is still divided by the scale, and a backward after `unscale_` is never unscaled.
 
     ## Example
 
@@ -58,7 +61,7 @@ class ScalerOrder(Rule):
 
     ## Limits
 
-    Gradients that the job has written to itself may have been unscaled by hand, and are left alone.
+    Gradients that the job modifies itself may have been unscaled by hand, and are not reported.
     """
 
     probes = ("optimizers", "backward", "scalers", "samples")
@@ -72,94 +75,92 @@ class ScalerOrder(Rule):
         failure = call.failure
         if failure is None or call.enclosing(events.ScalerCall) is not call:
             return
-        for phrase, meaning, fix in _REFUSALS:
+        for phrase, message, fix in _REFUSALS:
             if phrase.is_in(failure) and not Phrase.HALF_GRADIENTS.is_in(failure):
-                self.report(call.event.stack, self._describe_refusal(call, failure, meaning, fix))
+                evidence = self._calls_before_error(phrase)
+                raised = f"scaler.{call.event.method}() raised {formatting.quote(failure)}"
+                evidence.append(RawEvidence(call, raised))
+                finding = RawFinding(Severity.ERROR, message, call, evidence, fix, failure=failure)
+                self.report(call.event.stack, finding)
                 return
 
     def on_update(self, update: Update) -> None:
         if not self.state.scaler_calls or update.skipped or self.state.loss_scale == 1:
             return
         for contribution in update.fresh:
-            if not contribution.edited and (found := self._judge(update, contribution)):
-                self.report((found.at.stack, found.message), found)
+            if not contribution.edited and (finding := self._check_scaling(update, contribution)):
+                self.report((finding.at.stack, finding.message), finding)
                 return
 
-    def _judge(self, update: Update, contribution: Contribution) -> RawFinding | None:
+    def _check_scaling(self, update: Update, contribution: Contribution) -> RawFinding | None:
+        """Return a finding if these gradients were not unscaled as often as they were scaled."""
         source, step = contribution.source, messages.step(update.optimizer)
         if source is None:
             return None
+        unscaled, unscaled_again = contribution.unscaled_by, contribution.unscaled_again_by
         scale = f"{self.state.loss_scale:g}" if self.state.loss_scale else "the scale"
         wrote = RawEvidence(source.call, f"backward wrote gradients scaled by {scale}")
-        if source.scaled and contribution.unscaled_by is None:
+
+        if source.scaled and unscaled is None:
             used = RawEvidence(update.call, f"{step} used them as they were")
             if not update.through_scaler:
                 message = f"{step} bypassed the scaler, and used gradients that are still scaled"
                 fix = "call scaler.step(optimizer) and then scaler.update()"
                 return _error(message, update.call, [wrote, used], fix, contribution)
             if (early := self._unscale_before(source.call, update)) is not None:
-                clues = [
-                    RawEvidence(early, "unscale_ ran, so step will not unscale again"),
-                    wrote,
-                    used,
-                ]
+                too_early = RawEvidence(early, "unscale_ ran, so step will not unscale again")
                 message = "unscale_ ran before the last backward, whose gradients stay scaled"
                 fix = "call unscale_ once, after the last backward and before the step"
-                return _error(message, early, clues, fix, contribution)
-        if source.scaled and (again := contribution.unscaled_again_by) and contribution.unscaled_by:
+                return _error(message, early, [too_early, wrote, used], fix, contribution)
+
+        if source.scaled and unscaled and unscaled_again:
             between = [c for c in self.state.scaler_calls if c.event.method == "update"][-1:]
-            clues = [wrote, RawEvidence(contribution.unscaled_by, "unscale_ divided them")]
-            clues += [RawEvidence(call, "update() made the scaler forget that") for call in between]
-            clues.append(RawEvidence(again, "they were divided again"))
+            evidence = [
+                wrote,
+                RawEvidence(unscaled, "unscale_ divided them"),
+                *(RawEvidence(call, "update() made the scaler forget that") for call in between),
+                RawEvidence(unscaled_again, "they were divided again"),
+            ]
             message = "gradients were unscaled twice, which shrinks them away"
-            return _error(message, between[0] if between else again, clues, _ORDER, contribution)
-        if source.scaled is False and (update.through_scaler or contribution.unscaled_by):
-            clues = [
+            at = between[0] if between else unscaled_again
+            return _error(message, at, evidence, _ORDER_FIX, contribution)
+
+        # `scaled` is None where the trace cannot tell.
+        if source.scaled is False and (update.through_scaler or unscaled):
+            evidence = [
                 RawEvidence(source.call, "backward ran on a loss that was not scaled"),
-                RawEvidence(
-                    contribution.unscaled_by or update.call, f"it was divided by {scale} even so"
-                ),
+                RawEvidence(unscaled or update.call, f"it was divided by {scale} even so"),
             ]
             message = "a loss that was never scaled is unscaled, which shrinks its gradients away"
             fix = "call scaler.scale(loss).backward() for every loss"
-            return _error(message, source.call, clues, fix, contribution)
+            return _error(message, source.call, evidence, fix, contribution)
         return None
 
     def _unscale_before(self, backward: Call[Any], update: Update) -> Call[Any] | None:
+        """Return this optimizer's `unscale_` between the last `update()` and the backward."""
+        optimizers = self.state.optimizers
         for call in reversed(self.state.scaler_calls):
             if call.event.method == "update":
                 break
             is_early = call.event.method == "unscale_" and call.order < backward.order
-            if (
-                is_early
-                and self.state.optimizers.innermost(call.event.optimizer) is update.optimizer
-            ):
+            if is_early and optimizers.innermost(call.event.optimizer) is update.optimizer:
                 return call
         return None
 
-    def _describe_refusal(
-        self, call: Call[events.ScalerCall], failure: Failure, meaning: str, fix: str
-    ) -> RawFinding:
+    def _calls_before_error(self, phrase: Phrase) -> list[RawEvidence]:
         state = self.state
-        earlier = [c for c in state.scaler_calls if c.event.method != "get_scale"][-_CALLS_SHOWN:]
-        clues = [RawEvidence(c, f"scaler.{c.event.method}() ran") for c in earlier]
-        if "no gradients" in meaning:
-            clues += [
-                messages.clear_evidence(state, clear, "ran") for clear in list(state.clears)[-1:]
-            ]
-            clues += (
-                [RawEvidence(state.last_backward.call, "backward ran")]
-                if state.last_backward
-                else []
-            )
-            clues.sort(key=lambda clue: clue.at.order)
-        clues.append(
-            RawEvidence(call, f"scaler.{call.event.method}() raised {formatting.quote(failure)}")
-        )
-        return RawFinding(Severity.ERROR, meaning, call, clues, fix, failure=failure)
+        calls = [c for c in state.scaler_calls if c.event.method != "get_scale"][-_MAX_CALLS_SHOWN:]
+        evidence = [RawEvidence(call, f"scaler.{call.event.method}() ran") for call in calls]
+        if phrase is Phrase.NOTHING_TO_UNSCALE:
+            if state.clears:
+                evidence.append(messages.clear_evidence(state, state.clears[-1], "ran"))
+            if state.last_backward is not None:
+                evidence.append(RawEvidence(state.last_backward.call, "backward ran"))
+            evidence.sort(key=lambda item: item.at.order)
+        return evidence
 
 
 def _error(
-    message: str, at: Call[Any], clues: list[RawEvidence], fix: str, contribution: Contribution
+    message: str, at: Call[Any], evidence: list[RawEvidence], fix: str, contribution: Contribution
 ) -> RawFinding:
-    return RawFinding(Severity.ERROR, message, at, clues, fix, contribution.parameters)
+    return RawFinding(Severity.ERROR, message, at, evidence, fix, contribution.parameters)

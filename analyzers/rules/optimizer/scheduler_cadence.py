@@ -1,7 +1,9 @@
+"""Finds learning-rate schedulers that are stepped too often or too seldom."""
+
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from ....replayer import formatting, frameworks
 from ....replayer.state.calls import Call, Location
@@ -10,38 +12,63 @@ from ....replayer.state.schedulers import Schedule
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-# A schedule has run out if the rate stayed below this share of its peak for this share of the
-# updates, to the end. Decay that is meant spends less time there: an exponential one down to a
-# millionth is below a thousandth for half the run.
-_RUN_OUT = ((1e-9, 0.3), (1e-3, 2 / 3), (0.0101, 0.9))
+
+class _CollapseLevel(NamedTuple):
+    """A learning rate below `lr_fraction` of its peak, for the last `run_fraction` of the run."""
+
+    lr_fraction: float
+    run_fraction: float
+
+
+# A schedule ended early if its learning rate reached any of these. An intended decay spends less
+# time there: an exponential one down to a millionth is below a thousandth for half the run.
+_COLLAPSE_LEVELS = (
+    _CollapseLevel(lr_fraction=1e-9, run_fraction=0.3),
+    _CollapseLevel(lr_fraction=1e-3, run_fraction=2 / 3),
+    _CollapseLevel(lr_fraction=0.0101, run_fraction=0.9),  # includes a floor of exactly 1%
+)
+
+# A shorter run shows too little of its schedule.
 _MIN_UPDATES = 8
-_STEEP = 0.01
 
-# How far steps and updates must be apart to show another cadence, and not a rounding.
-_APART = 1.5
+# A StepLR that decays several times in each epoch may be intended, unless it falls this far.
+_STEEP_DECAY_LR_FRACTION = 0.01
 
-# Where epochs cannot be counted: stepped this many times its length, it was sized for those.
-_TOO_OFTEN = {"CosineAnnealingLR": 4, "MultiStepLR": 6}
+# How far two counts must be apart to show a different cadence, and not just rounding.
+_MIN_CADENCE_RATIO = 1.5
+# The wider margin, for telling "once an epoch" from "once a batch".
+_MIN_BATCHES_PER_EPOCH = 2.25
 
+# For runs whose epochs cannot be counted: a scheduler that was stepped this many times its length
+# was sized in epochs. A MultiStepLR's length is its last milestone, which comes before the end.
+_MIN_OVERRUN_BY_CLASS = {"CosineAnnealingLR": 4, "MultiStepLR": 6}
+
+# A single extra step may be a deliberate adjustment.
 _MIN_DOUBLE_STEPS = 2
+
+_EPOCH_FIX = "step the scheduler once an epoch, or size it in updates"
+_UPDATE_FIX = "step the scheduler exactly once for each optimizer step, and size it to match"
 
 
 @dataclass(eq=False)
-class _Rates:
-    """`below` holds, for each level, the update since which the rate has stayed under it."""
+class _LearningRateHistory:
+    """A summary of the largest learning rate among one optimizer's parameter groups."""
 
     peak: float = 0.0
-    lowest: float = 0.0  # since the peak
-    below: list[tuple[int, Update] | None] = field(default_factory=lambda: [None] * len(_RUN_OUT))
+    lowest_since_peak: float = 0.0
+    # For each collapse level, the update (and its number) since which the rate has been below it.
+    below_since: list[tuple[int, Update] | None] = field(
+        default_factory=lambda: [None] * len(_COLLAPSE_LEVELS)
+    )
 
 
 class SchedulerCadence(Rule):
-    """A scheduler is stepped at another pace than it was sized for.
+    """A scheduler is stepped more often or less often than it was sized for.
 
-    A schedule sized in epochs and stepped after every batch is over within the first epoch, and the
-    rest of the run trains at a rate near 0. The same happens, less steeply, when it is stepped for
-    each micro-batch or from two places. One sized in updates and stepped once an epoch never gets
-    past its start.
+    A schedule that is sized in epochs and stepped after every batch is over within the first epoch,
+    and the rest of the run trains at a learning rate near 0. The same happens, less steeply, when
+    it is stepped for each micro-batch or from two places. A schedule that is sized in optimizer
+    steps and stepped once an epoch never gets past its start.
 
     ## Example
 
@@ -65,8 +92,16 @@ class SchedulerCadence(Rule):
 
     ## Limits
 
-    The rule needs the rate to collapse, or the schedule's own length to equal the run's number of
-    epochs or updates. A gentle decay at the wrong pace shows neither.
+    - The learning rate must collapse, or the schedule's length must match the run's number of
+      epochs or optimizer steps. A gentle decay at the wrong cadence shows neither.
+    - The length is read from `T_max`, `total_steps`, `total_iters`, `milestones` or transformers'
+      `num_training_steps`. The same curve written as your own `LambdaLR` has no known length, and
+      the schedulers inside a `SequentialLR` are not examined.
+    - Some checks depend on the scheduler's class name: `StepLR`, `MultiStepLR`,
+      `CosineAnnealingLR`, `ConstantLR`, and names that contain `MultiStep` or `Plateau`. A subclass
+      with another name does not get those checks, so the same fault may go unreported.
+    - The length and the learning rate are not checked in runs of fewer than eight optimizer steps,
+      or when accelerate steps the scheduler once for each of several processes.
     """
 
     probes = ("optimizers", "schedulers", "scalers")
@@ -76,101 +111,125 @@ class SchedulerCadence(Rule):
     explains = ("optimizer/scheduler-order",)
 
     def prepare(self) -> None:
-        self._rates: dict[Optimizer, _Rates] = {}
-        self._doubled: Counter[tuple[int, int]] = Counter()
+        self._histories: dict[Optimizer, _LearningRateHistory] = {}
+        self._double_steps: Counter[tuple[int, int]] = Counter()  # by the two calls' stack ids
 
     def why_not_applicable(self) -> str | None:
-        return (
-            super().why_not_applicable() if self.state.schedules.all() else "no scheduler stepped"
-        )
+        if not self.state.schedules.all():
+            return "no scheduler stepped"
+        return super().why_not_applicable()
 
     def on_update(self, update: Update) -> None:
         optimizer = update.optimizer
-        known = [rate for rate in optimizer.learning_rates if rate is not None]
+        known = [lr for lr in optimizer.learning_rates if lr is not None]
         if not known:
             return
-        rates, rate = self._rates.setdefault(optimizer, _Rates()), max(known)
-        rates.lowest = rate if rate >= rates.peak else min(rates.lowest, rate)
-        rates.peak = max(rates.peak, rate)
-        for level, (share, _) in enumerate(_RUN_OUT):
-            is_below = rate < share * rates.peak
-            since = rates.below[level] or (optimizer.updates, update)
-            rates.below[level] = since if is_below else None
+        history, lr = self._histories.setdefault(optimizer, _LearningRateHistory()), max(known)
+        history.lowest_since_peak = lr if lr >= history.peak else min(history.lowest_since_peak, lr)
+        history.peak = max(history.peak, lr)
+        for index, level in enumerate(_COLLAPSE_LEVELS):
+            is_below = lr < level.lr_fraction * history.peak
+            since = history.below_since[index] or (optimizer.updates, update)
+            history.below_since[index] = since if is_below else None
 
     def on_schedule(self, schedule: Schedule, call: Call[Any]) -> None:
-        turn, previous = schedule.last, schedule.previous
         if call.failure is not None and 0 < schedule.total_steps < schedule.steps:
-            diagnosis = self._describe(schedule, "was stepped past its end", _UPDATE_FIX)
-            diagnosis.evidence.append(
-                RawEvidence(call, f"it raised {formatting.quote(call.failure)}")
-            )
-            diagnosis.severity, diagnosis.failure = Severity.ERROR, call.failure
-            self.report(schedule, diagnosis)
-        if previous is None or turn.call is not call or call.event.explicit:
+            finding = self._describe(schedule, "was stepped past its end", _UPDATE_FIX)
+            raised = RawEvidence(call, f"it raised {formatting.quote(call.failure)}")
+            finding.evidence.append(raised)
+            finding.severity, finding.failure = Severity.ERROR, call.failure
+            self.report(schedule, finding)
+        burst, previous = schedule.last, schedule.previous
+        if previous is None or burst.call is not call or call.event.explicit:
             return
-        key = (previous.call.event.stack, call.event.stack)
-        if key[0] != key[1] and 0 < turn.updates == previous.updates and schedule.changes_lr:
-            self._doubled[key] += 1
-            if self._doubled[key] >= _MIN_DOUBLE_STEPS and not self.seen_again(schedule):
-                self.report(schedule, _describe_double(schedule, previous.call, call))
+        is_another_line = previous.call.event.stack != call.event.stack
+        no_update_between = 0 < burst.updates == previous.updates
+        if is_another_line and no_update_between and schedule.changes_lr:
+            key = (previous.call.event.stack, call.event.stack)
+            self._double_steps[key] += 1
+            if self._double_steps[key] >= _MIN_DOUBLE_STEPS and not self.seen_again(schedule):
+                self.report(schedule, _describe_double_step(schedule, previous.call, call))
 
     def conclude(self) -> Iterator[RawFinding]:
         for schedule in self.state.schedules.all():
-            rates = self._rates.get(schedule.optimizer)
-            if rates is None or not schedule.changes_lr or self.seen_again(schedule, 0):
+            history = self._histories.get(schedule.optimizer)
+            if history is None or not schedule.changes_lr or self.seen_again(schedule, times=0):
                 continue
-            if schedule.optimizer.updates >= _MIN_UPDATES and not _is_per_process(schedule):
-                found = self._judge_length(schedule, rates) or self._judge_rate(schedule, rates)
-                yield from filter(None, [found])
+            if schedule.optimizer.updates < _MIN_UPDATES or _is_stepped_per_process(schedule):
+                continue
+            finding = self._check_size(schedule, history) or self._check_collapse(schedule, history)
+            if finding is not None:
+                yield finding
         yield from super().conclude()
 
-    def _judge_length(self, schedule: Schedule, rates: _Rates) -> RawFinding | None:
-        horizon, steps, updates = schedule.total_steps, schedule.steps, schedule.optimizer.updates
-        period, epochs = schedule.settings.get("step_size", 0), self.state.epochs
-        # A staircase with several stairs in every epoch, which would have had a few in all.
-        is_staircase = schedule.name == "StepLR" and 1 < period < epochs
-        if is_staircase and steps >= 2 * period * epochs and rates.lowest < _STEEP * rates.peak:
-            return self._describe(schedule, "is sized in epochs but stepped per batch", _EPOCH_FIX)
-        if horizon < 2 or schedule.last.call.event.explicit:
+    def _check_size(self, schedule: Schedule, history: _LearningRateHistory) -> RawFinding | None:
+        """Compare what the scheduler was sized for with how often it was stepped."""
+        per_batch = "is sized in epochs but stepped per batch"
+        if self._is_step_lr_sized_in_epochs(schedule, history):
+            return self._describe(schedule, per_batch, _EPOCH_FIX)
+        if schedule.total_steps < 2 or schedule.last.call.event.explicit:
             return None
-        if self.state.finished and abs(horizon - updates) <= 1:
-            if steps >= _APART * updates:
-                return self._describe(
-                    schedule, "is stepped more often than it updates", _UPDATE_FIX
-                )
-            if _APART * _APART * steps <= updates:
-                return self._describe(
-                    schedule, "is sized in updates but lags far behind", _UPDATE_FIX
-                )
-        # A cosine whose length is an epoch, or half of one, is used as a cycle.
-        is_cycle = horizon != epochs and updates in (epochs * horizon, 2 * epochs * horizon)
-        fits = horizon == epochs or (horizon < epochs and "MultiStep" in schedule.name)
-        warms_up = schedule.settings.get("start_factor", 1) < schedule.settings.get("end_factor", 0)
-        decays = rates.lowest < rates.peak and not warms_up and schedule.name != "ConstantLR"
-        if epochs <= 1 and schedule.name in _TOO_OFTEN and _APART * steps >= updates:
-            fits, epochs = steps >= _TOO_OFTEN[schedule.name] * horizon, horizon
-        if fits and decays and not is_cycle and steps >= _APART * _APART * epochs:
-            return self._describe(schedule, "is sized in epochs but stepped per batch", _EPOCH_FIX)
+        steps, updates = schedule.steps, schedule.optimizer.updates
+        is_sized_in_updates = self.state.finished and abs(schedule.total_steps - updates) <= 1
+        if is_sized_in_updates and steps >= _MIN_CADENCE_RATIO * updates:
+            return self._describe(schedule, "is stepped more often than it updates", _UPDATE_FIX)
+        if is_sized_in_updates and _MIN_BATCHES_PER_EPOCH * steps <= updates:
+            return self._describe(schedule, "is sized in updates but lags far behind", _UPDATE_FIX)
+        if _is_decay(schedule, history) and self._overran_length_in_epochs(schedule):
+            return self._describe(schedule, per_batch, _EPOCH_FIX)
         return None
 
-    def _judge_rate(self, schedule: Schedule, rates: _Rates) -> RawFinding | None:
-        updates = schedule.optimizer.updates
-        epochs = self.state.epochs
-        is_per_batch = epochs > 1 and schedule.steps >= _APART * epochs
-        # A rate that waits for a plateau collapses by design, once the model has converged.
-        if _APART * schedule.steps < updates or ("Plateau" in schedule.name and not is_per_batch):
+    def _is_step_lr_sized_in_epochs(
+        self, schedule: Schedule, history: _LearningRateHistory
+    ) -> bool:
+        """Return whether a StepLR decayed several times an epoch, instead of a few times in all."""
+        period, epochs = schedule.settings.get("step_size", 0), self.state.epochs
+        if schedule.name != "StepLR" or not 1 < period < epochs:
+            return False
+        decays_twice_an_epoch = schedule.steps >= 2 * period * epochs
+        is_steep = history.lowest_since_peak < _STEEP_DECAY_LR_FRACTION * history.peak
+        return decays_twice_an_epoch and is_steep
+
+    def _overran_length_in_epochs(self, schedule: Schedule) -> bool:
+        """Return whether the schedule's length counts epochs, and it was stepped far more often."""
+        length, epochs = schedule.total_steps, self.state.epochs
+        steps, updates = schedule.steps, schedule.optimizer.updates
+        # A cosine whose length is one epoch, or half of one, is used as a cycle.
+        if length != epochs and updates in (epochs * length, 2 * epochs * length):
+            return False
+        is_stepped_per_batch = _MIN_CADENCE_RATIO * steps >= updates
+        if epochs <= 1 and schedule.name in _MIN_OVERRUN_BY_CLASS and is_stepped_per_batch:
+            return steps >= _MIN_OVERRUN_BY_CLASS[schedule.name] * length
+        counts_epochs = length == epochs or (length < epochs and "MultiStep" in schedule.name)
+        return counts_epochs and steps >= _MIN_BATCHES_PER_EPOCH * epochs
+
+    def _check_collapse(
+        self, schedule: Schedule, history: _LearningRateHistory
+    ) -> RawFinding | None:
+        """Return a finding if a scheduler stepped per batch left the learning rate near 0."""
+        steps, updates, epochs = schedule.steps, schedule.optimizer.updates, self.state.epochs
+        if _MIN_CADENCE_RATIO * steps < updates:
             return None
-        for (share, part), since in zip(_RUN_OUT, rates.below, strict=True):
-            if since is not None and (spent := updates - since[0] + 1) >= part * updates:
-                is_micro = schedule.steps >= _APART * updates
-                what = f"ran out after {since[0] - 1:,} of {updates:,} updates"
-                diagnosis = self._describe(schedule, what, _UPDATE_FIX if is_micro else _EPOCH_FIX)
+        # ReduceLROnPlateau collapses the learning rate by design, once the model has converged.
+        steps_within_epochs = epochs > 1 and steps >= _MIN_CADENCE_RATIO * epochs
+        if "Plateau" in schedule.name and not steps_within_epochs:
+            return None
+        for level, since in zip(_COLLAPSE_LEVELS, history.below_since, strict=True):
+            if since is None:
+                continue
+            number, update = since
+            updates_below = updates - number + 1
+            if updates_below >= level.run_fraction * updates:
+                is_per_micro_batch = steps >= _MIN_CADENCE_RATIO * updates
+                fix = _UPDATE_FIX if is_per_micro_batch else _EPOCH_FIX
+                what = f"ran out after {number - 1:,} of {updates:,} updates"
+                finding = self._describe(schedule, what, fix)
                 fell = (
-                    f"from here on, for {spent:,} updates, the rate was below "
-                    f"{share * rates.peak:.2g}; its peak was {rates.peak:.3g}"
+                    f"from here on, for {updates_below:,} updates, the rate was below "
+                    f"{level.lr_fraction * history.peak:.2g}; its peak was {history.peak:.3g}"
                 )
-                diagnosis.evidence.append(RawEvidence(since[1].call, fell))
-                return diagnosis
+                finding.evidence.append(RawEvidence(update.call, fell))
+                return finding
         return None
 
     def _describe(self, schedule: Schedule, what: str, fix: str) -> RawFinding:
@@ -182,34 +241,38 @@ class SchedulerCadence(Rule):
         epochs = (
             f" and {formatting.plural(self.state.epochs, 'epoch')}" if self.state.epochs > 1 else ""
         )
-        pace = (
+        cadence = (
             f"it was stepped {formatting.plural(schedule.steps, 'time')} in "
             f"{formatting.plural(schedule.optimizer.updates, 'update')}{epochs}"
         )
         at = Location(schedule.last.call.stack, schedule.first.call.step, 0)
-        clues = [
+        evidence = [
             RawEvidence(Location(schedule.built_at, 0, 0), f"the {schedule.name} was built{sized}"),
-            RawEvidence(at, pace),
+            RawEvidence(at, cadence),
         ]
         message = f"the {schedule.name} {what}"
-        return RawFinding(Severity.WARNING, message, at, clues, fix, count=schedule.steps)
+        return RawFinding(Severity.WARNING, message, at, evidence, fix, count=schedule.steps)
 
 
-_EPOCH_FIX = "step the scheduler once an epoch, or size it in updates"
-_UPDATE_FIX = "step the scheduler exactly once for each optimizer step, and size it to match"
+def _is_decay(schedule: Schedule, history: _LearningRateHistory) -> bool:
+    """Return whether the schedule lowered the learning rate, and is not a warm-up."""
+    settings = schedule.settings
+    ramps_up = settings.get("start_factor", 1) < settings.get("end_factor", 0)
+    is_warm_up = ramps_up or schedule.name == "ConstantLR"
+    return history.lowest_since_peak < history.peak and not is_warm_up
 
 
-def _is_per_process(schedule: Schedule) -> bool:
-    """accelerate steps it once for each process, and expects it to be sized for that."""
+def _is_stepped_per_process(schedule: Schedule) -> bool:
+    """Return whether accelerate steps it once for each process, as it expects it to be sized."""
     last = schedule.last
     return last.steps > 1 and frameworks.steps_scheduler_per_process(last.call.stack)
 
 
-def _describe_double(schedule: Schedule, first: Call[Any], second: Call[Any]) -> RawFinding:
-    clues = [
+def _describe_double_step(schedule: Schedule, first: Call[Any], second: Call[Any]) -> RawFinding:
+    evidence = [
         RawEvidence(first, f"{schedule.name}.step() ran"),
         RawEvidence(second, "it ran again, with no optimizer step in between"),
     ]
     message = f"the {schedule.name} is stepped from two places, so it runs ahead of training"
     fix = "remove one of the two calls"
-    return RawFinding(Severity.WARNING, message, second, clues, fix, count=_MIN_DOUBLE_STEPS)
+    return RawFinding(Severity.WARNING, message, second, evidence, fix, count=_MIN_DOUBLE_STEPS)

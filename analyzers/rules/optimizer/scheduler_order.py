@@ -1,3 +1,5 @@
+"""Finds schedulers that step before their optimizer, or that belong to one that does not train."""
+
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -9,25 +11,27 @@ from ...engine import messages
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-_MIN_IDLE_TURNS = 2
+# A single step with an idle optimizer may fall at the change from one phase to the next.
+_MIN_IDLE_STEPS = 2
 
 
 @dataclass(eq=False)
-class _Idling:
-    """Turns of a scheduler in a row, during which only another optimizer stepped."""
+class _IdleStreak:
+    """Consecutive steps of a scheduler between which only another optimizer stepped."""
 
     call: Call[Any]
-    live: Optimizer
-    rate_changes: int
-    turns: int = 0
+    active_optimizer: Optimizer
+    lr_changes_at_start: int  # of the active optimizer
+    length: int = 0
 
 
 class SchedulerOrder(Rule):
-    """A scheduler steps ahead of its optimizer, or drives one that does not train.
+    """A scheduler steps before its optimizer, or is attached to one that does not train.
 
-    A scheduler sets the first rate when it is built. Stepping it before the optimizer skips that
-    rate and shifts the whole schedule by one, so the last epoch may train at 0. A scheduler that
-    was unpickled, or whose optimizer was rebuilt, goes on changing a rate that nothing uses.
+    A scheduler sets the first learning rate when it is built. Stepping it before the optimizer
+    skips that value and shifts the whole schedule by one, so the last epoch may train at a learning
+    rate of 0. A scheduler that was unpickled, or whose optimizer was rebuilt, keeps changing a
+    learning rate that nothing uses.
 
     ## Example
 
@@ -47,8 +51,10 @@ class SchedulerOrder(Rule):
 
     ## Limits
 
-    A step that is given its epoch is in the right place wherever it is. So is one that catches up
-    on resuming, or that keeps time for an optimizer which starts late.
+    - These are not reported: a `step(epoch)` with an explicit epoch, steps that catch up when a run
+      resumes, and steps for an optimizer that starts late.
+    - A scheduler whose class name contains `Plateau` may be given a first metric before training,
+      so it is never reported for stepping early. One with another name does not get this exception.
     """
 
     probes = ("optimizers", "schedulers", "scalers")
@@ -58,99 +64,110 @@ class SchedulerOrder(Rule):
 
     def prepare(self) -> None:
         self._first_updates: dict[Optimizer, Update] = {}
-        self._latest: Optimizer | None = None
-        self._early_turns: dict[Schedule, int] = {}
-        self._goes_on: dict[Schedule, Call[Any]] = {}
-        self._idling: dict[Schedule, _Idling] = {}
+        self._last_optimizer: Optimizer | None = None
+        self._bursts_before_first_update: dict[Schedule, int] = {}
+        # The first step after an update that came from the same line as the scheduler's very first.
+        self._repeats_of_first_step: dict[Schedule, Call[Any]] = {}
+        self._idle_streaks: dict[Schedule, _IdleStreak] = {}
 
     def why_not_applicable(self) -> str | None:
-        return (
-            super().why_not_applicable() if self.state.schedules.all() else "no scheduler stepped"
-        )
+        if not self.state.schedules.all():
+            return "no scheduler stepped"
+        return super().why_not_applicable()
 
     def on_update(self, update: Update) -> None:
-        self._latest = update.optimizer
+        self._last_optimizer = update.optimizer
         if update.optimizer.updates == 1:
             self._first_updates[update.optimizer] = update
 
     def on_schedule(self, schedule: Schedule, call: Call[Any]) -> None:
-        turn, previous = schedule.last, schedule.previous
-        if turn.call is not call:
-            return
-        if not turn.updates:
-            self._early_turns[schedule] = schedule.bursts
+        burst, previous = schedule.last, schedule.previous
+        if burst.call is not call:
+            return  # only the first step of a burst counts
+        if burst.updates == 0:
+            self._bursts_before_first_update[schedule] = schedule.bursts
         elif call.event.stack == schedule.first.call.event.stack:
-            self._goes_on.setdefault(schedule, call)
-        if turn.updates != (previous.updates if previous else 0):
-            self._idling.pop(schedule, None)
-        elif self._latest and turn.all_updates != (previous.all_updates if previous else 0):
-            idling = self._idling.get(schedule)
-            if idling is None or idling.live is not self._latest:
-                idling = _Idling(call, self._latest, self._latest.lr_changes)
-                self._idling[schedule] = idling
-            idling.turns += 1
+            self._repeats_of_first_step.setdefault(schedule, call)
+
+        own_optimizer_stepped = burst.updates != (previous.updates if previous else 0)
+        any_optimizer_stepped = burst.all_updates != (previous.all_updates if previous else 0)
+        if own_optimizer_stepped:
+            self._idle_streaks.pop(schedule, None)
+        elif any_optimizer_stepped and (active := self._last_optimizer) is not None:
+            streak = self._idle_streaks.get(schedule)
+            if streak is None or streak.active_optimizer is not active:
+                streak = self._idle_streaks[schedule] = _IdleStreak(call, active, active.lr_changes)
+            streak.length += 1
 
     def conclude(self) -> Iterator[RawFinding]:
-        for schedule, later in self._goes_on.items():
-            if self._leads(schedule):
-                yield self._describe_early(schedule, later)
-        for schedule, idling in self._idling.items():
-            if schedule.changes_lr and self._was_meant_for(schedule.optimizer, idling):
-                yield self._describe_idle(schedule, idling)
+        for schedule, repeat in self._repeats_of_first_step.items():
+            if self._is_one_step_ahead(schedule):
+                yield self._describe_early(schedule, repeat)
+        for schedule, streak in self._idle_streaks.items():
+            if schedule.changes_lr and self._has_wrong_optimizer(schedule, streak):
+                yield self._describe_idle(schedule, streak)
 
-    def _leads(self, schedule: Schedule) -> bool:
+    def _is_one_step_ahead(self, schedule: Schedule) -> bool:
         first, last, optimizer = schedule.first, schedule.last, schedule.optimizer
-        if self._early_turns.get(schedule) != 1 or first.call.event.explicit:
+        stepped_early_once = self._bursts_before_first_update.get(schedule) == 1
+        if not stepped_early_once or first.call.event.explicit or not schedule.changes_lr:
             return False
-        if not schedule.changes_lr or first.steps != last.steps:
+        caught_up_on_resume = first.steps != last.steps
+        counts_micro_batches = schedule.bursts > optimizer.updates + 1
+        may_take_initial_metric = "Plateau" in schedule.name
+        if caught_up_on_resume or counts_micro_batches or may_take_initial_metric:
             return False
-        if schedule.bursts > optimizer.updates + 1 or "Plateau" in schedule.name:
-            return False  # it keeps time in micro-batches, or was shown a first score
         if self.state.finished:
+            # In the right order, the run would have ended with a step of the scheduler.
             return last.updates < optimizer.updates
-        return optimizer.loaded is None and not first.all_updates
+        is_resumed, started_late = optimizer.loaded is not None, first.all_updates > 0
+        return not is_resumed and not started_late
 
-    def _was_meant_for(self, driven: Optimizer, idling: _Idling) -> bool:
-        live = idling.live
-        if idling.turns < _MIN_IDLE_TURNS or live.lr_changes != idling.rate_changes:
+    def _has_wrong_optimizer(self, schedule: Schedule, streak: _IdleStreak) -> bool:
+        """Return whether the scheduler was meant for the optimizer that trained instead."""
+        attached, active = schedule.optimizer, streak.active_optimizer
+        if streak.length < _MIN_IDLE_STEPS or active.lr_changes != streak.lr_changes_at_start:
             return False
-        in_use = driven.parameters & self.state.parameters.in_modules
-        is_unscheduled = self.state.schedules.driving(live) is None
-        return is_unscheduled and (not in_use or bool(driven.parameters & live.parameters))
+        has_no_scheduler = self.state.schedules.driving(active) is None
+        is_in_no_model = not attached.parameters & self.state.parameters.in_modules
+        shares_parameters = bool(attached.parameters & active.parameters)
+        return has_no_scheduler and (is_in_no_model or shares_parameters)
 
-    def _describe_early(self, schedule: Schedule, later: Call[Any]) -> RawFinding:
+    def _describe_early(self, schedule: Schedule, repeat: Call[Any]) -> RawFinding:
         call, update = schedule.first.call, self._first_updates[schedule.optimizer]
         step = messages.step(schedule.optimizer)
-        clues = [
+        evidence = [
             RawEvidence(call, f"{schedule.name}.step() moved on from the first rate"),
             RawEvidence(update.call, f"{step} ran for the first time"),
-            RawEvidence(later, "the same line went on stepping the schedule"),
+            RawEvidence(repeat, "the same line went on stepping the schedule"),
         ]
         message = f"{schedule.name}.step() runs before {step}, so the schedule is one step ahead"
         fix = "step the scheduler after the optimizer, at the end of the batch or epoch"
-        return RawFinding(Severity.WARNING, message, call, clues, fix)
+        return RawFinding(Severity.WARNING, message, call, evidence, fix)
 
     @staticmethod
-    def _describe_idle(schedule: Schedule, idling: _Idling) -> RawFinding:
-        driven, live = schedule.optimizer, idling.live
-        assert live.last_step is not None
-        origin = "built here" if driven.built else "that was copied or unpickled"
-        clues = [
+    def _describe_idle(schedule: Schedule, streak: _IdleStreak) -> RawFinding:
+        attached, active = schedule.optimizer, streak.active_optimizer
+        assert active.last_step is not None
+        origin = "built here" if attached.built else "that was copied or unpickled"
+        evidence = [
             RawEvidence(
-                driven.built or Location(idling.call.stack, 0, 0),
-                f"it drives a {driven.name} {origin}",
+                attached.built or Location(streak.call.stack, 0, 0),
+                f"it drives a {attached.name} {origin}",
             ),
-            RawEvidence(idling.call, f"{schedule.name}.step() changed the rate of that one"),
-            RawEvidence(live.last_step, f"another {live.name} trained, and its rate never changed"),
+            RawEvidence(streak.call, f"{schedule.name}.step() changed the rate of that one"),
+            RawEvidence(
+                active.last_step, f"another {active.name} trained, and its rate never changed"
+            ),
         ]
         # After a change to another kind of optimizer, the old one's schedule may just be left over.
-        is_left_over = driven.updates and driven.name != live.name
+        is_left_over = attached.updates and attached.name != active.name
         return RawFinding(
             Severity.NOTE if is_left_over else Severity.WARNING,
             f"the {schedule.name} drives an optimizer that does not step, so the rate is fixed",
-            idling.call,
-            clues,
+            streak.call,
+            evidence,
             "build the scheduler on the optimizer that trains, and restore it with load_state_dict",
-            driven.parameters,
-            count=idling.turns,
+            attached.parameters,
+            count=streak.length,
         )

@@ -1,3 +1,5 @@
+"""Finds steps that use gradients which an earlier step already used."""
+
 from ....replayer import formatting, frameworks, torch_errors
 from ....replayer.state.gradients import Contribution, parameters_of
 from ....replayer.state.optimizers import PerSampleReuse, Update
@@ -10,12 +12,12 @@ from ...engine.rule import RawEvidence, RawFinding, Rule
 class StaleGradient(Rule):
     """A step uses gradients, or per-sample state, that an earlier step already used.
 
-    `backward` adds to `.grad`. Unless something clears it after each step, every update replays
-    all earlier batches, and the effective learning rate grows without bound. The same goes for a
-    clear that misses some of the optimizer's parameters.
+    `backward` adds to `.grad`. Unless something clears it after each step, every update repeats all
+    earlier batches, and the effective learning rate grows without bound. The same goes for a
+    `zero_grad` that misses some of the optimizer's parameters.
 
-    An Opacus optimizer keeps clipped per-sample sums of its own, which only its own `zero_grad`
-    drops. Clearing the model, as `transformers.Trainer` does, leaves them in place.
+    An Opacus optimizer keeps its own sums of clipped per-sample gradients, which only its own
+    `zero_grad` clears. Clearing the model, as `transformers.Trainer` does, leaves them in place.
 
     ## Example
 
@@ -35,86 +37,94 @@ class StaleGradient(Rule):
 
     ## Limits
 
-    A sample of the gradients' values must confirm that they are still there, since a clear through
-    `.data` leaves no other mark. Gradients that the job writes to between the step and the next
-    backward count as cleared. If it writes to them after that backward, this is a warning.
+    - A sample of the gradients' values must confirm that they are still there, since clearing them
+      through `.data` leaves no other sign.
+    - Gradients that the job modifies between the step and the next backward count as cleared. If it
+      modifies them after that backward, the finding is a warning instead of an error.
     """
 
     probes = ("optimizers", "backward", "modules", "samples")
     explains = ("optimizer/foreign-gradient", "optimizer/step-failed", "optimizer/scaler-order")
 
     def on_update(self, update: Update) -> None:
-        optimizer = update.optimizer
-        reused = [c for c in update.contributions if optimizer.id in c.used]
+        reused = [c for c in update.contributions if update.optimizer.id in c.used]
         if update.skipped or not reused:
             return
+        if all(c.edited and not c.survived for c in reused):
+            return  # the job may have cleared them by hand
         key = (update.call.event.stack, "gradients")
-        if all(c.edited for c in reused) and not any(c.survived for c in reused):
-            return
-        # With no backward of any kind since the last step, there was nothing to refill them from.
-        last = self.state.last.get(events.Backward)
-        is_dry = (
-            last is not None and update.previous is not None and last.order < update.previous.order
-        )
-        unrenewed = [c for c in reused if is_dry and c.source is not None and not update.fresh]
-        proven = [
-            c
-            for c in reused
-            if c.source and c.survived and (c.added_to or c.identical or c in unrenewed)
-        ]
-        if not self.seen_again(key) and proven:
-            self.report(key, self._describe(update, proven))
+        if not self.seen_again(key) and (stale := self._confirmed_stale(update, reused)):
+            self.report(key, self._describe(update, stale))
 
     def on_per_sample_reuse(self, reuse: PerSampleReuse) -> None:
-        diagnosis = self._describe_private(reuse)
-        self.report((reuse.call.event.stack, "per sample", diagnosis.failure is None), diagnosis)
+        finding = self._describe_per_sample(reuse)
+        self.report((reuse.call.event.stack, "per sample", finding.failure is None), finding)
+
+    def _confirmed_stale(self, update: Update, reused: list[Contribution]) -> list[Contribution]:
+        """Return the reused gradients that the job cannot have replaced through `.data`.
+
+        Samples must have found them nonzero throughout. That alone allows for new values copied
+        in, so a backward must also have added to them, or their digest must be unchanged, or there
+        must have been no backward of any kind from which to take new values.
+        """
+        backward, previous = self.state.last.get(events.Backward), update.previous
+        no_backward_since_step = (
+            backward is not None and previous is not None and backward.order < previous.order
+        )
+        cannot_be_refilled = no_backward_since_step and not update.fresh
+        still_present = (c for c in reused if c.source and c.survived)
+        return [c for c in still_present if c.added_to or c.identical or cannot_be_refilled]
 
     def _describe(self, update: Update, stale: list[Contribution]) -> RawFinding:
         state, optimizer = self.state, update.optimizer
         parameters, first = parameters_of(stale), stale[0]
         names, step = state.parameters.names(parameters), f"{optimizer.name}.step()"
-        clues = []
+        evidence = []
         if first.source is not None:
-            clues.append(RawEvidence(first.source.call, f"backward wrote the gradients of {names}"))
-        clues.append(RawEvidence(first.used[optimizer.id], f"{step} used them"))
-        clues += [
+            evidence.append(
+                RawEvidence(first.source.call, f"backward wrote the gradients of {names}")
+            )
+        evidence.append(RawEvidence(first.used[optimizer.id], f"{step} used them"))
+        evidence += [
             messages.clear_evidence(state, clear, "ran, and did not clear them")
             for clear in update.clears[-1:]
         ]
         added = [c.source for c in update.fresh if c.source and c.parameters & parameters]
         if added:
-            clues.append(RawEvidence(added[0].call, "backward added new gradients to the old ones"))
-        clues.append(RawEvidence(update.call, f"{step} used the old gradients again"))
+            evidence.append(
+                RawEvidence(added[0].call, "backward added new gradients to the old ones")
+            )
+        evidence.append(RawEvidence(update.call, f"{step} used the old gradients again"))
         if update.clears:
             fix = f"clear through the optimizer ({optimizer.name}.zero_grad()) after each step"
         elif added:
             fix = "call zero_grad() on the optimizer after each step, before the next backward"
         else:
             fix = "step once for each backward, and call zero_grad() after the step"
-        certain = not all(c.edited for c in stale)
+        is_certain = not all(c.edited for c in stale)
         return RawFinding(
-            Severity.ERROR if certain else Severity.WARNING,
+            Severity.ERROR if is_certain else Severity.WARNING,
             f"{step} used gradients that an earlier step had already used: "
             "no zero_grad() cleared them",
             update.call,
-            clues,
+            evidence,
             fix,
             parameters,
         )
 
-    def _describe_private(self, reuse: PerSampleReuse) -> RawFinding:
+    def _describe_per_sample(self, reuse: PerSampleReuse) -> RawFinding:
         optimizer, call, previous = reuse.optimizer, reuse.call, reuse.previous
         state, step = self.state, f"{optimizer.name}.step()"
         kept = " and ".join(sorted(reuse.names))
         clears = [clear for clear in state.clears if clear.order > previous.order]
-        clues = [
+        evidence = [
             RawEvidence(previous, f"{step} used the per-sample state and left {kept} in place")
         ]
         at = messages.caller_of(clears[0], "zero_grad") if clears else call
         if clears:
             owner = "the model" if clears[0].event.module else "another optimizer"
             missed = f"cleared {owner}, but {optimizer.name}.zero_grad() was never called"
-            clues.append(messages.clear_evidence(state, clears[0], missed))
+            evidence.append(messages.clear_evidence(state, clears[0], missed))
             message = (
                 f"{formatting.clear(state, clears[0])} cleared {owner}, not the {optimizer.name}"
             )
@@ -124,9 +134,9 @@ class StaleGradient(Rule):
             call.failure if call.failure and not torch_errors.is_external(call.failure) else None
         )
         outcome = f"raised {formatting.quote(failure)}" if failure else "used it again"
-        clues.append(RawEvidence(call, f"{step} found the old {kept} and {outcome}"))
+        evidence.append(RawEvidence(call, f"{step} found the old {kept} and {outcome}"))
         fix = f"call zero_grad() on the {optimizer.name} itself after each step"
         if hook := frameworks.after_step_hook(at.stack):
             fix += f", from {hook}"
         message += ", so its per-sample state was used twice"
-        return RawFinding(Severity.ERROR, message, at, clues, fix, optimizer.parameters, failure)
+        return RawFinding(Severity.ERROR, message, at, evidence, fix, optimizer.parameters, failure)

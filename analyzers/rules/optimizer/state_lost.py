@@ -1,3 +1,5 @@
+"""Finds optimizer state, such as momentum, that is lost by rebuilding the optimizer."""
+
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -12,37 +14,40 @@ from ...engine import messages
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-# One rebuild marks a change of phase. With other settings each time, a few more may.
+# One rebuild marks a change of phase. If the hyperparameters differ each time, so may two.
 _MIN_REBUILDS = 2
-_MIN_WITH_NEW_SETTINGS = 3
+_MIN_REBUILDS_WITH_NEW_SETTINGS = 3
 
-_MAX_MODELS = 64
+# Bounds memory for a job that trains many models, as a hyperparameter search does.
+_MAX_TRACKED_MODELS = 64
 
 
 @dataclass(eq=False)
-class _Chain:
-    """The rebuilds from one line. `confirmed` ones were seen to carry on from the same weights."""
+class _RebuildSite:
+    """The history of one line that rebuilds an optimizer."""
 
-    lost: Optimizer
-    rebuilt: Update
+    first_replaced: Optimizer
+    first_update_after: Update
     count: int = 0
-    confirmed: int = 0
-    spans_epochs: bool = True  # each optimizer lived through several
+    weights_carried_over: bool = False  # as a sample confirmed, for at least one rebuild
+    each_lasted_several_epochs: bool = True
     settings: list[object] = field(default_factory=list)
 
 
-class _Setup(NamedTuple):
+class _TrainingSetup(NamedTuple):
+    """What was being trained when an optimizer made its first step."""
+
     trainable: Mask
     paths: tuple[str, ...]
-    passes: int  # over loaders that train
+    epochs_so_far: int
 
 
 class StateLost(Rule):
-    """An optimizer's state is thrown away: it is rebuilt again and again, or loaded in vain.
+    """An optimizer loses its state: it is rebuilt repeatedly, or after its state was loaded.
 
-    Adam's moments and SGD's momentum live in the optimizer object. A new one for each epoch starts
-    cold every time, and takes its largest, noisiest steps over and over. Likewise, state that was
-    loaded from a checkpoint is gone if the optimizer is rebuilt before it steps.
+    Adam's moments and SGD's momentum live in the optimizer object. A new optimizer for each epoch
+    starts without them, and takes its largest, noisiest steps over and over. Likewise, state that
+    was loaded from a checkpoint is gone if the optimizer is rebuilt before it steps.
 
     ## Example
 
@@ -62,89 +67,100 @@ class StateLost(Rule):
 
     ## Limits
 
-    A rebuild counts only if the weights carry on from where the last optimizer left them, so folds,
-    clients and restarts are left alone. L-BFGS is too, since resetting its history is routine. One
-    optimizer for each stretch of several epochs may mark a round or a task, and gets a note. One
-    for each single epoch cannot be told from the fault.
+    - A rebuild counts only if the weights continue from where the last optimizer left them. So
+      cross-validation folds, federated clients and restarts are not reported, and neither is any
+      rebuild that follows a `load_state_dict` into those weights.
+    - The old and new optimizers must have the same class name. One named `LBFGS` is not reported,
+      since resetting its history is normal.
+    - A new optimizer every several epochs may mark a round or a task, and gets a note. One for
+      every single epoch cannot be told from the fault.
     """
 
     probes = ("optimizers", "modules", "samples")
     reads_gradients = False
 
     def prepare(self) -> None:
-        self._last_over: dict[Mask, Optimizer] = {}  # the last to step on these parameters
-        self._setups: dict[Mask, _Setup] = {}  # as that one began
-        self._chains: dict[tuple[str, int], _Chain] = {}
-        self._tracked: Mask = 0  # sampled as a step ended
-        self._pending: Mask = 0  # sampled by the step that is ending
-        self._jumped: Mask = 0  # of those, changed since
+        # By set of parameters: the last optimizer to begin stepping on it, and its setup then.
+        self._previous: dict[Mask, tuple[Optimizer, _TrainingSetup]] = {}
+        self._sites: dict[tuple[str, int], _RebuildSite] = {}  # by file and line
+        self._sampled_in_current_step: Mask = 0
+        self._sampled_at_last_step: Mask = 0
+        self._changed_since_last_step: Mask = 0
 
-    def on_weights(self, sample: WeightSample, moment: Location) -> None:
+    def on_weights(self, sample: WeightSample, location: Location) -> None:
         call = self.state.calls.innermost
         if call is not None and isinstance(call.event, events.Step):
             optimizer = self.state.optimizers[call.event.optimizer]
             if not optimizer.wraps:
-                self._pending = sample.parameters
+                self._sampled_in_current_step = sample.parameters
                 return
-        self._jumped |= sample.changed & self._tracked
+        self._changed_since_last_step |= sample.changed & self._sampled_at_last_step
 
     def on_update(self, update: Update) -> None:
         optimizer = update.optimizer
         if optimizer.updates == 1:
-            self._judge_load(update)
-            self._judge_rebuild(update)
-            self._setups[optimizer.parameters] = self._setup(optimizer)
-            self._last_over.pop(optimizer.parameters, None)
-            self._last_over[optimizer.parameters] = optimizer
-            if len(self._last_over) > _MAX_MODELS:
-                oldest = next(iter(self._last_over))
-                del self._last_over[oldest], self._setups[oldest]
-        self._tracked = self._tracked & ~optimizer.parameters | self._pending
-        self._jumped &= ~optimizer.parameters
-        self._pending = 0
+            self._check_loaded_state(update)
+            setup = self._current_setup(optimizer)
+            if (previous := self._previous.pop(optimizer.parameters, None)) is not None:
+                self._record_rebuild(update, setup, *previous)
+            self._previous[optimizer.parameters] = (optimizer, setup)
+            if len(self._previous) > _MAX_TRACKED_MODELS:
+                del self._previous[next(iter(self._previous))]
+        self._sampled_at_last_step &= ~optimizer.parameters
+        self._sampled_at_last_step |= self._sampled_in_current_step
+        self._changed_since_last_step &= ~optimizer.parameters
+        self._sampled_in_current_step = 0
 
     def conclude(self) -> Iterator[RawFinding]:
         yield from super().conclude()
-        for chain in self._chains.values():
-            alike = all(settings == chain.settings[0] for settings in chain.settings)
-            fewest = _MIN_REBUILDS if alike else _MIN_WITH_NEW_SETTINGS
-            if chain.confirmed and chain.count >= fewest:
-                yield self._describe(chain)
+        for site in self._sites.values():
+            same_settings = all(settings == site.settings[0] for settings in site.settings)
+            min_rebuilds = _MIN_REBUILDS if same_settings else _MIN_REBUILDS_WITH_NEW_SETTINGS
+            if site.weights_carried_over and site.count >= min_rebuilds:
+                yield self._describe(site)
 
-    def _judge_rebuild(self, update: Update) -> None:
+    def _record_rebuild(
+        self, update: Update, setup: _TrainingSetup, old: Optimizer, old_setup: _TrainingSetup
+    ) -> None:
+        """Count a new optimizer's first update, if it continues `old`'s work without its state."""
         new = update.optimizer
-        old = self._last_over.get(new.parameters)
-        if old is None or old.last_step is None or new.built is None or old.name != new.name:
+        if old.last_step is None or new.built is None or old.name != new.name:
             return
-        if not old.state_entries or new.state_at_start or new.name == "LBFGS":
+        lost_state = old.state_entries > 0 and new.state_at_start == 0
+        if not lost_state or new.name == "LBFGS":
             return
-        load = self.state.last.get(events.LoadWeights)
-        if load is not None and load.order > old.last_step.order:  # noqa: SIM102
-            if self.state.definitions.mask(load.event.parameters) & new.parameters:
-                return
-        if self._jumped & new.parameters or new.built.order < old.last_step.order:
+        existed_side_by_side = new.built.order < old.last_step.order
+        if existed_side_by_side or self._weights_were_reset(new.parameters, old.last_step):
             return
-        before, now = self._setups[new.parameters], self._setup(new)
-        if (before.trainable, before.paths) != (now.trainable, now.paths):
+        if (old_setup.trainable, old_setup.paths) != (setup.trainable, setup.paths):
             return  # a new phase: layers were unfrozen or pruned
-        site = next((s for s in new.built.stack if not s.module.startswith("torch.")), None)
-        key = (site.file, site.line) if site is not None else ("", 0)
-        chain = self._chains.setdefault(key, _Chain(old, update))
-        chain.count += 1
-        chain.spans_epochs &= now.passes - before.passes > 1
-        chain.confirmed += bool(self._tracked & new.parameters)
-        if len(chain.settings) < _MIN_WITH_NEW_SETTINGS:
-            chain.settings.append(new.settings)
+        caller = next((s for s in new.built.stack if not s.module.startswith("torch.")), None)
+        key = (caller.file, caller.line) if caller is not None else ("", 0)
+        site = self._sites.setdefault(key, _RebuildSite(old, update))
+        site.count += 1
+        site.each_lasted_several_epochs &= setup.epochs_so_far - old_setup.epochs_so_far > 1
+        site.weights_carried_over |= bool(self._sampled_at_last_step & new.parameters)
+        if len(site.settings) < _MIN_REBUILDS_WITH_NEW_SETTINGS:
+            site.settings.append(new.settings)
 
-    def _setup(self, optimizer: Optimizer) -> _Setup:
+    def _weights_were_reset(self, parameters: Mask, last_step: Location) -> bool:
+        if self._changed_since_last_step & parameters:
+            return True
+        load = self.state.last.get(events.LoadWeights)
+        if load is None or load.order <= last_step.order:
+            return False
+        return bool(self.state.definitions.mask(load.event.parameters) & parameters)
+
+    def _current_setup(self, optimizer: Optimizer) -> _TrainingSetup:
         parameters, loaders = self.state.parameters, self.state.data.loaders.values()
-        return _Setup(
+        return _TrainingSetup(
             optimizer.parameters & parameters.trainable,
             tuple(map(parameters.path, members(optimizer.parameters))),
             sum(loader.passes for loader in loaders if loader.trains),
         )
 
-    def _judge_load(self, update: Update) -> None:
+    def _check_loaded_state(self, update: Update) -> None:
+        """Report state that was loaded for these parameters, and is gone by the first update."""
         optimizer = update.optimizer
         if optimizer.state_at_start or update.skipped or optimizer.built is None:
             return
@@ -160,38 +176,39 @@ class StateLost(Rule):
             else:
                 continue
             entries = formatting.plural(other.loaded.event.entries, "parameter")
-            clues = [
+            evidence = [
                 RawEvidence(other.loaded, f"state for {entries} was loaded into the {other.name}")
             ]
-            clues += [RawEvidence(at, how)] if at is not update.call else []
-            clues.append(
+            evidence += [RawEvidence(at, how)] if at is not update.call else []
+            evidence.append(
                 RawEvidence(update.call, f"{messages.step(optimizer)} began with no state")
             )
             message = f"the {other.name}'s loaded state was dropped before its first step: {how}"
             fix = "load the state last, into the optimizer that trains"
-            self.report(at.stack, RawFinding(Severity.WARNING, message, at, clues, fix))
+            self.report(at.stack, RawFinding(Severity.WARNING, message, at, evidence, fix))
 
     @staticmethod
-    def _describe(chain: _Chain) -> RawFinding:
-        lost, new = chain.lost, chain.rebuilt.optimizer
-        assert lost.last_step is not None
+    def _describe(site: _RebuildSite) -> RawFinding:
+        old, new = site.first_replaced, site.first_update_after.optimizer
+        assert old.last_step is not None
         assert new.built is not None
-        gathered = (
-            f"after {formatting.plural(lost.updates, 'update')}, the {lost.name} had state for "
-            f"{formatting.plural(lost.state_entries, 'parameter')}"
+        had_state = (
+            f"after {formatting.plural(old.updates, 'update')}, the {old.name} had state for "
+            f"{formatting.plural(old.state_entries, 'parameter')}"
         )
-        clues = [
-            RawEvidence(lost.last_step, gathered),
+        evidence = [
+            RawEvidence(old.last_step, had_state),
             RawEvidence(new.built, f"a new {new.name} was built over the same parameters"),
             RawEvidence(
-                chain.rebuilt.call, "training went on from the same weights, with no state"
+                site.first_update_after.call,
+                "training went on from the same weights, with no state",
             ),
         ]
         return RawFinding(
-            Severity.NOTE if chain.spans_epochs else Severity.WARNING,
+            Severity.NOTE if site.each_lasted_several_epochs else Severity.WARNING,
             f"the {new.name} is rebuilt again and again, and loses its state each time",
             new.built,
-            clues,
+            evidence,
             "build the optimizer once, outside the loop; change its rate through param_groups",
-            count=chain.count,
+            count=site.count,
         )

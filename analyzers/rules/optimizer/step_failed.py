@@ -1,3 +1,5 @@
+"""Names the parameter and the op on which an optimizer's step raised."""
+
 from typing import Any
 
 from ....replayer import formatting, torch_errors
@@ -8,14 +10,15 @@ from ....traces.records import events
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-_SHAPES_LISTED = 4
+# A foreach op has as many inputs as the model has parameters.
+_MAX_SHAPES_SHOWN = 4
 
 
 class StepFailed(Rule):
-    """An optimizer's `step` raised.
+    """An optimizer's `step` raised an exception.
 
     The traceback ends in a loop over anonymous tensors. This rule says which parameter the step was
-    working on, with its shape, dtype and group, and which op failed on what shapes.
+    working on, with its shape, dtype and parameter group, and which op failed on what shapes.
 
     ## Example
 
@@ -33,9 +36,11 @@ class StepFailed(Rule):
 
     ## Limits
 
-    The parameter is read from the failed frames, so a foreach or fused kernel that fails on a whole
-    list leaves it unknown. The op is known at an optimizer's first step and under `--ops`. Errors
-    from a closure, from a peer rank and from running out of memory are left to other rules.
+    - The parameter is read from the traceback's frames, so it is unknown when a foreach or fused
+      kernel fails on a whole list.
+    - The op is known only at an optimizer's first step, and in steps recorded with `--ops`.
+    - Errors from a closure, from another rank and from running out of memory are left to other
+      rules.
     """
 
     probes = ("optimizers",)
@@ -48,29 +53,29 @@ class StepFailed(Rule):
         failure = call.failure
         if failure is None or failure.raised_in is not call or torch_errors.is_external(failure):
             return
-        facts = self.state.step_failures.get(failure)
-        if isinstance(call.event, events.Step) and facts is not None and not facts.in_closure:
-            self.report((call.event.stack, failure.name), self._describe(call, failure, facts))
+        details = self.state.step_failures.get(failure)
+        if isinstance(call.event, events.Step) and details is not None and not details.in_closure:
+            self.report((call.event.stack, failure.name), self._describe(call, failure, details))
 
     def _describe(
-        self, call: Call[events.Step], failure: Failure, facts: events.StepFailure
+        self, call: Call[events.Step], failure: Failure, details: events.StepFailure
     ) -> RawFinding:
         state = self.state
         optimizer = state.optimizers[call.event.optimizer]
         op = state.window.failed_op(failure) if state.window is not None else None
-        suspects = mask_of(facts.parameters) or (op.parameters if op is not None else 0)
-        parameter = next(members(suspects)) if suspects.bit_count() == 1 else None
+        candidates = mask_of(details.parameters) or (op.parameters if op is not None else 0)
+        parameter = next(members(candidates)) if candidates.bit_count() == 1 else None
         step = f"{optimizer.name}.step()"
 
-        clues = [] if parameter is None else [self._introduce(parameter, optimizer)]
+        evidence = [] if parameter is None else [self._parameter_evidence(parameter, optimizer)]
         nth = "for the first time" if optimizer.last_step is None else "again"
         passes = formatting.plural(state.backward_passes, "backward pass", "backward passes")
-        clues.append(RawEvidence(call, f"{step} ran {nth}, {passes} into the run"))
-        culprit = "it"
+        evidence.append(RawEvidence(call, f"{step} ran {nth}, {passes} into the run"))
+        failed_op = "it"
         if op is not None:
-            shapes = [str(list(use.tensor.shape)) for use in op.inputs[:_SHAPES_LISTED]]
-            culprit = f"{op.name} on {' and '.join(shapes)}" if shapes else op.name
-        clues.append(RawEvidence(failure, f"{culprit} raised {formatting.quote(failure)}"))
+            shapes = [str(list(use.tensor.shape)) for use in op.inputs[:_MAX_SHAPES_SHOWN]]
+            failed_op = f"{op.name} on {' and '.join(shapes)}" if shapes else op.name
+        evidence.append(RawEvidence(failure, f"{failed_op} raised {formatting.quote(failure)}"))
 
         if parameter is None:
             message = f"{step} raised {formatting.quote(failure)}"
@@ -81,9 +86,9 @@ class StepFailed(Rule):
                 f"make the optimizer handle {self._what_is_special(parameter, optimizer)}, "
                 f"or give {state.parameters.name(parameter)} to another one"
             )
-        return RawFinding(Severity.ERROR, message, failure, clues, fix, suspects, failure)
+        return RawFinding(Severity.ERROR, message, failure, evidence, fix, candidates, failure)
 
-    def _introduce(self, parameter: int, optimizer: Optimizer) -> RawEvidence:
+    def _parameter_evidence(self, parameter: int, optimizer: Optimizer) -> RawEvidence:
         parameters = self.state.parameters
         definition = parameters.definition(parameter)
         kind = f"{definition.dtype} on {definition.device}" if definition else "a parameter"
@@ -95,7 +100,7 @@ class StepFailed(Rule):
         return RawEvidence(Location(stack, 0, 0), note)
 
     def _what_is_special(self, parameter: int, optimizer: Optimizer) -> str:
-        """What sets it apart from the parameters that the step got through before it."""
+        """Say how a parameter differs from those that the step handled before it."""
         parameters = self.state.parameters
         this = parameters.definition(parameter)
         before = optimizer.parameters & ((1 << parameter) - 1)

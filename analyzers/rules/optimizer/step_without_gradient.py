@@ -1,5 +1,7 @@
+"""Finds optimizers that step while none of their parameters has a gradient."""
+
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ....replayer.state.optimizers import Optimizer, Update
 from ....traces.records import events
@@ -7,30 +9,31 @@ from ...engine import messages
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-# One or two empty steps may warm an optimizer up.
-_FEWEST = 3
+# One or two steps without gradients may be there to warm an optimizer up.
+_MIN_EMPTY_STEPS = 3
 
-# A job that skips backward on bad batches does not do so this often in a row, to its very end.
-_LONG_STREAK = 8
+# A job that skips backward on bad batches does not do so this many times in a row, up to its end.
+_MIN_EMPTY_STEPS_AFTER_TRAINING = 8
 
 
 @dataclass(eq=False)
-class _Record:
-    opening: Update
-    clues: list[RawEvidence]
-    empty: int = 0  # in a row
+class _StepHistory:
+    """One optimizer's steps. A streak is a run of consecutive steps that found no gradient."""
+
+    first_update: Update
+    stacks_with_gradient: set[int] = field(default_factory=set)  # of the steps that found one
+    streak_length: int = 0
     streak_start: Update | None = None
-    had_gradient: bool = False
-    fed_lines: frozenset[int] = frozenset()
-    passes: int = 0  # backward passes during the streak
+    calls_before_streak: list[RawEvidence] = field(default_factory=list)
+    backward_passes_in_streak: int = 0
 
 
 class StepWithoutGradient(Rule):
     """An optimizer keeps stepping although none of its parameters has a gradient.
 
-    torch skips a parameter whose `.grad` is None without a word, so a loop that has lost its
-    `backward` runs to the end and learns nothing. A step placed before the backward is always one
-    batch behind: the first finds nothing, and the last gradients are never used.
+    torch silently skips a parameter whose `.grad` is None, so a loop that lacks its `backward` runs
+    to the end and learns nothing. A step that is placed before the backward is always one batch
+    behind: the first step finds nothing, and the last gradients are never used.
 
     ## Example
 
@@ -51,9 +54,12 @@ class StepWithoutGradient(Rule):
 
     ## Limits
 
-    Gradients that were zeroed and not dropped may have been filled through `.data`, so a step on
-    those is left alone. An optimizer that falls idle while others train on is taken for that of an
-    unused head, and one whose modules are never called gets a note.
+    - An optimizer that never had a gradient is reported after three steps. One that had gradients
+      earlier must be one of torch's own, and must end the run with eight steps that had none.
+    - Gradients that were zeroed instead of set to None may have been filled through `.data`, so a
+      step on those is not reported.
+    - An optimizer that stops getting gradients while backward passes continue is assumed to belong
+      to an unused head. One whose modules are never called gets a note.
     """
 
     probes = ("optimizers", "backward", "modules", "samples")
@@ -62,88 +68,92 @@ class StepWithoutGradient(Rule):
     explains = ("optimizer/clip-misplaced", "optimizer/scheduler-order")
 
     def prepare(self) -> None:
-        self._records: dict[Optimizer, _Record] = {}
+        self._histories: dict[Optimizer, _StepHistory] = {}
 
     def on_update(self, update: Update) -> None:
         state, optimizer = self.state, update.optimizer
         if update.skipped or not optimizer.parameters & state.parameters.trainable:
             return
-        record = self._records.get(optimizer) or self._records.setdefault(
-            optimizer, _Record(update, [])
-        )
+        if (history := self._histories.get(optimizer)) is None:
+            history = self._histories[optimizer] = _StepHistory(update)
         if update.contributions or optimizer.parameters & state.gradients.present:
-            record.had_gradient, record.empty, record.passes = True, 0, 0
-            record.fed_lines |= {update.call.event.stack}
+            history.streak_length = history.backward_passes_in_streak = 0
+            history.stacks_with_gradient.add(update.call.event.stack)
             return
-        if not record.empty:
-            record.streak_start, record.clues = update, self._lead_up(update)
-        record.empty += 1
-        record.passes += update.backward_passes
+        if history.streak_length == 0:
+            history.streak_start, history.calls_before_streak = update, self._calls_before(update)
+        history.streak_length += 1
+        history.backward_passes_in_streak += update.backward_passes
 
     def conclude(self) -> Iterator[RawFinding]:
-        for optimizer, record in self._records.items():
-            if not record.had_gradient:
+        for optimizer, history in self._histories.items():
+            if not history.stacks_with_gradient:
                 # An optimizer may need no gradient, like one that searches at random.
-                moved = optimizer.parameters & self.state.parameters.changed
-                if record.empty >= _FEWEST and not moved:
-                    yield self._describe(record)
-            elif record.empty >= _LONG_STREAK and not record.passes and optimizer.is_builtin:
-                yield self._describe(record)
-            elif (diagnosis := self._judge_lag(record)) is not None:
-                yield diagnosis
+                weights_changed = optimizer.parameters & self.state.parameters.changed
+                if history.streak_length >= _MIN_EMPTY_STEPS and not weights_changed:
+                    yield self._describe(history)
+                continue
+            is_long_streak = history.streak_length >= _MIN_EMPTY_STEPS_AFTER_TRAINING
+            if is_long_streak and not history.backward_passes_in_streak and optimizer.is_builtin:
+                yield self._describe(history)
+            elif (finding := self._check_one_batch_behind(history)) is not None:
+                yield finding
 
-    def _lead_up(self, update: Update) -> list[RawEvidence]:
+    def _calls_before(self, update: Update) -> list[RawEvidence]:
         state = self.state
-        clues = [messages.clear_evidence(state, clear, "ran") for clear in update.clears[-1:]]
+        evidence = [messages.clear_evidence(state, clear, "ran") for clear in update.clears[-1:]]
         if (forward := state.last.get(events.Forward)) is not None:
-            clues.append(
+            evidence.append(
                 RawEvidence(forward, f"{state.module_name(forward.event.module)} ran forward")
             )
         if update.backward_passes and state.last_backward is not None:
-            clues.append(
+            evidence.append(
                 RawEvidence(state.last_backward.call, "backward left nothing for this optimizer")
             )
-        return sorted(clues, key=lambda clue: clue.at.order)
+        return sorted(evidence, key=lambda item: item.at.order)
 
-    def _describe(self, record: _Record) -> RawFinding:
-        update, parameters = record.streak_start, self.state.parameters
+    def _describe(self, history: _StepHistory) -> RawFinding:
+        update, parameters = history.streak_start, self.state.parameters
         assert update is not None
         optimizer, step = update.optimizer, messages.step(update.optimizer)
         found = f"{step} found no gradient on {parameters.names(optimizer.parameters)}"
-        if record.passes:
+        if history.backward_passes_in_streak:
             why, fix = "no backward reached them", "call backward() on this optimizer's own loss"
+            in_modules = optimizer.parameters & parameters.in_modules
+            is_never_called = in_modules and not in_modules & parameters.called
+            severity = Severity.NOTE if is_never_called else Severity.WARNING
         else:
             why, fix = "backward() was not called", "call loss.backward() before the step"
-        in_modules = optimizer.parameters & parameters.in_modules
-        is_idle = record.passes and in_modules and not in_modules & parameters.called
+            severity = Severity.ERROR
         return RawFinding(
-            Severity.NOTE if is_idle else Severity.WARNING if record.passes else Severity.ERROR,
+            severity,
             f"{step} ran with no gradient on any of its parameters: {why}",
             update.call,
-            [*record.clues, RawEvidence(update.call, found)],
+            [*history.calls_before_streak, RawEvidence(update.call, found)],
             fix,
             optimizer.parameters,
-            count=record.empty,
+            count=history.streak_length,
         )
 
-    def _judge_lag(self, record: _Record) -> RawFinding | None:
-        """The line that does the training found nothing at first, and missed the last backward."""
-        first, state = record.opening, self.state
+    def _check_one_batch_behind(self, history: _StepHistory) -> RawFinding | None:
+        """Return a finding if a step ran before the first backward, and none after the last."""
+        first, state = history.first_update, self.state
         optimizer, step = first.optimizer, messages.step(first.optimizer)
-        if not state.finished or first is not record.streak_start or first.backward_passes:
+        only_start_was_empty = first is history.streak_start and not first.backward_passes
+        same_line_trains = first.call.event.stack in history.stacks_with_gradient
+        if not (state.finished and only_start_was_empty and same_line_trains):
             return None
-        unused = [c.source for c in state.gradients.on(optimizer.parameters) if not c.used]
-        last = next(
-            (source for source in reversed(unused) if source and not source.stepped_by), None
-        )
-        if last is None or first.call.event.stack not in record.fed_lines:
+        leftover = (c.source for c in state.gradients.on(optimizer.parameters) if not c.used)
+        unused = [source for source in leftover if source and not source.stepped_by]
+        if not unused:
             return None
-        clues = [
+        never_used = "the last backward came after the last step, and was never used"
+        evidence = [
             RawEvidence(first.call, f"{step} ran before any backward, and found no gradient"),
-            RawEvidence(
-                last.call, "the last backward came after the last step, and was never used"
-            ),
+            RawEvidence(unused[-1].call, never_used),
         ]
         message = f"{step} comes before backward, so each update uses the previous batch"
         fix = "move the step after backward"
-        return RawFinding(Severity.WARNING, message, first.call, clues, fix, optimizer.parameters)
+        return RawFinding(
+            Severity.WARNING, message, first.call, evidence, fix, optimizer.parameters
+        )

@@ -1,9 +1,11 @@
+"""Finds training that continues in eval mode because nothing called `train()` again."""
+
 from dataclasses import dataclass, field
 from typing import Any
 
 from ....replayer import formatting
 from ....replayer.state.calls import Call, Location
-from ....replayer.state.definitions import Stack
+from ....replayer.state.definitions import Mask, Stack
 from ....replayer.state.optimizers import Update
 from ....replayer.state.training_state import ModeChange
 from ....traces.records import events
@@ -12,42 +14,46 @@ from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
 _Forward = Call[events.Forward]
+# A stack id and the grad mode. One line may serve both training and validation.
+_CallSite = tuple[int, bool]
 
-# With no validation to explain an `eval`, only its coming back shows that it is no change of phase.
-_MIN_LAPSES = 2
+# If no validation explains an `eval()`, only its recurrence shows that it is no change of phase.
+_MIN_EVAL_PERIODS = 2
 
-_MAX_LINES = 64
+# Bounds each collection below, for a job that generates code or switches modes constantly.
+_MAX_TRACKED_CALLS = 64
 
 
 @dataclass(eq=False)
-class _Lapse:
-    """Updates with fewer layers active than before. `after` is the first forward after `change`."""
+class _EvalPeriod:
+    """Consecutive updates after an `eval()`, with fewer layers in training mode than before."""
 
     change: ModeChange
-    after: _Forward | None
-    trained: _Forward
-    first: _Forward
-    update: Update
-    is_whole: bool
+    forward_after_change: _Forward | None  # the validation, if there was one
+    last_training_forward: _Forward
+    first_affected_forward: _Forward
+    first_affected_update: Update
+    covers_whole_model: bool
     is_reported: bool = False
 
 
 @dataclass(eq=False)
-class _Model:
-    active: _Forward | None = None  # the last that trained with all the layers that ever did
-    lines: set[tuple[int, bool]] = field(
-        default_factory=set
-    )  # of the forwards made while it was active
-    lapse: _Lapse | None = None
-    lapses: int = 0
+class _ModelHistory:
+    """The modes in which one model has trained."""
+
+    # The last forward that trained with all the expected layers in training mode.
+    reference: _Forward | None = None
+    training_mode_sites: set[_CallSite] = field(default_factory=set)
+    period: _EvalPeriod | None = None
+    whole_model_periods: int = 0
 
 
 class TrainInEvalMode(Rule):
-    """A model that trained with dropout or batch norm active goes on training in eval mode.
+    """A model that trained with dropout or batch norm active continues training in eval mode.
 
-    Validation calls `eval()`, and the mode stays until someone calls `train()`. If that is done
-    only once, or only at the start of an epoch with validation in the middle, the rest trains
-    without dropout and on frozen batch statistics.
+    Validation calls `eval()`, and that mode stays until something calls `train()`. If `train()` is
+    called only once, or only at the start of an epoch that has validation in the middle, the rest
+    of training runs without dropout and with frozen batch norm statistics.
 
     ## Example
 
@@ -70,9 +76,10 @@ class TrainInEvalMode(Rule):
 
     ## Limits
 
-    A model that never trained in training mode is taken to be meant that way, and so is one switch
-    to `eval()` that no validation follows. Only torch's dropout, normalisation, attention and
-    recurrent layers count, and its dropout functions.
+    - A model that never trained in training mode is assumed to be meant that way. So is a single
+      switch to `eval()` that no validation follows.
+    - Only torch's own dropout, normalization, attention and recurrent layers count, and its
+      functional dropout, which is recognized by the function's name.
     """
 
     probes = ("optimizers", "backward", "modules")
@@ -80,30 +87,33 @@ class TrainInEvalMode(Rule):
     needs_every_call = True
 
     def prepare(self) -> None:
-        self._models: dict[int, _Model] = {}
-        self._both_ways: set[Stack] = set()  # lines that have also switched training on
-        self._awaited: list[ModeChange] = []
-        self._followers: dict[ModeChange, _Forward] = {}
+        self._models: dict[int, _ModelHistory] = {}  # by module id
+        self._stacks_that_enabled_training: set[Stack] = set()
+        self._evals_awaiting_forward: list[ModeChange] = []
+        self._forward_after: dict[ModeChange, _Forward] = {}
 
     def on_mode_change(self, change: ModeChange) -> None:
-        if change.training and len(self._both_ways) < _MAX_LINES:
-            self._both_ways.add(change.stack)
-        elif not change.training:
-            self._awaited = [*self._awaited[-_MAX_LINES:], change]
+        if not change.training:
+            recent = self._evals_awaiting_forward[-_MAX_TRACKED_CALLS:]
+            self._evals_awaiting_forward = [*recent, change]
+        elif len(self._stacks_that_enabled_training) < _MAX_TRACKED_CALLS:
+            self._stacks_that_enabled_training.add(change.stack)
 
     def on_call(self, call: Call[Any]) -> None:
         if not isinstance(event := call.event, events.Forward):
             return
-        if self._active(call) and (model := self._models.get(event.module)) is not None:
-            is_full = model.active is not None and self._active(call) >= self._active(model.active)
-            if is_full and len(model.lines) < _MAX_LINES:
-                model.lines.add(_line(call))
-        contents = self.state.contents.get(event.module, 0)
-        for change in [c for c in self._awaited if c.parameters & contents or not c.parameters]:
-            self._awaited.remove(change)
-            self._followers[change] = call
-            if len(self._followers) > _MAX_LINES:
-                del self._followers[next(iter(self._followers))]
+        layers = self._active_layers(call)
+        if layers and (model := self._models.get(event.module)) is not None:
+            reference = model.reference
+            is_fully_active = reference is not None and layers >= self._active_layers(reference)
+            if is_fully_active and len(model.training_mode_sites) < _MAX_TRACKED_CALLS:
+                model.training_mode_sites.add(_call_site(call))
+        parameters = self.state.contents.get(event.module, 0)
+        for change in [c for c in self._evals_awaiting_forward if _may_affect(c, parameters)]:
+            self._evals_awaiting_forward.remove(change)
+            self._forward_after[change] = call
+            if len(self._forward_after) > _MAX_TRACKED_CALLS:
+                del self._forward_after[next(iter(self._forward_after))]
 
     def on_update(self, update: Update) -> None:
         forwards: dict[int, list[_Forward]] = {}
@@ -112,99 +122,114 @@ class TrainInEvalMode(Rule):
                 if self.state.contents.get(forward.event.module, 0) & update.parameters:
                     forwards.setdefault(forward.event.module, []).append(forward)
         for module, calls in forwards.items():
-            self._follow(self._models.setdefault(module, _Model()), calls, update)
+            self._record_update(self._models.setdefault(module, _ModelHistory()), calls, update)
 
-    def _follow(self, model: _Model, calls: list[_Forward], update: Update) -> None:
-        forward = max(calls, key=lambda call: (self._active(call), call.order))
-        if model.active is None or self._active(forward) >= self._active(model.active):
-            model.active, model.lapse = forward, None
-            model.lines.add(_line(forward))
-        elif model.lapse is None:
-            model.lapse = self._begin_lapse(model.active, forward, update)
-            model.lapses += model.lapse is not None and model.lapse.is_whole
-            if model.lapse is None:
-                model.active = forward
-            elif model.lapses >= _MIN_LAPSES and self._is_unmeant(model, model.lapse, calls):
-                self._report(model.lapse, updates=1)
-        elif model.lapse.is_reported:
-            self.seen_again(model.lapse.change.stack)
-        elif self._is_unmeant(model, model.lapse, calls):
-            self._report(model.lapse, updates=2)
-        elif not model.lapse.is_whole:
-            model.active, model.lapse = forward, None  # some layers were frozen on purpose
+    def _record_update(self, model: _ModelHistory, calls: list[_Forward], update: Update) -> None:
+        """Start, continue or end a model's eval period, given the forwards behind an update."""
+        forward = max(calls, key=lambda call: (self._active_layers(call), call.order))
+        reference, period = model.reference, model.period
+        if reference is None or self._active_layers(forward) >= self._active_layers(reference):
+            model.reference, model.period = forward, None
+            model.training_mode_sites.add(_call_site(forward))
+        elif period is None:
+            model.period = period = self._begin_period(reference, forward, update)
+            if period is None:
+                model.reference = forward  # the job chose this mode, so expect it from now on
+                return
+            if period.covers_whole_model:
+                model.whole_model_periods += 1
+            is_recurring = model.whole_model_periods >= _MIN_EVAL_PERIODS
+            if is_recurring and _is_unintended(model, period, calls):
+                self._report(period, updates=1)
+        elif period.is_reported:
+            self.seen_again(period.change.stack)
+        elif _is_unintended(model, period, calls):
+            self._report(period, updates=2)  # this one, and the one that began the period
+        elif not period.covers_whole_model:
+            model.reference, model.period = forward, None  # some layers were frozen on purpose
 
-    def _active(self, forward: _Forward) -> int:
+    def _active_layers(self, forward: _Forward) -> int:
         return self.state.active_layers(forward.event)
 
-    def _report(self, lapse: _Lapse, updates: int) -> None:
-        lapse.is_reported = True
-        if not self.seen_again(lapse.change.stack, updates):
-            self.report(lapse.change.stack, self._describe(lapse, updates))
+    def _report(self, period: _EvalPeriod, updates: int) -> None:
+        period.is_reported = True
+        if not self.seen_again(period.change.stack, updates):
+            self.report(period.change.stack, self._describe(period, updates))
 
-    def _begin_lapse(self, trained: _Forward, forward: _Forward, update: Update) -> _Lapse | None:
-        contents = self.state.contents.get(forward.event.module, 0)
+    def _begin_period(
+        self, reference: _Forward, forward: _Forward, update: Update
+    ) -> _EvalPeriod | None:
+        """Return the period that an `eval()` between the two forwards began, unless it is meant."""
+        parameters = self.state.contents.get(forward.event.module, 0)
         changes = (
             change
             for change in reversed(self.state.mode_changes)
-            if trained.order < change.order < forward.order
-            if change.parameters & contents or not change.parameters
+            if reference.order < change.order < forward.order and _may_affect(change, parameters)
         )
         change = next(changes, None)
         if change is None or change.training or not change.parameters:
             return None
-        if change.stack in self._both_ways:
-            return None  # the job picks the mode for each batch
-        is_whole = change.parameters == contents
-        return _Lapse(change, self._followers.get(change), trained, forward, update, is_whole)
+        if change.stack in self._stacks_that_enabled_training:
+            return None  # the job picks the mode for each batch, as in `model.train(flag)`
+        return _EvalPeriod(
+            change,
+            forward_after_change=self._forward_after.get(change),
+            last_training_forward=reference,
+            first_affected_forward=forward,
+            first_affected_update=update,
+            covers_whole_model=change.parameters == parameters,
+        )
 
-    @staticmethod
-    def _is_unmeant(model: _Model, lapse: _Lapse, calls: list[_Forward]) -> bool:
-        if _line(lapse.first) not in model.lines:
-            return False  # another loop, for another phase
-        if lapse.is_whole and model.lapses >= _MIN_LAPSES:
-            return True
-        after = lapse.after
-        if after is None or _line(after) in model.lines:
-            return False
-        return all(_line(call) != _line(after) for call in calls)
-
-    def _describe(self, lapse: _Lapse, updates: int) -> RawFinding:
-        name = self.state.module_name(lapse.first.event.module)
-        layers = formatting.plural(self._active(lapse.trained), "layer")
-        at = _eval_call(lapse.change)
-        clues = [
-            RawEvidence(
-                lapse.trained, f"{name} trained with dropout or batch norm active in {layers}"
-            ),
-            RawEvidence(
-                at, f"{self.state.module_name(lapse.change.module)}.eval() switched that off"
-            ),
+    def _describe(self, period: _EvalPeriod, updates: int) -> RawFinding:
+        before, first = period.last_training_forward, period.first_affected_forward
+        validation, update = period.forward_after_change, period.first_affected_update
+        name = self.state.module_name(first.event.module)
+        layers = formatting.plural(self._active_layers(before), "layer")
+        at, switched = _eval_call(period.change), self.state.module_name(period.change.module)
+        evidence = [
+            RawEvidence(before, f"{name} trained with dropout or batch norm active in {layers}"),
+            RawEvidence(at, f"{switched}.eval() switched that off"),
         ]
-        if lapse.after is not None and _line(lapse.after) != _line(lapse.first):
-            clues.append(RawEvidence(lapse.after, "the model was evaluated"))
-        clues += [
-            RawEvidence(lapse.first, "training went on, and train() had not been called"),
-            RawEvidence(
-                lapse.update.call, f"{messages.step(lapse.update.optimizer)} used the result"
-            ),
+        if validation is not None and _call_site(validation) != _call_site(first):
+            evidence.append(RawEvidence(validation, "the model was evaluated"))
+        evidence += [
+            RawEvidence(first, "training went on, and train() had not been called"),
+            RawEvidence(update.call, f"{messages.step(update.optimizer)} used the result"),
         ]
         return RawFinding(
             Severity.WARNING,
             f"{name} goes on training in eval mode, without its dropout or batch statistics",
             at,
-            clues,
+            evidence,
             "call model.train() after validation, or before each training step",
             count=updates,
         )
 
 
-def _line(forward: _Forward) -> tuple[int, bool]:
-    """One line may serve both training and validation."""
+def _is_unintended(model: _ModelHistory, period: _EvalPeriod, calls: list[_Forward]) -> bool:
+    """Return whether the usual training loop resumed after a validation, or a recurring eval()."""
+    if _call_site(period.first_affected_forward) not in model.training_mode_sites:
+        return False  # another loop, for another phase
+    if period.covers_whole_model and model.whole_model_periods >= _MIN_EVAL_PERIODS:
+        return True
+    if period.forward_after_change is None:
+        return False
+    site = _call_site(period.forward_after_change)
+    is_training_site = site in model.training_mode_sites or site in map(_call_site, calls)
+    return not is_training_site
+
+
+def _may_affect(change: ModeChange, parameters: Mask) -> bool:
+    # A module with no parameters, such as a dropout layer, may belong to any model.
+    return bool(change.parameters & parameters) or not change.parameters
+
+
+def _call_site(forward: _Forward) -> _CallSite:
     return forward.event.stack, forward.event.grad_enabled
 
 
 def _eval_call(change: ModeChange) -> Location:
-    """Past any override of `train` that `eval` went through."""
+    """Return where `eval()` was called, skipping any override of `train` that it went through."""
     stack = change.stack
     while len(stack) > 1 and stack[0].function.endswith((".train", ".eval")):
         if not any(site.function.endswith("Module.eval") for site in stack):
