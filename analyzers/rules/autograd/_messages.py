@@ -27,7 +27,7 @@ _FIXES = {
         "combine the tensors with torch.stack or sum instead of building a new one"
     ),
     DetachKind.NOT_DIFFERENTIABLE: (
-        "compute the loss from this op's input, or use a soft form of the op"
+        "compute the loss from this op's input, or use a differentiable form of the op"
     ),
     DetachKind.FIRST_ORDER: "pass create_graph=True, so that the penalty can be differentiated",
     DetachKind.NO_GRAD: "compute the loss with gradients enabled",

@@ -189,13 +189,13 @@ class GraphCut(Rule):
         if backward.roots and backward.roots[0].sources:
             cause = "no trainable parameter went into it"
             return call, cause, "compute the loss from the model's output, or skip this backward"
-        return call, "its graph was cut outside any op window", messages.rerun_with_ops(call.step)
+        return call, "it was detached outside any op window", messages.rerun_with_ops(call.step)
 
     @staticmethod
     def _describe_term(backward: BackwardPass, term: Term, point: DetachPoint) -> RawFinding:
         at, evidence = _messages.locate(point), _detach_evidence([point])
         if term.added_by is not None:
-            evidence.append(RawEvidence(term.added_by, "it joined the loss as a constant"))
+            evidence.append(RawEvidence(term.added_by, "it was added to the loss as a constant"))
         evidence.append(RawEvidence(backward.call, "backward trained on the other terms only"))
         is_baseline = point.is_explicit and term.weight < 0
         return RawFinding(
@@ -225,7 +225,9 @@ def _detach_evidence(points: list[DetachPoint]) -> list[RawEvidence]:
             by_line.setdefault(_user_line(other), RawEvidence(_messages.locate(other), note))
     evidence = list(by_line.values())
     if first.rebuilt is not None:
-        evidence.append(RawEvidence(first.rebuilt, "a new tensor was made, with no history"))
+        evidence.append(
+            RawEvidence(first.rebuilt, "a new tensor was created, with no autograd history")
+        )
     return evidence
 
 

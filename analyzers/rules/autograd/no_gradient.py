@@ -162,7 +162,7 @@ class NoGradient(Rule):
             return "copies of them train"
         if self._uses_create_graph and len(parameters.shape(parameter)) == 1:
             return "a loss on derivatives does not depend on the last bias"
-        return "they were loaded" if bit & parameters.loaded else None
+        return "they were loaded from a state dict" if bit & parameters.loaded else None
 
     def _is_used_as_fixed_weight(self, parameter: int, point: DetachPoint) -> bool:
         if _is_distribution_sample(point):
@@ -229,7 +229,7 @@ class NoGradient(Rule):
         names = state.parameters.names(group)
         message = f"{names} never {messages.agree(group, 'gets', 'get')} a gradient: {why}"
         if reason:
-            message += f"; that may be meant, since {reason}"
+            message += f"; this may be intentional, since {reason}"
         if not at.stack:
             at = update.optimizer.built or update.call
         severity = Severity.NOTE if reason else Severity.WARNING

@@ -90,7 +90,7 @@ class NonFinite(Rule):
         if backward is not None and not _is_non_finite(backward.loss):
             for op in self._singular_ops.get(backward.call.event.stack, []):
                 location = Location(op.stack, backward.call.step, 0)
-                note = f"a suspect: {op.name} can be finite where its derivative is not"
+                note = f"possible cause: {op.name} can be finite where its derivative is not"
                 finding.evidence.insert(-2, RawEvidence(location, note))  # before backward and step
         if not finding.parameters & self.state.parameters.non_finite:
             finding.severity = Severity.NOTE
@@ -110,7 +110,7 @@ class NonFinite(Rule):
             what, fix = f"a loss of {bad.loss}", "check the batch and the ops that lead to the loss"
         else:
             what = "a non-finite update"
-            fix = "keep such ops away from their edge, or lower the rate"
+            fix = "add an epsilon to the input of ops such as sqrt, or lower the learning rate"
             if backward is not None:
                 loss = "" if backward.loss is None else f" on a finite loss of {backward.loss:.4g}"
                 evidence.append(RawEvidence(backward.call, f"backward ran{loss}"))

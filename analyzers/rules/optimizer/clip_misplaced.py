@@ -132,10 +132,12 @@ class ClipMisplaced(Rule):
         if not self.seen_again(key):
             evidence = [
                 RawEvidence(
-                    first.call, f"{messages.clip(first)} scaled the gradients gathered so far"
+                    first.call, f"{messages.clip(first)} clipped the gradients accumulated so far"
                 ),
                 RawEvidence(sources[-1].call, "backward added to them"),
-                RawEvidence(update.call, f"{messages.step(update.optimizer)} used the skewed sum"),
+                RawEvidence(
+                    update.call, f"{messages.step(update.optimizer)} used the unevenly weighted sum"
+                ),
             ]
             message = "gradients are clipped after each micro-batch, so earlier ones count for less"
             fix = "clip once, just before the step"
@@ -148,7 +150,7 @@ class ClipMisplaced(Rule):
         evidence = []
         if not clipping.call.event.tensors:
             why = "was given no tensors"
-            fix = "pass model.parameters() afresh, or a list: a generator can be read only once"
+            fix = "call model.parameters() again, or pass a list: a generator can be read only once"
         elif clipping.used:
             why = "ran before the last micro-batch's backward"
         elif clipping.norm and update.previous is not None:

@@ -311,18 +311,23 @@ class DiscardedGradient(Rule):
             messages.step(update.optimizer),
         )
         evidence += [
-            RawEvidence(source.call, "backward started afresh") for source in update.sources[-1:]
+            RawEvidence(source.call, "backward wrote new gradients")
+            for source in update.sources[-1:]
         ]
-        found = "used only what came after the clear" if update.sources else "found nothing"
+        found = "used only the new gradients" if update.sources else "found no gradients"
         evidence.append(RawEvidence(update.call, f"{step} {found}"))
-        who = formatting.clear(self.state, discard.clear) if discard.clear else "a clear by hand"
+        who = (
+            formatting.clear(self.state, discard.clear)
+            if discard.clear
+            else "a manual reset of .grad"
+        )
         passes = formatting.plural(site.discards, "backward pass", "backward passes")
         return RawFinding(
             severity,
             f"{who} threw away the gradients of {passes} before any step used them",
             discard.at,
             evidence,
-            "clear once for each update: right after the step, or before its first backward",
+            "call zero_grad() once per step: right after it, or before its first backward",
             discard.contribution.parameters | update.optimizer.parameters,
             count=site.steps_after_discard,
         )

@@ -154,9 +154,9 @@ class EvalInTrainMode(Rule):
     ) -> RawFinding:
         name = self.state.module_name(site.first.event.module)
         what = (
-            "its output was scored against labels"
+            "its output was compared with labels"
             if site.loader is None
-            else "it ran over a loader"
+            else "it ran over a DataLoader"
         )
         evidence = (
             [RawEvidence(training, f"{name} trains here, in training mode")] if training else []

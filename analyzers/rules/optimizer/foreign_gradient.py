@@ -118,7 +118,7 @@ class ForeignGradient(Rule):
         ]
         return RawFinding(
             Severity.WARNING,
-            f"{step} includes gradients left by a backward that served another optimizer",
+            f"{step} includes gradients left by a backward meant for another optimizer",
             update.call,
             evidence,
             "call this optimizer's zero_grad() just before its own backward",

@@ -169,7 +169,7 @@ class OrphanedParameters(Rule):
                 )
             )
         else:
-            made = f"the model in use got another {state.parameters.name(first)}"
+            made = f"the model in use got a new {state.parameters.name(first)}"
             evidence.append(RawEvidence(messages.made_at(state, first), made))
         evidence += [
             RawEvidence(mismatch.backward.call, f"backward wrote gradients to the new {new}"),

@@ -12,7 +12,7 @@ from ...engine import messages
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-_ORDER_FIX = "keep to scale(loss).backward(), unscale_ (optional), step, update, once each"
+_ORDER_FIX = "call scale(loss).backward(), unscale_ (optional), step and update, in that order"
 _UPDATE_FIX = "call scaler.update() once after each step, and also when a batch is skipped"
 
 # The errors that a GradScaler raises: torch's message, what it means, and the fix.
@@ -118,10 +118,13 @@ class ScalerOrder(Rule):
             evidence = [
                 wrote,
                 RawEvidence(unscaled, "unscale_ divided them"),
-                *(RawEvidence(call, "update() made the scaler forget that") for call in between),
+                *(
+                    RawEvidence(call, "update() reset the scaler's record of that")
+                    for call in between
+                ),
                 RawEvidence(unscaled_again, "they were divided again"),
             ]
-            message = "gradients were unscaled twice, which shrinks them away"
+            message = "gradients were unscaled twice, which makes them far too small"
             at = between[0] if between else unscaled_again
             return _error(message, at, evidence, _ORDER_FIX, contribution)
 
@@ -129,9 +132,11 @@ class ScalerOrder(Rule):
         if source.scaled is False and (update.through_scaler or unscaled):
             evidence = [
                 RawEvidence(source.call, "backward ran on a loss that was not scaled"),
-                RawEvidence(unscaled or update.call, f"it was divided by {scale} even so"),
+                RawEvidence(
+                    unscaled or update.call, f"its gradients were still divided by {scale}"
+                ),
             ]
-            message = "a loss that was never scaled is unscaled, which shrinks its gradients away"
+            message = "a loss that was never scaled is unscaled, so its gradients are far too small"
             fix = "call scaler.scale(loss).backward() for every loss"
             return _error(message, source.call, evidence, fix, contribution)
         return None

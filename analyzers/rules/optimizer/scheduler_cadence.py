@@ -46,7 +46,7 @@ _MIN_OVERRUN_BY_CLASS = {"CosineAnnealingLR": 4, "MultiStepLR": 6}
 # A single extra step may be a deliberate adjustment.
 _MIN_DOUBLE_STEPS = 2
 
-_EPOCH_FIX = "step the scheduler once an epoch, or size it in updates"
+_EPOCH_FIX = "step the scheduler once per epoch, or size it in optimizer steps"
 _UPDATE_FIX = "step the scheduler exactly once for each optimizer step, and size it to match"
 
 
@@ -172,9 +172,11 @@ class SchedulerCadence(Rule):
         steps, updates = schedule.steps, schedule.optimizer.updates
         is_sized_in_updates = self.state.finished and abs(schedule.total_steps - updates) <= 1
         if is_sized_in_updates and steps >= _MIN_CADENCE_RATIO * updates:
-            return self._describe(schedule, "is stepped more often than it updates", _UPDATE_FIX)
+            return self._describe(schedule, "is stepped more often than its optimizer", _UPDATE_FIX)
         if is_sized_in_updates and _MIN_BATCHES_PER_EPOCH * steps <= updates:
-            return self._describe(schedule, "is sized in updates but lags far behind", _UPDATE_FIX)
+            return self._describe(
+                schedule, "is sized in optimizer steps but is stepped far less often", _UPDATE_FIX
+            )
         if _is_decay(schedule, history) and self._overran_length_in_epochs(schedule):
             return self._describe(schedule, per_batch, _EPOCH_FIX)
         return None
@@ -222,10 +224,10 @@ class SchedulerCadence(Rule):
             if updates_below >= level.run_fraction * updates:
                 is_per_micro_batch = steps >= _MIN_CADENCE_RATIO * updates
                 fix = _UPDATE_FIX if is_per_micro_batch else _EPOCH_FIX
-                what = f"ran out after {number - 1:,} of {updates:,} updates"
+                what = f"decayed to almost 0 after {number - 1:,} of {updates:,} updates"
                 finding = self._describe(schedule, what, fix)
                 fell = (
-                    f"from here on, for {updates_below:,} updates, the rate was below "
+                    f"from here on, for {updates_below:,} updates, the learning rate was below "
                     f"{level.lr_fraction * history.peak:.2g}; its peak was {history.peak:.3g}"
                 )
                 finding.evidence.append(RawEvidence(update.call, fell))

@@ -137,9 +137,9 @@ class SchedulerOrder(Rule):
         call, update = schedule.first.call, self._first_updates[schedule.optimizer]
         step = messages.step(schedule.optimizer)
         evidence = [
-            RawEvidence(call, f"{schedule.name}.step() moved on from the first rate"),
+            RawEvidence(call, f"{schedule.name}.step() skipped the initial learning rate"),
             RawEvidence(update.call, f"{step} ran for the first time"),
-            RawEvidence(repeat, "the same line went on stepping the schedule"),
+            RawEvidence(repeat, "the same line kept stepping the scheduler"),
         ]
         message = f"{schedule.name}.step() runs before {step}, so the schedule is one step ahead"
         fix = "step the scheduler after the optimizer, at the end of the batch or epoch"
@@ -153,18 +153,22 @@ class SchedulerOrder(Rule):
         evidence = [
             RawEvidence(
                 attached.built or Location(streak.call.stack, 0, 0),
-                f"it drives a {attached.name} {origin}",
+                f"it is attached to the {attached.name} {origin}",
             ),
-            RawEvidence(streak.call, f"{schedule.name}.step() changed the rate of that one"),
             RawEvidence(
-                active.last_step, f"another {active.name} trained, and its rate never changed"
+                streak.call, f"{schedule.name}.step() changed that optimizer's learning rate"
+            ),
+            RawEvidence(
+                active.last_step,
+                f"another {active.name} trained, and its learning rate never changed",
             ),
         ]
         # After a change to another kind of optimizer, the old one's schedule may just be left over.
         is_left_over = attached.updates and attached.name != active.name
         return RawFinding(
             Severity.NOTE if is_left_over else Severity.WARNING,
-            f"the {schedule.name} drives an optimizer that does not step, so the rate is fixed",
+            f"the {schedule.name} is attached to an optimizer that does not step, "
+            "so the learning rate never changes",
             streak.call,
             evidence,
             "build the scheduler on the optimizer that trains, and restore it with load_state_dict",

@@ -201,14 +201,14 @@ class StateLost(Rule):
             RawEvidence(new.built, f"a new {new.name} was built over the same parameters"),
             RawEvidence(
                 site.first_update_after.call,
-                "training went on from the same weights, with no state",
+                "training continued from the same weights, with no state",
             ),
         ]
         return RawFinding(
             Severity.NOTE if site.each_lasted_several_epochs else Severity.WARNING,
-            f"the {new.name} is rebuilt again and again, and loses its state each time",
+            f"the {new.name} is rebuilt repeatedly, and loses its state each time",
             new.built,
             evidence,
-            "build the optimizer once, outside the loop; change its rate through param_groups",
+            "build the optimizer once, outside the loop; set its learning rate in param_groups",
             count=site.count,
         )

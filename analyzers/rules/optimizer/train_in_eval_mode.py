@@ -193,12 +193,12 @@ class TrainInEvalMode(Rule):
         if validation is not None and _call_site(validation) != _call_site(first):
             evidence.append(RawEvidence(validation, "the model was evaluated"))
         evidence += [
-            RawEvidence(first, "training went on, and train() had not been called"),
+            RawEvidence(first, "training continued, and train() had not been called"),
             RawEvidence(update.call, f"{messages.step(update.optimizer)} used the result"),
         ]
         return RawFinding(
             Severity.WARNING,
-            f"{name} goes on training in eval mode, without its dropout or batch statistics",
+            f"{name} continues training in eval mode, without its dropout or batch statistics",
             at,
             evidence,
             "call model.train() after validation, or before each training step",

@@ -151,7 +151,7 @@ class UnoptimizedParameters(Rule):
         parameters, first = self.state.parameters, next(members(group))
         held, seen_in_window = self.state.optimizers.ever_held, bool(group & self._seen_in_window)
         if group & parameters.loaded:
-            return "they were loaded"
+            return "they were loaded from a state dict"
         if not group & ~self._in_eval:
             return "they are in eval mode"
         if not held & parameters.called:
@@ -181,11 +181,11 @@ class UnoptimizedParameters(Rule):
             ),
             RawEvidence(built, f"the {optimizer.name} was built without {names}"),
             RawEvidence(backward.call, "backward wrote their gradients"),
-            RawEvidence(update.call, f"{messages.step(optimizer)} left them as they were"),
+            RawEvidence(update.call, f"{messages.step(optimizer)} did not update them"),
         ]
         message = f"no optimizer holds {names}{owner}, so their gradients are never used"
         if reason := self._likely_intentional_reason(group):
-            message += f"; that may be meant, since {reason}"
+            message += f"; this may be intentional, since {reason}"
         severity = Severity.NOTE if reason else Severity.WARNING
         at = Location(built.stack, update.call.step, built.order)
         return RawFinding(severity, message, at, evidence, _FIX, group, count=self._affected_steps)

@@ -27,7 +27,7 @@ def test_window_off_by_one():
             optimizer.step()
 
 
-@finds(RULE, "found nothing")
+@finds(RULE, "found no gradients")
 def test_cleared_between_backward_and_step():
     model, optimizer = trainable()
     for x, y in batches():

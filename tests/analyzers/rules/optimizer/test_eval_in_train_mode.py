@@ -14,7 +14,7 @@ def score(model):
     return mse(model(x), y).item()
 
 
-@finds(RULE, "scored")
+@finds(RULE, "compared with labels")
 def test_scored_without_eval():
     model, optimizer = trainable(dropout=0.5)
     held_out, labels = batch()
@@ -26,7 +26,7 @@ def test_scored_without_eval():
         (output - labels).abs().mean().item()
 
 
-@finds(RULE, "loader")
+@finds(RULE, "DataLoader")
 def test_predictions_gathered_over_a_loader():
     model, optimizer = trainable(norm=True)
     training, validation = loader(), loader(3)

@@ -5,7 +5,7 @@ from torch.optim import lr_scheduler as schedules
 RULE = "optimizer/scheduler-cadence"
 
 
-@finds(RULE, "ran out")
+@finds(RULE, "decayed to almost 0")
 def test_decay_per_epoch_stepped_per_batch():
     model, optimizer = trainable()
     scheduler = schedules.ExponentialLR(optimizer, 0.5)
@@ -36,7 +36,7 @@ def test_stepped_per_micro_batch():
         scheduler.step()  # here
 
 
-@finds(RULE, "lags")
+@finds(RULE, "far less often")
 def test_one_cycle_stepped_per_epoch():
     model, optimizer = trainable(adam)
     scheduler = schedules.OneCycleLR(optimizer, 0.01, total_steps=24)
