@@ -1,4 +1,8 @@
-"""The rules through the libraries that own the loop, and under torch.compile."""
+"""Tests the rules on loops that a library runs, and under torch.compile.
+
+The transparency tests already show that a plain run of each library gets no finding. The correct
+programs here add what those lack: schedulers, clipping, validation and virtual batches.
+"""
 
 import pytest
 import torch
@@ -29,7 +33,7 @@ def trainer_for(model, optimizer=None, **options):
 
 @pytest.mark.libraries
 @passes("optimizer/scheduler-cadence")
-def test_trainer():
+def test_trainer_with_accumulation_warm_up_and_evaluation():
     model = mlp(dropout=0.1)
     trainer_for(model, gradient_accumulation_steps=2, warmup_steps=2, learning_rate=0.01).train()
 
@@ -45,7 +49,7 @@ def test_trainer_with_an_optimizer_from_before_a_new_head():
 
 @pytest.mark.libraries
 @passes("optimizer/discarded-gradient")
-def test_accelerate():
+def test_accelerate_with_accumulation_clipping_and_a_scheduler():
     from accelerate import Accelerator
 
     accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
@@ -115,7 +119,7 @@ def lightning_job(interval, epochs=4, **options):
 
 @pytest.mark.libraries
 @passes("optimizer/clip-misplaced")
-def test_lightning():
+def test_lightning_with_accumulation_clipping_and_validation():
     options = {"accumulate_grad_batches": 2, "gradient_clip_val": 0.1, "val_check_interval": 0.5}
     trainer, model = lightning_job("epoch", **options)
     trainer.fit(model, loader(7), loader(2))
@@ -147,6 +151,7 @@ def test_opacus_with_virtual_batches():
         fit(model, optimizer, pieces)
 
 
+@pytest.mark.slow
 @finds("optimizer/stale-gradient")
 def test_compiled_model_in_a_faulty_loop():
     model, optimizer = trainable()
@@ -156,12 +161,14 @@ def test_compiled_model_in_a_faulty_loop():
         optimizer.step()  # here
 
 
+@pytest.mark.slow
 @passes("optimizer/discarded-gradient")
 def test_compiled_model_in_a_correct_loop():
     model, optimizer = trainable(dropout=0.1)
     fit(torch.compile(model, backend="aot_eager"), optimizer)
 
 
+@pytest.mark.slow
 @does_not_check("optimizer/discarded-gradient", "torch.compile")
 def test_whole_step_compiled():
     model, optimizer = trainable(adam)

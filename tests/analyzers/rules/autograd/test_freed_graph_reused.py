@@ -49,7 +49,7 @@ def test_two_losses_on_one_forward():
 
 
 @passes(RULE)
-def test_retain_graph_used_rightly():
+def test_retain_graph_used_correctly():
     model, optimizer = trainable()
     for x, y in batches():
         optimizer.zero_grad()

@@ -31,7 +31,7 @@ def test_forward_under_no_grad():
 
 
 @finds(RULE, "argmax")
-def test_requires_grad_papers_over_the_cut():
+def test_requires_grad_hides_a_detached_loss():
     model, optimizer = trainable(outputs=3)
     for x, y in batches():
         optimizer.zero_grad()

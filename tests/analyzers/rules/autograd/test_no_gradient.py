@@ -51,7 +51,7 @@ def test_reentrant_checkpoint_on_plain_input():
 
 
 @finds(RULE, "argmax")
-def test_router_is_cut_off():
+def test_router_is_detached_by_argmax():
     router, expert = nn.Linear(4, 2), mlp(outputs=2)
     optimizer = adam(nn.ModuleList([router, expert]))
     for x, y in batches():

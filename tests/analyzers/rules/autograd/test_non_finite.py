@@ -62,7 +62,7 @@ def test_guard_skips_the_step():
 
 
 @notes(RULE, "went back")
-def test_search_for_a_rate_diverges_and_restores():
+def test_learning_rate_search_diverges_and_restores():
     model, optimizer = trainable()
     saved = copy.deepcopy(model.state_dict())
     for power, (x, y) in enumerate(batches(20)):

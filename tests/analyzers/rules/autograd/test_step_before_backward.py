@@ -30,7 +30,7 @@ def test_fused_step_raises_nothing():
 
 
 @finds(RULE, crashes=True)
-def test_critic_steps_under_the_generators_loss():
+def test_critic_steps_before_the_generators_backward():
     generator, critic = mlp(outputs=4), mlp()
     for_generator, for_critic = adam(generator), adam(critic, foreach=True)
     for real, _ in batches():

@@ -38,7 +38,7 @@ def test_by_value_after_the_step():
 
 
 @finds(RULE, "no tensors")
-def test_spent_generator():
+def test_exhausted_generator():
     model = mlp()
     parameters = model.parameters()
     optimizer = torch.optim.Adam(parameters)

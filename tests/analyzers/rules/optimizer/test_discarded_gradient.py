@@ -17,7 +17,7 @@ def test_cleared_on_every_micro_batch():
 
 
 @finds(RULE)
-def test_window_off_by_one():
+def test_accumulation_off_by_one():
     model, optimizer = trainable()
     for i, (x, y) in enumerate(batches(24)):
         if i % 4 == 0:
@@ -78,7 +78,7 @@ def test_second_optimizer_is_never_stepped():
 
 
 @finds(RULE, "never called")
-def test_window_longer_than_the_run():
+def test_accumulation_longer_than_the_run():
     model, optimizer = trainable()
     for i, (x, y) in enumerate(batches(), 1):
         mse(model(x), y).backward()  # here

@@ -3,19 +3,13 @@ import copy
 import torch
 from harness.expect import finds, notes, passes
 from harness.models import adam, batch, batches, fit, loader, mlp, mse, trainable
-from torch import nn
+from harness.modes import FunctionalDropout, score
 
 RULE = "optimizer/eval-in-train-mode"
 
 
-@torch.no_grad()
-def score(model):
-    x, y = batch()
-    return mse(model(x), y).item()
-
-
 @finds(RULE, "compared with labels")
-def test_scored_without_eval():
+def test_validated_without_eval():
     model, optimizer = trainable(dropout=0.5)
     held_out, labels = batch()
     for _ in range(3):
@@ -122,14 +116,9 @@ def test_an_agent_acts_between_updates():
         fit(model, optimizer, [(x, y)])
 
 
-class Functional(nn.Linear):
-    def forward(self, x):
-        return super().forward(nn.functional.dropout(x, 0.5, self.training))
-
-
 @finds(RULE)
 def test_one_function_serves_both_phases():
-    model = Functional(4, 1)
+    model = FunctionalDropout(4, 1)
     optimizer = adam(model)
 
     def run(data, trains):

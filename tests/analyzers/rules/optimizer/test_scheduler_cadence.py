@@ -46,7 +46,7 @@ def test_one_cycle_stepped_per_epoch():
 
 
 @finds(RULE, "past its end", crashes=True)
-def test_one_cycle_runs_over():
+def test_one_cycle_stepped_past_its_end():
     model, optimizer = trainable(adam)
     scheduler = schedules.OneCycleLR(optimizer, 0.01, total_steps=4)
     for x, y in batches():

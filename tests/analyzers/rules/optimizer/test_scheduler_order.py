@@ -29,7 +29,7 @@ def test_stepped_before_the_optimizer_in_each_batch():
 
 
 @finds(RULE, "does not step")
-def test_optimizer_was_rebuilt_under_it():
+def test_optimizer_was_rebuilt_without_its_scheduler():
     model, optimizer = trainable()
     scheduler = schedules.ExponentialLR(optimizer, 0.5)
     for epoch in range(6):
@@ -40,7 +40,7 @@ def test_optimizer_was_rebuilt_under_it():
 
 
 @finds(RULE, "copied")
-def test_copy_drives_a_copy():
+def test_copied_scheduler_is_attached_to_a_copied_optimizer():
     model, optimizer = trainable()
     scheduler = copy.deepcopy(schedules.ExponentialLR(optimizer, 0.5))
     for _ in range(4):
@@ -94,7 +94,7 @@ def test_second_optimizer_starts_late():
 
 
 @passes(RULE)
-def test_told_its_epoch():
+def test_step_with_an_explicit_epoch():
     model, optimizer = trainable()
     scheduler = schedules.CosineAnnealingWarmRestarts(optimizer, 4)
     for epoch in range(4):

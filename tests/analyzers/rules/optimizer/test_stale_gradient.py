@@ -45,6 +45,7 @@ def test_two_steps_on_one_backward():
         optimizer.step()  # here
 
 
+@pytest.mark.slow
 @finds(RULE, step=5000)
 def test_clearing_stops_at_step_5000():
     model = torch.nn.Linear(4, 1)
@@ -76,7 +77,7 @@ def test_closure_that_does_not_clear():
 
 @pytest.mark.libraries
 @finds(RULE, "summed_grad", "DPOptimizer", crashes=True)
-def test_private_optimizer_cleared_through_the_model():
+def test_dp_optimizer_cleared_through_the_model():
     from opacus import GradSampleModule
     from opacus.optimizers import DPOptimizer
 

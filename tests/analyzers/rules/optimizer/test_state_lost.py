@@ -13,7 +13,7 @@ def test_rebuilt_every_epoch():
 
 
 @finds(RULE)
-def test_rebuilt_for_every_batch_to_change_the_rate():
+def test_rebuilt_for_every_batch_to_change_the_learning_rate():
     model = mlp()
     for step, (x, y) in enumerate(batches(), 1):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1 / step, momentum=0.9)  # here

@@ -1,15 +1,10 @@
 import torch
 from harness.expect import finds, passes
-from harness.models import adam, batch, batches, fit, mlp, mse, trainable
+from harness.models import adam, batches, fit, mlp, mse, trainable
+from harness.modes import FunctionalDropout, score
 from torch import nn
 
 RULE = "optimizer/train-in-eval-mode"
-
-
-@torch.no_grad()
-def score(model):
-    x, y = batch()
-    return mse(model(x), y).item()
 
 
 @finds(RULE, "eval()", count=18, step=6)
@@ -88,14 +83,9 @@ def test_mode_makes_no_difference():
         score(model)
 
 
-class Functional(nn.Linear):
-    def forward(self, x):
-        return super().forward(nn.functional.dropout(x, 0.5, self.training))
-
-
 @finds(RULE)
 def test_functional_dropout_is_left_off():
-    model = Functional(4, 1)
+    model = FunctionalDropout(4, 1)
     optimizer = adam(model)
     for _ in range(3):
         fit(model, optimizer)

@@ -45,7 +45,7 @@ def test_layers_in_a_plain_list():
 
 
 @finds(RULE, "nn.Parameter of shape [1]")
-def test_bare_temperature():
+def test_temperature_outside_any_module():
     model, temperature = mlp(), nn.Parameter(torch.ones(1))
     optimizer = torch.optim.Adam(model.parameters())  # here
     for x, y in batches():
