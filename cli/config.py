@@ -67,7 +67,9 @@ class Config:
         scope = self.scope
         if select:
             if not (names := _split_names(select)):
-                raise TracerecError(f"{prefix}select names no rule; name some, or leave it out")
+                raise TracerecError(
+                    f"{prefix}select names no rule; give at least one, or remove it"
+                )
             chosen = rule_names.resolve(names, f"{prefix}select")
             # Selecting a rule by name overrides an earlier ignore. Selecting its family does not.
             named_individually = {

@@ -22,7 +22,7 @@ def workers_for(trace: Trace, jobs: int | None, scheduler: str | None) -> Iterat
     """Yield the workers for `--jobs` and `--scheduler`, or None to replay in this process."""
     if scheduler is not None:
         if jobs is not None:
-            raise TracerecError("--jobs counts local processes; with --scheduler, leave it out")
+            raise TracerecError("--jobs applies only to local processes; remove it or --scheduler")
         with _dask_workers(scheduler) as workers:
             yield workers
         return
@@ -40,7 +40,7 @@ def workers_for(trace: Trace, jobs: int | None, scheduler: str | None) -> Iterat
         yield Workers(pool, jobs)
     except BrokenExecutor:
         raise TracerecError(
-            "a process that replayed ranks died, perhaps for lack of memory; try fewer --jobs"
+            "a worker process died, perhaps for lack of memory; try fewer --jobs"
         ) from None
     finally:
         pool.shutdown(cancel_futures=True)
@@ -77,7 +77,7 @@ def _dask_workers(address: str) -> Iterator[Workers]:
         for worker, version in worker_versions.items():
             if version != required:
                 raise TracerecError(
-                    f"the Dask worker at {worker} lacks tracerec {required}; "
+                    f"the Dask worker at {worker} does not have tracerec {required}; "
                     "install it on every worker"
                 )
         try:

@@ -46,7 +46,7 @@ def plan(formats: Sequence[str], files: Sequence[Path], each: bool) -> list[Outp
     without_file = [output.format_name for output in outputs if output.path is None] or ["text"]
     if len(without_file) > 1 or len(files) > 1:
         raise TracerecError(
-            "only one report can go to stdout or -o; give each other its own file, "
+            "only one report can go to stdout or -o; give each of the others a file, "
             "as in: --format sarif=report.sarif --format junit=report.xml"
         )
     last = Output(without_file[0], files[0] if files else None)

@@ -14,7 +14,7 @@ def parse_size(text: str, option: str) -> int:
     """Return a size in bytes. `GB` is decimal; `GiB` and a bare `G` are binary, as in Slurm."""
     match = _SIZE.fullmatch(text.strip())
     if match is None or not Decimal(match[1]):
-        raise TracerecError(f"{option} {text!r} is no size; write it as 80GiB, 500MB or in bytes")
+        raise TracerecError(f"{option} {text!r} is not a size; use 80GiB, 500MB or plain bytes")
     base = 1000 if (match[3] or "").lower() == "b" else 1024
     return int(Decimal(match[1]) * base ** " kmgt".index((match[2] or " ").lower()))
 
@@ -26,6 +26,6 @@ def parse_steps(text: str, option: str) -> range:
     if not steps:
         raise TracerecError(
             f"{option} {text} is not a range of steps; 100:102 means steps 100 and 101, "
-            "and either end may be left out"
+            "and either end may be omitted"
         )
     return steps

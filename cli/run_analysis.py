@@ -78,8 +78,8 @@ class AnalysisCommand:
             )
         if (steps := config.scope.steps) is not None and steps.start > report.steps:
             report.caveats.append(
-                f"the run has {plural(report.steps, 'step')}, so none from {steps.start} on "
-                "was there to judge"
+                f"the run has {plural(report.steps, 'step')}, so the chosen steps "
+                f"(from {steps.start}) were never reached"
             )
         return report
 

@@ -122,7 +122,7 @@ class CallSequence(Observer):
         self._measure_learning_rates(optimizer, update.call)
         if self.state.backward_passes <= _FULLY_SCANNED_PASSES:
             key = MeasurementKey(
-                DifferenceKind.GRADIENTS, f"how many gradients {optimizer.name} found"
+                DifferenceKind.GRADIENTS, f"how many gradients {optimizer.name} used"
             )
             self._measure(key, update.parameters.bit_count(), update.call)
 
@@ -154,7 +154,7 @@ class CallSequence(Observer):
 
     def on_gap(self, probe: str | None) -> None:
         if probe not in _SAMPLING_PROBES:
-            lost = "events are missing" if probe is None else f"the {probe} probe went off"
+            lost = "events are missing" if probe is None else f"the {probe} probe failed"
             self.truncation_reason = self.truncation_reason or f"{lost} in step {self.state.step}"
 
     def _measure_samples(self, chunk: Iterable[Timed]) -> Iterator[Timed]:
@@ -174,7 +174,7 @@ class CallSequence(Observer):
                 key = MeasurementKey(DifferenceKind.SHAPES, "the batch's shapes")
                 self._measure(key, labels.shapes(event.shapes))
             elif type(event) is events.Indices:
-                name = f"the indices of the first {event.batches:,} batches in pass {event.number}"
+                name = f"the indices of the first {event.batches:,} batches in epoch {event.number}"
                 self._measure(MeasurementKey(DifferenceKind.DATA, name), Digest(event.order))
             elif type(event) is events.RandomState:
                 self._pending[-1].rng_state = event.torch

@@ -218,7 +218,7 @@ def _rng_note(good: ComparedCall, bad: ComparedCall) -> str | None:
         return None
     return (
         f"torch's random generator was in different states in step {good.at.step}: the seeds "
-        "differ, or one run drew more from it"
+        "differ, or one run drew more random numbers"
     )
 
 

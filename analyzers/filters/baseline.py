@@ -118,7 +118,7 @@ def read(path: Path) -> list[Entry]:
         document = json.loads(path.read_bytes())
     except FileNotFoundError:
         raise TracerecError(
-            f"the baseline {path} does not exist; check the path, or make it with "
+            f"the baseline {path} does not exist; check the path, or create it with "
             "`tracerec analyze --update-baseline`"
         ) from None
     except OSError as error:
@@ -127,7 +127,7 @@ def read(path: Path) -> list[Entry]:
         raise _not_a_baseline(path, f"it is not JSON ({error})") from None
     version = document.get(_VERSION_KEY) if isinstance(document, dict) else None
     if type(version) is not int:
-        raise _not_a_baseline(path, f'it has no "{_VERSION_KEY}" version')
+        raise _not_a_baseline(path, f'its "{_VERSION_KEY}" version is missing or not an integer')
     if version > VERSION:
         raise TracerecError(
             f"{path} is a baseline of version {version}, and this tracerec reads version "

@@ -40,7 +40,7 @@ _COMPLETE_RULES = _completer(*(rule.id for rule in rules.ALL))
     metavar="FILE",
     help="Write the report here instead of to stdout.",
 )
-@click.option("--each", is_flag=True, help="Judge several unrelated runs, one by one.")
+@click.option("--each", is_flag=True, help="Analyze each trace as a separate run.")
 @click.option(
     "--select",
     multiple=True,
@@ -53,17 +53,17 @@ _COMPLETE_RULES = _completer(*(rule.id for rule in rules.ALL))
     multiple=True,
     metavar="RULES",
     shell_complete=_COMPLETE_RULES,
-    help="Leave out these rules or families.",
+    help="Do not report these rules or families.",
 )
-@click.option("--steps", metavar="A:B", help="Report only on the steps from A up to B.")
+@click.option("--steps", metavar="A:B", help="Report only on steps A to B-1.")
 @click.option(
     "--fail-on",
     metavar="LEVEL",
     shell_complete=_completer(*config.FAIL_ON),
-    help="Exit 1 from this severity up: error, warning (the default), note or never.",
+    help="The lowest severity that exits 1: error, warning (the default), note or never.",
 )
-@click.option("--baseline", type=_FILE, metavar="FILE", help="Leave out the findings in this file.")
-@click.option("--update-baseline", is_flag=True, help="Accept today's findings into the baseline.")
+@click.option("--baseline", type=_FILE, metavar="FILE", help="Suppress the findings in this file.")
+@click.option("--update-baseline", is_flag=True, help="Write the current findings to the baseline.")
 @click.option(
     "--config",
     "config_file",
@@ -71,7 +71,7 @@ _COMPLETE_RULES = _completer(*(rule.id for rule in rules.ALL))
     metavar="FILE",
     help="Read [tool.tracerec] from here. Default: the nearest pyproject.toml that has it.",
 )
-@click.option("--no-config", is_flag=True, help="Read no pyproject.toml.")
+@click.option("--no-config", is_flag=True, help="Do not read any pyproject.toml.")
 @options.user_code
 @click.option(
     "--allow-incomplete", is_flag=True, help="Exit 0 on an incomplete trace with no finding."
@@ -109,10 +109,10 @@ def analyze(
     scheduler: str | None,
     verbose: bool,
 ) -> int:
-    """Name the faulty line, the evidence and the fix.
+    """Report each fault with its line, evidence and fix.
 
     Several files, or a folder or zip of them, are read as one run. Exits 0 if it is clean, 1 for
-    an error or a warning, and 2 if it could not be judged.
+    an error or a warning, and 2 if it could not be analyzed.
 
     \b
       tracerec analyze trace.zst
@@ -122,7 +122,7 @@ def analyze(
       tracerec analyze trace.zst --baseline baseline.json --update-baseline
     """
     if no_config and config_file is not None:
-        raise TracerecError("--config and --no-config contradict each other; leave one out")
+        raise TracerecError("--config and --no-config contradict each other; use only one")
     settings = (config.Config() if no_config else config.load(config_file)).with_overrides(
         "--", select, ignore, steps, fail_on, baseline, user_code, allow_incomplete
     )

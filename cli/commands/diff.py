@@ -23,14 +23,14 @@ _EXIT_DIFFERENT = 1
     type=float,
     default=0.0,
     metavar="X",
-    help="Let losses and gradient norms differ by this fraction, and ignore weight digests.",
+    help="Let losses and gradient norms differ by this fraction, and do not compare weights.",
 )
 @options.user_code
 @options.report_format
 def diff(
     good: Path, bad: Path, tolerance: float, user_code: tuple[str, ...], format_name: str
 ) -> int:
-    """Find the first place where two runs part ways.
+    """Find the first step at which two runs diverge.
 
     Each run is a trace, or a folder of them. Exits 0 if they match, 1 if they do not, and 2 if
     they could not be compared to the end.

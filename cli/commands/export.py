@@ -29,14 +29,14 @@ _RENDERERS = {"perfetto": perfetto.render, "jsonl": jsonl.render}
     metavar="FILE",
     help="Write here instead of to stdout.",
 )
-@click.option("--steps", metavar="A:B", help="Only steps A to B-1. Either may be left out.")
+@click.option("--steps", metavar="A:B", help="Only steps A to B-1. Either end may be omitted.")
 @click.option(
     "--rank",
     "ranks",
     type=click.IntRange(min=0),
     multiple=True,
     metavar="R",
-    help="Only this rank and its loader workers. May be repeated.",
+    help="Only this rank and its DataLoader workers. May be repeated.",
 )
 @options.user_code
 def export(
@@ -47,7 +47,7 @@ def export(
     ranks: tuple[int, ...],
     user_code: tuple[str, ...],
 ) -> None:
-    """Write the events for other tools.
+    """Export the events for Perfetto or your own scripts.
 
     \b
       tracerec export trace.zst --format perfetto -o timeline.json

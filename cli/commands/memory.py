@@ -25,9 +25,9 @@ from ..reports import memory as memory_report
     "--recorded-batch-size",
     type=int,
     metavar="N",
-    help="The batch size that the run had. Default: read from the trace.",
+    help="The batch size of the recorded run. Default: read from the trace.",
 )
-@click.option("--rank", type=int, metavar="R", help="The rank to look at. Default: the lowest.")
+@click.option("--rank", type=int, metavar="R", help="The rank to report on. Default: the lowest.")
 @options.user_code
 @options.report_format
 def memory(
@@ -39,7 +39,7 @@ def memory(
     user_code: tuple[str, ...],
     format_name: str,
 ) -> None:
-    """Show what made up the peak of memory, and what another batch size would need.
+    """Break down peak memory, and predict it for another batch size.
 
     The peak counts live tensors. It is a lower bound unless the run was recorded with --ops.
 
@@ -67,4 +67,4 @@ def memory(
 
 def _check_batch_size(option: str, size: int | None) -> None:
     if size is not None and not 1 <= size <= LARGEST_BATCH:
-        raise TracerecError(f"{option} {size} is no batch size; give 1 to {LARGEST_BATCH:,}")
+        raise TracerecError(f"{option} {size} is out of range; give 1 to {LARGEST_BATCH:,}")

@@ -16,21 +16,21 @@ from .. import terminal
     "--journal-dir",
     type=click.Path(path_type=Path),
     metavar="FOLDER",
-    help="As it was given to `tracerec run`. Default: the temporary folder.",
+    help="The --journal-dir that `tracerec run` was given. Default: the temporary folder.",
 )
 def recover(trace: Path, journal_dir: Path | None) -> None:
     """Complete a trace whose `tracerec run` was killed.
 
-    Appends what the job's processes wrote to their journals and nobody collected. Run it on the
-    host that recorded the trace.
+    Appends the events that are still in the job's ring buffers. Run it on the host that recorded
+    the trace.
 
     \b
       tracerec recover trace.zst
     """
     Trace([trace])  # raises a clear error if the file is not a trace
-    journals, running = recovery.recover(trace, journal_dir)
+    recovered, running = recovery.recover(trace, journal_dir)
     advice = f"next: tracerec analyze {shlex.quote(str(trace))}"
     if running:
         advice = f"{running} still being written, so recover again when the job has ended"
-    noun = "journal" if journals == 1 else "journals"
-    terminal.log(f"added {journals} {noun} to {trace}; {advice}")
+    noun = "ring buffer" if recovered == 1 else "ring buffers"
+    terminal.log(f"added {recovered} {noun} to {trace}; {advice}")

@@ -25,7 +25,7 @@ from ..reports.replay import text as replay_text
     "--rank",
     type=click.IntRange(min=0),
     metavar="R",
-    help="Show this rank and its state. Default for a state: the lowest.",
+    help="Show only this rank. Default: every rank's calls, and the lowest rank's state.",
 )
 @click.option("--parameter", metavar="NAME", help="Show this parameter, or those of this module.")
 @options.user_code
@@ -33,7 +33,7 @@ from ..reports.replay import text as replay_text
     "--execute",
     "run",
     is_flag=True,
-    help="Run an op window again on meta tensors, by default the failing one. Needs torch.",
+    help="Re-execute an op window on meta tensors, by default the failing one. Needs torch.",
 )
 @click.option(
     "--export",
@@ -52,10 +52,10 @@ def replay(
     export: Path | None,
     format_name: str,
 ) -> int:
-    """Step through a recorded run, or run part of it again.
+    """Step through a recorded run, or re-execute part of it.
 
-    Prints the calls of each step with their source lines, and folds what repeats. --execute exits 0
-    if the window ran clean, 1 if a failure reproduced, and 2 if it cannot be replayed.
+    Prints the calls of each step with their source lines, and collapses repeats. --execute exits 0
+    if the window ran without error, 1 if a failure reproduced, and 2 if it cannot be replayed.
 
     \b
       tracerec replay trace.zst
@@ -67,7 +67,7 @@ def replay(
         if parameter is not None or user_code:
             raise TracerecError(
                 "--parameter and --user-code apply to the timeline, not to --execute or --export; "
-                "leave them out"
+                "remove them"
             )
         from .execute import execute
 

@@ -29,7 +29,7 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
     metavar="FILE",
     shell_complete=_COMPLETE_FILES,
     help="Where to write the trace; {host} and {pid} are filled in. Default: trace.zst, or "
-    "trace-{host}-{pid}.zst under a scheduler.",
+    "trace-{host}-{pid}.zst under a job scheduler such as Slurm.",
 )
 @click.option(
     "--check",
@@ -40,20 +40,21 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
     "--ops",
     default="auto",
     metavar="auto|off|A:B",
-    help="Op windows: on each new path (the default), never, or also in full from step A up to B.",
+    help="When to record every op: briefly on each new code path (auto, the default), never (off), "
+    "or also throughout steps A to B-1.",
 )
 @click.option(
     "--stall-after",
     type=_SECONDS,
     default=STALL_SECONDS,
     metavar="SECONDS",
-    help=f"Record every stack when nothing has moved for this long. Default: {STALL_SECONDS:g}.",
+    help=f"Record every stack after this long without progress. Default: {STALL_SECONDS:g}.",
 )
 @click.option(
     "--timeout",
     type=_SECONDS,
     metavar="SECONDS",
-    help="When nothing has moved for this long, record every stack, end the job and exit 124.",
+    help="After this long without progress, record every stack, end the job and exit 124.",
 )
 @click.option(
     "--max-size",
@@ -65,14 +66,14 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
     "--journal-dir",
     type=click.Path(path_type=Path),
     metavar="FOLDER",
-    help="A folder on a local disk for the journals. Default: the temporary folder.",
+    help="A folder on a local disk for the ring buffers. Default: the temporary folder.",
 )
 @click.option(
     "--disable",
     multiple=True,
     type=click.Choice(PROBES),
     metavar="PROBE",
-    help="Leave out a probe; the rules that need it are then not checked. May be repeated.",
+    help="Turn off a probe; the rules that need it are then not checked. May be repeated.",
 )
 @click.argument(
     "command",
@@ -121,9 +122,7 @@ def run(
     # Load the settings first, so that a mistake in them shows now and not after hours of training.
     analyze = _prepare_analysis() if check else None
     outcome = supervise(request, terminal.log)
-    stopped = (
-        f"nothing moved for {timeout:g} s, so the job was ended; " if outcome.timed_out else ""
-    )
+    stopped = f"no progress for {timeout:g} s, so the job was ended; " if outcome.timed_out else ""
     terminal.log(stopped + _closing_message(request.output, outcome, advise=not check))
     if analyze is None:
         return outcome.status
@@ -170,6 +169,6 @@ def _closing_message(path: Path, outcome: Outcome, advise: bool) -> str:
         return f"{path} was removed while the job ran, so there is no trace; record again"
     what = "trace" if outcome.end is not None else "an incomplete trace was"
     name = f"./{path}" if str(path).startswith("-") else str(path)
-    trimmed = ", less the middle of the run (--max-size)" if outcome.is_trimmed else ""
+    trimmed = ", without the middle of the run (--max-size)" if outcome.is_trimmed else ""
     advice = f"; next: tracerec analyze {shlex.quote(name)}" if advise else ""
     return f"{what} written to {path}{trimmed}{advice}"

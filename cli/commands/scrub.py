@@ -21,11 +21,11 @@ from .. import atomic_file, options, terminal
     help="Write the copy here.",
 )
 def scrub(traces: tuple[Path, ...], output: Path) -> None:
-    """Copy a trace for a public bug report.
+    """Copy a trace without its private text, for a public bug report.
 
     Removes source text, exception text, arguments, and host and user names. The names of files,
     functions, classes and parameters stay, and findings keep their rules and lines. Several files
-    of one run become one.
+    of one run are merged.
 
     \b
       tracerec scrub trace.zst -o public.zst
@@ -38,7 +38,7 @@ def scrub(traces: tuple[Path, ...], output: Path) -> None:
         terminal.log("warning: the trace is incomplete, and so is the copy")
     terminal.log(
         f"wrote {output}, which still names files, functions, classes and parameters; "
-        "`tracerec export --format jsonl` shows all that it holds"
+        "`tracerec export --format jsonl` shows everything in it"
     )
 
 

@@ -38,14 +38,14 @@ def as_text(run: Run) -> str:
         ("recorded", _run_summary(run)),
     ]
     if workers := sum(process.data.worker is not None for process in run.processes):
-        rows.append(("workers", f"{workers} of loaders"))
+        rows.append(("workers", formatting.plural(workers, "DataLoader worker")))
     for process in _by_rank([p for p in run.processes if not p.data.worker or p.ending.failed]):
         rows.append((process.name, _process_summary(process)))
         rows += [
             ("", f"the {name} probe failed: {why}") for name, why in process.probes_off.items()
         ]
     rows += [("missing", part) for part in run.missing_data()]
-    rows += [("doubt", caveat) for caveat in run.caveats()]
+    rows += [("warning", caveat) for caveat in run.caveats()]
     width = max(len(label) for label, _ in rows)
     return "".join(f"{label:{width}}  {printable(text)}\n" for label, text in rows if text)
 
@@ -119,7 +119,7 @@ def _process_summary(process: Process) -> str:
         parts[0] += f" after {formatting.plural(process.steps, 'step')}"
         parts.append(formatting.plural(process.windows, "op window"))
     if process.ending.peak_resident:
-        parts.append(f"{formatting.size(process.ending.peak_resident)} resident at most")
+        parts.append(f"peak {formatting.size(process.ending.peak_resident)} resident")
     for device, memory in process.memory.devices.items():
-        parts.append(f"{formatting.size(memory.peak)} allocated at most on cuda:{device}")
+        parts.append(f"peak {formatting.size(memory.peak)} allocated on cuda:{device}")
     return ", ".join(parts)

@@ -28,7 +28,7 @@ _SERIES_LABELS = {HOST: "resident", CUDA: "allocated on CUDA"}
 _NOT_COUNTED = (
     "scratch space inside an op, such as cuDNN's workspaces, except where shown as estimated",
     "the allocator's rounding, cache and fragmentation",
-    "the CUDA context, communication buffers, and all else that is no tensor",
+    "the CUDA context, communication buffers, and anything else that is not a tensor",
     "steps outside the window, which may have longer inputs or leak",
 )
 _NOT_PREDICTED = "kernels, padding and code paths that change with the batch size"
@@ -132,8 +132,8 @@ class MemoryReport:
             steps, sizes = list(series.points), list(series.points.values())
             yield (
                 f"  {_SERIES_LABELS[device]} between steps, {step_range(steps[0], steps[-1])}: "
-                f"{formatting.size(sizes[0])} at first, {formatting.size(sizes[-1])} at last; "
-                f"{formatting.size(max(memory.peaks[device], *sizes))} at most"
+                f"{formatting.size(sizes[0])} to {formatting.size(sizes[-1])}, "
+                f"peak {formatting.size(max(memory.peaks[device], *sizes))}"
             )
             yield f"    {_sparkline(_downsample(sizes))}"
         if operations:
@@ -167,7 +167,7 @@ class MemoryReport:
         file, line, source = self._line(block.stack)
         if len(source) > _MAX_SOURCE_LENGTH:
             source = source[:_MAX_SOURCE_LENGTH] + "..."
-        return f"{file}:{line}  {source}".rstrip() if line else "(made before the window)"
+        return f"{file}:{line}  {source}".rstrip() if line else "(allocated before the op window)"
 
     def _peak_location(self, op: str, place: tuple[str, int, str]) -> dict[str, Any]:
         stage = self._peak.stage

@@ -43,7 +43,7 @@ def _in_folder(folder: Path) -> list[TraceFile]:
     files += [file for path in zips for file in _in_zip(path, _read(path))]
     if not files:
         raise TracerecError(
-            f"{folder} holds no {SUFFIX} file that is a trace; name a trace, or the folder it is in"
+            f"{folder} holds no {SUFFIX} file that is a trace; pass a trace, or the folder it is in"
         )
     return files
 
@@ -52,7 +52,7 @@ def _walk(folder: Path) -> Iterator[Path]:
     def refuse(error: OSError) -> None:
         # Skipping an unreadable folder could hide a run's faults behind a clean report.
         raise TracerecError(
-            f"{error.filename} cannot be read: {error.strerror}; name the traces themselves"
+            f"{error.filename} cannot be read: {error.strerror}; pass the trace files directly"
         )
 
     for parent, folders, names in os.walk(folder, onerror=refuse):

@@ -76,8 +76,8 @@ def _refuse_unreadable(source: Archive, members: list[zipfile.ZipInfo]) -> None:
         )
     if any(m.flag_bits & _ENCRYPTED_FLAG or m.compress_type not in _SAFE_METHODS for m in members):
         raise TracerecError(
-            f"{source.path} is encrypted, or packed by another method than deflate; "
-            "unzip it, and name the folder"
+            f"{source.path} is encrypted, or uses a compression method other than deflate; "
+            "unzip it, and pass the folder"
         )
 
 

@@ -71,7 +71,7 @@ class _TextRenderer:
 
     def summary(self, report: Report, verbose: bool) -> str:
         if report.missing_data and not (report.ranks or report.findings or report.suppressed):
-            return f"{self._style('Not judged:', bold=True)} {printable(report.missing_data[0])}"
+            return f"{self._style('Not analyzed:', bold=True)} {printable(report.missing_data[0])}"
         found = phrases.severity_counts(report.findings)
         where = f" in {plural(report.ranks, 'rank')}" if report.ranks else ""
         if not report.findings:

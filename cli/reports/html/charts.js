@@ -12,7 +12,7 @@ const MARK_RADIUS = 8;
 const middleOf = (point) => (point.first + point.last) / 2;
 
 class Chart {
-  /** `onFinding` is told the index of a mark that was clicked, and `onStep` any other step. */
+  /** A click on a mark calls `onFinding` with its index; any other calls `onStep`. */
   constructor(parent, chart, { findings, lastStep, onFinding, onStep }) {
     Object.assign(this, { findings, onFinding, lastStep: Math.max(1, lastStep) });
     this.unit = chart.unit;
@@ -39,8 +39,8 @@ class Chart {
       for (const line of this.lines) add(legend, "li", { class: `line-${line.color}` }, line.name);
     }
     this.svg = add(this.figure, "svg", { role: "img", "aria-label": `${chart.title} by step` });
-    this.reading = add(this.figure, "p", { class: "reading", "aria-live": "polite" });
-    this.reading.classList.toggle("of-many", this.lines.length > 2);
+    this.readout = add(this.figure, "p", { class: "reading", "aria-live": "polite" });
+    this.readout.classList.toggle("of-many", this.lines.length > 2);
     this.read(null);
   }
 
@@ -209,7 +209,7 @@ class Chart {
     }
   }
 
-  /** Says the values at a step, or with null, the last ones. */
+  /** Show the values at a step in the readout, or the last values if the step is null. */
   read(step) {
     this.step = step;
     this.cursor?.setAttribute(
@@ -225,7 +225,7 @@ class Chart {
       ([line, point]) => (this.lines.length > 1 ? `${line.name}: ` : "") + this.describe(point),
     );
     const [, { first, last }] = found[0];
-    this.reading.textContent = [stepsFrom(first, last), ...values].join(" · ");
+    this.readout.textContent = [stepsFrom(first, last), ...values].join(" · ");
   }
 
   describe({ low, mean, high, nonFinite }) {

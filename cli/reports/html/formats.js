@@ -1,4 +1,4 @@
-// Numbers in words, ticks for axes, and elements whose text can never be taken for markup.
+// Formats numbers, chooses axis ticks, and creates elements whose text is never parsed as markup.
 
 const BINARY_UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 

@@ -1,7 +1,7 @@
 // One process's steps and calls. Times are microseconds.
 
 const SPAN = ["kind", "step", "start", "length", "depth"];
-const STRETCH = ["first", "last", "start", "length"];
+const STEP_RANGE = ["first", "last", "start", "length"];
 const PHASES = ["data", "forward", "backward", "update", "collective", "other"];
 
 function titleOf({ name, raised, isOpen }) {
@@ -19,11 +19,12 @@ class Lane {
     this.steps = spans.filter((span) => span.phase === "step");
     this.calls = spans.filter((span) => span.phase !== "step");
     this.stepLengths = new Map(this.steps.map((span) => [span.step, span.length]));
-    this.stretches = data.stretches.map((row) => {
-      const stretch = named(STRETCH, row);
-      return { ...stretch, end: stretch.start + stretch.length, shares: row.slice(STRETCH.length) };
+    this.stepRanges = data.stepRanges.map((row) => {
+      const range = named(STEP_RANGE, row);
+      const percentages = row.slice(STEP_RANGE.length);
+      return { ...range, end: range.start + range.length, percentages };
     });
-    const lengths = this.stretches.map((s) => s.length / Math.max(1, s.last - s.first + 1));
+    const lengths = this.stepRanges.map((s) => s.length / Math.max(1, s.last - s.first + 1));
     this.usualStep = lengths.sort((a, b) => a - b)[lengths.length >> 1] ?? Infinity;
   }
 
@@ -31,29 +32,29 @@ class Lane {
     return finding?.ranks.some(([first, last]) => first <= this.rank && this.rank <= last);
   }
 
-  /** When a step ran. Where only its stretch is known, its even share of that. */
+  /** Return when a step ran. If only its step range is known, divide that range evenly. */
   timeOf(step) {
     const exact = this.steps.find((span) => span.step === step);
-    const stretch = this.stretches.find(({ first, last }) => first <= step && step <= last);
-    if (exact || !stretch) return exact;
-    const length = stretch.length / (stretch.last - stretch.first + 1);
-    const start = stretch.start + (step - stretch.first) * length;
+    const range = this.stepRanges.find(({ first, last }) => first <= step && step <= last);
+    if (exact || !range) return exact;
+    const length = range.length / (range.last - range.first + 1);
+    const start = range.start + (step - range.first) * length;
     return { start, end: start + length, length };
   }
 
   stepAt(time) {
     const exact = this.steps.find(({ start, end }) => start <= time && time < end);
     if (exact) return exact.step;
-    const stretch = this.stretches.find(({ end }) => time < end) ?? this.stretches.at(-1);
-    if (!stretch) return undefined;
-    const steps = stretch.last - stretch.first + 1;
+    const range = this.stepRanges.find(({ end }) => time < end) ?? this.stepRanges.at(-1);
+    if (!range) return undefined;
+    const steps = range.last - range.first + 1;
     return (
-      stretch.first +
-      clamp(Math.floor((steps * (time - stretch.start)) / stretch.length), 0, steps - 1)
+      range.first +
+      clamp(Math.floor((steps * (time - range.start)) / range.length), 0, steps - 1)
     );
   }
 
-  /** The call that a finding or a piece of evidence speaks of. `after` breaks ties. */
+  /** Return the call that a finding or a piece of evidence refers to. `after` breaks ties. */
   callAt({ step, place }, after = -1) {
     const calls = this.calls.filter((call) => call.step === step && call.place === place);
     const depth = least(calls, (call) => call.depth)?.depth;

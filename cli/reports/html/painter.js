@@ -18,9 +18,9 @@ const RULER = 22;
 const STEP_ROW = 20;
 const NESTING = 9;
 const FEWEST_LETTERS = 6;
-// With more lanes than this, they are low and have no row for steps.
+// With more lanes than this, each is short and has no row for steps.
 const MOST_TALL_LANES = 5;
-// Steps narrower than this many pixels are painted as shares of time, and not as calls.
+// Steps narrower than this many pixels are painted as time per phase, and not as calls.
 const NARROWEST_STEP = 28;
 
 class Painter {
@@ -50,7 +50,7 @@ class Painter {
     this.pen.globalAlpha = 1;
   }
 
-  /** Cut to `room` pixels, or left out if too little of it would remain. */
+  /** Truncate the text to `room` pixels, or omit it if too little would remain. */
   text(color, text, x, y, { room = Infinity, align = "left", weight = 400 } = {}) {
     if (room < FEWEST_LETTERS) return;
     const { pen } = this;
@@ -61,7 +61,7 @@ class Painter {
     else if (fits >= FEWEST_LETTERS) pen.fillText(`${text.slice(0, fits - 2)}…`, x, y);
   }
 
-  /** The left edge and the width of what shows of it. */
+  /** Return the left edge and the width of an interval's visible part. */
   extent({ start, end }, narrowest = 0) {
     const [from, to] = [start, end].map((time) =>
       clamp(this.timeline.x(time), GUTTER - 4, this.width + 4),
@@ -92,7 +92,7 @@ class Painter {
       this.text("quiet", "not read: the trace is large", left + 10, middle, { room: width - 14 });
 
     const showsCalls = timeline.showsCalls(lane);
-    this.shares(lane, body, showsCalls ? 0.3 : 1);
+    this.phaseColumns(lane, body, showsCalls ? 0.3 : 1);
     if (isTall && !showsCalls) this.stepTicks(lane, top);
     this.steps(lane, top, body);
     const isInvolved = lane.isIn(finding);
@@ -124,13 +124,13 @@ class Painter {
     });
   }
 
-  /** Each stretch of steps as a column, divided by where its time went. */
-  shares(lane, body, alpha) {
-    for (const stretch of this.inView(lane.stretches)) {
-      const [from, across] = this.extent(stretch);
+  /** Paint each step range as a column, divided by the time spent in each phase. */
+  phaseColumns(lane, body, alpha) {
+    for (const range of this.inView(lane.stepRanges)) {
+      const [from, across] = this.extent(range);
       const [left, width] = [Math.round(from), Math.round(from + across) - Math.round(from)];
       let bottom = body.top + body.height;
-      stretch.shares.forEach((percent, phase) => {
+      range.percentages.forEach((percent, phase) => {
         const height = Math.min((body.height * percent) / 100, bottom - body.top);
         bottom -= height;
         this.box(PHASES[phase], left, bottom, width, height, alpha);
@@ -170,7 +170,7 @@ class Painter {
     }
   }
 
-  /** Calls inside others keep to the bottom of the lane. */
+  /** Nested calls are painted at the bottom of the lane. */
   frame(call, body) {
     const [left, width] = this.extent(call, 2);
     const height = call.depth
@@ -191,7 +191,7 @@ class Painter {
     });
   }
 
-  /** The finding's own call, the letters of its evidence, and the call that is being read. */
+  /** Mark the finding's call, the letters of its evidence, and the selected call. */
   marks(lane, body) {
     const { pen, timeline } = this;
     const outline = (call, color) => {
@@ -220,7 +220,7 @@ class Painter {
   ending(lane, body) {
     const x = this.timeline.x(lane.end);
     this.box("error", x - 1, body.top, 3, body.height);
-    // A low lane has no room for the words. The readout gives them.
+    // A short lane has no room for the label, which the readout shows anyway.
     if (this.timeline.isTall)
       this.text("error", lane.ending, x, body.top - 10, { align: "right", weight: 700 });
   }

@@ -24,7 +24,7 @@ function makeCharts() {
     articles[index].scrollIntoView({ block: "nearest" });
   };
   const onStep = (step) => {
-    timeline.showMoment({ rank: timeline.lane.rank, step });
+    timeline.showLocation({ rank: timeline.lane.rank, step });
     timelineCard.scrollIntoView({ block: "nearest" });
   };
   const context = { findings: data.findings, lastStep, onFinding, onStep };
@@ -39,7 +39,7 @@ function select(index) {
   charts.forEach((chart) => chart.select(index));
 }
 
-/** The address names the finding, so that a link can. */
+/** Put the selected finding in the URL, so that it can be linked to. */
 function choose(index) {
   select(index);
   history.replaceState(null, "", `#${articles[index].id}`);

@@ -44,7 +44,7 @@ class Timeline {
     return length >= NARROWEST_STEP * this.perPixel;
   }
 
-  /** A canvas cannot read the style sheet, so an element does it. */
+  /** A canvas cannot read the style sheet, so colors are read from an element. */
   takeColors() {
     const { style } = this.canvas;
     const resolve = (name) => {
@@ -76,7 +76,7 @@ class Timeline {
 
   showAll() {
     this.show(0, this.length, 0.01);
-    this.say(
+    this.setReadout(
       this.call
         ? this.describe(this.call)
         : "Zoom in to see the calls, and point at one to see its line.",
@@ -101,11 +101,11 @@ class Timeline {
   }
 
   /** A rank that was restarted has several lanes. */
-  laneOf(moment) {
-    const lanes = this.lanes.filter((lane) => lane.rank === moment.rank);
-    const reached = (lane) => lane.timeOf(moment.step);
+  laneOf(target) {
+    const lanes = this.lanes.filter((lane) => lane.rank === target.rank);
+    const reached = (lane) => lane.timeOf(target.step);
     return (
-      lanes.find((lane) => lane.callAt(moment)) ?? lanes.find(reached) ?? lanes[0] ?? this.lane
+      lanes.find((lane) => lane.callAt(target)) ?? lanes.find(reached) ?? lanes[0] ?? this.lane
     );
   }
 
@@ -118,7 +118,7 @@ class Timeline {
       if (call)
         this.pins.push({ lane, call, index, letter: String.fromCharCode(97 + (index % 26)) });
     });
-    this.showMoment(
+    this.showLocation(
       finding,
       this.pins.map((pin) => pin.call),
     );
@@ -126,29 +126,29 @@ class Timeline {
 
   showEvidence(index) {
     const pin = this.pins.find((pin) => pin.index === index);
-    this.showMoment(this.finding.evidence[index], [], pin?.call);
+    this.showLocation(this.finding.evidence[index], [], pin?.call);
   }
 
-  /** Opens at a step of a rank, with as many of the `related` calls as leave it legible. */
-  showMoment(moment, related = [], call = undefined) {
-    const lane = this.laneOf(moment);
+  /** Show a step of a rank, with as many of the `related` calls as fit legibly. */
+  showLocation(target, related = [], call = undefined) {
+    const lane = this.laneOf(target);
     this.enter(lane);
-    this.call = call ?? lane.callAt(moment);
-    let { start, end } = this.workOf(lane, moment.step);
+    this.call = call ?? lane.callAt(target);
+    let { start, end } = this.workOf(lane, target.step);
     const longest = (end - start) / LEAST_SHARE_OF_VIEW;
     for (const other of this.call ? [this.call, ...related] : related) {
       const [from, to] = [Math.min(start, other.start), Math.max(end, other.end)];
       if (other === this.call || to - from <= longest) [start, end] = [from, to];
     }
     this.show(start, end, MARGIN);
-    const hasCalls = lane.calls.some((other) => other.step === moment.step);
+    const hasCalls = lane.calls.some((other) => other.step === target.step);
     const why = !hasCalls
       ? "this report holds no calls of this step"
-      : moment.place
-        ? `no call was recorded at ${moment.place}`
+      : target.place
+        ? `no call was recorded at ${target.place}`
         : "point at a call to see its line";
-    this.say(
-      this.call ? this.describe(this.call) : `${lane.name}, step ${count(moment.step)}: ${why}`,
+    this.setReadout(
+      this.call ? this.describe(this.call) : `${lane.name}, step ${count(target.step)}: ${why}`,
     );
   }
 
@@ -162,9 +162,9 @@ class Timeline {
     return { start: step === 0 && first ? first.start : whole.start, end };
   }
 
-  // Reading
+  // The readout
 
-  say(text) {
+  setReadout(text) {
     this.readout.textContent = text;
   }
 
@@ -174,8 +174,8 @@ class Timeline {
     return `${facts.filter(Boolean).join(" · ")}, step ${count(call.step)}${line}`;
   }
 
-  describeStretch({ first, last, length, shares }, lane) {
-    const parts = shares.map((percent, phase) => percent && `${PHASES[phase]} ${percent}%`);
+  describeStepRange({ first, last, length, percentages }, lane) {
+    const parts = percentages.map((percent, phase) => percent && `${PHASES[phase]} ${percent}%`);
     const facts = [seconds(length / 1e6), ...parts.filter(Boolean)];
     return `${lane.name}, ${stepsFrom(first, last)}: ${facts.join(" · ")}`;
   }
@@ -188,9 +188,9 @@ class Timeline {
     const near = ({ start, end }) =>
       start - this.perPixel <= time && time <= end + 2 * this.perPixel;
     const calls = lane.calls.filter((call) => near(call) && this.showsCalls(lane, call));
-    const isLow = down % 1 > 0.7; // where the calls inside others are
+    const isLow = down % 1 > 0.7; // where nested calls are painted
     const call = least(calls, ({ depth }) => (isLow ? -depth : depth));
-    return { lane, call, stretch: lane.stretches.find(near) };
+    return { lane, call, range: lane.stepRanges.find(near) };
   }
 
   /** Goes to a call, and zooms or pans if it could not be seen. */
@@ -198,11 +198,11 @@ class Timeline {
     this.call = call;
     const { start, end } = this.view;
     if (call && !this.showsCalls(this.lane, call))
-      this.showMoment({ rank: this.lane.rank, step: call.step }, [], call);
+      this.showLocation({ rank: this.lane.rank, step: call.step }, [], call);
     else if (call && (call.start < start || call.start > end))
       this.pan(call.start - (start + end) / 2);
     else this.draw();
-    this.say(call ? this.describe(call) : `${this.lane.name} ${this.lane.ending}`);
+    this.setReadout(call ? this.describe(call) : `${this.lane.name} ${this.lane.ending}`);
   }
 
   nextCall(direction) {
@@ -238,10 +238,10 @@ class Timeline {
         this.pan(-event.movementX * this.perPixel);
         return;
       }
-      const { lane, call, stretch } = this.under(event);
-      if (call) this.say(this.describe(call, lane));
-      else if (stretch) this.say(this.describeStretch(stretch, lane));
-      else if (lane) this.say(`${lane.name} ${lane.ending}`);
+      const { lane, call, range } = this.under(event);
+      if (call) this.setReadout(this.describe(call, lane));
+      else if (range) this.setReadout(this.describeStepRange(range, lane));
+      else if (lane) this.setReadout(`${lane.name} ${lane.ending}`);
     });
     canvas.addEventListener("pointerup", (event) => {
       const { lane, call } = this.under(event);
@@ -251,7 +251,7 @@ class Timeline {
       }
     });
     canvas.addEventListener("lostpointercapture", () => (dragged = null));
-    canvas.addEventListener("pointerleave", () => this.call && this.say(this.describe(this.call)));
+    canvas.addEventListener("pointerleave", () => this.call && this.setReadout(this.describe(this.call)));
     canvas.addEventListener("dblclick", (event) =>
       this.zoom(ZOOM ** 3, this.timeAt(event.offsetX)),
     );

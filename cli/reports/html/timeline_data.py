@@ -54,7 +54,7 @@ def timeline(overview: Overview, focus: Focus) -> dict[str, object]:
                 "ending": displayed(lane.ending, _MAX_TEXT_LENGTH),
                 "failed": lane.failed,
                 "isRead": lane.is_read,
-                "stretches": [_step_range(steps, origin) for steps in lane.step_ranges],
+                "stepRanges": [_step_range(steps, origin) for steps in lane.step_ranges],
                 "spans": [_span(span, kinds.number(span, lane), origin) for span in lane.spans],
             }
         )

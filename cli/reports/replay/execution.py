@@ -106,10 +106,10 @@ def _count_lines(outcome: Outcome) -> Iterator[str]:
         f"on meta tensors: {steps} of {selected.process.name}."
     )
     if count := counts.substituted.total():
-        yield f"{plural(count, 'op')} took recorded outputs instead: {_listed(counts.substituted)}."
+        yield f"{plural(count, 'op')} used recorded outputs instead: {_listed(counts.substituted)}."
     if count := counts.adjusted.total():
         operators = _listed(counts.adjusted)
-        yield f"{plural(count, 'op')} ran, but took a recorded shape or dtype: {operators}."
+        yield f"{plural(count, 'op')} ran, but used a recorded shape or dtype: {operators}."
 
 
 def _notes(outcome: Outcome) -> Iterator[str]:
@@ -117,9 +117,9 @@ def _notes(outcome: Outcome) -> Iterator[str]:
     for process in selected.other_endings[:1]:
         yield f"{process.name} {process.ending.describe()}, which this replay does not show"
     if counts.caught:
-        yield f"left out, since they raised and the job went on: {counts.caught} ops or passes"
+        yield f"skipped {counts.caught} ops or backward passes whose exceptions the job caught"
     if counts.skipped_passes:
-        yield f"left out, since they cannot run on meta: {counts.skipped_passes} backward passes"
+        yield f"skipped {counts.skipped_passes} backward passes that cannot run on meta tensors"
     if selected.failure is None and selected.window.closed_by in _CUT_SHORT_BY:
         yield f"the window was cut short by {selected.window.closed_by}"
 

@@ -27,7 +27,7 @@ _Rows = Iterator[tuple[str, str]]
 
 def render(snapshot: Snapshot, locator: Locator, narrowed: bool) -> str:
     rows = _StateRows(snapshot, locator)
-    when = "after the update of" if snapshot.finished else "as its events end, in"
+    when = "after the update of" if snapshot.finished else "at its last event, in"
     where = f"rank {snapshot.rank} {when} step {snapshot.step}"
     if narrowed:
         return "\n\n".join(
@@ -67,19 +67,19 @@ class _StateRows:
             yield "modes", f"{model.name} {mode}{since}"
         for loader in snapshot.loaders:
             position = f"{plural(loader.position, 'batch', 'batches')} taken"
-            position += f" in pass {loader.passes}{', exhausted' if loader.exhausted else ''}"
+            position += f" in epoch {loader.passes}{', exhausted' if loader.exhausted else ''}"
             yield "loaders", f"{loader.dataset} ({self._line(loader.built_at)}): {position}"
         yield from self._collectives()
         for memory in snapshot.memory:
             kind = "resident" if memory.device == "cpu" else "allocated"
-            sizes = f"{formatting.size(memory.used)} {kind}, {formatting.size(memory.peak)} at most"
+            sizes = f"{formatting.size(memory.used)} {kind}, peak {formatting.size(memory.peak)}"
             yield "memory", f"{memory.device}: {sizes} (sampled in step {memory.sampled_at_step})"
 
     def parameter(self, parameter: ParameterState) -> _Rows:
         frozen = "" if parameter.requires_grad else ", frozen"
         yield "tensor", f"{parameter.dtype} {list(parameter.shape)} on {parameter.device}{frozen}"
         owner = f", in {parameter.model}" if parameter.model else ", now in no model"
-        yield "made at", f"{self._line(parameter.made_at)}{owner}"
+        yield "created at", f"{self._line(parameter.made_at)}{owner}"
         yield from (("gradient", text) for text in self._gradient(parameter))
         yield from (("optimizer", self._optimizer(number)) for number in parameter.optimizers)
         if not parameter.optimizers:

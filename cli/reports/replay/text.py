@@ -66,19 +66,19 @@ def _steps(groups: Iterable[StepGroup], depth: int) -> Iterator[_Row]:
             yield _Row(depth, name)
             yield from _calls(group.calls, depth + 1)
         elif group.same_as is not None:
-            yield _Row(depth, f"{name} as step {group.same_as}")
+            yield _Row(depth, f"{name} same as step {group.same_as}")
         elif group.cycle:
             length = (last - first + 1) // group.times
             yield _Row(depth, f"{name}: {group.times:,} times this cycle of {length:,} steps")
             yield from _steps(group.cycle, depth + 1)
         else:
-            yield _Row(depth, f"{name} left out, as they form no cycle; see one with --step")
+            yield _Row(depth, f"{name} not shown, as they do not repeat; see one with --step")
 
 
 def _calls(calls: Calls, depth: int) -> Iterator[_Row]:
     for piece in calls:
         if isinstance(piece, Omitted):
-            yield _Row(depth, f"({formatting.plural(piece.span, 'call')} left out)")
+            yield _Row(depth, f"({formatting.plural(piece.span, 'call')} not shown)")
         elif not isinstance(piece, Repeat):
             yield from _entry(piece, depth, "")
         elif len(piece.body) == 1 and isinstance(only := piece.body[0], Entry):
