@@ -6,6 +6,7 @@ import resource
 
 import msgpack
 import pytest
+import torch
 import torch.distributed as dist
 from click.testing import CliRunner
 from harness import commands
@@ -13,11 +14,15 @@ from harness.effort import THOROUGH
 from harness.models import adam, clip, loader, mlp, mse
 from harness.ranks import on_ranks, replicate
 from tracerec.cli.main import tracerec
-from tracerec.traces.errors import TracerecError
-from tracerec.traces.format import frames
+from tracerec.traces.errors import DamagedFrame, TracerecError
+from tracerec.traces.format import codec, frames
 from tracerec.traces.format.frames import Content
 
-TRIALS = 400 if THOROUGH else 15
+QUICK_TRIALS = 3
+TRIALS = [
+    pytest.param(seed, marks=[] if seed < QUICK_TRIALS else [pytest.mark.slow])
+    for seed in range(400 if THOROUGH else 15)
+]
 READERS = (
     ("analyze", "--format=json"),
     ("analyze",),
@@ -32,8 +37,6 @@ ODD_NUMBERS = (0, 1, -1, 2, 7, 1 << 31, (1 << 63) - 1, -(1 << 63))
 
 @on_ranks()
 def a_bit_of_everything(rank):
-    import torch
-
     model = replicate(mlp(dropout=0.1))
     optimizer, scaler = adam(model), torch.amp.GradScaler("cpu")
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
@@ -48,35 +51,35 @@ def a_bit_of_everything(rank):
     loss.backward()
 
 
-def mutated(value, chance):
-    """Of the same type, so that it gets past the reader and into the replayer."""
+def mutated(value, rng):
+    """Return another value of the same type, which the reader passes on to the replayer."""
     if type(value) is list:
-        items = [mutated(item, chance) if chance.random() < 0.5 else item for item in value]
-        return chance.choice([items, items, items[1:], items * 2, []])
+        items = [mutated(item, rng) if rng.random() < 0.5 else item for item in value]
+        return rng.choice([items, items, items[1:], items * 2, []])
     choices = {
-        int: (*ODD_NUMBERS, chance.randrange(64), chance.randrange(64)),
+        int: (*ODD_NUMBERS, rng.randrange(64), rng.randrange(64)),
         float: (0.0, -1.0, float("nan"), float("inf"), 1e308),
         bool: (False, True),
         str: ("", "x", "aten.", "step", "loss", "9" * 5000),
     }
-    return chance.choice(choices.get(type(value), (None, 0)))
+    return rng.choice(choices.get(type(value), (None, 0)))
 
 
-def forge(content, chance):
+def forge(content, rng):
     """Changes, drops, repeats and moves rows, and gives each frame a good checksum."""
-    forged, rate = bytearray(), chance.choice([0.003, 0.02, 0.1])
+    forged, rate = bytearray(), rng.choice([0.003, 0.02, 0.1])
     for frame in frames.scan(content):
         unpacker = msgpack.Unpacker()
         unpacker.feed(frame.unpack())
         rows = []
         for row in unpacker:
-            change = chance.randrange(6) if chance.random() < rate else None
+            change = rng.randrange(6) if rng.random() < rate else None
             if change in (0, 1, 2):
-                position = chance.randrange(1, len(row))
-                row[position] = mutated(row[position], chance)
+                position = rng.randrange(1, len(row))
+                row[position] = mutated(row[position], rng)
             rows += [row] * {3: 0, 4: 2}.get(change, 1)
             if change == 5:
-                rows.insert(chance.randrange(len(rows)), rows.pop())
+                rows.insert(rng.randrange(len(rows)), rows.pop())
         # A row that the reader refuses would cost its whole frame, and hide the others.
         payload = b"".join(filter(is_readable, map(msgpack.packb, rows)))
         header = frame.header
@@ -85,10 +88,7 @@ def forge(content, chance):
 
 
 def is_readable(row):
-    from tracerec.traces import errors
-    from tracerec.traces.format import codec
-
-    with contextlib.suppress(errors.DamagedFrame):
+    with contextlib.suppress(DamagedFrame):
         return bool(codec.decode(row))
     return False
 
@@ -98,7 +98,7 @@ def whole(recorder, tmp_path_factory):
     return recorder.call(a_bit_of_everything, tmp_path_factory.mktemp("whole")).path.read_bytes()
 
 
-@pytest.mark.parametrize("trial", range(TRIALS))
+@pytest.mark.parametrize("trial", TRIALS)
 def test_forged_records(whole, tmp_path, monkeypatch, trial):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "whole.zst").write_bytes(whole)
@@ -128,6 +128,7 @@ BOMBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bomb", BOMBS)
 def test_a_bomb_is_refused_within_a_gibibyte(tmp_path, bomb):
     (tmp_path / "bomb.zst").write_bytes(BOMBS[bomb]())

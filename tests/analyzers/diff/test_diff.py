@@ -115,9 +115,9 @@ def test_another_seed_is_named(recorder, tmp_path, good):
     assert "random generator" in compared(good, record(recorder, tmp_path, source)).difference.note
 
 
-def test_the_rank_that_parts_first_is_named(recorder, tmp_path):
-    spoiled = RANKS.replace("    models.fit", "    data[3][1].add_(rank)\n    models.fit")
-    sources = {"good": RANKS, "again": RANKS, "bad": spoiled}
+def test_the_rank_that_diverges_first_is_named(recorder, tmp_path):
+    changed = RANKS.replace("    models.fit", "    data[3][1].add_(rank)\n    models.fit")
+    sources = {"good": RANKS, "again": RANKS, "bad": changed}
     good, again, bad = (record(recorder, tmp_path / name, text) for name, text in sources.items())
     assert (compared(good, again).difference, compared(good, again).ranks) == (None, 2)
     found = compared(good, bad).difference
@@ -139,10 +139,10 @@ def training(losses, late=False, between=()):
     """If `late`, each loss arrives during the next step, as from a GPU."""
     records, arriving = [*line(10)], []
     for step, loss in enumerate(losses, 1):
-        reading = events.Scalar(step if late else 0, events.LOSS, loss)
-        records += [BACKWARD, events.Placeholder(step) if late else reading, RETURN, *arriving]
+        sample = events.Scalar(step if late else 0, events.LOSS, loss)
+        records += [BACKWARD, events.Placeholder(step) if late else sample, RETURN, *arriving]
         records += [events.Step(10, 1, False), RETURN, events.StepEnd(step), *between]
-        arriving = [reading] if late else []
+        arriving = [sample] if late else []
     return records
 
 
@@ -152,7 +152,7 @@ def pair(tmp_path, good, bad):
     return tmp_path / "good.zst", tmp_path / "bad.zst"
 
 
-def test_late_readings_count_where_they_were_asked_for(tmp_path):
+def test_an_asynchronous_value_counts_where_it_was_requested(tmp_path):
     losses = [1.0, float("nan"), 3.0, 4.0]
     # The last never arrives, which is no difference either.
     assert compared(*pair(tmp_path, training(losses), training(losses, True))).difference is None
@@ -174,7 +174,7 @@ def test_a_tolerance_passes_rounding(tmp_path):
 @pytest.mark.parametrize("damage", ["cut", "gap"])
 def test_what_is_missing_is_no_difference(tmp_path, damage):
     whole = training([1.0] * 30)
-    with_gap = [*whole[:50], events.Gap("the journal was full"), *whole[70:]]
+    with_gap = [*whole[:50], events.Gap("the ring buffer was full"), *whole[70:]]
     good, bad = pair(tmp_path, whole, with_gap if damage == "gap" else whole)
     if damage == "cut":
         bad.write_bytes(bad.read_bytes()[: bad.stat().st_size // 2])

@@ -1,7 +1,6 @@
 import pytest
 from harness.commands import ROOT, tracerec, write
 from tracerec.analyzers.analysis import analyze
-from tracerec.analyzers.rules.optimizer import scaler_order
 from tracerec.analyzers.scrub import free_text, records
 from tracerec.replayer.engine.run import Run
 from tracerec.replayer.reexecute import arguments
@@ -44,6 +43,7 @@ def summary(path):
     return [(f.rule, f.severity, f.location.line) for f in report.findings], report.complete
 
 
+@pytest.mark.slow
 def test_secrets_are_never_recorded_and_private_words_are_scrubbed(tmp_path):
     write(tmp_path, PROGRAM, "PRIVATE-folder/train.py")
     (project := tmp_path / "project").mkdir()
@@ -128,6 +128,19 @@ def test_messages_keep_what_rules_read():
     message = "job 7 of alice: CUDA out of memory. Tried to allocate 2.00 GiB. Process 4 has 1 GiB"
     kept = "... CUDA ... out of memory ... Tried to allocate 2.00 GiB ..."
     assert free_text.message(message) == kept
-    for start, *_ in scaler_order._REFUSALS:
-        assert free_text.message(f"{start} alice").startswith(start)
-        assert not free_text.message(f"alice {start}").startswith(start)
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        "unscale_() has already",
+        "unscale_() is being called after",
+        "step() has already",
+        "No inf checks were recorded prior",
+        "No inf checks were recorded for",
+        "Attempted",
+    ],
+)
+def test_a_grad_scaler_phrase_is_kept_only_at_the_start_of_a_message(start):
+    assert free_text.message(f"{start} alice").startswith(start)
+    assert not free_text.message(f"alice {start}").startswith(start)

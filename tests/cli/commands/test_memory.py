@@ -85,7 +85,7 @@ def test_without_a_window_only_the_models_state_is_known(tmp_path):
     assert "no op window" in refusal.stderr
 
 
-def test_a_cut_window_on_a_gpu_with_a_strangers_text(tmp_path):
+def test_a_truncated_window_on_a_gpu_with_escape_codes_in_its_text(tmp_path):
     records = [
         *line(7, "x = \x1b[2J"),
         definitions.Operator(1, "aten.mul.Tensor"),

@@ -99,7 +99,7 @@ def test_sarif_marks_the_call_and_tells_the_evidence_as_a_flow():
     assert run["invocations"][0]["executionSuccessful"]
 
 
-def test_junit_fails_alarms_passes_notes_and_skips_what_was_not_checked():
+def test_junit_fails_errors_passes_notes_and_skips_what_was_not_checked():
     tests = junit(report(finding(), finding(site(line=7), Severity.NOTE)))
     (suite,) = tests
     assert {case.name: [type(result) for result in case.result] for case in suite} == {
@@ -127,11 +127,11 @@ def test_github_messages_are_cut_before_they_are_escaped():
 
 
 def test_gitlab_issues_repeat_the_rule_and_do_not_collapse():
-    first, twin = gitlab(report(finding(site("./train.py")), finding(site("./train.py", 9))))
+    first, second = gitlab(report(finding(site("./train.py")), finding(site("./train.py", 9))))
     assert first["location"] == {"path": "train.py", "lines": {"begin": 2}}
     assert (first["check_name"], first["severity"]) == (RULE, "critical")
     assert first["description"].startswith(f"{RULE}: it was reused")
-    assert first["fingerprint"] != twin["fingerprint"]
+    assert first["fingerprint"] != second["fingerprint"]
 
 
 def test_markdown_fits_in_a_comment():
@@ -143,8 +143,8 @@ def test_markdown_fits_in_a_comment():
 
 def test_fingerprints_survive_shifted_lines():
     before, after = report(finding()), report(finding(site(line=40)))
-    marks = [sarif(each)["results"][0]["partialFingerprints"] for each in (before, after)]
-    assert marks[0] == marks[1]
+    fingerprints = [sarif(each)["results"][0]["partialFingerprints"] for each in (before, after)]
+    assert fingerprints[0] == fingerprints[1]
     assert gitlab(before)[0]["fingerprint"] == gitlab(after)[0]["fingerprint"]
 
 
@@ -219,7 +219,7 @@ def test_a_copy_of_a_file_in_the_repository_is_known_by_its_line(checkout, monke
     assert place(sarif(report(finding(copy)))["results"][0]) == ("src/mylib/loop.py", 2)
 
 
-def test_a_finding_in_a_library_hangs_on_its_evidence_in_the_repository():
+def test_a_finding_in_a_library_is_attached_to_its_evidence_in_the_repository():
     library = site("mylib/loop.py", 80, installed=True)
     (issue,) = gitlab(report(finding(library, evidence=[library, site(line=5)])))
     assert issue["location"] == {"path": "src/train.py", "lines": {"begin": 5}}

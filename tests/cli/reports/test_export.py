@@ -1,6 +1,7 @@
 import json
 import threading
 from collections import defaultdict
+from pathlib import Path
 
 import pytest
 import torch
@@ -84,7 +85,7 @@ def test_jsonl_is_strict_and_says_where_and_when(run, tmp_path):
     records = list(map(strictly, (tmp_path / "all.jsonl").read_text().splitlines()))
     steps = [record for record in records if record["kind"] == "Step"]
     assert [(record["rank"], record["step"]) for record in steps] == [(0, n) for n in range(5)]
-    assert steps[0]["location"]["file"].endswith("test_export_formats.py")
+    assert steps[0]["location"]["file"].endswith(Path(__file__).name)
     assert "NaN" in [r["fields"]["value"] for r in records if r["kind"] == "Scalar"]
 
 

@@ -29,14 +29,15 @@ ERROR = (
 PROGRAM = f"""
     import torch
 
-    model = torch.nn.Linear(2, 1, bias=False)
-    model.register_parameter({PARAMETER!r}, torch.nn.Parameter(torch.ones(1)))
-    optimizer = torch.optim.SGD([model.weight], lr=0.1)
-    for _ in range(12):
-        optimizer.zero_grad()
-        (model(torch.ones(2)) * getattr(model, {PARAMETER!r})).sum().backward()
-        optimizer.step()
-    raise ValueError({ERROR!r})  # ``` </script> \x1b[2J
+    def main():
+        model = torch.nn.Linear(2, 1, bias=False)
+        model.register_parameter({PARAMETER!r}, torch.nn.Parameter(torch.ones(1)))
+        optimizer = torch.optim.SGD([model.weight], lr=0.1)
+        for _ in range(12):
+            optimizer.zero_grad()
+            (model(torch.ones(2)) * getattr(model, {PARAMETER!r})).sum().backward()
+            optimizer.step()
+        raise ValueError({ERROR!r})  # ``` </script> \x1b[2J
 """
 FORMATS = ("text", "json", "sarif", "junit", "github", "gitlab", "markdown")
 OUR_ELEMENTS = {"h2", "h3", "p", "strong", "code", "pre", "ol", "ul", "li", "blockquote"}
@@ -44,11 +45,11 @@ OUR_ELEMENTS |= {"details", "summary"}
 
 
 @pytest.fixture(scope="module")
-def outputs(tmp_path_factory):
+def outputs(recorder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("hostile")
     (folder / ".git").mkdir()
     write(folder, PROGRAM, SCRIPT)
-    assert tracerec(folder, "run", "--", "python", SCRIPT).returncode == 1
+    assert recorder.run(folder / SCRIPT, "main", folder).status == 1
     results = {form: tracerec(folder, "analyze", "trace.zst", "--format", form) for form in FORMATS}
     assert {result.returncode for result in results.values()} == {1}
     return {form: result.stdout for form, result in results.items()}
@@ -95,7 +96,8 @@ def test_text(outputs):
 
 def test_json_keeps_every_character(outputs):
     findings = json.loads(outputs["json"])["findings"]
-    assert {finding["location"]["file"] for finding in findings} == {SCRIPT}
+    (file,) = {finding["location"]["file"] for finding in findings}
+    assert file.endswith(SCRIPT)
     messages = "".join(finding["message"] for finding in findings)
     assert PARAMETER in messages
     assert ERROR in messages
@@ -149,12 +151,12 @@ def test_stderr_and_the_names_of_traces(tmp_path, options, damage):
     assert_inert(result.stdout)
 
 
-SHARP = [*"`\\<>&*_~|$@#%,:[](){}! \n\r\t\0\x85\u2028\udc80\ud800\ufffe", "::", "##[", "www.a.b"]
-SHARP += ["```", "<b>", "&lt;", "http://a.b", "1. ", "a", ".."]
+SPECIAL = [*"`\\<>&*_~|$@#%,:[](){}! \n\r\t\0\x85\u2028\udc80\ud800\ufffe", "::", "##[", "www.a.b"]
+SPECIAL += ["```", "<b>", "&lt;", "http://a.b", "1. ", "a", ".."]
 
 
 @settings(max_examples=60)
-@given(st.lists(st.sampled_from(SHARP) | st.characters(), max_size=12).map("".join))
+@given(st.lists(st.sampled_from(SPECIAL) | st.characters(), max_size=12).map("".join))
 def test_any_text_in_any_field(text):
     site = Site(1, text, 1, text, text, False, text)
     evidence = [Evidence(site, 0, 0, text)]

@@ -73,11 +73,11 @@ def calls_of(data, lane, step):
 
 @given(st.lists(st.tuples(st.integers(0, 10**7), st.floats()), min_size=1, max_size=20))
 def test_a_curve_keeps_its_extremes_and_what_was_not_finite(odd):
-    curve, readings = Curve(), odd + [(step * 9973, 0.0) for step in range(1100)]
-    for step, value in readings:
+    curve, samples = Curve(), odd + [(step * 9973, 0.0) for step in range(1100)]
+    for step, value in samples:
         curve.add(step, value)
-    finite = [value for _, value in readings if math.isfinite(value)]
-    bad = [step for step, value in readings if not math.isfinite(value)]
+    finite = [value for _, value in samples if math.isfinite(value)]
+    bad = [step for step, value in samples if not math.isfinite(value)]
     points = curve.points
     assert len(points) <= 512
     assert (min(p.low for p in points), max(p.high for p in points)) == (min(finite), max(finite))
@@ -104,6 +104,7 @@ def test_a_longer_run_makes_no_larger_page_and_keeps_what_matters(trace_of):
     assert lines_of(data, "Learning rate")["SGD"][0][4] == 1
 
 
+@pytest.mark.slow
 def test_each_of_1024_ranks_has_a_lane_with_the_findings_step(trace_of):
     def stream(rank):
         return training(24, rank, lambda step: math.inf if (rank, step) == (555, 3) else 1.0)

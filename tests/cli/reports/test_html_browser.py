@@ -16,7 +16,10 @@ from tracerec.traces.records import definitions, events
 from tracerec.traces.sources.trace import Trace
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH"),
+]
 
 HOSTILE = "</script><img src=x onerror=alert(1)><!--\"'%s{0}&amp;模型\x1b[31m\u202e"
 SPELLED_OUT = HOSTILE.replace("\x1b", r"\x1b").replace("\u202e", r"\u202e")
@@ -62,20 +65,20 @@ def browser():
 @pytest.fixture
 def visit(browser):
     """Opens a report. The test fails on any console message, dialog or further request."""
-    pages, troubles = [], []
+    pages, problems = [], []
 
     def open_page(path, fragment="", **options):
         pages.append(page := browser.new_page(offline=True, **options))
         for event in ("console", "pageerror", "dialog"):
-            page.on(event, troubles.append)
-        page.on("request", lambda r: r.url.startswith(path.as_uri()) or troubles.append(r))
+            page.on(event, problems.append)
+        page.on("request", lambda r: r.url.startswith(path.as_uri()) or problems.append(r))
         page.goto(path.as_uri() + fragment)
         return page
 
     yield open_page
     for page in pages:
         page.close()
-    assert not troubles
+    assert not problems
 
 
 def picture(page):
@@ -136,7 +139,7 @@ def test_the_keyboard_alone_is_enough(visit, faulty):
     assert {0, 59} <= set(steps_in_view(page))
     for key in ("Tab", "Home", "ArrowRight", "ArrowRight", "Enter"):
         press(key)
-    expect(page.locator(".reading").first).to_contain_text("step 2 ")
+    expect(page.locator(".chart-readout").first).to_contain_text("step 2 ")
     assert 2 in steps_in_view(page)
     assert 20 not in steps_in_view(page)
 
@@ -209,7 +212,7 @@ def test_hostile_text_stays_text(visit, recorder, tmp_path):
     expect(page.locator("script")).to_have_count(2)
 
 
-def test_a_hang_opens_at_the_rank_that_went_astray(visit, tmp_path):
+def test_a_hang_opens_at_the_rank_that_diverged(visit, tmp_path):
     def stream(rank):
         yield from (*line(5, "dist.barrier()"), *line(6, "dist.all_reduce(x)"))
         yield definitions.ProcessGroup(1, "0", "gloo", tuple(range(40)))
