@@ -70,29 +70,29 @@ class Comparison:
 
 def compare(good: Trace, bad: Trace, locator: Locator, tolerance: float = 0.0) -> Comparison:
     """Compare two runs. `tolerance` is the relative error allowed in losses and gradient norms."""
-    ours, theirs = RankProcesses(good), RankProcesses(bad)
-    shared = [rank for rank in ours.ranks if rank in theirs.ranks]
-    first = _compare_world_sizes(ours, theirs)
+    good_run, bad_run = RankProcesses(good), RankProcesses(bad)
+    shared = [rank for rank in good_run.ranks if rank in bad_run.ranks]
+    first = _compare_world_sizes(good_run, bad_run)
     missing_data: list[str] = []
     steps = 0
     for rank in shared if first is None else ():
         comparison = _RankComparison(
             rank, locator, tolerance, last_step=first.step if first else math.inf
         )
-        first = _earlier(first, comparison.first_difference(ours.of(rank), theirs.of(rank)))
+        first = _earlier(first, comparison.first_difference(good_run.of(rank), bad_run.of(rank)))
         missing_data += comparison.missing_data
         steps = max(steps, comparison.steps)
-    for name, processes in (("good", ours), ("bad", theirs)):
+    for name, processes in (("good", good_run), ("bad", bad_run)):
         missing_data += [f"in the {name} run, {gap}" for gap in processes.missing_data()]
     rank_shown = first.ranks[0] if first and first.ranks else next(iter(shared), None)
-    settings = differing_settings(ours.of(rank_shown)[0], theirs.of(rank_shown)[0])
+    settings = differing_settings(good_run.of(rank_shown)[0], bad_run.of(rank_shown)[0])
     return Comparison(first, settings, len(shared), steps, missing_data)
 
 
-def _compare_world_sizes(ours: RankProcesses, theirs: RankProcesses) -> Difference | None:
-    if ours.world_size == theirs.world_size:
+def _compare_world_sizes(good_run: RankProcesses, bad_run: RankProcesses) -> Difference | None:
+    if good_run.world_size == bad_run.world_size:
         return None
-    good, bad = (Side(formatting.plural(run.world_size, "rank")) for run in (ours, theirs))
+    good, bad = (Side(formatting.plural(run.world_size, "rank")) for run in (good_run, bad_run))
     return Difference(
         DifferenceKind.RANKS, "the runs have different numbers of ranks", 0, 0, (), good, bad
     )
@@ -119,27 +119,30 @@ class _RankComparison:
         self.missing_data: list[str] = []
 
     def first_difference(
-        self, ours: list[RankProcess], theirs: list[RankProcess]
+        self, good_run: list[RankProcess], bad_run: list[RankProcess]
     ) -> Difference | None:
         """Compare the rank's processes in order. A rank that was restarted has several."""
-        for good, bad in zip(ours, theirs, strict=False):
+        for good, bad in zip(good_run, bad_run, strict=False):
             if found := self._compare_processes(
                 CallSequence(good, self._locator), CallSequence(bad, self._locator)
             ):
                 return found
-        if len(ours) == len(theirs) or self.missing_data:
+        if len(good_run) == len(bad_run) or self.missing_data:
             return None
         a, b = (
-            Side(formatting.plural(len(side), "process", "processes")) for side in (ours, theirs)
+            Side(formatting.plural(len(side), "process", "processes"))
+            for side in (good_run, bad_run)
         )
         message = "the rank was started a different number of times"
         return Difference(DifferenceKind.RANKS, message, self.steps, 0, (self._rank,), a, b)
 
-    def _compare_processes(self, ours: CallSequence, theirs: CallSequence) -> Difference | None:
+    def _compare_processes(
+        self, good_run: CallSequence, bad_run: CallSequence
+    ) -> Difference | None:
         previous: ComparedCall | None = None
         note: str | None = None
         step = position = 0
-        pairs = zip(ours, theirs, strict=False)
+        pairs = zip(good_run, bad_run, strict=False)
         for good, bad in pairs:
             if (now := min(good.at.step, bad.at.step)) > step:
                 step, position = now, 0
@@ -147,13 +150,13 @@ class _RankComparison:
             if step > self._last_step:
                 return None
             note = note or _rng_note(good, bad)
-            if found := self._compare_calls(good, bad, ours, theirs):
+            if found := self._compare_calls(good, bad, good_run, bad_run):
                 kind, message, a, b = found
                 if note is None and good.key == bad.key:
                     note = _rng_note_in_rest_of_step(pairs, step)
                 after = None
                 if good.key != bad.key and previous is not None and previous.at.stack:
-                    after = _side(previous.label, previous.at, theirs)
+                    after = _side(previous.label, previous.at, bad_run)
                 return Difference(kind, message, step, position, (self._rank,), a, b, after, note)
             previous = bad
         # A sequence may have read ahead into a gap that the comparison never reached, so gaps count
@@ -162,15 +165,15 @@ class _RankComparison:
             self.missing_data += [
                 f"rank {self._rank} is compared only up to step {step}: in the {name} run, {why}"
                 for name, why in (
-                    ("good", ours.truncation_reason),
-                    ("bad", theirs.truncation_reason),
+                    ("good", good_run.truncation_reason),
+                    ("bad", bad_run.truncation_reason),
                 )
                 if why
             ]
         return None
 
     def _compare_calls(
-        self, good: ComparedCall, bad: ComparedCall, ours: CallSequence, theirs: CallSequence
+        self, good: ComparedCall, bad: ComparedCall, good_run: CallSequence, bad_run: CallSequence
     ) -> tuple[DifferenceKind, str, Side, Side] | None:
         """Return the kind, message and sides of the first difference between two calls."""
         if good.key != bad.key:
@@ -182,7 +185,12 @@ class _RankComparison:
                 message = "the runs make the same call on different objects"
                 if good.target:
                     names = f"{good.label} on {good.target}", f"{bad.label} on {bad.target}"
-            return kind, message, _side(names[0], good.at, ours), _side(names[1], bad.at, theirs)
+            return (
+                kind,
+                message,
+                _side(names[0], good.at, good_run),
+                _side(names[1], bad.at, bad_run),
+            )
         unequal = [
             measured
             for measured, (value, _) in good.measurements.items()
@@ -200,8 +208,8 @@ class _RankComparison:
         return (
             measured.kind,
             message,
-            _side(_format_value(a), a_at, ours),
-            _side(_format_value(b), b_at, theirs),
+            _side(_format_value(a), a_at, good_run),
+            _side(_format_value(b), b_at, bad_run),
         )
 
     def _agree(self, measured: MeasurementKey, good: object, bad: object) -> bool:

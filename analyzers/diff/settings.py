@@ -32,10 +32,10 @@ class Setting(NamedTuple):
 
 
 def differing_settings(good: RankProcess, bad: RankProcess) -> list[Setting]:
-    ours, theirs = _settings(good), _settings(bad)
+    good_run, bad_run = _settings(good), _settings(bad)
     found = []
-    for owner in {**ours, **theirs}:
-        a, b = ours.get(owner, {}), theirs.get(owner, {})
+    for owner in {**good_run, **bad_run}:
+        a, b = good_run.get(owner, {}), bad_run.get(owner, {})
         # If the classes differ, report only that: their other settings are bound to differ too.
         names = {**a, **b} if a.get("") == b.get("") else [""]
         pairs = (Setting(f"{owner} {n}".strip(), a.get(n), b.get(n)) for n in names)

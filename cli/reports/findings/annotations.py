@@ -56,7 +56,7 @@ class Annotation:
         return max(self.site.line, 1)
 
     def full_message(self) -> str:
-        """Return the message, place, fix and evidence, in that order since servers truncate."""
+        """Return the whole finding as text. The evidence is last, because servers truncate."""
         lines = [self.message, f"at {self.place} ({self.when})", f"fix: {self.fix}"]
         lines += [f"{n}. {each.place}: {each.note}" for n, each in enumerate(self.evidence, 1)]
         return "\n".join(lines)

@@ -39,7 +39,7 @@ class Chart {
       for (const line of this.lines) add(legend, "li", { class: `line-${line.color}` }, line.name);
     }
     this.svg = add(this.figure, "svg", { role: "img", "aria-label": `${chart.title} by step` });
-    this.readout = add(this.figure, "p", { class: "reading", "aria-live": "polite" });
+    this.readout = add(this.figure, "p", { class: "chart-readout", "aria-live": "polite" });
     this.readout.classList.toggle("of-many", this.lines.length > 2);
     this.read(null);
   }

@@ -251,7 +251,9 @@ class Timeline {
       }
     });
     canvas.addEventListener("lostpointercapture", () => (dragged = null));
-    canvas.addEventListener("pointerleave", () => this.call && this.setReadout(this.describe(this.call)));
+    canvas.addEventListener("pointerleave", () => {
+      if (this.call) this.setReadout(this.describe(this.call));
+    });
     canvas.addEventListener("dblclick", (event) =>
       this.zoom(ZOOM ** 3, this.timeAt(event.offsetX)),
     );
