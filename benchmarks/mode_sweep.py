@@ -19,6 +19,7 @@ _SAMPLES_OF_EACH = 12
 
 @contextlib.contextmanager
 def _window() -> Iterator[None]:
+    """Run the enclosed ops under the window's mode, without recording them."""
     mode = WindowMode(lambda function, args, kwargs, call: call())
     mode.enter()
     try:
@@ -29,7 +30,11 @@ def _window() -> Iterator[None]:
 
 
 def _results(op: Any, sample: Any, around: Any) -> list[bytes] | None:
-    """The backward runs outside the mode, as it does by default."""
+    """Return an op's outputs and gradients as text, or None if it raises.
+
+    The op runs inside the context manager `around`. The backward pass runs outside it, as it does
+    in a default window.
+    """
     given = tree_map_only(
         torch.Tensor,
         lambda tensor: tensor.detach().clone().requires_grad_(tensor.requires_grad),
@@ -50,6 +55,7 @@ def _results(op: Any, sample: Any, around: Any) -> list[bytes] | None:
 
 
 def _differs(op: Any, requires_grad: bool) -> bool:
+    """Return whether any deterministic sample of an op has another result under the mode."""
     samples = op.sample_inputs("cpu", torch.float32, requires_grad=requires_grad)
     for sample, _ in zip(samples, range(_SAMPLES_OF_EACH), strict=False):
         bare = [_results(op, sample, contextlib.nullcontext) for _ in range(3)]

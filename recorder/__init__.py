@@ -1,1 +1,1 @@
-"""Runs inside the job (probes, journal) and beside it (supervisor). Private."""
+"""Records a job: probes inside its processes, and a supervisor beside them. Not a public API."""

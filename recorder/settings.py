@@ -1,4 +1,4 @@
-"""What the supervisor tells every process of the job, in one environment variable."""
+"""The settings that the supervisor passes to every process of the job, in one variable."""
 
 import json
 import os
@@ -31,9 +31,11 @@ PROBES = {
 
 
 class Settings(NamedTuple):
-    """`package` and `libraries` are the folders that hold tracerec and its msgpack.
+    """What a process needs to know in order to record.
 
-    `full_window` is the half-open range of steps over which every op is recorded, if any.
+    `buffer_dir` is where it creates its ring buffer, and `project` is the folder that the user's
+    file names are relative to. `package` and `libraries` are the folders that hold tracerec and its
+    msgpack. `full_window` is the half-open range of steps in which every op is recorded, if any.
     """
 
     buffer_dir: str

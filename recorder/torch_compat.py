@@ -1,38 +1,147 @@
-"""Keeps torch.compile away from the recorder's own frames."""
+"""The private classes and functions of torch that the recorder uses, under plain names.
 
+Any release of torch may drop one. A name that this torch lacks is bound to a placeholder that
+raises when it is used, and since probes run behind the guard, that switches off only the probes
+that need it. Code that uses a name outside the guard must `require` it when its probe is installed.
+The names are aliases and not wrappers, so that they add no Python frame to a training step.
+
+Private attributes of objects, such as a tensor's `_version`, a node's `_sequence_nr()` or a
+module's `_parameters`, are read where they are needed, since an accessor would cost a call each.
+"""
+
+import importlib
+import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
 
-_FRAMES: Any = torch._C._dynamo.eval_frame
+class _Missing:
+    """Stands for a name that this torch lacks, and raises on any use."""
 
-# Torch 2.6 can skip a frame, but not what that calls.
-SKIPS_CALLEES = hasattr(_FRAMES, "set_code_exec_strategy")
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise ImportError(f"this torch has no {self._path}")
+
+    def __getattr__(self, name: str) -> NoReturn:
+        self()
+
+
+def _find(path: str) -> Any:
+    """Return the object at `module:attribute`, or a placeholder if there is none."""
+    module, _, attribute = path.partition(":")
+    try:
+        return operator.attrgetter(attribute)(importlib.import_module(module))
+    except (ImportError, AttributeError):
+        return _Missing(f"{module}.{attribute}")
+
+
+def require(*names: object) -> None:
+    """Raise ImportError if this torch lacks any of these objects."""
+    for name in names:
+        if isinstance(name, _Missing):
+            name()
+
+
+# What the calling thread is in the middle of.
+is_profiling: Callable[[], bool] = _find("torch.autograd:_profiler_enabled")
+is_jit_tracing: Callable[[], bool] = _find("torch._C:_is_tracing")
+in_functorch_transform: Callable[[], bool] = _find("torch._C:_are_functorch_transforms_active")
+current_backward_id: Callable[[], int] = _find("torch._C:_current_graph_task_id")  # -1 if none
+
+# Tensors.
+has_storage: Callable[[Any], bool] = _find("torch._C:_has_storage")
+is_functorch_wrapper: Callable[[Any], bool] = _find(
+    "torch._C:_functorch.is_functorch_wrapped_tensor"
+)
+
+# Autograd. `next_sequence` returns the number that this thread's next node will get.
+next_sequence: Callable[[], int] = _find("torch.autograd:_get_sequence_nr")
+SavedTensor = _find("torch._C:_autograd.SavedTensor")
+
+# The stack of dispatch modes. `no_dispatch` and `no_modes` are context managers.
+TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
+mode_stack_depth: Callable[[], int] = _find("torch._C:_len_torch_dispatch_stack")
+mode_at = _find("torch._C:_get_dispatch_stack_at")
+push_mode = _find("torch._C:_push_on_torch_dispatch_stack")
+pop_mode = _find("torch._C:_pop_torch_dispatch_stack")
+no_dispatch = _find("torch._C:_DisableTorchDispatch")
+no_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
+
+# The dispatcher, and the keys that the calling thread includes and excludes.
+DispatchKey = _find("torch._C:DispatchKey")
+included_keys = _find("torch._C:_dispatch_tls_local_include_set")
+excluded_keys = _find("torch._C:_dispatch_tls_local_exclude_set")
+is_key_excluded = _find("torch._C:_dispatch_tls_is_dispatch_key_excluded")
+force_keys = _find("torch._C:_ForceDispatchKeyGuard")
+keys_after = _find("torch._C:_dispatch_keyset_full_after")
+has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+all_op_names = _find("torch._C:_dispatch_get_all_op_names")
+
+# Layers and data loading.
+DropoutBase = _find("torch.nn.modules.dropout:_DropoutNd")
+NormBase = _find("torch.nn.modules.batchnorm:_NormBase")
+LoaderIterator = _find("torch.utils.data.dataloader:_BaseDataLoaderIter")
+MapFetcher = _find("torch.utils.data._utils.fetch:_MapDatasetFetcher")
+IterableFetcher = _find("torch.utils.data._utils.fetch:_IterableDatasetFetcher")
+
+# Functions that probes patch, each as its owner and its name there.
+RUN_BACKWARD = (_find("torch:autograd"), "_engine_run_backward")
+CLIP_WITH_NORM = (_find("torch.nn.utils:clip_grad"), "_clip_grads_with_norm_")
+NEXT_INDEX = (LoaderIterator, "_next_index")
+PUSH_SAVED_TENSOR_HOOKS = (_find("torch._C:_autograd"), "_push_saved_tensors_default_hooks")
+START_PROFILER = (_find("torch.autograd.profiler:profile"), "_start_trace")
+
+# Dynamo's modules take seconds to import, so they are patched only once the job has imported them.
+DYNAMO_EVAL_FRAME = "torch._dynamo.eval_frame"
+DYNAMO_OUTPUT_GRAPH = "torch._dynamo.output_graph"
+
+# The flight recorder's dump function for each backend that has one in this build.
+FLIGHT_RECORDER_DUMPS = {
+    backend: dump
+    for backend, name in (("gloo", "_dump_fr_trace"), ("nccl", "_dump_nccl_trace"))
+    if not isinstance(dump := _find(f"torch._C:_distributed_c10d.{name}"), _Missing)
+}
+
+# Every probe needs these two. Without them the recorder's own code would be compiled and would
+# reach the job's `__torch_function__` overrides, so it is better not to record at all.
+_eval_frame = _find("torch._C:_dynamo.eval_frame")
+_no_torch_function = _find("torch._C:DisableTorchFunction")
+require(_eval_frame, _no_torch_function)
+
+# Torch 2.6 can tell dynamo to skip a frame, but not the frames that it calls.
+_CAN_SKIP_CALLEES = hasattr(_eval_frame, "set_code_exec_strategy")
 
 
 def never_compile(function: Callable[..., Any], *, skip_callees: bool) -> None:
-    """Between graph breaks, dynamo compiles every frame that it is not told to skip."""
-    if not SKIPS_CALLEES:
-        _FRAMES.skip_code(function.__code__)
+    """Tell dynamo to skip a function, and optionally everything that the function calls.
+
+    Between graph breaks, dynamo compiles every frame that it is not told to skip.
+    """
+    if not _CAN_SKIP_CALLEES:
+        _eval_frame.skip_code(function.__code__)
         return
-    action = _FRAMES._FrameAction
+    action = _eval_frame._FrameAction
     callees = action.SKIP if skip_callees else action.DEFAULT
-    strategy = _FRAMES._FrameExecStrategy(action.SKIP, callees)
-    _FRAMES.set_code_exec_strategy(function.__code__, strategy)
+    strategy = _eval_frame._FrameExecStrategy(action.SKIP, callees)
+    _eval_frame.set_code_exec_strategy(function.__code__, strategy)
 
 
-class WithoutDynamo:
-    """Hides what runs inside it from dynamo, and from torch function overrides."""
+class _WithoutDynamo:
+    """Hides the code inside it from dynamo, and from `__torch_function__` overrides."""
 
     def __enter__(self) -> None:
-        self._callback = _FRAMES.set_eval_frame(None)
-        self._overrides = torch._C.DisableTorchFunction()
+        self._callback = _eval_frame.set_eval_frame(None)
+        self._overrides = _no_torch_function()
         self._overrides.__enter__()
 
     def __exit__(self, *error: object) -> None:
         self._overrides.__exit__(None, None, None)
-        _FRAMES.set_eval_frame(self._callback)
+        _eval_frame.set_eval_frame(self._callback)
 
 
-never_compile(WithoutDynamo.__enter__, skip_callees=False)
+never_compile(_WithoutDynamo.__enter__, skip_callees=False)
+
+# The context manager that the guard enters around all recorder code.
+isolation: Callable[[], Any] = _no_torch_function if _CAN_SKIP_CALLEES else _WithoutDynamo

@@ -1,4 +1,4 @@
-"""Starts the recorder in any Python that has this folder on its PYTHONPATH, then steps aside.
+"""Starts the recorder in any Python that has this folder on its PYTHONPATH, then leaves the path.
 
 Every Python under the job runs this file, however old, so it keeps to syntax that all accept.
 """

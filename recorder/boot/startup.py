@@ -1,7 +1,7 @@
-"""What runs at the start of every Python process under `tracerec run`.
+"""Runs at the start of every Python process under `tracerec run`.
 
-Most such processes never train, so the recorder proper is loaded only when one imports torch or
-dies of an exception.
+Most such processes never train, so the rest of the recorder is loaded only when a process imports
+torch or dies of an exception.
 """
 
 import atexit
@@ -45,11 +45,14 @@ def _install_probes(settings: Settings) -> None:
 
 
 def _at_exit(settings: Settings) -> None:
-    if _load.cache_info().currsize or hasattr(sys, "last_value"):
+    is_loaded = _load.cache_info().currsize > 0
+    has_uncaught_exception = hasattr(sys, "last_value")
+    if is_loaded or has_uncaught_exception:
         try:
             exit_recorder, _ = _load(settings)
         except Exception:
-            return  # said once already, or not worth a word on top of the job's own traceback
+            # Already reported, or not worth a message on top of the job's own traceback.
+            return
         exit_recorder.on_interpreter_exit()
 
 
@@ -65,7 +68,10 @@ def _load(settings: Settings) -> "tuple[ExitRecorder, StallListener]":
 
 
 def _ensure_msgpack(libraries: str) -> None:
-    """Borrow the supervisor's copy if the job has none. It falls back on pure Python if need be."""
+    """Import the supervisor's msgpack if the job's environment has none.
+
+    Under another Python version its extension does not load, and msgpack falls back on pure Python.
+    """
     if "msgpack" in sys.modules or importlib.util.find_spec("msgpack"):
         return
     spec = PathFinder.find_spec("msgpack", [libraries])
@@ -75,7 +81,10 @@ def _ensure_msgpack(libraries: str) -> None:
 
 
 def _report_children(buffer_dir: str) -> None:
-    """Launchers reap their ranks through `os.waitpid`, whichever library they start them with."""
+    """Patch `os.waitpid` to pass the exit status of each child on to the supervisor.
+
+    Launchers reap their ranks through this function, whichever library they start them with.
+    """
     waitpid = os.waitpid
 
     @functools.wraps(waitpid)

@@ -1,79 +1,59 @@
-"""Finds the loops of a piece of code in its bytecode, which is there when its source is not."""
+"""Finds the `for` and `while` statements that enclose a line of source."""
 
-import dis
-import functools
-import itertools
-from collections import defaultdict
-from collections.abc import Sequence
+import ast
+import contextlib
+import re
+import warnings
+from collections.abc import Iterable, Iterator
 from types import CodeType
 from typing import Any
 
-_JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
-_NEVER_FALL_THROUGH = (
-    *("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE"),
-    *("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT", "JUMP_ABSOLUTE"),
-)
+_FILENAME = "<tracerec>"
+_IGNORE_OWN_WARNINGS = ("ignore", None, Warning, re.compile(re.escape(_FILENAME)), 0)
+
+# Expressions, which are most of a syntax tree, hold no statements and so are never visited.
+_BLOCKS = ("body", "handlers", "cases", "orelse", "finalbody")
 
 
-def around(code: CodeType, offset: int) -> tuple[int, ...]:
-    """The first line of each loop that holds the instruction, outermost first."""
-    return tuple(line for line, body in _loops(code) if offset in body)
+def find(source: str) -> list[range]:
+    """Return the lines of each loop, from its header to the end of its body, outer loops first.
 
-
-@functools.lru_cache(256)
-def _loops(code: CodeType) -> list[tuple[int, set[int]]]:
-    """Each loop's first line and its offsets.
-
-    A jump backwards need not close a loop: from Python 3.12, the handlers of `with` and `try`
-    lie at the end of the code, and return by one.
+    Source that does not parse, as when the file was edited after the job started, has no loops.
     """
-    instructions = list(dis.get_instructions(code))
-    guarded = getattr(dis.Bytecode(code), "exception_entries", ())
-    handlers = {entry.target for entry in guarded}
-    before = _predecessors(code, instructions, guarded)
-    lines = {at: line for start, end, line in code.co_lines() if line for at in range(start, end)}
-    bodies: dict[int, set[int]] = defaultdict(set)
-    for head in instructions:
-        jumps_back = [offset for offset in before[head.offset] if offset >= head.offset]
-        if head.opname == "SEND" or not (body := _cycle(head.offset, jumps_back, before)):
-            continue  # SEND heads the wait of an `await` or a `yield from`
-        first_line = min((lines[offset] for offset in body if offset in lines), default=0)
-        # A branch that ends in `break` is on no cycle, but lies between the loop's other parts.
-        for start, end in itertools.pairwise(sorted(body)):
-            if end not in handlers:
-                body.update(range(start, end, 2))
-        if head.opname == "FOR_ITER":
-            body.update(range(head.offset, head.argval, 2))
-        bodies[first_line] |= body
-    return sorted(bodies.items())
+    try:
+        with _parser_warnings_ignored():
+            tree = ast.parse(source, _FILENAME)
+        return list(_loops_in(tree))
+    except (SyntaxError, ValueError, RecursionError, MemoryError, SystemError):
+        return []
 
 
-def _predecessors(
-    code: CodeType, instructions: list[dis.Instruction], guarded: Sequence[Any]
-) -> dict[int, list[int]]:
-    """For each offset, those that can lead to it."""
-    before: dict[int, list[int]] = defaultdict(list)
-    ends = [*(instruction.offset for instruction in instructions[1:]), len(code.co_code)]
-    for instruction, end in zip(instructions, ends, strict=True):
-        if instruction.opcode in _JUMPS:
-            before[instruction.argval].append(instruction.offset)
-        if instruction.opname not in _NEVER_FALL_THROUGH:
-            for offset in range(instruction.offset, end, 2):  # a frame may stand on a cache entry
-                before[offset + 2].append(offset)
-    for entry in guarded:
-        before[entry.target] += range(entry.start, entry.end, 2)
-    return before
+def around(loops: Iterable[range], code: CodeType, line: int) -> tuple[int, ...]:
+    """Return the first line of each loop in `code` that encloses `line`, outermost first."""
+    # A loop that starts before the function does is not the function's own.
+    return tuple(loop.start for loop in loops if line in loop and loop.start >= code.co_firstlineno)
 
 
-def _cycle(head: int, jumps_back: list[int], before: dict[int, list[int]]) -> set[int]:
-    """The offsets between the head and each jump back that cannot be reached without it."""
-    body: set[int] = set()
-    for jump in jumps_back:
-        found, pending = {head, *body}, [jump]
-        while pending:
-            if (offset := pending.pop()) not in found:
-                found.add(offset)
-                pending += before[offset]
-        if head == 0 or 0 not in found:
-            body = found
-    return body
+def _loops_in(node: Any) -> Iterator[range]:
+    if isinstance(node, ast.For | ast.AsyncFor | ast.While):
+        yield range(node.lineno, (node.body[-1].end_lineno or node.lineno) + 1)
+    for block in _BLOCKS:
+        for child in getattr(node, block, ()):
+            yield from _loops_in(child)
+
+
+@contextlib.contextmanager
+def _parser_warnings_ignored() -> Iterator[None]:
+    """Silence the parser's warnings about the job's source, such as for an invalid escape.
+
+    `warnings.catch_warnings` would affect the job's other threads, and would make Python forget
+    which warnings it has shown, so that the job printed them again. This filter matches only our
+    own file name, and is added without telling the `warnings` module that anything has changed.
+    """
+    filters: Any = warnings.filters
+    filters.insert(0, _IGNORE_OWN_WARNINGS)
+    try:
+        yield
+    finally:
+        with contextlib.suppress(ValueError):  # another thread has reset the filters
+            filters.remove(_IGNORE_OWN_WARNINGS)

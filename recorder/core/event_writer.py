@@ -1,4 +1,15 @@
-"""Writes a process's definitions and events to its journal."""
+"""Writes a process's definitions and events to its ring buffer.
+
+A definition gives an id to something that events refer to, such as a stack or a parameter. Writing
+must never block the job, so when the supervisor falls behind and a ring is full, events are dropped
+and one `Gap` later marks the place. Definitions are never dropped, because later events would be
+unreadable without them: they wait in a list until there is room.
+
+The backlog is whatever must be written before the next event: waiting definitions, or a `Gap`.
+While there is none and the same thread writes again, `emit` is a single append. Everything else
+takes the slower `_emit_after_backlog`, which also writes a `Thread` event when the thread has
+changed, so that events need not carry a thread id.
+"""
 
 import itertools
 import os
@@ -12,11 +23,13 @@ from ...traces.records.definitions import ParameterSet, Process
 from ...traces.records.events import Gap, Thread
 from ...traces.records.kinds import Record
 from . import privacy, status_files
+from .bounded import put_bounded
 from .ring_buffer import RingBuffer
 
-DROPPED = "events were dropped because the journal was full"
+DROPPED = "events were dropped because the ring buffer was full"
 
-# Sets differ at every step when experts are routed to; forgetting one only defines it again.
+# A mixture of experts makes new parameter sets at every step. An evicted set is simply defined
+# again.
 _MAX_CACHED_SETS = 1024
 
 
@@ -25,10 +38,11 @@ class _CurrentThread(threading.local):
 
 
 class EventWriter:
-    """The caller holds the recorder's lock.
+    """Encodes and appends records. Every caller must hold the recorder's lock.
 
-    The journal is opened by the first event, so a process that only imports torch leaves no stream.
-    Definitions are kept, because a forked child goes on using their ids in a journal of its own.
+    The first event creates the ring buffer, so a process that only imports torch leaves no stream.
+    Definitions are kept after they are written, because a forked child goes on using their ids and
+    must write them to a ring buffer of its own.
     """
 
     def __init__(self, folder: str) -> None:
@@ -41,19 +55,22 @@ class EventWriter:
         self.start_process()
 
     def start_process(self) -> None:
-        """Begin, or begin again in a forked child."""
+        """Start a new stream: when the recorder is loaded, and again in a forked child."""
         self._encoder = clock.TimedEncoder()
         self._buffer: RingBuffer | None = None
         self._started = clock.now()
         self._definitions_written = 0
         self._dropping = False
-        self._has_backlog = True  # with definitions, or with a gap
+        self._has_backlog = True
         self._local = _CurrentThread()
         self._thread_ids = itertools.count(1)
         self._last_thread: Thread | None = None
 
     def start_worker(self) -> None:
-        """Before a loader's worker writes anything. It has no use for its parent's definitions."""
+        """Prepare a DataLoader worker, which needs only a small buffer and no earlier definitions.
+
+        Call this before the worker writes anything.
+        """
         self._is_worker = True
         self._definitions, self._sets = [], {}
 
@@ -66,24 +83,27 @@ class EventWriter:
         return self.newest_id
 
     def define(self, definition: Record) -> None:
+        """Queue a definition, to be written before the next event."""
         self._definitions.append(self._encoder.encode(definition))
         self._has_backlog = True
 
     def parameter_set(self, parameters: Iterable[int]) -> int:
+        """Return the id of a set of parameter ids, defining it if needed. The empty set is 0."""
         members = tuple(parameters)
         if not members:
             return 0
         if (known := self._sets.get(members)) is not None:
             return known
-        if len(self._sets) >= _MAX_CACHED_SETS:
-            self._sets.clear()
-        self._sets[members] = new = self.new_id()
+        new = self.new_id()
+        put_bounded(self._sets, members, new, _MAX_CACHED_SETS)
         self.define(ParameterSet(new, _ranges(members)))
         return new
 
     def emit(self, event: Record) -> None:
+        """Write an event with the current time, or drop it if there is no room."""
         buffer = self._buffer or self._open()
-        if self._local.event is self._last_thread is not None and not self._has_backlog:
+        is_same_thread = self._local.event is self._last_thread is not None
+        if is_same_thread and not self._has_backlog:
             if not buffer.events.append(self._encoder.stamp(event)):
                 self._has_backlog = self._dropping = buffer.dropping = True
         else:
@@ -119,14 +139,17 @@ class EventWriter:
         return buffer
 
     def _write_definitions(self, buffer: RingBuffer) -> None:
-        """Those that find no room wait for the next event."""
+        """Write as many waiting definitions as fit. The rest wait for the next event."""
         for row in self._definitions[self._definitions_written :]:
             if not buffer.definitions.append(row):
                 return
             self._definitions_written += 1
 
     def _end_gap(self, buffer: RingBuffer) -> bool:
-        """Wait for plenty of room, so that a slow reader causes one gap and not thousands."""
+        """Write a `Gap` and stop dropping events, if the ring is at least half empty.
+
+        Waiting for that much room means that a slow supervisor causes one gap, and not thousands.
+        """
         if not buffer.events.is_mostly_free:
             return False
         self._encoder.restart()
@@ -145,6 +168,7 @@ class EventWriter:
 
 
 def _ranges(members: Iterable[int]) -> tuple[tuple[int, int], ...]:
+    """Compress ids into sorted, half-open ranges."""
     ranges: list[tuple[int, int]] = []
     for member in sorted(set(members)):
         if ranges and ranges[-1][1] == member:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from ...traces.records.events import DEVICE_ERROR_PATTERN, OUT_OF_MEMORY_PATTERN, Failure
+from .bounded import put_bounded
 from .event_writer import EventWriter
 from .stacks import StackTable
 
@@ -13,6 +14,8 @@ _MAX_RECENT_FAILURES = 32
 
 
 class FailureRecorder:
+    """Writes `Failure` events, and notices device errors and lack of memory."""
+
     def __init__(self, writer: EventWriter, stacks: StackTable) -> None:
         self._writer = writer
         self._stacks = stacks
@@ -25,9 +28,11 @@ class FailureRecorder:
         self._recent.clear()
 
     def record(self, error: BaseException, depth: int = 0) -> int:
+        """Return the id of the exception's `Failure`, first writing it and its causes if new."""
         message = _message(error)
         self.device_failed |= bool(re.search(DEVICE_ERROR_PATTERN, message))
-        # An exception takes no weak reference, and a strong one would keep its frames' tensors.
+        # An exception cannot be weakly referenced, and a strong reference would keep the tensors in
+        # its frames alive. Its address can be reused, so the key holds more than that.
         key = (id(error), _innermost_traceback_id(error), type(error), message)
         if key in self._recent:
             return self._recent[key]
@@ -36,15 +41,14 @@ class FailureRecorder:
         stack = self._stacks.of_traceback(error.__traceback__)
         failure = Failure(self._writer.new_id(), stack, type_name(type(error)), message, cause)
         self._writer.emit(failure)
-        if len(self._recent) >= _MAX_RECENT_FAILURES:
-            del self._recent[next(iter(self._recent))]
-        self._recent[key] = failure.id
+        put_bounded(self._recent, key, failure.id, _MAX_RECENT_FAILURES)
         if isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY_PATTERN, message):
             self.on_out_of_memory()
         return failure.id
 
 
 def type_name(cls: type) -> str:
+    """Return a class's name, with its module unless it is a builtin."""
     return cls.__name__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__name__}"
 
 

@@ -1,4 +1,16 @@
-"""The recorder of one process, and the guard that stands between its code and the job."""
+"""The recorder of one process, and the guard that keeps it from harming the job.
+
+Recorder code runs in the job's threads, in the middle of the job's calls, so every way in goes
+through `Recorder.guard`. The guard does four things. It catches a probe's exception and switches
+that probe off, with one warning, so that a bug here or a change in torch cannot end a training run.
+It refuses re-entry, because recorder code calls torch functions that are patched, and a finalizer
+or signal handler can do so at any point. It holds one lock, because autograd's threads write to the
+same stream. And it enters `isolation`, so that neither dynamo nor the job's `__torch_function__`
+overrides see what the recorder does.
+
+One kind of exception must get through: that of the job's own signal handler, such as a timeout.
+Python raises it wherever the main thread happens to be, and swallowing it would change the run.
+"""
 
 import contextlib
 import os
@@ -14,22 +26,27 @@ from .event_writer import EventWriter
 from .exceptions import FailureRecorder
 from .stacks import StackTable
 
-# The probe that all others write through. With it off, nothing is recorded.
+# The event writer counts as a probe, under this name in traces. With it off, nothing is recorded.
 WRITER_PROBE = "ledger"
 
 _Result = TypeVar("_Result")
 
 
 class ThreadState(threading.local):
+    """Whether this thread is running recorder code, and its open calls, outermost first."""
+
     def __init__(self) -> None:
         self.in_recorder = False
         self.calls: list[CallEvent] = []
 
     def inside(self, *kinds: type) -> bool:
+        """Return whether a call of any of these event types is open."""
         return bool(self.calls) and any(type(call) in kinds for call in self.calls)
 
 
 class Recorder:
+    """The services that need no torch, and the probes that are `off`, each with its reason."""
+
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.writer = EventWriter(settings.buffer_dir)
@@ -37,7 +54,7 @@ class Recorder:
         self.failures = FailureRecorder(self.writer, self.stacks)
         self.thread = ThreadState()
         self.off = dict.fromkeys(settings.disabled, "disabled")
-        # Entered around all recorder code. The probes use it to hide from torch function overrides.
+        # The context manager around all recorder code. It is replaced once torch has been imported.
         self.isolation: Callable[[], Any] = contextlib.nullcontext
         self.at_fork: list[tuple[str, Callable[[], None]]] = []
         self.at_exit: list[tuple[str, Callable[[], None]]] = []
@@ -48,8 +65,8 @@ class Recorder:
     def guard(self, probe: str, function: Callable[..., _Result], *args: Any) -> _Result | None:
         """Enter the recorder from the job's code, and run `function` for a probe.
 
-        Returns None without running it if the probe is off, or if this thread is already inside,
-        as when a signal handler or a finalizer calls torch.
+        Return None without running it if the probe is off, or if this thread is already in the
+        recorder, as when a signal handler or a finalizer calls torch.
         """
         thread = self.thread
         if thread.in_recorder or (self.off and (WRITER_PROBE in self.off or probe in self.off)):
@@ -63,12 +80,13 @@ class Recorder:
                     self.fail(probe, error)
                     return None
         except RecursionError:
-            return None  # the job is at its limit, and gets its own error from its own next call
+            # The job is at the recursion limit, and its own next call will raise.
+            return None
         finally:
             thread.in_recorder = False
 
     def attempt(self, probe: str, function: Callable[..., _Result], *args: Any) -> _Result | None:
-        """Within `guard`, run `function`. If it raises, only this probe is switched off."""
+        """Run `function` inside `guard` for another probe, which is switched off if it raises."""
         if probe in self.off:
             return None
         try:
@@ -78,7 +96,7 @@ class Recorder:
             return None
 
     def fail(self, probe: str, error: Exception) -> None:
-        """Within `guard`: a probe's code has raised."""
+        """Handle an exception from a probe's code, inside `guard`."""
         if _raised_by_signal_handler(error):
             raise error
         if probe not in self.off:
@@ -86,7 +104,7 @@ class Recorder:
             self._switch_off(probe, f"{type(error).__name__}: {first_line}")
 
     def notify(self, actions: list[tuple[str, Callable[..., None]]], *args: Any) -> None:
-        """Within `guard`, run each probe's action."""
+        """Run each (probe, callback) pair with `args`, inside `guard`."""
         for probe, action in actions:
             self.attempt(probe, action, *args)
 
@@ -112,7 +130,7 @@ class Recorder:
 
 
 def _raised_by_signal_handler(error: Exception) -> bool:
-    """A handler runs between any two bytecodes, ours too, and its exception is the job's."""
+    """Return whether the traceback passes through one of the job's signal handlers."""
     handlers = set()
     for number in signal.valid_signals():
         handler = signal.getsignal(number)

@@ -15,7 +15,7 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
 
 
 class _PostImportFinder:
-    """A finder that lets the others find the module, and follows their loader's `exec_module`."""
+    """Lets the other finders locate a module, then wraps their loader's `exec_module`."""
 
     def __init__(self, name: str, action: Callable[[], None]) -> None:
         self._name: str | None = name
@@ -41,7 +41,7 @@ class _PostImportFinder:
             execute(module)
             # Some loaders serve many modules.
             if module.__name__ == self._name:
-                # Stay on the path: another thread may be iterating over it.
+                # Remain in `sys.meta_path`, since another thread may be iterating over it.
                 self._name = None
                 del loader.exec_module
                 self._action()

@@ -59,7 +59,10 @@ def allowed_environment() -> tuple[tuple[str, str], ...]:
 
 
 def redact(arguments: Iterable[str]) -> tuple[str, ...]:
-    """An argument may itself be a whole command line, as after `sh -c`."""
+    """Replace the secrets in a command line.
+
+    An argument may itself be a whole command line, as after `sh -c`.
+    """
     redacted = []
     follows_secret_flag = False
     for argument in arguments:

@@ -1,7 +1,14 @@
-"""A process's journal: a memory-mapped file that it fills and the supervisor drains.
+"""A process's ring buffer: a memory-mapped file that the process fills and the supervisor drains.
 
-It holds two rings of encoded rows, one of definitions and one of events. A ring's end is moved only
-after the row is in place, so a process killed at any moment leaves whole rows behind.
+Appending is a memory copy with no system call, and the pages belong to the kernel, so what a
+process has written survives even SIGKILL. Compression and file output happen in the supervisor,
+where they cost the job nothing.
+
+The file holds a header and two rings of encoded rows, one for definitions and one for events. No
+lock is shared between the processes: only the writer moves a ring's end, and only the reader its
+start. The end moves after the row is in place, so a process that is killed at any moment leaves
+whole rows behind. The start moves after the rows are in the trace file, so if the supervisor is
+killed, `tracerec recover` still finds them here.
 """
 
 import mmap
@@ -14,7 +21,8 @@ SUFFIX = ".journal"
 _RINGS_SIZE = 12 << 20  # a third of it for definitions
 _HEADER_SIZE = 4096
 
-# A loader's worker records little, and a host may have hundreds.
+# A DataLoader worker's buffer is this many times smaller: it records little, and a host may have
+# hundreds of workers.
 _SMALL_DIVISOR = 32
 
 # The header's 64-bit words. Each is written by one side only.
@@ -25,7 +33,11 @@ _STREAM = 6
 
 
 class Ring:
-    """One writer and one reader. Positions only grow, and are taken modulo the size."""
+    """A queue of bytes with one writer and one reader.
+
+    `end` and `start` say which words of the header hold its positions. Positions only grow, and are
+    taken modulo the size.
+    """
 
     def __init__(self, memory: memoryview, header: memoryview, end: int, start: int) -> None:
         self._memory = memory
@@ -44,7 +56,7 @@ class Ring:
         return self._read_position == self._header[self._end_word]
 
     def append(self, rows: bytes) -> bool:
-        """False, with nothing written, if there is no room."""
+        """Append the rows and return True, or write nothing and return False if they do not fit."""
         header, size, length = self._header, self._size, len(rows)
         end = header[self._end_word]
         if end + length - header[self._start_word] > size:
@@ -60,7 +72,7 @@ class Ring:
         return True
 
     def read(self) -> bytes:
-        """The rows that are new to this reader. They keep their room until they are released."""
+        """Return the rows that are new to this reader. They take up room until `release`."""
         start, end = self._read_position, self._header[self._end_word]
         offset = start % self._size
         rows = bytes(self._memory[offset : offset + end - start])
@@ -73,6 +85,8 @@ class Ring:
 
 
 class RingBuffer:
+    """Maps an existing file, whose name begins with the pid of its writer."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.pid = int(path.name.partition("-")[0])
@@ -87,6 +101,7 @@ class RingBuffer:
 
     @classmethod
     def create(cls, folder: str, small: bool = False) -> "RingBuffer":
+        """Create this process's file, which the supervisor sees only once it has its full size."""
         # The pid alone is not unique: a process may exec another Python.
         draft = Path(folder, f"{os.getpid()}-{os.urandom(4).hex()}")
         size = _HEADER_SIZE + _RINGS_SIZE // (_SMALL_DIVISOR if small else 1)
@@ -96,7 +111,7 @@ class RingBuffer:
             if hasattr(os, "posix_fallocate"):
                 os.posix_fallocate(descriptor, 0, size)
             elif os.write(descriptor, bytes(size)) != size:
-                raise OSError("no room for a journal")
+                raise OSError("no room for a ring buffer")
         finally:
             os.close(descriptor)
         buffer = cls(draft)
@@ -112,13 +127,13 @@ class RingBuffer:
         return self.definitions.is_mostly_free and self.events.is_mostly_free
 
     def release(self) -> None:
-        """What has been read is in the trace file. Until then, it can be recovered from here."""
+        """Free the rows that have been read. Call this only once they are in the trace file."""
         self.definitions.release()
         self.events.release()
 
     @property
     def stream(self) -> int:
-        """Its number in the trace, or 0 before it has one."""
+        """The number of this buffer's stream in the trace, or 0 before it has one."""
         return self._header[_STREAM]
 
     @stream.setter
@@ -140,7 +155,10 @@ class RingBuffer:
 
     @property
     def stall_report_end(self) -> int:
-        """Where the events ended after the last answer to the supervisor, which is no progress."""
+        """The position at which the last stall report ended.
+
+        The supervisor asked for those events, so it must not take them for progress of the job.
+        """
         return self._header[_STALL_REPORT_END]
 
     def mark_stall_report(self) -> None:

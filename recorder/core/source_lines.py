@@ -19,17 +19,18 @@ _SCRIPTS = PurePath(sys.executable or "").parent
 
 
 def describe(id: int, code: CodeType, offset: int, line: int, module: str, project: str) -> Site:
+    """Return the site of the instruction at `offset` in `code`."""
     file, installed = _classify(code.co_filename, module, project)
     source = _source(code.co_filename, line)
     function = getattr(code, "co_qualname", code.co_name)
     columns = _columns(code, offset, line, source)
-    loops = () if installed else enclosing_loops.around(code, offset)
+    loops = () if installed else enclosing_loops.around(_loops(code.co_filename), code, line)
     source = _with_ignore_comments(source, code.co_filename, line)
     return Site(id, file, line, function, module, installed, source, *columns, loops)
 
 
 def describe_line(id: int, filename: str, line: int, project: str) -> Site:
-    """Where only the file and the line are known."""
+    """Return a site of which only the file and the line are known, as with tracemalloc."""
     file, installed = _classify(filename, "", project)
     module = file.removesuffix(".py").replace("/", ".") if installed else ""
     source = _with_ignore_comments(_source(filename, line), filename, line)
@@ -42,7 +43,7 @@ def _source(filename: str, line: int) -> str:
 
 
 def _with_ignore_comments(source: str, filename: str, line: int) -> str:
-    """A trace holds one line of a statement, so the comments on its other lines join that one."""
+    """Append the ignore comments from the statement's other lines, which a trace lacks."""
     comment = _ignore_comments(filename).get(line, "")
     return source if comment in source else f"{source}  {comment}"
 
@@ -53,8 +54,13 @@ def _ignore_comments(filename: str) -> dict[int, str]:
 
 
 @functools.lru_cache(1024)
+def _loops(filename: str) -> list[range]:
+    return enclosing_loops.find("".join(_lines(filename)))
+
+
+@functools.lru_cache(1024)
 def _classify(filename: str, module: str, project: str) -> tuple[str, bool]:
-    """The path to show, and whether the file is installed code rather than the user's."""
+    """Return the path to show, and whether the file is installed code rather than the user's."""
     if filename.startswith("<"):
         return filename, module != "__main__"
     path = PurePath(os.path.abspath(filename))
@@ -75,7 +81,7 @@ def _classify(filename: str, module: str, project: str) -> tuple[str, bool]:
     return str(path), False
 
 
-# Not linecache: what it holds decides what the job's own tracebacks print.
+# This avoids `linecache`, because filling that could change what the job's own tracebacks print.
 @functools.lru_cache(16)
 def _lines(filename: str) -> list[str]:
     try:
@@ -88,6 +94,7 @@ def _lines(filename: str) -> list[str]:
 
 
 def _columns(code: CodeType, offset: int, line: int, source: str) -> tuple[int, int]:
+    """Return the instruction's first and last column in characters, or zeros if unknown."""
     if sys.version_info < (3, 11) or offset < 0:
         return 0, 0
     position = next(itertools.islice(code.co_positions(), offset // 2, None), None)

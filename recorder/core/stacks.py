@@ -1,4 +1,14 @@
-"""Turns call stacks into ids, defining each stack and site once."""
+"""Interns call stacks, so that an event carries one small id instead of a list of frames.
+
+Describing a stack means reading source files, which is far too slow to do for every call. But a
+training loop makes its calls from the same few stacks. So `current_stack` only collects each
+frame's code address and instruction offset, and looks that tuple up. On a miss, each new frame is
+defined as a `Site`, and the list of sites as a `Stack`. The recorder's own frames are left out of
+that list, so several tuples may share one id.
+
+Frames are never kept, since that would keep the job's tensors alive. Code objects are always kept:
+if one were freed, its address could be reused, and a call would get another call's stack.
+"""
 
 import os
 import sys
@@ -20,6 +30,8 @@ _Position = tuple[FrameType, int, int]  # a frame, its instruction offset and it
 
 
 class StackTable:
+    """Gives ids to stacks and sites, and defines each once. The id 0 means no stack."""
+
     def __init__(self, writer: EventWriter, project: str) -> None:
         self._writer = writer
         self._project = project
@@ -29,11 +41,11 @@ class StackTable:
         self._by_instructions: dict[tuple[int, ...], int] = {}
         self._by_sites: dict[tuple[int, ...], int] = {}
         self._sites: dict[tuple[int, int], int] = {}
-        # The keys hold addresses of code objects, which must therefore never be reused.
+        # Keeps alive the code objects whose addresses are in the keys above.
         self._code: dict[int, CodeType] = {}
 
     def current_stack(self) -> int:
-        """The stack of the calling thread."""
+        """Return the id of the calling thread's stack."""
         frame: FrameType | None = sys._getframe(2)
         instructions: list[int] = []
         while frame is not None:
@@ -51,7 +63,7 @@ class StackTable:
         return self._intern(list(_walk_outwards(frame)))
 
     def of_traceback(self, traceback: TracebackType | None) -> int:
-        """From where the exception was raised, out to the start of its thread."""
+        """Return the id of the stack from where an exception was raised to its thread's start."""
         callers = _walk_outwards(traceback.tb_frame.f_back if traceback else None)
         unwound = []
         while traceback is not None:
@@ -60,7 +72,7 @@ class StackTable:
         return self._intern([*reversed(unwound), *callers])
 
     def of_lines(self, lines: Iterable[tuple[str, int]]) -> int:
-        """From files and line numbers, innermost first."""
+        """Return the id of a stack given as files and line numbers, innermost first."""
         sites = []
         for filename, line in lines:
             if not filename.startswith(_OWN_FILES):
@@ -95,7 +107,8 @@ class StackTable:
 
 
 def _is_hidden(code: CodeType) -> bool:
-    # The module probe stands in for that frame of torch's on some calls and not on others.
+    # The modules probe replaces torch's `_wrapped_call_impl` frame on some calls and not on others.
+    # Hiding that frame gives both the same stack.
     return code.co_filename.startswith(_OWN_FILES) or code.co_name == "_wrapped_call_impl"
 
 

@@ -1,4 +1,4 @@
-"""Small files that the job's processes leave beside the journals, for the supervisor."""
+"""Small files that the job's processes leave beside the ring buffers, for the supervisor."""
 
 import contextlib
 import os
@@ -22,15 +22,17 @@ def read(folder: str, name: str) -> str | None:
 
 
 def announce_buffer(folder: str, pid: int) -> None:
+    """Mark a process as having a ring buffer, so that its parent reports its exit status."""
     post(folder, f"{pid}.status")
 
 
 def post_status(folder: str, pid: int, status: int) -> None:
-    """Only a parent learns how a process ended, so it passes that on for those with a journal."""
+    """Report a child's exit status, which only its parent can learn, if it has a ring buffer."""
     if read(folder, f"{pid}.status") is not None:
         post(folder, f"{pid}.status", f"{status}\n")
 
 
 def read_status(folder: str, pid: int) -> int | None:
+    """Return a process's exit status, or None if it has not been written in full."""
     text = read(folder, f"{pid}.status") or ""
     return int(text) if text.endswith("\n") else None

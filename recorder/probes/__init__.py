@@ -1,21 +1,22 @@
-"""The probes: the only recorder code that imports torch. Each keeps its own private torch names."""
+"""The probes. Each patches one part of torch, and can be disabled or fail without the others.
+
+A probe is a module with an `install(job, probe)` function, listed in `settings.PROBES`.
+"""
 
 import functools
 import importlib
-
-import torch
 
 from ...traces.records.definitions import ProbeOn
 from ..core.guard import WRITER_PROBE, Recorder
 from ..process.stall_listener import StallListener
 from ..settings import PROBES
-from ..torch_compat import SKIPS_CALLEES, WithoutDynamo
+from ..torch_compat import isolation
 from ..tracking.job import Job
 from ..tracking.patching import Probe
 
 
 def install(recorder: Recorder, stall_listener: StallListener) -> None:
-    recorder.isolation = torch._C.DisableTorchFunction if SKIPS_CALLEES else WithoutDynamo
+    recorder.isolation = isolation
     job = Job(recorder, stall_listener)
     for name in PROBES:
         recorder.guard(name, functools.partial(_install_probe, job, name))

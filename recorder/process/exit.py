@@ -1,4 +1,4 @@
-"""Records how a program ends: by an exception, through `sys.exit`, or by running out.
+"""Records how a program ends: by an uncaught exception, through `sys.exit`, or normally.
 
 `sys.excepthook` is left alone, since libraries act differently when it is not the default.
 """
@@ -16,6 +16,8 @@ from .stall_listener import record_other_threads
 
 
 class ExitRecorder:
+    """Writes the `Uncaught`, `ExitCall` and `Exit` events of a process."""
+
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self._failed = False
@@ -37,18 +39,25 @@ class ExitRecorder:
             self.recorder.guard(WRITER_PROBE, self._record_uncaught, error)
 
     def _wrap_exit(self, exit: Callable[[Any], NoReturn]) -> Callable[[Any], NoReturn]:
-        """Launchers and frameworks catch the exception, print it and call `sys.exit(1)`."""
+        """Wrap `sys.exit` to record a failing status, and the exception being handled.
+
+        Launchers and frameworks often catch an exception, print it and call `sys.exit(1)`.
+        """
 
         @functools.wraps(exit)
         def watched_exit(status: Any = None, /) -> NoReturn:
-            if status is not None and not (isinstance(status, int) and status == 0):
+            is_success = status is None or (isinstance(status, int) and status == 0)
+            if not is_success:
                 self.recorder.guard(WRITER_PROBE, self._record_exit_call, status, sys.exc_info()[1])
             exit(status)
 
         return watched_exit
 
     def _wrap_run(self, run: Callable[[BaseProcess], None]) -> Callable[[BaseProcess], None]:
-        """A multiprocessing child catches its own exception, and a forked one skips atexit."""
+        """Wrap `Process.run` to record how a multiprocessing child ends.
+
+        Such a child catches its own exception, and a forked one does not run `atexit` functions.
+        """
 
         @functools.wraps(run)
         def watched_run(process: BaseProcess) -> None:

@@ -1,4 +1,4 @@
-"""A process's resident memory and liveness, from /proc where there is one."""
+"""Reads a process's resident memory and whether it is running, from /proc where there is one."""
 
 import os
 
@@ -7,7 +7,7 @@ _PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 
 
 def resident_bytes(pid: int | str = "self") -> int:
-    """0 if it cannot be known."""
+    """Return the resident set size, or 0 if it cannot be read."""
     try:
         with open(f"{_PROC}/{pid}/statm", "rb", buffering=0) as file:
             return int(file.read(128).split()[1]) * _PAGE_SIZE
@@ -16,6 +16,7 @@ def resident_bytes(pid: int | str = "self") -> int:
 
 
 def is_running(pid: int) -> bool:
+    """Return whether a process exists and is not a zombie."""
     try:
         with open(f"{_PROC}/{pid}/stat", "rb") as file:
             return file.read().rpartition(b")")[2].split()[0] not in (b"Z", b"X")

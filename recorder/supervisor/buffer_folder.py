@@ -1,4 +1,4 @@
-"""The private folder that holds one recording's journals, and who has the right to drain them."""
+"""The private folder that holds one recording's ring buffers, and the lock for draining them."""
 
 import contextlib
 import fcntl
@@ -17,6 +17,7 @@ _RECORDING = "recording"
 
 @contextlib.contextmanager
 def created(parent: Path | None) -> Iterator[str]:
+    """Create and lock a new folder under `parent`, and remove it afterwards."""
     try:
         if parent is not None:
             parent = parent.absolute()
@@ -24,7 +25,7 @@ def created(parent: Path | None) -> Iterator[str]:
         folder = tempfile.TemporaryDirectory("", _PREFIX, parent, ignore_cleanup_errors=True)
     except OSError as error:
         raise TracerecError(
-            f"cannot keep journals in {parent or 'the temporary folder'}: {error.strerror}; "
+            f"cannot keep ring buffers in {parent or 'the temporary folder'}: {error.strerror}; "
             "give --journal-dir a writable folder on a local disk"
         ) from None
     with folder as name, locked(Path(name)):
@@ -33,7 +34,7 @@ def created(parent: Path | None) -> Iterator[str]:
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The kernel lets go of the lock when its holder dies."""
+    """Hold the exclusive right to drain a folder. The kernel releases it if this process dies."""
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         try:
@@ -50,11 +51,12 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def label(folder: str, recording: int) -> None:
+    """Write the recording's number into its folder, so that `find` can match the two."""
     status_files.post(folder, _RECORDING, str(recording))
 
 
 def find(parent: Path, recordings: Container[int]) -> tuple[int, Path] | None:
-    """This user's folder for one of these recordings."""
+    """Return the number and folder of one of these recordings, if this user has such a folder."""
     for folder in sorted(parent.glob(f"{_PREFIX}*")):
         text = status_files.read(str(folder), _RECORDING) or ""
         if text.isdecimal() and int(text) in recordings and folder.stat().st_uid == os.geteuid():
@@ -63,6 +65,6 @@ def find(parent: Path, recordings: Container[int]) -> tuple[int, Path] | None:
 
 
 def status_of(folder: str, pid: int) -> int | None:
-    """How a process ended, as a trace states it, if its parent has said."""
+    """Return a process's exit status in the trace's encoding, if its parent has reported it."""
     status = status_files.read_status(folder, pid)
     return None if status is None else status_in_trace(status)

@@ -1,4 +1,4 @@
-"""Drains the journals into the trace, and watches their processes from outside."""
+"""Drains the ring buffers into the trace, and watches their processes from outside."""
 
 import os
 import time
@@ -18,26 +18,33 @@ from ..process.rss import is_running, resident_bytes
 from . import buffer_folder
 from .memory_limit import Cgroup
 
-# If everything is killed at once, the file lacks about this much.
+# If the supervisor is killed too, the trace file lacks about this much of the run.
 _FLUSH_SECONDS = 1.0
 
-# What a process writes this soon after it was asked for its stacks may be half an answer.
+# Events this soon after a request for stacks may be part of the stall report, and not progress.
 _STALL_REPORT_SECONDS = 1.0
 
-# Resident memory is recorded again when it has moved by this share.
+# Resident memory is recorded again when it has changed by this fraction.
 _RESIDENT_CHANGE_FRACTION = 0.01
 
 
 @dataclass
 class _Source:
+    """A process's ring buffer, and its stream in the trace."""
+
     buffer: ring_buffer.RingBuffer
     stream: StreamWriter
     resident: int = 0
-    end: int = 0  # of its events, when last drained
-    asked_at: float | None = None  # for its stacks
+    end: int = 0  # the position of the event ring when it was last drained
+    asked_at: float | None = None  # when its stacks were last requested
 
 
 class Collector:
+    """Writes the trace: a stream for each process, and one of the supervisor's own.
+
+    `last_progress` is the time at which any process last wrote an event of its own accord.
+    """
+
     def __init__(self, file: BinaryIO, buffer_dir: str, recording: Recording) -> None:
         self._buffer_dir = buffer_dir
         self._writer = TraceWriter(file)
@@ -71,12 +78,15 @@ class Collector:
                 source.asked_at = time.monotonic()
 
     def record(self, event: Record) -> None:
+        """Add an event to the supervisor's own stream."""
         self._own.append(events=self._encoder.stamp(event))
 
     def move_to(self, file: BinaryIO, event_frames: dict[int, int]) -> None:
+        """Continue in a trimmed copy of the trace file."""
         self._writer.move_to(file, event_frames)
 
     def poll(self) -> None:
+        """Drain every ring buffer, and close the streams of processes that have ended."""
         self._find_buffers()
         for name, source in list(self._sources.items()):
             # Asked before draining: a process found dead has nothing more to write.
@@ -91,7 +101,10 @@ class Collector:
             self._flush()
 
     def finish(self, status: int) -> RecordingEnd:
-        """The streams of processes that outlive the command stay open, and so read as cut short."""
+        """Drain the buffers a last time, and end the recording with the command's exit status.
+
+        The streams of processes that outlive the command stay open, and so read as cut short.
+        """
         self.poll()
         end = RecordingEnd(
             status,
@@ -110,7 +123,7 @@ class Collector:
         try:
             names = os.listdir(self._buffer_dir)
         except FileNotFoundError:
-            return  # a cleaner of temporary files took the folder; the open journals still work
+            return  # a cleaner of temporary files took the folder; open buffers still work
         for name in sorted(names):
             if name.endswith(ring_buffer.SUFFIX) and name not in self._sources:
                 opened = ring_buffer.RingBuffer(Path(self._buffer_dir, name))
@@ -124,15 +137,14 @@ class Collector:
         )
         if end != source.end and not is_reporting_stall:
             source.end = end
-            self.last_progress = (
-                self.last_progress if end == source.buffer.stall_report_end else now
-            )
+            if end != source.buffer.stall_report_end:
+                self.last_progress = now
         if source.buffer.is_read:
             return
         # Events first, so that every definition they use has been written by then.
         events = source.buffer.events.read()
         source.stream.append(source.buffer.definitions.read(), events)
-        # A small journal cannot wait for the next flush.
+        # A small ring buffer would fill before the next periodic flush.
         if source.stream.is_flushed or not source.buffer.has_room:
             _flush_source(source)
 
@@ -161,7 +173,10 @@ class Collector:
             self._awaiting_status[source.stream.id] = source.buffer.pid
 
     def _read_statuses(self) -> None:
-        """A parent may reap its child long after it died. The later event completes the first."""
+        """Record exit statuses that arrive late, since a parent may reap its child at any time.
+
+        This second `ProcessEnd` event completes the first.
+        """
         for stream, pid in list(self._awaiting_status.items()):
             if (status := buffer_folder.status_of(self._buffer_dir, pid)) is not None:
                 self.record(ProcessEnd(stream, status))

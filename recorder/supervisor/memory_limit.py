@@ -1,4 +1,4 @@
-"""The memory that the job may use, and the kernel's count of those it killed for using more."""
+"""Reads the job's memory limit, and how many processes the kernel has killed for exceeding it."""
 
 import os
 from pathlib import Path
@@ -13,6 +13,8 @@ _EVENTS = ("memory.events", "memory.oom_control")
 
 
 class Cgroup:
+    """The memory controller of the supervisor's cgroup, which the job inherits."""
+
     def __init__(self, membership: Path = Path("/proc/self/cgroup"), root: Path = _CGROUPS) -> None:
         self._folders: list[Path] = []  # its own, then those above
         for line in _read(membership).splitlines():
@@ -23,12 +25,14 @@ class Cgroup:
                 self._folders += [base / part for part in (own, *own.parents)]
 
     def limit(self) -> MemoryLimit:
+        """Return the lowest limit of this cgroup and its ancestors, or the machine's memory."""
         machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         texts = (_read(folder / name).strip() for folder in self._folders for name in _LIMITS)
         lowest = min((int(text) for text in texts if text.isdecimal()), default=machine)
         return MemoryLimit(min(lowest, machine), of_cgroup=lowest < machine)
 
     def kills(self) -> int:
+        """Return the count of out-of-memory kills, from the nearest cgroup that has one."""
         for folder in self._folders:
             for line in "".join(_read(folder / name) for name in _EVENTS).splitlines():
                 if line.startswith("oom_kill "):

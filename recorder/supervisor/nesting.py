@@ -1,4 +1,4 @@
-"""One `tracerec run` under another. The inner one records the job, and both traces hold it."""
+"""Handles one `tracerec run` under another: the inner one records, and both traces get it."""
 
 import contextlib
 import os
@@ -12,7 +12,10 @@ _SUFFIX = ".nested"
 
 
 def offer_to_outer(trace: Path) -> None:
-    """As a copy, since the script that started this recording may delete its trace."""
+    """Leave a copy of the trace for the outer supervisor, if there is one.
+
+    It is a copy because the script that started this recording may delete the trace.
+    """
     if settings.VARIABLE in os.environ:
         with contextlib.suppress(OSError, ValueError, TypeError):
             draft = Path(settings.Settings.from_environment().buffer_dir, os.urandom(8).hex())
@@ -21,7 +24,7 @@ def offer_to_outer(trace: Path) -> None:
 
 
 def append_inner_traces(buffer_dir: str, file: BinaryIO) -> int:
-    """Returns how many there were."""
+    """Append the traces that inner supervisors have left, and return their number."""
     traces = sorted(Path(buffer_dir).glob(f"*{_SUFFIX}"), key=os.path.getmtime)
     for trace in traces:
         with trace.open("rb") as inner:

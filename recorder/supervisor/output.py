@@ -24,6 +24,7 @@ _SCHEDULER_VARIABLES = (
 
 
 def trace_path(requested: str | None) -> Path:
+    """Return the path that `-o` names, or the default, with `{host}` and `{pid}` filled in."""
     if requested is None:
         scheduled = any(name in os.environ for name in _SCHEDULER_VARIABLES)
         requested = "trace-{host}-{pid}.zst" if scheduled else "trace.zst"
@@ -33,7 +34,7 @@ def trace_path(requested: str | None) -> Path:
 
 
 class Output:
-    """A new, open trace file. `moved_to` is where the file that was there went."""
+    """A new, open trace file. A file that had its name is renamed to `moved_to`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -56,7 +57,10 @@ class Output:
             ) from None
 
     def trim(self, size: int) -> dict[int, int]:
-        """Replace the file by its two ends, at once. Returns each stream's frames of events."""
+        """Atomically replace the file by a copy without the middle of the run.
+
+        Return the number of event frames that each stream has left.
+        """
         self.file.flush()
         self._update_path()
         draft = self.path.with_name(f".{self.path.name}.{os.getpid()}")
@@ -74,7 +78,10 @@ class Output:
         return counts
 
     def rewrite_if_removed(self) -> bool:
-        """Jobs often empty their output folder as they start. Returns whether the file had gone."""
+        """Write the file again if it has been deleted, and return whether it had.
+
+        Jobs often empty their output folder as they start.
+        """
         self.file.flush()
         if os.fstat(self.file.fileno()).st_nlink:
             return False
@@ -85,7 +92,7 @@ class Output:
         return True
 
     def abandon(self) -> None:
-        """Leave things as they were found."""
+        """Delete the file, and restore the one that it replaced."""
         try:
             self.file.close()
         except OSError:
@@ -95,7 +102,11 @@ class Output:
             self._restore()
 
     def _update_path(self) -> None:
-        """A later run moves this file aside and takes its name. Never write over that one."""
+        """Find the file's current name, or a free name if it has none.
+
+        A later run renames this file and takes its name, and that run's trace must not be
+        overwritten.
+        """
         ours = os.fstat(self.file.fileno())
         self.path.parent.mkdir(parents=True, exist_ok=True)
         for path in (self.path, *self.path.parent.iterdir()):

@@ -1,4 +1,4 @@
-"""Completes a trace from the journals that a killed supervisor left behind."""
+"""Completes a trace from the ring buffers that a killed supervisor left behind."""
 
 import shutil
 import tempfile
@@ -18,19 +18,22 @@ from . import buffer_folder, nesting
 
 class Recovered(NamedTuple):
     buffers: int
-    running: int  # processes that are still writing theirs
+    running: int  # processes that are still writing to their buffers
 
 
 def recover(path: Path, parent: Path | None) -> Recovered:
-    """Only appends to the trace, and may be repeated while the job still runs."""
+    """Append what the ring buffers under `parent` still hold to the trace at `path`.
+
+    This only appends, and may be repeated while the job still runs.
+    """
     parent = parent or Path(tempfile.gettempdir())
     try:
         content = path.read_bytes()
         found = buffer_folder.find(parent, recordings_in(content))
         if found is None:
             raise TracerecError(
-                f"no journals of {path} are in {parent}; they remain only if the supervisor was "
-                "killed, on the host that recorded it, and under the --journal-dir that it had"
+                f"no ring buffers of {path} are in {parent}; they remain only if the supervisor "
+                "was killed, on the host that recorded it, and under the --journal-dir that it had"
             )
         recording, folder = found
         with buffer_folder.locked(folder), path.open("ab") as file:
@@ -58,8 +61,9 @@ def _drain(folder: Path, writer: TraceWriter) -> Recovered:
         if stream.is_closed:
             continue
         _copy(source, stream)
-        running += is_alive
-        if not is_alive:
+        if is_alive:
+            running += 1
+        else:
             stream.append(events=encoder.encode(Gap(DROPPED)) if source.dropping else b"")
             stream.close()
             end = ProcessEnd(stream.id, buffer_folder.status_of(str(folder), source.pid))

@@ -1,9 +1,9 @@
 """Passes signals on to the job, once each.
 
 The job shares the supervisor's process group, so that the terminal and SIGKILL reach it as they
-would without one. A signal sent to the group, or by a scheduler to every process, therefore needs
-no passing on; one sent to the supervisor alone does. A witness process in the group tells them
-apart: it blocks every signal, and /proc shows which have arrived.
+would without a supervisor. A signal sent to the group, or by a scheduler to every process,
+therefore must not be passed on, while one sent to the supervisor alone must. A sentinel process in
+the group tells the two apart: it blocks these signals, and /proc shows which are pending for it.
 """
 
 import contextlib
@@ -26,17 +26,19 @@ RELAYED = (
     signal.SIGXCPU,
 )
 
-# A scheduler signals a job's processes one by one. This is time for it to reach the witness.
+# A scheduler signals a job's processes one by one. This is time for it to reach the sentinel.
 _BROADCAST_SECONDS = 0.05
 
 
 class SignalRelay:
+    """Catches the `RELAYED` signals while it is entered, and holds them for `relay`."""
+
     def __enter__(self) -> "SignalRelay":
         self._received: list[int] = []
         self._wake_reader, self._wake_writer = os.pipe()
         os.set_blocking(self._wake_writer, False)
         self._sentinel = _Sentinel()
-        # One that is ignored, as under nohup, must stay so for the job to inherit that.
+        # A signal that is ignored, as under nohup, must stay ignored so that the job inherits that.
         watched = [number for number in RELAYED if signal.getsignal(number) != signal.SIG_IGN]
         self._handlers = {n: signal.signal(n, self._receive) for n in (*watched, signal.SIGCHLD)}
         return self
@@ -51,12 +53,12 @@ class SignalRelay:
         os.close(self._wake_writer)
 
     def sleep(self, seconds: float) -> None:
-        """Ends early on a signal, or when a child exits."""
+        """Sleep, but wake early on a signal or when a child exits."""
         if select.select([self._wake_reader], [], [], seconds)[0]:
             os.read(self._wake_reader, 4096)
 
     def relay(self, job: "subprocess.Popen[bytes]") -> Iterator[int]:
-        """Pass on the signals that the job did not get itself. Yields all that were received."""
+        """Pass on the signals that the job did not get itself, and yield all that were received."""
         if not self._received:
             return
         time.sleep(_BROADCAST_SECONDS)
@@ -78,7 +80,7 @@ class SignalRelay:
 
 
 class _Sentinel:
-    """`cat` on a pipe, so it ends with the supervisor however that ends."""
+    """A `cat` with the signals blocked. It reads a pipe, so it ends when the supervisor does."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -97,13 +99,14 @@ class _Sentinel:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def received(self) -> set[int]:
+        """Return the signals that were sent to the whole process group."""
         if self._process is not None:
             with contextlib.suppress(OSError), open(f"/proc/{self._process.pid}/status") as status:
                 for line in status:
                     if line.startswith("ShdPnd:"):
                         pending = int(line.split()[1], 16)
                         return {number for number in RELAYED if pending >> (number - 1) & 1}
-        # With no witness, only the terminal's keys are known to have gone to the whole group.
+        # With no sentinel, only the terminal's keys are known to have gone to the whole group.
         return {signal.SIGINT, signal.SIGQUIT} if _in_foreground() else set()
 
     def stop(self) -> None:

@@ -13,6 +13,8 @@ _MIN_GROWTH_FACTOR = 1.1
 
 
 class SizeCap:
+    """Trims the middle of the run from the trace whenever the file exceeds `size` bytes."""
+
     def __init__(self, output: Output, collector: Collector, size: int | None) -> None:
         self._output = output
         self._collector = collector

@@ -1,4 +1,4 @@
-"""Starts the command under the recorder, and stays beside it until it ends."""
+"""Starts the command under the recorder, and collects its trace until it ends."""
 
 import contextlib
 import errno
@@ -42,6 +42,8 @@ _RECORDER = Path(__file__).parent.parent
 
 @dataclass(frozen=True)
 class Request:
+    """The command to record, and the options of `tracerec run`."""
+
     command: tuple[str, ...]
     output: Path
     version: str
@@ -56,7 +58,11 @@ class Request:
 
 @dataclass(frozen=True)
 class Outcome:
-    """`status` is the command's, as a shell gives it. `end` is None if the trace broke off."""
+    """How a recording ended.
+
+    `status` is the command's exit status, as a shell gives it. `end` is None if the trace broke
+    off.
+    """
 
     status: int
     end: RecordingEnd | None
@@ -66,7 +72,10 @@ class Outcome:
 
 
 def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
-    """Anything that rules out a recording raises before the command starts."""
+    """Run and record the command. `tell` shows a message to the user.
+
+    Anything that rules out a recording raises before the command starts.
+    """
     with buffer_folder.created(request.journal_dir) as buffer_dir, SignalRelay() as signals:
         output = Output(request.output)
         try:
@@ -89,7 +98,7 @@ def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
             if output.rewrite_if_removed():
                 tell(f"{output.path} was removed while the job ran, and has been written again")
             nesting.offer_to_outer(output.path)
-        except Exception as error:  # whatever befalls the trace, the job must not notice
+        except Exception as error:  # whatever happens to the trace, the job must not notice
             reason = error.strerror if isinstance(error, OSError) else repr(error)
             tell(f"cannot go on writing {output.path}: {reason}; the job goes on unrecorded")
         while job.poll() is None:
@@ -115,6 +124,8 @@ def _collect(
     cap: SizeCap,
     buffer_dir: str,
 ) -> RecordingEnd:
+    """Drain the ring buffers until the job and its stragglers have ended."""
+
     def poll() -> None:
         for number in signals.relay(job):
             collector.record(Signal(signal_in_trace(number)))
@@ -173,6 +184,7 @@ def _start_job(request: Request, buffer_dir: str) -> "subprocess.Popen[bytes]":
 
 
 def job_environment(request: Request, buffer_dir: str) -> dict[str, str]:
+    """Return the environment in which every Python process starts the recorder."""
     msgpack = importlib.util.find_spec("msgpack")
     job_settings = settings.Settings(
         buffer_dir=buffer_dir,
@@ -192,7 +204,7 @@ def job_environment(request: Request, buffer_dir: str) -> dict[str, str]:
 
 
 def _project_root() -> Path:
-    """The repository around the working folder, or else that folder."""
+    """Return the git repository around the working folder, or else that folder."""
     working_folder = Path.cwd()
     return next(
         (

@@ -1,4 +1,4 @@
-"""Notices when nothing moves: asks for stacks, and on a timeout ends the job."""
+"""Notices when the job makes no progress: requests its stacks, and on a timeout ends it."""
 
 import contextlib
 import os
@@ -26,11 +26,13 @@ class Watchdog:
         self._collector = collector
         self._stall_after = stall_after
         self._timeout = timeout
-        self._reported_progress = 0.0  # the last movement before the silence that is on record
+        # The `last_progress` of the stall that has been recorded, so that each is recorded once.
+        self._reported_progress = 0.0
         self._signals: list[tuple[float, int]] = []
         self.timed_out = False
 
     def check(self) -> None:
+        """Record a new stall, or send the next signal that is due after a timeout."""
         collector, now = self._collector, time.monotonic()
         silent = now - collector.last_progress
         if self.timed_out:
@@ -48,7 +50,7 @@ class Watchdog:
             collector.ask_for_stacks()
 
     def finish(self) -> None:
-        """A shell that was stopped leaves its children behind."""
+        """After a timeout, kill the processes that remain, such as the children of a shell."""
         if self.timed_out:
             self._send(signal.SIGKILL)
 

@@ -2,31 +2,33 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
 from typing import NamedTuple
 
-import torch
+from ..torch_compat import next_sequence
 
 _MAX_CALLS = 256
 _MAX_OP_STACKS = 50_000
 
 
 class SequenceMark(NamedTuple):
+    """The sequence number at which a call was made, and the forward passes up to then."""
+
     sequence: int
     stack: int
     step: int
     forwards: int
 
 
-# A moment as every step stores it, which is quicker without the names.
+# A `SequenceMark` as it is stored. Every step makes some, and a plain tuple is quicker to build.
 _RawMark = tuple[int, int, int, int]
-
-# The number that this thread's next autograd node will get.
-next_sequence: Callable[[], int] = torch.autograd._get_sequence_nr
 
 
 class AutogradSequence:
-    """Each thread counts its own nodes, so ages mean something only while one thread builds all."""
+    """Remembers the sequence number at recent forward passes, backward passes and steps.
+
+    Autograd numbers its nodes in order of creation, so comparing a node's number with these tells
+    which forward pass made it, and whether an optimizer has stepped since.
+    """
 
     def __init__(self) -> None:
         self.forwards = 0
@@ -39,11 +41,12 @@ class AutogradSequence:
 
     @property
     def last_backward(self) -> SequenceMark | None:
-        """The last that freed its graph."""
+        """The last backward pass that freed its graph."""
         return SequenceMark(*self._last_backward) if self._last_backward else None
 
     @property
     def is_reliable(self) -> bool:
+        """Whether one thread has built all nodes. Each thread has a counter of its own."""
         # On CUDA, `create_graph` builds nodes on a device thread.
         return len(self._threads) <= 1 and not self._second_order
 
@@ -76,7 +79,7 @@ class AutogradSequence:
         self.op_stacks[sequence] = stack
 
     def origin(self, sequence: int) -> SequenceMark:
-        """The forward before the node, with the stack of its op in place if a window saw that."""
+        """Return the forward pass that made a node, with the stack of its op if a window saw it."""
         earlier = (
             mark
             for mark in map(SequenceMark._make, reversed(self._forward_marks))

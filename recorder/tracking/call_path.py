@@ -1,4 +1,8 @@
-"""The way of one patched call through the recorder: by its handler, or by its routine."""
+"""Takes a call of a patched function through the recorder, by its handler or by its routine.
+
+A handler (see `patching`) describes a call in full. A routine (see `routines`) is the fast path for
+a call that repeats.
+"""
 
 import functools
 import sys
@@ -58,7 +62,8 @@ class Hooks:
 class Invocation:
     """One call of a patched function. `result` or `error` is set when the handler resumes.
 
-    A handler that sets `routine` before it yields offers that for later calls from this place.
+    A handler that sets `routine` before it yields offers that routine for later calls from the same
+    stack.
     """
 
     def __init__(self, hook: "Hook", args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -72,10 +77,11 @@ class Invocation:
         self.error: BaseException | None = None
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
+        """Return an argument of the call, whether it was passed by position or by name."""
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
     def begin(self, call: CallEvent) -> None:
-        """Write the call. Its `Return` or `Raise` follows once the handler has finished."""
+        """Write the call's event. Its `Return` or `Raise` follows once the handler has finished."""
         hooks = self._hook.hooks
         recorder = hooks.recorder
         recorder.notify(hooks.before_call[type(call)], call)
@@ -84,17 +90,21 @@ class Invocation:
         self.call = call
 
     def ignore_nested(self) -> None:
-        """Let this thread's calls of the same function, until this one ends, pass unseen."""
+        """Do not record this thread's calls of the same function until this call ends."""
         self._hook.active.ignoring = self
 
 
 class _ActiveCalls(threading.local):
+    """One thread's open calls of a hook. `receivers` holds the id of each first argument."""
+
     def __init__(self) -> None:
         self.ignoring: Invocation | None = None
         self.receivers: set[int] = set()
 
 
 class Hook:
+    """Connects a patched function, or a method with all its overrides, to a probe's handler."""
+
     def __init__(self, hooks: Hooks, probe: str, handler: Handler) -> None:
         self.hooks = hooks
         self.active = _ActiveCalls()
@@ -107,10 +117,11 @@ class Hook:
         self._has_routines = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        """cloudpickle copies a script's classes with their methods. The copies load as None."""
+        """Pickle as None. cloudpickle copies a script's classes with their patched methods."""
         return type(None), ()
 
     def enter(self, args: Arguments, kwargs: Keywords) -> Invocation | Routine | None:
+        """Start recording a call. Return what records it, or None if it is to be ignored."""
         job, key = self._job, None
         if self._has_routines and job.window is None and not job.backward_passes:
             frame: FrameType | None = sys._getframe(1).f_back
@@ -133,6 +144,7 @@ class Hook:
         return invocation if invocation.handling or invocation.call else None
 
     def leave(self, invocation: Invocation, result: Any, error: BaseException | None) -> Any:
+        """Finish a call that a handler began. Return its result, which the handler may replace."""
         if self.active.ignoring is invocation:
             self.active.ignoring = None
         invocation.result, invocation.error = result, error
@@ -149,7 +161,11 @@ class Hook:
         self._recorder.guard(WRITER_PROBE, self._end_routine, routine, args, kwargs, error)
 
     def unwind(self, depth: int) -> None:
-        """After an exception. One from a signal handler may have cut the recorder's work short."""
+        """Close the calls that an exception has left open above `depth`.
+
+        A signal handler's exception can interrupt the recorder between opening a call and closing
+        it.
+        """
         self.active.ignoring = None
         if len(self.thread.calls) > depth:
             self._recorder.guard(WRITER_PROBE, self._close_down_to, depth)
@@ -221,6 +237,8 @@ class Hook:
 
 
 def wrap(original: Callable[..., Any], hook: Hook | None) -> Callable[..., Any]:
+    """Return a function that records its call through `hook`, and runs `original`."""
+
     @functools.wraps(original)
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         # Dynamo traces this function, and must find nothing in it but the original.
@@ -237,7 +255,8 @@ def wrap(original: Callable[..., Any], hook: Hook | None) -> Callable[..., Any]:
             receivers.add(receiver)
             if isinstance(entered, Invocation):
                 args, kwargs = entered.args, entered.kwargs
-            # One call for both ways, so that the stacks of the calls inside it are the same.
+            # Handlers and routines share this line, so that nested calls get the same stack from
+            # both.
             try:
                 result = original(*args, **kwargs)
             except BaseException as error:

@@ -1,8 +1,13 @@
-"""Finds which gradients were written or removed since the last look.
+"""Finds which gradients were written or removed since the last scan.
 
-Looking at every gradient costs about a microsecond each, several times a step. A training loop does
-the same at the same place on every trip, so once a place has a habit, a few witnesses confirm it.
-Any surprise, and a regular audit, bring back full looks, which correct what a habit got wrong.
+A full scan costs about a microsecond for each gradient, several times a step. But a training loop
+makes the same change at the same place in every iteration. Once full scans at a place have found
+the same change several times, it is stored as a habit. From then on a glance reads only a few
+parameters, the witnesses, and if they changed as usual the stored change is reported for all. A
+mismatch brings back full scans, and so does a periodic audit.
+
+With 64 or more parameters the result is therefore an inference: a change that no witness shares is
+missed if it ends before the next full scan. Smaller models are always read in full.
 """
 
 import operator
@@ -34,14 +39,16 @@ _UNREAD = -1
 
 @dataclass
 class Change:
+    """The ids of the parameters whose gradients were written and removed."""
+
     written: tuple[int, ...]
     removed: tuple[int, ...]
-    # As it stands in the trace, kept here by whoever first writes it.
+    # The event for this change, cached by the first caller that writes it.
     event: Gradients | None = field(default=None, compare=False)
 
 
 class _Habit:
-    """What happens at one place. Afterwards, `count` gradients exist."""
+    """The change that is usually found at one place, after which `count` gradients exist."""
 
     def __init__(self, parameters: Parameters, change: Change, count: int) -> None:
         ids = self.ids = parameters.ids
@@ -51,7 +58,8 @@ class _Habit:
         self.is_exact = len(ids) < _MIN_FOR_WITNESSES
         written, removed = set(change.written), set(change.removed)
         places = [(g, n) for g, length in enumerate(self.lengths) for n in range(length)]
-        # Each witness with its group and its index there, and whether it changes and goes.
+        # For each witness: its id, its group, its index there, whether its gradient changes, and
+        # whether its gradient is removed.
         self.witnesses = [
             (parameter, *place, parameter in written or parameter in removed, parameter in removed)
             for parameter, place in zip(ids, places, strict=False)
@@ -62,18 +70,23 @@ class _Habit:
 
 
 class ChangeFinder:
-    """A gradient's stamp is its address plus its version. `count` gradients exist."""
+    """Compares each gradient's stamp, its address plus its version, with the last scan's.
+
+    `count` is the number of gradients that exist.
+    """
 
     def __init__(self) -> None:
         self.count = 0
         self._stamps: dict[int, int] = {}
         self._habits: dict[Hashable, _Habit] = {}
-        # Those followed since all the stamps were right, oldest first.
+        # The habits that glances have confirmed since all stamps were last up to date, oldest
+        # first.
         self._owed: dict[_Habit, None] = {}
         self._full_scans_due = 0
         self._glances = 0
 
     def existing(self, parameters: Iterable[int]) -> Iterator[int]:
+        """Return those of the parameters that had a gradient at the last scan."""
         self._catch_up()
         return filter(self._stamps.__contains__, parameters)
 
@@ -84,6 +97,7 @@ class ChangeFinder:
         return next(self.existing(parameters), None) is not None
 
     def find(self, parameters: Parameters, place: Hashable) -> Change:
+        """Return what has changed since the last scan. `place` identifies the call site."""
         key = (place, self.count)
         habit = self._habits.get(key)
         if habit is not None and (
@@ -117,7 +131,7 @@ class ChangeFinder:
         return change
 
     def _glance(self, groups: list[list[torch.Tensor]], habit: _Habit) -> bool:
-        """If the witnesses did as usual, take it that all did."""
+        """Return whether the witnesses changed as the habit says, and if so update their stamps."""
         known, found = self._stamps, {}
         try:
             for parameter, group, index, changes, is_removed in habit.witnesses:
@@ -139,7 +153,7 @@ class ChangeFinder:
         return True
 
     def _catch_up(self) -> None:
-        """Apply to the other gradients what the witnesses were seen to do."""
+        """Apply the confirmed habits to the stamps of the parameters that are not witnesses."""
         for habit in self._owed:
             written, removed = habit.change.written, habit.change.removed
             self._stamps.update((p, _UNREAD) for p in written if p % _WITNESS_SPACING)
@@ -149,7 +163,11 @@ class ChangeFinder:
         self._owed.clear()
 
     def _full_scan(self, parameters: Parameters) -> tuple[Change, bool]:
-        """Also whether that is exact. Unread gradients count as written if a witness was."""
+        """Read every gradient. Return the change, and whether it is exact.
+
+        A gradient whose last stamp is `_UNREAD` counts as written only if a witness was written
+        too.
+        """
         if self._owed:
             self._catch_up()
         known, stamps, removed = self._stamps, _stamps(parameters), []
@@ -178,7 +196,7 @@ def _witnesses(parameters: Iterable[int]) -> list[int]:
 
 
 def _stamps(parameters: Parameters) -> dict[int, int]:
-    """Of the gradients that exist. Every loop here runs in C."""
+    """Return the stamp of each gradient that exists. Every loop here runs in C, for speed."""
     gradients = list(map(_GRADIENT, parameters.tensors()))
     exists = list(map(operator.is_not, gradients, repeat(None)))
     gradients = list(compress(gradients, exists))

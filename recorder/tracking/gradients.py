@@ -1,6 +1,6 @@
-"""Records what happened to gradients, whoever did it.
+"""Records changes to gradients by scanning `.grad`, whichever code made them.
 
-Calls alone would mislead: wrappers swallow them, and users write `p.grad = None`.
+Recording calls alone would mislead: wrappers swallow `zero_grad`, and users write `p.grad = None`.
 """
 
 from collections.abc import Hashable
@@ -19,14 +19,21 @@ from .tensor_reader import TensorReader
 
 _Gradients = list[tuple[int, torch.Tensor]]
 
-# How many gradients stand for all of them in a sample.
+# The number of gradients whose values are read in one sample.
 _SAMPLED_GRADIENTS = 8
 
-# After gradients were found carried, so many steps note what they leave, for comparison.
+# A gradient is carried if it outlives the step that used it. After one is found, this many steps
+# sample the gradients that they leave behind, so that a reader can compare the values.
 _COMPARISON_STEPS = 2
 
 
 class GradientTracker:
+    """Writes `Gradients` events, and samples gradients that survive an optimizer step.
+
+    It also records attachments: tensors that a library keeps as attributes of a parameter, such as
+    Opacus's per-sample gradients.
+    """
+
     def __init__(
         self, writer: EventWriter, models: ModelRegistry, tensor_reader: TensorReader
     ) -> None:
@@ -38,7 +45,8 @@ class GradientTracker:
 
     def reset(self) -> None:
         self._changes = ChangeFinder()
-        self._used: frozenset[int] = frozenset()  # not seen to be cleared since a step
+        # The parameters whose gradient a step has used, and that were not seen to be cleared since.
+        self._used: frozenset[int] = frozenset()
         self._all_used: tuple[list[int], frozenset[int]] = ([], frozenset())
         self._sampled: set[int] = set()
         self._comparison_steps_left = _COMPARISON_STEPS
@@ -49,7 +57,7 @@ class GradientTracker:
         return bool(self._attachments)
 
     def are_fresh(self, parameters: list[int]) -> bool:
-        """Whether some of their gradients exist, and none has been through a step."""
+        """Return whether some of the parameters have gradients, and no step has used any."""
         is_used = self._comparison_steps_left or (
             self._used and not self._used.isdisjoint(parameters)
         )
@@ -61,9 +69,11 @@ class GradientTracker:
     def scan(
         self, parameters: Parameters, place: Hashable, by_call: bool, accumulating: bool = False
     ) -> bool:
-        """Returns whether anything had changed.
+        """Record how the gradients have changed since the last scan. Return whether any had.
 
-        With `accumulating`, a write keeps what was there, as a backward's or a clip's does.
+        `place` identifies the call site. `by_call` attributes the change to the open call, and not
+        to the code before it. `accumulating` means that a write keeps what was in the gradient, as
+        a backward pass or clipping does.
         """
         change = self._changes.find(parameters, (place, by_call))
         if not change.written and not change.removed:
@@ -81,6 +91,7 @@ class GradientTracker:
         return True
 
     def scan_attachments(self, optimizer: Any, parameters: Parameters) -> None:
+        """Record the names of the first trainable parameter's attachments, if they changed."""
         first = next((tensor for tensor in parameters.tensors() if tensor.requires_grad), None)
         fields = safe_inspect.attributes(first)
         if not fields and not self._attachments:
@@ -92,6 +103,7 @@ class GradientTracker:
             self._writer.emit(events.Attachments(known.id, names))
 
     def scan_all(self, stack: int, by_call: bool, accumulating: bool = False) -> Parameters:
+        """Scan the gradients of every known parameter, and return those parameters."""
         parameters = self._models.all_parameters()
         self.scan(parameters, stack, by_call, accumulating)
         if self._attachments:
@@ -101,13 +113,17 @@ class GradientTracker:
         return parameters
 
     def scan_before_backward(self, stack: int) -> None:
-        """With none on record, one that was set by hand may as well count as the backward's."""
+        """Record changes since the last scan, so that they are not attributed to this backward.
+
+        This is skipped when no gradient exists, as after `zero_grad()`. A gradient that the user
+        assigned in between is then attributed to the backward pass, which is harmless.
+        """
         if self._changes.count or self._attachments:
             self.sample_carried(self.scan_all(stack, by_call=False), stack)
 
     def record_used(self, ids: list[int]) -> None:
-        """A step has ended, and left these parameters' gradients as they now are."""
-        # A loop that steps on every gradient that exists does so every time.
+        """Remember that an optimizer step has just used these parameters' gradients."""
+        # In the usual loop every step uses all gradients, so the last step's set is reused.
         last_ids, used = self._all_used
         if last_ids is not ids or len(used) != self._changes.count or len(used) != len(ids):
             used = frozenset(self._changes.existing(ids))
@@ -115,6 +131,7 @@ class GradientTracker:
         self._used = self._used | used if self._used else used
 
     def sample_used(self, parameters: Parameters) -> None:
+        """Sample the gradients that a step has just used, if a comparison is wanted."""
         if self._comparison_steps_left:
             self._comparison_steps_left -= 1
             present = _gradients(parameters, self._used)
@@ -122,7 +139,11 @@ class GradientTracker:
             self._tensor_reader.values(events.USED_GRADIENTS, watched or _evenly_spaced(present))
 
     def sample_carried(self, parameters: Parameters, stack: int) -> None:
-        """Read gradients that seem to have outlived their step: `.data` may have zeroed them."""
+        """Sample gradients that seem to have outlived their step.
+
+        Only their values can tell, since zeroing a gradient through `.data` does not change its
+        version.
+        """
         if not self._used:
             return
         carried = _gradients(parameters, self._used)
@@ -139,5 +160,5 @@ def _gradients(parameters: Parameters, ids: frozenset[int]) -> _Gradients:
 
 
 def _evenly_spaced(gradients: _Gradients) -> _Gradients:
-    """Counted from the end, where the output layer's gradients are seldom zero."""
+    """Pick a few gradients, starting from the output layer's, which are seldom zero."""
     return gradients[:: -max(1, len(gradients) // _SAMPLED_GRADIENTS)][:_SAMPLED_GRADIENTS]

@@ -1,4 +1,4 @@
-"""What the probes of one process share."""
+"""The state and services that the probes of one process share."""
 
 import math
 from collections.abc import Callable
@@ -24,6 +24,8 @@ from .window_policy import WindowPolicy
 
 
 class Job:
+    """Passed to every probe's `install`. Each list of callbacks holds (probe, callback) pairs."""
+
     def __init__(self, recorder: Recorder, stall_listener: StallListener) -> None:
         self.stall_listener = stall_listener
         self.recorder = recorder
@@ -38,27 +40,25 @@ class Job:
         self.gradients = GradientTracker(recorder.writer, self.models, self.tensor_reader)
         self.learning_rates = LearningRateTracker(recorder.writer)
         self.samplers = SamplerRegistry(recorder.writer)
-        self.iterators: IdentityMap[int] = IdentityMap()  # to their loaders
-        self.loader_ids: IdentityMap[int] = IdentityMap()
+        self.iterators: IdentityMap[int] = IdentityMap()  # the id of each iterator's loader
         self.allocations = AllocationTracker()
         self.sequences = AutogradSequence()
         self.steps = StepCounter(recorder, self.routines)
         self.window: OpLog | None = None
-        # Closes the window, for the given reason. The windows probe sets it.
+        # Closes the op window, giving a reason. The windows probe sets this callback and the next.
         self.suspend_window: Callable[[str], None] = lambda reason: None
         # Opens or closes a window that covers data loading too.
         self.watch_allocations: Callable[[bool], None] = lambda wanted: None
-        self.after_forward: list[tuple[str, Callable[[Forward, Any], None]]] = []  # with its result
-        self.before_forward: list[
-            tuple[str, Callable[[Forward, Any], None]]
-        ] = []  # with its arguments
-        self.before_backward: list[
-            tuple[str, Callable[[Backward, Any], None]]
-        ] = []  # with its roots
+        # These three get the event, and the result, arguments and root tensors respectively.
+        self.after_forward: list[tuple[str, Callable[[Forward, Any], None]]] = []
+        self.before_forward: list[tuple[str, Callable[[Forward, Any], None]]] = []
+        self.before_backward: list[tuple[str, Callable[[Backward, Any], None]]] = []
         self.on_memory_growth: list[tuple[str, Callable[[], None]]] = []
-        self.after_fetch: list[tuple[str, Callable[[int], None]]] = []  # by this loader worker
+        # Called in a DataLoader worker, with the number of batches that it has fetched.
+        self.after_fetch: list[tuple[str, Callable[[int], None]]] = []
         self.after_optimizer_built: list[tuple[str, Callable[[KnownOptimizer], None]]] = []
-        self.large_input_threshold = math.inf  # a forward given more elements is looked at
+        # A forward pass whose inputs have more elements than this does not take its routine.
+        self.large_input_threshold = math.inf
         self.uses_compile = False  # whether the job has asked for torch.compile
         self.backward_passes = 0  # open now, on any thread
 

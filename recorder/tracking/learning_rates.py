@@ -7,6 +7,7 @@ import torch
 
 from ...traces.records.events import LearningRates
 from ..core.event_writer import EventWriter
+from ..torch_compat import no_dispatch
 from . import safe_inspect
 
 _MAX_OPTIMIZERS = 4096
@@ -21,6 +22,7 @@ class LearningRateTracker:
         self._rates.clear()
 
     def scan(self, optimizer: Any, optimizer_id: int) -> None:
+        """Record the learning rate of each parameter group, if any has changed."""
         rates: tuple[float | None, ...] = ()
         for group in getattr(optimizer, "param_groups", None) or ():
             rate = group.get("lr")
@@ -33,8 +35,8 @@ class LearningRateTracker:
 
 
 def _host_value(value: Any) -> float | None:
-    """None for a rate that lives on a device, since reading that would wait."""
+    """Return a learning rate as a float, or None if it is on a device, where a read waits."""
     if type(value) is torch.Tensor and value.is_cpu and value.dim() == 0:
-        with torch._C._DisableTorchDispatch():
+        with no_dispatch():
             value = value.tolist()
     return float(value) if safe_inspect.is_a(value, numbers.Real) else None

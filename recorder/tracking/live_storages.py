@@ -1,4 +1,4 @@
-"""Follows storages beyond the op window that saw them, without keeping any alive."""
+"""Tracks storages beyond the op window that saw them allocated, without keeping any alive."""
 
 import weakref
 from collections import defaultdict
@@ -8,18 +8,23 @@ import torch
 
 from . import safe_inspect
 
-# Smaller allocations do not fill a machine before a later look finds the larger ones.
+# Smaller allocations cannot fill a machine before a later search finds the larger ones.
 _MIN_TRACKED_BYTES = 1024
 
 
 class Allocation(NamedTuple):
+    """A weak reference to a storage, with its address and its size in bytes."""
+
     storage: "weakref.ref[Any]"
     address: int
     size: int
 
 
 class AllocationTracker:
-    """`idle` holds the addresses of storages whose first use in a window is worth knowing of."""
+    """Collects the allocations that op windows report while `watching` is set.
+
+    `idle` holds the addresses of a loaded checkpoint's storages that no window has seen an op use.
+    """
 
     def __init__(self) -> None:
         self.watching = False
@@ -37,7 +42,7 @@ class AllocationTracker:
         self.idle.discard(address)
 
     def pop_live_allocations(self) -> dict[tuple[int, str], list[Allocation]]:
-        """By stack and kind of device."""
+        """Return the allocations still alive, by stack and device type, and start afresh."""
         by_site, self._by_site = self._by_site, defaultdict(list)
         alive = {
             site: [a for a in found if a.storage() is not None] for site, found in by_site.items()
@@ -53,4 +58,5 @@ def allocation_of(tensor: torch.Tensor) -> Allocation | None:
 
 
 def address_of(tensor: torch.Tensor) -> int | None:
+    """Return a number that identifies the tensor's storage, or None if it has none."""
     return tensor.untyped_storage()._cdata if safe_inspect.has_own_storage(tensor) else None

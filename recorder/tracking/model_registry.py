@@ -1,12 +1,17 @@
-"""Knows the job's modules, optimizers and parameters, and gives each its id.
+"""Keeps track of the job's modules, optimizers and parameters, and gives each an id.
 
-No parameter is held, even weakly: a weak reference makes `torch.utils.swap_tensors` raise. A
-parameter is known by its address, for as long as an owner that we know still has it there.
+The recorder never holds a reference to a parameter. A strong one would keep its memory alive after
+the job has dropped it. A weak one makes `torch.utils.swap_tensors` raise, and torch uses that
+function in `Module.to` and `load_state_dict` for sharded and other subclassed tensors. So a
+parameter is known by its `id()`, and is reached through its owner, a module or an optimizer, which
+can be weakly referenced. Python reuses addresses, so an `id()` is trusted only for as long as an
+owner still holds a parameter at that address.
+
+Probes set `outdated` when a model may have changed, and the next `update` scans all modules.
 """
 
 import time
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,22 +19,24 @@ import torch
 from torch import nn
 
 from ...traces.records import definitions, events
+from ..core.bounded import put_bounded
 from ..core.event_writer import EventWriter
 from ..core.exceptions import type_name
 from ..core.stacks import StackTable
 from . import safe_inspect
+from .model_structure import children_of, inner_optimizers, own_parameters, parameter_lists, walk
 from .parameters import Parameters
 from .safe_inspect import IdentityMap
 
-# A job that builds modules at every step gets a census only this often: after the first seconds'
-# worth, censuses take at most this share of the time.
+# A job that builds modules at every step must not be scanned at every step. Once scans have taken
+# this many seconds in all, they are limited to this fraction of the running time.
 _UNTHROTTLED_SECONDS = 1.0
 _MAX_TIME_FRACTION = 0.01
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
-_MAX_WRAPPED = 1024
 
-# Until the next census, a list of more than a few tensors is known by its length and every so many.
+# Between scans, a list of tensors is recognised by a fingerprint. For a long list that is its
+# length and every 16th tensor.
 _MAX_FULLY_COMPARED = 64
 _FINGERPRINT_SPACING = 16
 _MAX_CACHED_LISTS = 64
@@ -37,6 +44,8 @@ _MAX_CACHED_LISTS = 64
 
 @dataclass(eq=False)
 class KnownModule:
+    """A module, the stack that built it, and its path and layout at the last scan."""
+
     reference: "weakref.ref[nn.Module]"
     stack: int
     copied: bool = False
@@ -48,6 +57,8 @@ class KnownModule:
 
 @dataclass(eq=False)
 class KnownOptimizer:
+    """An optimizer, with the addresses and ids of its parameters at the last `refresh`."""
+
     reference: "weakref.ref[Any]"
     id: int
     addresses: list[int] = field(default_factory=list)
@@ -60,18 +71,26 @@ class KnownOptimizer:
 
 @dataclass(eq=False)
 class _KnownParameter:
+    """A parameter's id and its owners."""
+
     id: int
     module: tuple[KnownModule, str] | None = None
     optimizer: KnownOptimizer | None = None
     described: definitions.Parameter | None = None
 
     def is_at(self, address: int) -> bool:
+        """Return whether an owner still holds this parameter at `address`."""
         if self.optimizer is not None and self.optimizer.reference() is not None:
             return True  # `refresh` unlinks a parameter that has left its optimizer
         return self.module is not None and id(_parameter_of(*self.module)) == address
 
 
 class ModelRegistry:
+    """Defines modules, optimizers and parameters, and records which belong to which.
+
+    `generation` counts the scans, so that probes know when their own caches are out of date.
+    """
+
     def __init__(self, writer: EventWriter, stacks: StackTable) -> None:
         self._writer = writer
         self._stacks = stacks
@@ -79,7 +98,7 @@ class ModelRegistry:
         self.optimizers: IdentityMap[KnownOptimizer] = IdentityMap(self._optimizer_died)
         self.outdated = True
         self.generation = 0
-        self.trainable_changes = 0  # counts changes in which parameters are trainable
+        self.trainable_changes = 0  # how often the set of trainable parameters has changed
         self._parameters: dict[int, _KnownParameter] = {}
         self._next_parameter = 0
         self._cached_lists: dict[tuple[int, ...], list[int]] = {}
@@ -97,7 +116,7 @@ class ModelRegistry:
         return bool(self._layouts)
 
     def invalidate(self) -> None:
-        """Have everything written again, as a forked child's new stream needs."""
+        """Have the next scan write everything again, as a forked child's new stream needs."""
         self.outdated = True
         self._layouts = self._trainable_set = None
         for _, known in self.optimizers.items():
@@ -130,11 +149,13 @@ class ModelRegistry:
         return known
 
     def innermost(self, known: KnownOptimizer) -> KnownOptimizer:
-        """The optimizer at the bottom of a wrapper, or the first if there are several."""
+        """Return the optimizer at the bottom of a wrapper, or the first if there are several."""
         if known.has_stepped and known.param_groups is not None and not known.param_groups.wraps:
             return known
         chain = [known]
-        while (inner := _wrapped(chain[-1].reference())) and self.optimizer(inner[0]) not in chain:
+        while (inner := inner_optimizers(chain[-1].reference())) and self.optimizer(
+            inner[0]
+        ) not in chain:
             chain.append(self.optimizer(inner[0]))
         return chain[-1]
 
@@ -146,21 +167,25 @@ class ModelRegistry:
         found = (
             self.parameter_id(parameter)
             for _, submodule in walk(module)
-            for _, parameter in _own_parameters(submodule)
+            for _, parameter in own_parameters(submodule)
         )
         return [parameter for parameter in found if parameter is not None]
 
     def parameters_of(self, optimizer: Any) -> Parameters:
-        """Notices at once if a group's length or ends have changed, and at a census if more has."""
+        """Return an optimizer's parameters.
+
+        A change in a group's length, first tensor or last tensor is noticed at once. Any other
+        change is noticed at the next scan.
+        """
         known = self.optimizers.get(optimizer) or self.optimizer(optimizer)
-        groups, fingerprint = _groups(optimizer)
+        groups, fingerprint = parameter_lists(optimizer)
         if known.param_groups is None or fingerprint != known.fingerprint:
             self.refresh(optimizer)
             self.outdated = True
         return Parameters(known.parameters, groups)
 
     def known_among(self, tensors: list[torch.Tensor]) -> Parameters:
-        """Those of these tensors that are known parameters."""
+        """Return those of the tensors that are known parameters."""
         compared = (
             tensors[::_FINGERPRINT_SPACING] if len(tensors) > _MAX_FULLY_COMPARED else tensors
         )
@@ -170,14 +195,12 @@ class ModelRegistry:
         found = list(map(self.parameter_id, tensors))
         ids = [parameter for parameter in found if parameter is not None]
         if len(ids) == len(tensors):
-            if len(self._cached_lists) >= _MAX_CACHED_LISTS:
-                self._cached_lists.clear()
-            self._cached_lists[fingerprint] = ids
+            put_bounded(self._cached_lists, fingerprint, ids, _MAX_CACHED_LISTS)
         known = [tensor for tensor, p in zip(tensors, found, strict=True) if p is not None]
         return Parameters(ids, [known])
 
     def all_parameters(self) -> Parameters:
-        """Every optimizer's parameters, then the trainable ones that no optimizer holds."""
+        """Return every optimizer's parameters, then the trainable ones that no optimizer has."""
         optimizers = self.optimizers.items()
         if len(optimizers) == 1 and not self._unoptimized:
             return self.parameters_of(optimizers[0][0])
@@ -195,7 +218,7 @@ class ModelRegistry:
         return found
 
     def update(self) -> None:
-        """Take a census if the modules may have changed, and there is time for one."""
+        """Scan the modules if they may have changed, and the time limit allows."""
         if self.outdated:
             started = self._clock()
             if self._scan_seconds <= _UNTHROTTLED_SECONDS + _MAX_TIME_FRACTION * (
@@ -205,9 +228,9 @@ class ModelRegistry:
                 self._scan_seconds += self._clock() - started
 
     def refresh(self, optimizer: Any) -> None:
-        """Record what an optimizer holds and wraps, if that has changed."""
+        """Record an optimizer's parameter groups and inner optimizers, if they have changed."""
         known = self.optimizer(optimizer)
-        groups, known.fingerprint = _groups(optimizer)
+        groups, known.fingerprint = parameter_lists(optimizer)
         addresses = [id(tensor) for group in groups for tensor in group]
         for address in set(known.addresses).difference(addresses):
             if (gone := self._parameters.get(address)) is not None and gone.optimizer is known:
@@ -215,7 +238,7 @@ class ModelRegistry:
         ids = [[self._register(tensor, optimizer=known).id for tensor in group] for group in groups]
         known.addresses = addresses
         known.parameters = [parameter for group in ids for parameter in group]
-        wraps = tuple(self.optimizer(inner).id for inner in _wrapped(optimizer))
+        wraps = tuple(self.optimizer(inner).id for inner in inner_optimizers(optimizer))
         param_groups = events.ParamGroups(
             known.id, tuple(map(self._writer.parameter_set, ids)), wraps
         )
@@ -225,11 +248,12 @@ class ModelRegistry:
         self._write_trainable()
 
     def _scan(self) -> None:
+        """Walk all models and optimizers, record what has changed, and drop dead parameters."""
         self.generation += 1
         while self._dead_optimizers:
             self._writer.emit(events.ParamGroups(self._dead_optimizers.pop(), (), ()))
         modules = [module for module, _ in self.modules.items()]
-        children = {id(child) for module in modules for _, child in _children(module)}
+        children = {id(child) for module in modules for _, child in children_of(module)}
         seen: dict[int, _KnownParameter] = {}
         layouts = [
             self._define_layout(module, seen) for module in modules if id(module) not in children
@@ -253,6 +277,7 @@ class ModelRegistry:
         self.outdated = False
 
     def _define_layout(self, root: nn.Module, seen: dict[int, _KnownParameter]) -> int:
+        """Return the id of a model's layout, or 0 if it has no parameters. Add those to `seen`."""
         paths, parameters, containers = [], [], []
         classes: set[type] = set()
         for path, module in walk(root):
@@ -261,7 +286,7 @@ class ModelRegistry:
             classes.add(type(module))
             if safe_inspect.is_a(module, _CONTAINERS):
                 containers.append(path)
-            for name, tensor in _own_parameters(module):
+            for name, tensor in own_parameters(module):
                 seen[id(tensor)] = known = self._register(tensor, module=(owner, name))
                 paths.append(f"{path}.{name}" if path else name)
                 parameters.append(known.id)
@@ -288,6 +313,7 @@ class ModelRegistry:
         module: tuple[KnownModule, str] | None = None,
         optimizer: KnownOptimizer | None = None,
     ) -> _KnownParameter:
+        """Give a parameter an id and an owner, and define it if it is new or has changed."""
         known = self._parameters.get(id(tensor))
         if known is None or not known.is_at(id(tensor)):
             known = self._parameters[id(tensor)] = _KnownParameter(self._next_parameter)
@@ -320,7 +346,8 @@ class ModelRegistry:
             self.trainable_changes += 1
             self._writer.emit(events.Trainable(trainable))
 
-    # These two run whenever an object is collected, on any thread, so they only take a note.
+    # These two run when an object is collected, on any thread and outside the guard, so they must
+    # not write events.
 
     def _module_died(self, known: KnownModule) -> None:
         if known.layout is not None:
@@ -331,64 +358,6 @@ class ModelRegistry:
         self.outdated = True
 
 
-def walk(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Like `named_modules`, which the job may have overridden."""
-    seen = set()
-    pending = [("", root)]
-    while pending:
-        path, module = pending.pop()
-        if id(module) not in seen:
-            seen.add(id(module))
-            yield path, module
-            below = [(f"{path}.{n}" if path else n, child) for n, child in _children(module)]
-            pending += reversed(below)
-
-
-def has_no_parameters(module: nn.Module) -> bool:
-    """Whether it plainly has no parameters, like a loss or an activation."""
-    fields = safe_inspect.attributes(module)
-    return not fields.get("_parameters") and not fields.get("_modules")
-
-
-def _members(module: nn.Module, table: str, cls: type) -> list[tuple[str, Any]]:
-    members = safe_inspect.attributes(module).get(table)
-    items = list(members.items()) if members is not None else []
-    return [(str(name), member) for name, member in items if safe_inspect.is_a(member, cls)]
-
-
-def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    return _members(module, "_modules", nn.Module)
-
-
-def _own_parameters(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
-    # functional_call puts tensors with a history in the parameters' places.
-    return [(n, p) for n, p in _members(module, "_parameters", torch.Tensor) if p.is_leaf]
-
-
 def _parameter_of(owner: KnownModule, name: str) -> Any:
     parameters = safe_inspect.attributes(owner.reference()).get("_parameters", ())
     return parameters[name] if name in parameters else None  # noqa: SIM401  (TorchScript's lacks get)
-
-
-def _groups(optimizer: Any) -> tuple[list[list[torch.Tensor]], list[int]]:
-    """Its lists of parameters, and their outline: the length and both ends of each."""
-    groups = []
-    fingerprint: list[int] = []
-    for group in getattr(optimizer, "param_groups", None) or ():
-        if issubclass(type(tensors := group.get("params")), (list, tuple)):
-            groups.append(tensors)
-            fingerprint += (len(tensors), id(tensors[0]), id(tensors[-1])) if tensors else (0,)
-    return groups, fingerprint
-
-
-def _wrapped(optimizer: Any) -> list[torch.optim.Optimizer]:
-    """The optimizers among its attributes, or in a list or dictionary that is one."""
-    found = {}
-    for name, value in safe_inspect.attributes(optimizer).copy().items():
-        if name == "state":
-            continue
-        members = list(value.values()) if type(value) is dict else value
-        for member in members[:_MAX_WRAPPED] if type(members) in (list, tuple) else [value]:
-            if safe_inspect.is_a(member, torch.optim.Optimizer) and member is not optimizer:
-                found[id(member)] = member
-    return list(found.values())

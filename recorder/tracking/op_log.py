@@ -1,7 +1,8 @@
-"""Describes the ops and tensors of one window.
+"""Writes the ops and tensors of one op window.
 
-No tensor is referred to, even weakly (see `census`). One is known by the address of its
-implementation together with its storage and shape, and an op's outputs always claim their address.
+No tensor is referenced, even weakly; `model_registry` says why. A tensor is recognised by the
+address of its `TensorImpl` together with its storage and shape. Addresses are reused, so the output
+of an op that is not in-place always gets a new id.
 """
 
 import weakref
@@ -13,14 +14,15 @@ import torch
 from ...traces.records import definitions, events, ops
 from ..core.event_writer import EventWriter
 from ..core.guard import Recorder
+from ..torch_compat import next_sequence
 from . import safe_inspect
-from .autograd_sequence import AutogradSequence, next_sequence
+from .autograd_sequence import AutogradSequence
 from .live_storages import AllocationTracker
 from .model_registry import ModelRegistry
 from .parameters import Parameters
 from .tensor_reader import TensorReader
 
-# Writes through `.data` are sampled before and after, this often in a window.
+# At most this many writes through `.data` in a window have their tensor sampled before and after.
 _MAX_SAMPLED_WRITES = 128
 
 # One op makes a node or two, and a composite that ran outside the window a few dozen.
@@ -38,7 +40,7 @@ class OperatorInfo(NamedTuple):
 
 
 class OperatorTable:
-    """Definitions outlast a window."""
+    """Defines each operator once, for all windows."""
 
     def __init__(self, writer: EventWriter) -> None:
         self._writer = writer
@@ -58,6 +60,8 @@ class OperatorTable:
 
 
 class Services(NamedTuple):
+    """What an `OpLog` uses that outlives its window."""
+
     recorder: Recorder
     models: ModelRegistry
     sequences: AutogradSequence
@@ -67,6 +71,8 @@ class Services(NamedTuple):
 
 
 class RunningOp(NamedTuple):
+    """What `OpLog.begin` passes on to `OpLog.end`."""
+
     number: int
     stack: int
     operator: OperatorInfo
@@ -82,6 +88,8 @@ class _StorageRef(weakref.ref[Any]):
 
 
 class OpLog:
+    """The state of an open window. Ids of ops, tensors and storages count from 0 in each."""
+
     def __init__(self, services: Services) -> None:
         self._services = services
         self._writer = services.recorder.writer
@@ -99,10 +107,13 @@ class OpLog:
         self._sequence = next_sequence()
 
     def resume(self) -> None:
-        """Nodes made while the window looked away belong to none of its ops."""
+        """Skip the autograd nodes made while the window was paused, since none of its ops made
+        them.
+        """
         self._sequence = next_sequence()
 
     def begin(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RunningOp:
+        """Write an op and its inputs before it runs, so that it is recorded even if it crashes."""
         recorder = self._services.recorder
         operator = self._services.operators.describe(function)
         stack, number = recorder.stacks.current_stack(), self.count
@@ -148,6 +159,7 @@ class OpLog:
         self._writer.emit(ops.OpFailure(self._services.recorder.failures.record(error)))
 
     def write_frees(self) -> None:
+        """Write the storages that have been freed since the last call."""
         if count := len(self._freed):
             freed: list[_StorageRef] = self._freed[:count]
             del self._freed[:count]
@@ -157,12 +169,13 @@ class OpLog:
                     del self._storages[storage.address]
 
     def record_gradient_ids(self, parameters: Parameters) -> None:
+        """Record which tensor is the gradient of which parameter."""
         gradients = {p: self.tensor_id(t.grad) for p, t in parameters.pairs() if t.grad is not None}
         if gradients:
             self._writer.emit(ops.GradientTensors(tuple(gradients.items())))
 
     def use(self, tensor: torch.Tensor) -> tuple[int, int]:
-        """Its id, and how it stands to autograd."""
+        """Return a tensor's id, and whether it needs no gradient, is a leaf, or has a history."""
         autograd_state = ops.NO_GRAD
         if tensor.requires_grad:
             # Asking a view whether it is a leaf could make autograd build it a new node.
@@ -172,6 +185,7 @@ class OpLog:
         return self.tensor_id(tensor), autograd_state
 
     def tensor_id(self, tensor: torch.Tensor, new: bool = False) -> int:
+        """Return a tensor's id, defining it if it is `new`, unknown, or has another layout now."""
         storage, shape = self.storage_id(tensor), safe_inspect.shape_of(tensor)
         stride = tensor.stride() if storage is not None else ()
         offset = int(tensor.storage_offset()) if storage is not None else 0
@@ -206,8 +220,9 @@ class OpLog:
         if (known := self._storages.get(address)) is not None and known() is not None:
             return known.id
         self._services.allocations.record_use(address)
-        # Python drops what is raised in a callback. One written in Python would thus swallow a
-        # Ctrl-C, or the exception of any signal handler that happened to run in it.
+        # The callback is a C method. Python discards what a weakref callback raises, so one written
+        # in Python would swallow a Ctrl-C, or the exception of any signal handler that ran inside
+        # it.
         known = self._storages[address] = _StorageRef(storage, self._freed.append)
         known.address, known.id = address, self._storage_count
         self._storage_count += 1
@@ -218,7 +233,10 @@ class OpLog:
         self._storages.clear()
 
     def _attribute_new_nodes(self, number: int, stack: int) -> None:
-        """Autograd makes an op's node before the op reaches us."""
+        """Attribute the autograd nodes made since the last call to op `number`.
+
+        Autograd makes an op's node before the op reaches the dispatch mode.
+        """
         sequence = next_sequence()
         if 0 < sequence - self._sequence <= _MAX_NODES_OF_AN_OP:
             for made in range(self._sequence, sequence):
@@ -227,7 +245,11 @@ class OpLog:
         self._sequence = sequence
 
     def _sample_hidden_write(self, number: int, tensor: torch.Tensor) -> torch.Tensor | None:
-        """A write through `.data` escapes autograd's checks. Did it change anything?"""
+        """Sample a tensor that is about to be written through `.data`, and return it.
+
+        Such a write escapes autograd's version check, so only samples from before and after show
+        whether it changed anything. Return None for any other write.
+        """
         if self.tensor_id(tensor) not in self._detached:
             return None
         if self._sampled_writes >= _MAX_SAMPLED_WRITES or self._is_optimizers_write():
@@ -243,6 +265,7 @@ class OpLog:
         return bool(calls) and isinstance(calls[-1], events.Step) and not calls[-1].closure
 
     def _argument(self, value: Any, inputs: list[tuple[int, int]]) -> Any:
+        """Encode an op's argument for the trace, and add its tensors to `inputs`."""
         if value is None or safe_inspect.is_plain_number(value) or type(value) is str:
             return value
         if safe_inspect.is_a(value, torch.Tensor):

@@ -1,4 +1,4 @@
-"""Some parameters and their ids, for the length of one look at them."""
+"""A short-lived view of some parameters together with their ids."""
 
 import itertools
 from collections.abc import Iterator
@@ -8,7 +8,10 @@ import torch
 
 
 class Parameters(NamedTuple):
-    """`groups` may be an optimizer's own lists. Copying those would cost a cache miss for each."""
+    """Parameter ids, and the tensors in the same order. Never keep one beyond a call.
+
+    `groups` may be an optimizer's own lists, since copying would cost a cache miss for each tensor.
+    """
 
     ids: list[int]
     groups: list[list[torch.Tensor]]
@@ -20,6 +23,7 @@ class Parameters(NamedTuple):
         return zip(self.ids, self.tensors(), strict=False)
 
     def at(self, positions: list[int]) -> list[torch.Tensor]:
+        """Return the tensors at these positions of `ids`."""
         found: list[torch.Tensor] = []
         start = 0
         for group in self.groups:

@@ -1,7 +1,8 @@
-"""The one way in which probes patch torch.
+"""How probes patch torch and subscribe to calls.
 
-A handler is a generator. It runs up to its `yield` before the patched function and from there after
-it, and it may return without yielding to ignore the call. Nothing that it raises reaches the job.
+A handler is a generator. The part before its `yield` runs before the patched function, and the rest
+runs after it. To ignore a call, it returns without yielding. Nothing that it raises reaches the
+job.
 """
 
 import inspect
@@ -17,7 +18,7 @@ __all__ = ["Handler", "Handling", "Invocation", "Probe"]
 
 
 class Probe:
-    """What a probe attaches itself with. All of it stops if the probe is switched off."""
+    """A probe's means of attaching itself. All that it attaches stops if it is switched off."""
 
     def __init__(self, hooks: Hooks, name: str) -> None:
         self._hooks = hooks
@@ -37,7 +38,7 @@ class Probe:
     def patch_subclasses(self, base: type, handlers: dict[str, Handler]) -> Callable[[type], None]:
         """Patch methods on a class and all its subclasses, present and future.
 
-        A call through `super()` is not handled again. Returns a function that patches a class which
+        A call through `super()` is not handled again. Return a function that patches a class which
         got its methods some other way: from a mixin, by assignment, or by duck typing.
         """
         hooks = {name: Hook(self._hooks, self.name, handler) for name, handler in handlers.items()}
@@ -76,6 +77,7 @@ class Probe:
         return self._hooks.recorder.guard(self.name, function, *args)
 
     def when_imported(self, module: str, action: Callable[[], None]) -> None:
+        """Run `action` behind the guard, as soon as `module` has been imported."""
         recorder = self._hooks.recorder
 
         def run() -> None:
@@ -85,7 +87,10 @@ class Probe:
         when_imported(module, run)
 
     def before_calls(self, watcher: Watcher, *kinds: type) -> None:
-        """Calls of these kinds, or of all."""
+        """Run `watcher` before each call of these event types, or of any if none is given.
+
+        Calls that take their routine are not reported, here or to `after_calls`.
+        """
         for kind in kinds or self._hooks.before_call:
             self._hooks.before_call[kind].append((self.name, watcher))
 

@@ -1,9 +1,10 @@
-"""The short way through the recorder, for a call that has become routine.
+"""The fast path through the recorder, for a call that repeats.
 
-A training loop makes the same few calls on every trip. Once a handler has described a call in the
-same way often enough, from one stack and after one call, its routine takes over: that checks what
-could differ, and writes the same events without asking the other probes. A surprise, any probe
-that wants a closer look, and a regular audit all lead back to the handlers.
+A training loop makes the same few calls in every iteration. Once a handler has described a call in
+the same way often enough, from the same stack and after the same previous call, its routine takes
+over. A routine checks only what could differ, and writes the same events without notifying other
+probes. Calls go back to the handlers when that check fails, when a probe calls `pause`, and for one
+step in every 128.
 """
 
 from collections.abc import Hashable
@@ -15,7 +16,8 @@ from .window_policy import TRANSITION_CALLS
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 
-# By then, whatever looks closely at the first calls from a place has had its turn.
+# How often a handler must repeat itself first. By then the dense checks of a new call site are
+# over.
 _WARMUP_CALLS = 16
 
 _STEPS_BETWEEN_AUDITS = 128
@@ -24,7 +26,7 @@ _MAX_ROUTINES = 1024
 
 
 class Routine:
-    """It holds no tensor, module or optimizer, since it outlives them."""
+    """Records one repeating call. It outlives tensors, modules and optimizers, so holds none."""
 
     def __init__(self, call: CallEvent) -> None:
         self.call: Any = call
@@ -32,31 +34,39 @@ class Routine:
         self.repeats_left = _WARMUP_CALLS
 
     def fits(self, args: Arguments, kwargs: Keywords) -> bool:
-        """Whether `call` describes this call too. If not, the handler runs as if it were first."""
+        """Return whether `call` describes this call too. If it does not, the handler runs instead.
+
+        An implementation may write the events that belong before the call.
+        """
         raise NotImplementedError
 
     def begin(self, args: Arguments, kwargs: Keywords) -> None:
-        """The call has been written, and is about to run."""
+        """Run after the call's event is written, and before the patched function."""
 
     def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
-        """It has run, and is about to be closed."""
+        """Run after the patched function, and before the call is closed."""
 
 
 class Routines:
-    """`known` is keyed by the instructions of a call's stack and the turning call before it."""
+    """The known routines, keyed by the previous transition call and the stack's instructions."""
 
     def __init__(self) -> None:
         self.known: dict[Hashable, Routine] = {}
-        self.paused = 1  # for this step and so many less one
+        # Steps, counting the current one, for which every call must reach its handler.
+        self.paused = 1
 
     def pause(self, steps: int = 1) -> None:
-        """Let the handlers see the rest of this step, and so many more."""
+        """Send the rest of this step, and `steps` more, to the handlers."""
         self.paused = max(self.paused, steps + 1)
 
     def record_step(self, step: int) -> None:
-        self.paused = max(self.paused - 1, step % _STEPS_BETWEEN_AUDITS == 0)
+        audited_steps = 1 if step % _STEPS_BETWEEN_AUDITS == 0 else 0
+        self.paused = max(self.paused - 1, audited_steps)
 
     def offer(self, key: Hashable, routine: Routine | None) -> None:
+        """Store the routine that a handler has offered, counting a repeat if its event is
+        unchanged.
+        """
         earlier = self.known.pop(key, None)
         # Only a stack on record keeps alive the code objects whose addresses the key holds.
         if routine is None or not routine.call.stack:

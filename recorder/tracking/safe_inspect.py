@@ -1,4 +1,4 @@
-"""Looks at the job's objects without keeping them alive or running their code."""
+"""Inspects the job's objects without keeping them alive or running their code."""
 
 import functools
 import weakref
@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from ...traces.records.kinds import Settings
+from ..torch_compat import has_storage, is_functorch_wrapper
 
 _Entry = TypeVar("_Entry")
 
@@ -17,7 +18,7 @@ _MAX_INPUTS = 4
 
 
 class IdentityMap(Generic[_Entry]):
-    """An entry for each living object, by identity: the job's classes may redefine equality."""
+    """A weak-key dictionary that compares by identity, since the job may redefine equality."""
 
     def __init__(self, on_death: Callable[[_Entry], None] | None = None) -> None:
         self._entries: dict[int, tuple[weakref.ref[Any], _Entry]] = {}
@@ -39,7 +40,7 @@ class IdentityMap(Generic[_Entry]):
             on_death(entry)
 
         if type(obj).__weakrefoffset__:
-            # No Python code where none is needed: a signal's exception would be lost in it.
+            # Prefer a C callback: a signal handler's exception would be lost inside a Python one.
             callback = on_collected if on_death else functools.partial(entries.pop, key)
             entries[key] = (weakref.ref(obj, callback), entry)
         return entry
@@ -50,7 +51,7 @@ class IdentityMap(Generic[_Entry]):
 
 
 def is_a(value: object, cls: type | tuple[type, ...]) -> bool:
-    """Unlike isinstance, this never asks a proxy or a lazy object for its `__class__`."""
+    """Like `isinstance`, but never asks a proxy or a lazy object for its `__class__`."""
     return issubclass(type(value), cls)
 
 
@@ -59,7 +60,7 @@ def attributes(obj: object) -> dict[str, Any]:
 
 
 def settings(values: Mapping[str, Any]) -> Settings:
-    """The public numbers and flags among some attributes or hyperparameters."""
+    """Return the public numbers and flags among some attributes or hyperparameters."""
     plain = [
         (name, value)
         for name, value in values.items()
@@ -79,7 +80,7 @@ def integer(value: Any) -> int | None:
 
 
 def shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    """A ragged or symbolic dimension is -1."""
+    """Return a tensor's shape, with -1 for a ragged or symbolic dimension."""
     try:
         return tuple([size if type(size) is int else -1 for size in tensor.shape])
     except RuntimeError:  # nested, or not yet initialised
@@ -91,25 +92,25 @@ def dtype_of(tensor: torch.Tensor) -> str:
 
 
 def has_own_storage(tensor: torch.Tensor) -> bool:
-    """False for sparse layouts, functorch's wrappers and subclasses that wrap other tensors."""
+    """Return False for sparse and nested tensors, and those that wrap other tensors."""
     return (
-        torch._C._has_storage(tensor)
+        has_storage(tensor)
         and tensor.layout is torch.strided
         and not tensor.is_nested
         and type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and not is_functorch_wrapper(tensor)
     )
 
 
 def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The first tensors among a forward's arguments."""
+    """Return the first few tensors among the arguments of a forward pass."""
     if len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor:
         return [args[0]]
     return tensors_in((args, kwargs), _MAX_INPUTS)
 
 
 def tensors_in(value: Any, limit: int, depth: int = 3) -> list[torch.Tensor]:
-    """The first tensors in nested lists, tuples and dictionaries."""
+    """Return the first `limit` tensors in nested lists, tuples and dictionaries."""
     if is_a(value, torch.Tensor):
         return [value]
     if is_a(value, dict):

@@ -6,13 +6,14 @@ from typing import Any
 from torch.utils import data
 
 from ...traces.records import definitions
+from .. import libraries
 from ..core.event_writer import EventWriter
 from ..core.exceptions import type_name
 from . import safe_inspect
 from .safe_inspect import IdentityMap
 
-# Their `__len__` only does arithmetic on the dataset's. A job's own may cost time or draw random
-# numbers, so it is never called.
+# The `__len__` of these samplers only does arithmetic on the dataset's length. A job's own may take
+# time or draw random numbers, so it is never called.
 _SAFE_LENGTHS = {
     cls.__len__
     for cls in (
@@ -35,11 +36,12 @@ class SamplerRegistry:
         self.patch_class: Callable[[type], None] = lambda cls: None
 
     def adopt(self, sampler: Any) -> None:
-        """A loader takes any iterable as its sampler, so some are no `Sampler`."""
+        """Patch the class of a loader's sampler, which may be any iterable and no `Sampler`."""
         if hasattr(sampler, "__dict__") and not safe_inspect.is_a(sampler, data.Sampler):
             self.patch_class(type(sampler))
 
     def id(self, sampler: Any) -> int:
+        """Return a sampler's id, defining it and the samplers inside it if it is new."""
         if (known := self._ids.get(sampler)) is not None:
             return known
         known = self._ids.add(sampler, self._writer.new_id())
@@ -58,9 +60,12 @@ class SamplerRegistry:
 
 
 def inner_sampler(sampler: Any) -> Any:
+    """Return the sampler that this one wraps, or None."""
+    if path := libraries.path_to_wrapped_sampler(sampler):
+        for name in path:
+            sampler = safe_inspect.attributes(sampler).get(name)
+        return sampler
     fields = safe_inspect.attributes(sampler)
-    if type(sampler).__name__ == "DistributedSamplerWrapper":  # Lightning's
-        return safe_inspect.attributes(fields.get("dataset")).get("_sampler")
     return next((fields[name] for name in ("batch_sampler", "sampler") if name in fields), None)
 
 

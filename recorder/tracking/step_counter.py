@@ -1,4 +1,4 @@
-"""Counts finished updates."""
+"""Counts training steps, and tells the probes when one has ended."""
 
 import time
 from collections.abc import Callable
@@ -14,12 +14,12 @@ from ..core.guard import Recorder
 from .model_registry import KnownOptimizer
 from .routines import Routines
 
-# The count follows one optimizer. Another takes over when it has stepped this often in a row, which
-# is more than any critic does between two steps of its generator.
+# Steps are those of one optimizer, the primary. Another takes over when it has stepped this often
+# in a row, which is more than a GAN's critic does between two steps of its generator.
 _HANDOVER_STEPS = 128
 
-# The listeners hear of every step at first. Later, they hear of routine steps only on the schedule
-# of samples, and after this long.
+# Listeners are notified of each of the first steps. Of later steps that take their routine, they
+# are notified only when a sample is due, or after this many seconds.
 FIRST_STEPS = 48
 _MAX_SECONDS_BETWEEN_NOTIFICATIONS = 0.1
 
@@ -29,6 +29,8 @@ def _is_step(call: CallEvent) -> bool:
 
 
 class StepCounter:
+    """Writes `StepEnd` events. `is_ending` holds from the update until its call is closed."""
+
     def __init__(self, recorder: Recorder, routines: Routines) -> None:
         self._recorder = recorder
         self._routines = routines
@@ -38,12 +40,13 @@ class StepCounter:
         self.updates = 0  # by any optimizer
         self.listeners: list[tuple[str, Callable[[], None]]] = []
         self._primary: KnownOptimizer | None = None
-        self._newest_id = 0  # at the leader's last step
+        # The newest definition id at the primary optimizer's last step.
+        self._newest_id = 0
         self._steps_since_primary: dict[int, int] = {}
         self.is_ending = False
 
     def record_update(self, optimizer: KnownOptimizer) -> None:
-        """An optimizer that wraps no other has stepped, or a scaler has skipped its step."""
+        """Count a step of an optimizer that wraps no other, or one that a GradScaler skipped."""
         self.updates += 1
         if optimizer is self._primary or self._becomes_primary(optimizer):
             self._primary = optimizer
@@ -52,7 +55,7 @@ class StepCounter:
             self.is_ending = True
 
     def after_call(self, call: CallEvent, is_routine: bool = False) -> None:
-        """The step ends with the outermost of the calls that it passes through."""
+        """End the step if this is its outermost call, outside any wrapper's or scaler's `step`."""
         recorder = self._recorder
         if not self.is_ending or not _is_step(call) or any(map(_is_step, recorder.thread.calls)):
             return
@@ -76,7 +79,7 @@ class StepCounter:
         primary = self._primary
         if primary is None or primary.reference() is None:
             return True
-        if optimizer.id > self._newest_id:  # built since the leader last stepped
+        if optimizer.id > self._newest_id:  # built since the primary last stepped
             return True
         self._steps_since_primary[optimizer.id] = self._steps_since_primary.get(optimizer.id, 0) + 1
         return self._steps_since_primary[optimizer.id] >= _HANDOVER_STEPS

@@ -1,4 +1,14 @@
-"""Reads a few elements of a tensor, without ever waiting for a device."""
+"""Reads a few elements of a tensor, without ever waiting for a device.
+
+Calling `.item()` on a CUDA tensor would block the host until the GPU has caught up, which slows the
+job and can hide or cause races. So the elements are copied asynchronously into pinned memory, a
+CUDA event is recorded after the copy, and a `Placeholder` with a ticket number marks the place in
+the stream. A later `collect` polls the events and writes each value that has arrived under its
+ticket, perhaps several steps late. Values on the host are written at once, with ticket 0.
+
+A read that could disturb the job is left out, and a failure here switches off only the samples
+probe, whichever probe asked.
+"""
 
 import ctypes
 import functools
@@ -14,6 +24,7 @@ import torch
 from ...traces.records.events import Placeholder, Scalar, Values
 from ...traces.records.kinds import Record
 from ..core.guard import Recorder
+from ..torch_compat import in_functorch_transform, is_jit_tracing, is_profiling, no_dispatch
 from . import safe_inspect
 from .routines import Routines
 
@@ -22,7 +33,7 @@ PROBE = "samples"
 # Enough to tell whether a tensor has changed, and far too few to rebuild it.
 _SAMPLED_ELEMENTS = 32
 
-# A host that is this far ahead of its device skips readings until the device catches up.
+# With this many reads pending, further ones are skipped until the device catches up.
 _MAX_PENDING = 256
 
 _READABLE_DTYPES = (
@@ -34,7 +45,6 @@ _READABLE_DTYPES = (
     torch.int32,
 )
 
-_no_dispatch = torch._C._DisableTorchDispatch
 
 _MakeEvent = Callable[[int, list[float]], Record]  # from a ticket and the elements
 
@@ -47,25 +57,33 @@ class _PendingRead(NamedTuple):
 
 
 class TensorReader:
-    """A reading that cannot be taken safely is left out. A failure here costs only the samples."""
+    """Writes `Scalar` and `Values` events."""
 
     def __init__(self, recorder: Recorder, routines: Routines) -> None:
         self._recorder = recorder
         self._routines = routines
         self._pending: deque[_PendingRead] = deque()
         self._tickets = 0
-        # Set when a non-finite scalar is read, for those who then look closer.
+        # Probes watch this count, and take more samples when it rises.
         self.non_finite_count = 0
-        # CUDA graphs being captured. Asking after an event on any thread would spoil a capture.
+        # The number of CUDA graphs being captured. Querying an event on any thread would break a
+        # capture.
         self.captures = 0
 
     def reset(self) -> None:
-        """In a forked child. Freeing an event or pinned memory calls CUDA, which aborts there."""
+        """Abandon the pending reads in a forked child.
+
+        They are leaked on purpose: freeing an event or pinned memory calls CUDA, which aborts
+        there.
+        """
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._pending))
         self._pending = deque()
 
     def scalar(self, subject: str, tensor: torch.Tensor) -> None:
-        """Every step comes here, so a number on the host is read with the least ado."""
+        """Record a one-element tensor, such as the loss.
+
+        Every step calls this, so a float32 on the host is read without running any op.
+        """
         recorder = self._recorder
         if PROBE in recorder.off:
             return
@@ -78,23 +96,24 @@ class TensorReader:
             recorder.fail(PROBE, error)
 
     def values(self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
+        """Record a digest of a few elements of each tensor, under the key that comes with it."""
         self._recorder.attempt(PROBE, self._values, subject, tensors)
 
     def is_non_finite(self, tensor: torch.Tensor, elements: int) -> bool:
-        """An answer at once, so False for anything on a device."""
-        with _no_dispatch():
+        """Return whether a sample has a NaN or an infinity. Always False for a device tensor."""
+        with no_dispatch():
             part = _sample_view(tensor, elements) if tensor.is_cpu else None
             return part is not None and not all(map(math.isfinite, part.tolist()))
 
     def collect(self) -> None:
-        """Record the readings that have arrived."""
+        """Record the pending reads that have arrived, in order."""
         if self._pending:
             self._recorder.attempt(PROBE, self._collect)
 
     def _collect(self) -> None:
         while self._pending and self.may_read() and self._has_arrived(self._pending[0]):
             ticket, host, _, make_event = self._pending.popleft()
-            with _no_dispatch():
+            with no_dispatch():
                 self._recorder.writer.emit(make_event(ticket, host.tolist()))
 
     def _has_arrived(self, read: _PendingRead) -> bool:
@@ -105,19 +124,19 @@ class TensorReader:
             return False
 
     def may_read(self) -> bool:
-        """Our ops must not end up in a CUDA graph, a trace, a transform or the job's profile."""
+        """Return False while our ops would end up in a CUDA graph, trace, transform or profile."""
         return not (
             self._recorder.failures.device_failed
             or self.captures
             or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-            or torch.autograd._profiler_enabled()
-            or torch._C._is_tracing()
-            or torch._C._are_functorch_transforms_active()
+            or is_profiling()
+            or is_jit_tracing()
+            or in_functorch_transform()
         )
 
     def _scalar(self, subject: str, tensor: torch.Tensor) -> None:
         if tensor.numel() == 1 and self.may_read():
-            with _no_dispatch():
+            with no_dispatch():
                 if (part := _sample_view(tensor, 1)) is not None:
                     self._read(part, functools.partial(self._scalar_event, subject))
 
@@ -130,7 +149,7 @@ class TensorReader:
     def _values(self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
         if not self.may_read():
             return
-        with _no_dispatch():
+        with no_dispatch():
             by_device_and_dtype: dict[
                 tuple[torch.device, torch.dtype], dict[int, torch.Tensor]
             ] = {}
@@ -155,7 +174,7 @@ def on_device(tensor: torch.Tensor) -> bool:
 
 
 def copy_to_host(flat: torch.Tensor) -> tuple[torch.Tensor, Any]:
-    """The copy, and the event that says when it is complete."""
+    """Start a copy to the host. Return it, and the CUDA event that marks its completion."""
     with torch.cuda.device(flat.device):
         # Only a copy into pinned memory returns before the device has reached it.
         host = torch.empty(flat.shape, dtype=flat.dtype, device="cpu", pin_memory=True)
@@ -166,7 +185,10 @@ def copy_to_host(flat: torch.Tensor) -> tuple[torch.Tensor, Any]:
 
 
 def host_float(tensor: torch.Tensor) -> float | None:
-    """Straight from memory: `item` and `tolist` run ops, at a cost that every step would pay."""
+    """Read a float32 scalar on the CPU straight from memory. Return None for other tensors.
+
+    `item` and `tolist` would run ops, at a cost that every step would pay.
+    """
     if type(tensor) is not torch.Tensor or tensor.dtype is not torch.float32 or not tensor.is_cpu:
         return None
     try:
@@ -178,7 +200,7 @@ def host_float(tensor: torch.Tensor) -> float | None:
 
 
 def _sample_view(tensor: torch.Tensor, elements: int) -> torch.Tensor | None:
-    """A view of evenly spaced elements of the local shard, if that can be read."""
+    """Return a view of evenly spaced elements of the local shard, or None if unreadable."""
     if type(tensor).__name__ == "DTensor":
         tensor = tensor._local_tensor  # type: ignore[attr-defined]
     if tensor.is_sparse:
@@ -202,6 +224,8 @@ def _sample_view(tensor: torch.Tensor, elements: int) -> torch.Tensor | None:
 
 
 def _digests(subject: str, lengths: dict[int, int]) -> _MakeEvent:
+    """Return a function that makes a `Values` event from the concatenated samples."""
+
     def make_event(ticket: int, elements: list[float]) -> Record:
         digests, zero, non_finite = [], [], []
         start = 0

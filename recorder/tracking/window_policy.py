@@ -1,11 +1,12 @@
 """Decides when an op window opens and closes. It knows nothing of torch."""
 
 from collections import Counter
+from collections.abc import Hashable
 
 from ...traces.records.events import Backward, CallEvent, Forward, Step, ZeroGrad
 
-# Each op costs about 0.1 ms to record. A window ends at this many, or at fewer that no
-# call of ours encloses or follows, since by then the job has moved on to something else.
+# Each op costs about 0.1 ms to record, so a window ends at MAX_OPS. It ends sooner after a run of
+# stray ops, outside any recorded call, since by then the job has left its training loop.
 MAX_OPS = 20_000
 MAX_STRAY_OPS = 3_000
 MAX_OPS_WHEN_FULL = 500_000
@@ -15,10 +16,10 @@ _OP_BUDGET = 100_000
 _REFILL_PER_STEP = 2
 _OPENING_COST = 500
 
-# The first window covers two trips around the loop, for what one hands to the next.
+# The first window covers two iterations, to show what one passes on to the next.
 _FIRST_WINDOW_ITERATIONS = 2
 
-# So many optimizers get a window for their first step.
+# At most this many optimizers get a window for their first step.
 _MAX_OPTIMIZERS = 16
 
 # From here on, a window opens whenever the step count doubles.
@@ -26,13 +27,18 @@ _FIRST_PERIODIC_STEP = 1024
 
 _MAX_TRANSITIONS = 4096
 
+# The calls that give a training loop its shape.
 TRANSITION_CALLS = (Forward, Backward, Step, ZeroGrad)
 
-_Transition = tuple[int, int, int]
+_Transition = tuple[int, int, Hashable]
 
 
 class WindowPolicy:
-    """A turn is a call and the one before it. A new turn is a new path through the job's code."""
+    """Opens a window at each new call transition, and closes it when the loop repeats.
+
+    A transition is a call together with the call before it. A new one means that the job has taken
+    a new path through its code.
+    """
 
     def __init__(self) -> None:
         self._budget = _OP_BUDGET
@@ -59,7 +65,7 @@ class WindowPolicy:
         self._in_window.clear()
 
     def skip_if_known(self, call: CallEvent) -> bool:
-        """While no window is open: True if the call plainly opens none, and is dealt with."""
+        """Advance past a call and return True, if it cannot open a window. None may be open."""
         if type(call) in TRANSITION_CALLS:
             if self._periodic_window_due or self._transition(call) not in self._transitions:
                 return False
@@ -67,17 +73,15 @@ class WindowPolicy:
         return True
 
     def wants_window(self, call: CallEvent, is_open: bool) -> bool:
-        """Whether a window should be open from this call on."""
+        """Advance past a call, and return whether a window should be open from it on."""
         if type(call) not in TRANSITION_CALLS:
             return is_open
         transition = self._transition(call)
         previous, self.previous = self.previous, call
         is_new = transition not in self._transitions and len(self._transitions) < _MAX_TRANSITIONS
         if not is_open:
-            if (
-                not (is_new or (self._periodic_window_due and type(call) is Forward))
-                or self._budget <= 0
-            ):
+            is_periodic = self._periodic_window_due and type(call) is Forward
+            if not (is_new or is_periodic) or self._budget <= 0:
                 return False
             self._in_window.clear()
         self._transitions.add(transition)
@@ -96,9 +100,10 @@ class WindowPolicy:
     def _transition(self, call: CallEvent) -> _Transition:
         return (self.previous.stack if self.previous else 0, call.stack, self._variant(call))
 
-    def _variant(self, call: CallEvent) -> int:
+    def _variant(self, call: CallEvent) -> Hashable:
+        """Tell apart calls from one stack: forward passes by their modes, steps by optimizer."""
         if isinstance(call, Forward):
-            return call.grad_enabled + 2 * call.training
+            return (call.grad_enabled, call.training)
         if isinstance(call, Step):
             if len(self._optimizers) < _MAX_OPTIMIZERS:
                 self._optimizers.add(call.optimizer)

@@ -1,14 +1,14 @@
-"""DataLoaders: each pass over one, and each batch."""
+"""Records each pass over a DataLoader, and each batch."""
 
 from collections import Counter
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ....traces.records import definitions, events
 from ...core.exceptions import type_name
 from ...schedule import is_due
+from ...torch_compat import LoaderIterator
 from ...tracking import safe_inspect
 from ...tracking.job import Job
 from ...tracking.patching import Handling, Invocation, Probe
@@ -19,7 +19,7 @@ from ...tracking.sampler_registry import inner_sampler
 _MAX_TENSORS = 8
 _MAX_SAMPLER_DEPTH = 8
 
-# Enough of a loader's batches for two from each of eight workers.
+# This many of a loader's first batches are sampled, which is two from each of eight workers.
 _FIRST_BATCHES = 16
 _MAX_LOADERS = 256
 
@@ -28,7 +28,7 @@ class _LoaderProbe:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._built_at: IdentityMap[int] = IdentityMap()
-        self._loaders = job.loader_ids
+        self._loaders: IdentityMap[int] = IdentityMap()
         self._iterators = job.iterators
         self._batches: Counter[int] = Counter()
         self._sampled_step = -1
@@ -66,6 +66,7 @@ class _LoaderProbe:
             job.tensor_reader.values(events.BATCH, enumerate(tensors))
 
     def _is_due(self, loader: int) -> bool:
+        """Count a batch, and return whether to sample its shapes and values."""
         if loader in self._batches or len(self._batches) < _MAX_LOADERS:
             self._batches[loader] += 1
         step = self._job.steps.step
@@ -104,7 +105,8 @@ class _RoutineBatch(Routine):
         job = self._job
         if error is not None and isinstance(error, StopIteration):
             job.writer.emit(events.LoaderEnd())
-        if self._step == job.steps.step:  # with no steps, only batches tell that time passes
+        # When no steps are taken, as in evaluation, batches must trigger the memory samples.
+        if self._step == job.steps.step:
             job.recorder.notify(job.hooks.after_call[events.Batch], self.call)
         self._step = job.steps.step
 
@@ -116,10 +118,10 @@ def _sampler(loader: Any) -> Any:
 
 
 def _epoch(sampler: Any) -> int | None:
+    """Return the value last given to `set_epoch`, of this sampler or one inside it."""
     for _ in range(_MAX_SAMPLER_DEPTH):
-        if (
-            epoch := safe_inspect.integer(safe_inspect.attributes(sampler).get("epoch"))
-        ) is not None:
+        epoch = safe_inspect.integer(safe_inspect.attributes(sampler).get("epoch"))
+        if epoch is not None:
             return epoch
         sampler = inner_sampler(sampler)
     return None
@@ -129,4 +131,4 @@ def install(job: Job, probe: Probe) -> None:
     loaders = _LoaderProbe(job)
     probe.patch(DataLoader, "__init__", loaders.on_init)
     probe.patch(DataLoader, "__iter__", loaders.on_iter)
-    probe.patch(_BaseDataLoaderIter, "__next__", loaders.on_next)
+    probe.patch(LoaderIterator, "__next__", loaders.on_next)

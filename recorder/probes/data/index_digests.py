@@ -1,4 +1,8 @@
-"""What each loader draws from its sampler, as digests whose size does not grow with the dataset."""
+"""Records the indices that each loader draws from its sampler, as digests of a fixed size.
+
+A checksum of the indices in order shows whether two epochs or ranks drew the same sequence. A
+MinHash sketch, the smallest hashes of the indices, estimates how far two ranks overlap.
+"""
 
 import functools
 import heapq
@@ -9,23 +13,25 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from ....traces.records import events
-from ...torch_compat import never_compile
+from ...torch_compat import NEXT_INDEX, never_compile, no_dispatch
 from ...tracking.job import Job
 from ...tracking.patching import Probe
 
 _SKETCH_SIZE = 48
 
-# The order is recorded after 1, 2, 4, ... batches. In between, so many wait to be digested.
+# The checksum is recorded after 1, 2, 4, ... batches. In between, up to this many batches are
+# queued and then digested together.
 _MAX_WAITING = 256
 
 _MAX_LOADERS = 256
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # the multiplier of Fibonacci hashing
 
 
 class _EpochDigest:
+    """The digests of one pass over a loader."""
+
     def __init__(self, loader: int, number: int) -> None:
         self.waiting: list[Any] = []
         self.digest_at = 1  # the length of `waiting` at which to digest it
@@ -34,7 +40,7 @@ class _EpochDigest:
         self._sketch: list[int] = []
 
     def digest(self) -> bool:
-        """Returns whether the number of batches is now a power of two."""
+        """Digest the waiting batches. Return whether the batch count is now a power of two."""
         old, waiting, self.waiting = self.summary, self.waiting, []
         batches = old.batches + len(waiting)
         self.digest_at = min(_MAX_WAITING, (1 << batches.bit_length()) - batches)
@@ -60,12 +66,15 @@ class _EpochDigest:
 
 
 def _flatten(batches: list[Any]) -> "array[int] | None":
-    """None if a sampler yields keys of another type, or a dataset is iterable and yields None."""
+    """Return the batches' indices, or None if they are not integers.
+
+    A sampler may yield keys of any type, and that of an iterable dataset yields None.
+    """
     indices = array("q")
     try:
         for batch in batches:
             if type(batch) is torch.Tensor and batch.is_cpu:
-                with torch._C._DisableTorchDispatch():
+                with no_dispatch():
                     batch = batch.tolist()
             indices.extend(batch if type(batch) in (list, tuple) else [batch])
     except (TypeError, OverflowError):
@@ -79,7 +88,7 @@ class _IndexProbe:
         self._probe = probe
         self._epochs: dict[int, _EpochDigest] = {}  # by loader
         self._epoch_counts: Counter[int] = Counter()
-        # A loader draws ahead while its pass begins, before its iterator is known to be its own.
+        # A loader prefetches inside `__iter__`, before its iterator is known to belong to it.
         self._starting_loader = 0
 
     def before_pass(self, call: Any) -> None:
@@ -91,7 +100,10 @@ class _IndexProbe:
         self._starting_loader = call.loader
 
     def watch(self, next_index: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """Every batch comes through here, so it enters the recorder only when there is work."""
+        """Wrap the method by which a loader's iterator draws a batch of indices.
+
+        Every batch comes through the wrapper, so it enters the recorder only when a digest is due.
+        """
 
         @functools.wraps(next_index)
         def watched(iterator: Any) -> Any:
@@ -133,8 +145,7 @@ class _IndexProbe:
 
 def install(job: Job, probe: Probe) -> None:
     indices = _IndexProbe(job, probe)
-    watched = indices.watch(_BaseDataLoaderIter._next_index)
-    _BaseDataLoaderIter._next_index = watched  # type: ignore[method-assign]
+    setattr(*NEXT_INDEX, indices.watch(getattr(*NEXT_INDEX)))
     probe.before_calls(indices.before_pass, events.LoaderPass)
     probe.at_exit(indices.finish_all)
     probe.at_fork(indices.reset)

@@ -1,4 +1,4 @@
-"""Samplers that are iterated by something other than a loader, as in `list(sampler)`."""
+"""Records samplers that something other than a DataLoader iterates, as in `list(sampler)`."""
 
 import itertools
 from collections.abc import Callable, Generator, Iterator
@@ -12,10 +12,10 @@ from ...process.rss import resident_bytes
 from ...tracking.job import Job
 from ...tracking.patching import Handling, Invocation, Probe
 
-# Progress is recorded before and after the first item, here, and at each doubling from here.
+# Progress is recorded before and after the first item, at this count, and at each doubling of it.
 _FIRST_PROGRESS_COUNT = 1 << 14
 
-# Shorter lists are handed on as they are.
+# Iterators over shorter lists are not wrapped.
 _MIN_COUNTED_LIST_LENGTH = 1 << 20
 _BUILTIN_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 
@@ -59,7 +59,10 @@ class _SamplerProbe:
 
 
 def _count_generator(items: Generator[Any, Any, Any], report: _Report) -> Iterator[Any]:
-    """Passes items on in runs, so that counting costs nothing for each."""
+    """Yield the items and report progress.
+
+    Between reports the items pass through `islice`, so that no Python code runs to count them.
+    """
     drawn, next_report = 0, 1
     try:
         report(0, False)
@@ -80,7 +83,7 @@ def _count_generator(items: Generator[Any, Any, Any], report: _Report) -> Iterat
 
 
 class _CountingIterator:
-    """Copies and pickles as the built-in iterator that it stands for."""
+    """Reports the progress of a built-in iterator, and copies and pickles as that iterator."""
 
     def __init__(self, items: Any, report: _Report) -> None:
         self._items = items

@@ -1,4 +1,4 @@
-"""Inside a loader's worker: who it is, how far it has got, and which generators it draws from."""
+"""Records a DataLoader worker's identity, its progress, and the random generators it draws from."""
 
 import functools
 import random
@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
-from torch.utils.data._utils import fetch
 
 from ....traces.records import definitions, events
 from ...core.exceptions import type_name
 from ...core.guard import WRITER_PROBE
 from ...schedule import Backoff
 from ...settings import PROBES
+from ...torch_compat import IterableFetcher, MapFetcher
 from ...tracking import safe_inspect
 from ...tracking.job import Job
 from ...tracking.patching import Probe
 
-# How far into a dataset's attributes, such as its transforms, to look for generators.
+# Limits on the search for generators among a dataset's attributes, such as its transforms.
 _MAX_DEPTH = 4
 _MAX_OBJECTS = 256
 _MAX_MEMBERS = 16
@@ -32,7 +32,8 @@ class _WorkerProbe:
         self._probe = probe
         self._backoff = Backoff()
         self._fetches = 0
-        # Workers are started for every pass. Those that are forked learn here whether to record.
+        # Workers are started anew for every epoch, and only some epochs are recorded. A forked
+        # worker inherits this decision.
         self._should_record = True
 
     def before_pass(self, call: Any) -> None:
@@ -52,6 +53,7 @@ class _WorkerProbe:
         return watched_fetch
 
     def _begin(self, dataset: Any) -> dict[str, int]:
+        """Start the worker's stream before its first batch, and return its generators' states."""
         job, info = self._job, get_worker_info()
         assert info is not None
         if not job.writer.is_open:
@@ -75,6 +77,7 @@ class _WorkerProbe:
 
 
 def _generator_states(dataset: Any) -> Iterator[tuple[str, int]]:
+    """Yield a name and a digest of the state for each generator that a dataset may use."""
     yield "torch's global generator", _state_of(torch.default_generator) or 0
     yield "the random module", zlib.crc32(repr(random.getstate()).encode())
     if (module := sys.modules.get("numpy.random")) is not None:
@@ -88,6 +91,7 @@ def _generator_states(dataset: Any) -> Iterator[tuple[str, int]]:
 
 
 def _members(value: Any) -> list[tuple[str, Any]]:
+    """Return the items or attributes of a value, each with the suffix that its path gets."""
     if type(value) in (list, tuple):
         return (
             [(f"[{n}]", item) for n, item in enumerate(value)] if len(value) <= _MAX_MEMBERS else []
@@ -98,6 +102,7 @@ def _members(value: Any) -> list[tuple[str, Any]]:
 
 
 def _state_of(value: Any) -> int | None:
+    """Return a digest of a generator's state, or None if the value is not a generator."""
     if type(value) is torch.Generator and value.device.type == "cpu":
         return zlib.crc32(bytes(value.get_state().tolist()))
     if type(value) is random.Random:
@@ -114,6 +119,6 @@ def _state_of(value: Any) -> int | None:
 
 def install(job: Job, probe: Probe) -> None:
     workers = _WorkerProbe(job, probe)
-    for fetcher in (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher):
-        fetcher.fetch = workers.watch(fetcher.fetch)  # type: ignore[method-assign]
+    for fetcher in (MapFetcher, IterableFetcher):
+        fetcher.fetch = workers.watch(fetcher.fetch)
     probe.before_calls(workers.before_pass, events.LoaderPass)

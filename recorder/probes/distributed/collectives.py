@@ -1,7 +1,13 @@
-"""Process groups and collectives.
+"""Records process groups and collectives.
 
-A kernel on each `c10d::` op sees them all, those of DDP's reducer and of compiled code included.
-Patching Python's functions would miss both.
+Patching the functions of `torch.distributed` would miss the collectives that matter most: DDP's
+reducer issues its own from C++, and compiled code calls the ops directly. But all of them pass
+through the dispatcher as `c10d::` ops. So this probe registers a kernel for each op at the
+`BackendSelect` key, which every call passes just before the backend's own kernel. Ours writes the
+event and redispatches with the same arguments, so results do not change.
+
+The kernel sees a collective being issued, and not its completion. With NCCL or `async_op` the call
+returns at once; `backend_progress` reports what has completed.
 """
 
 import sys
@@ -13,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from ....traces.records import definitions, events
-from ...torch_compat import never_compile
+from ...torch_compat import DispatchKey, all_op_names, keys_after, never_compile, require
 from ...tracking import safe_inspect
 from ...tracking.job import Job
 from ...tracking.patching import Handling, Invocation, Probe
@@ -22,10 +28,10 @@ _NAMESPACE = "c10d::"
 _PEER_ARGUMENTS = ("root_rank", "src", "dst")
 _MAX_SHAPES = 8
 
-# gloo's threads let go of a collective's tensors just after it completes. They need the GIL for a
-# tensor with a Python object, as all have that passed through our kernel. If Python is by then
-# shutting down, the process aborts; if torch 2.6 is destroying the group, it hangs. This pause
-# lets them finish.
+# gloo's threads release a collective's tensors just after it completes. That needs the GIL for a
+# tensor with a Python object, which every tensor has once it has passed through our kernel. If
+# Python is shutting down by then, the process aborts; if torch 2.6 is destroying the group, it
+# hangs. This pause lets the threads finish first.
 _GLOO_WAIT_SECONDS = 0.1
 
 
@@ -35,7 +41,7 @@ class _CollectiveProbe:
         self._groups: dict[str, int] = {}
         self._uses_gloo = self._has_issued = False
         self._sleep = time.sleep
-        # Its kernels go when it is collected.
+        # The kernels are unregistered when this object is collected.
         self.library = torch.library.Library("c10d", "IMPL")
 
     def on_init(self, invocation: Invocation) -> Handling:
@@ -68,6 +74,7 @@ class _CollectiveProbe:
             )
 
     def handler(self, name: str, arguments: list[str]) -> Callable[[Invocation], Handling]:
+        """Return the handler for the op `name`, given the names of its arguments."""
         operation = name.strip("_")
         inputs = next((a for a in arguments if a.startswith("input")), arguments[0])
 
@@ -99,12 +106,16 @@ class _CollectiveProbe:
         self._uses_gloo = False
 
     def _failure_being_handled(self) -> int:
-        """A rank that cleans up after an error often calls a barrier that its peers never reach."""
+        """Return the id of the exception that this thread is handling, or 0.
+
+        A rank that cleans up after an error often calls a barrier that its peers never reach.
+        """
         error = sys.exc_info()[1]
         is_failure = isinstance(error, Exception) and not isinstance(error, StopIteration)
         return self._job.recorder.failures.record(error) if error and is_failure else 0
 
     def _group(self, group: Any) -> int:
+        """Return a process group's id, defining it if it is new, or 0 if it cannot be described."""
         try:
             name = group.group_name
         except RuntimeError:  # built by hand, outside `new_group`
@@ -121,7 +132,8 @@ class _CollectiveProbe:
 
 
 def _redispatch(op: Any) -> Callable[..., Any]:
-    below = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+    """Return a kernel that only passes the call on to the keys below `BackendSelect`."""
+    below = keys_after(DispatchKey.BackendSelect)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
         return op._handle.redispatch_boxed(keys & below, *args, **kwargs)
@@ -133,11 +145,12 @@ def _redispatch(op: Any) -> Callable[..., Any]:
 def install(job: Job, probe: Probe) -> None:
     if not dist.is_available():
         return
+    require(DispatchKey, keys_after, all_op_names)
     collectives = _CollectiveProbe(job)
     probe.patch(dist.distributed_c10d, "init_process_group", collectives.on_init, dist)
     probe.patch(dist.distributed_c10d, "destroy_process_group", collectives.on_destroy, dist)
     probe.patch(torch.nn.parallel.DistributedDataParallel, "__init__", collectives.on_ddp_init)
-    for qualified in torch._C._dispatch_get_all_op_names():
+    for qualified in all_op_names():
         if qualified.startswith(_NAMESPACE) and "." not in qualified:
             name = qualified.removeprefix(_NAMESPACE)
             op = getattr(torch.ops.c10d, name).default

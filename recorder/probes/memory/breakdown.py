@@ -1,4 +1,4 @@
-"""What memory is spent on."""
+"""Records what memory is used for: weights, gradients, optimizer state and the largest tensors."""
 
 import heapq
 from collections import Counter
@@ -17,12 +17,12 @@ from . import referrers
 _REPORTED_TENSORS = 5
 _MAX_STATE_TENSORS = 8  # for one parameter
 
-# A dataset may be a list of a million tensors. Beyond so many, the smaller ones are only summed.
+# A dataset may be a list of a million tensors. Beyond this count, the smaller ones are only summed.
 _MAX_LISTED_STORAGES = 20_000
 
 
 def weights(job: Job) -> Iterator[torch.Tensor]:
-    """Frozen parameters and buffers too."""
+    """Yield all parameters, frozen or not, and all buffers. Some come more than once."""
     for module, _ in job.models.modules.items():
         fields = safe_inspect.attributes(module)
         for table in (fields.get("_parameters"), fields.get("_buffers")):
@@ -35,6 +35,7 @@ def optimizer_state(job: Job) -> Iterator[torch.Tensor]:
 
 
 def record_use(job: Job) -> None:
+    """Record the bytes in weights, gradients and optimizer state, for each device type."""
     gradients = (t.grad for t in job.models.all_parameters().tensors() if t.grad is not None)
     sizes = [_by_device(kind) for kind in (weights(job), gradients, optimizer_state(job))]
     for device in sizes[0]:
@@ -42,6 +43,7 @@ def record_use(job: Job) -> None:
 
 
 def record_largest(job: Job) -> None:
+    """Record the largest live tensors, which are those on a GPU if there are any."""
     tensors = {address_of(tensor): tensor for tensor in referrers.live_tensors()}
     tensors.pop(None, None)
     on_device = [tensor for tensor in tensors.values() if tensor.is_cuda]
@@ -60,7 +62,10 @@ def record_largest(job: Job) -> None:
 
 
 def record_live_storages(job: Job, window: OpLog) -> None:
-    """The window then reports their frees, as it does for the storages that its ops touch."""
+    """Record every storage that is alive as a window opens.
+
+    The window then reports when they are freed, as it does for the storages that its ops touch.
+    """
     parameter_id = job.models.parameter_id
     roles = {address_of(t): (events.STATE, parameter_id(p)) for p, t in _state_by_owner(job)}
     roles |= {address_of(t): (events.WEIGHT, parameter_id(t)) for t in weights(job)}
@@ -74,7 +79,7 @@ def record_live_storages(job: Job, window: OpLog) -> None:
     for position, address in enumerate(sorted(tensors, key=lambda a: -_size(tensors[a]))):
         tensor = tensors[address]
         size, device = _size(tensor), str(tensor.device)
-        # To follow a checkpoint's idle tensor would count as a use of it.
+        # Giving an id to a checkpoint's idle storage would count as a use of it.
         if position >= _MAX_LISTED_STORAGES or address in job.allocations.idle:
             unlisted[device] += size
         elif size:
@@ -99,7 +104,7 @@ def _size(tensor: torch.Tensor) -> int:
 
 
 def _by_device(tensors: Iterable[Any]) -> Counter[str]:
-    """Each storage counts once, and a sharded tensor for its local part."""
+    """Sum the bytes by device type, counting each storage once and only local shards."""
     local = (t._local_tensor if type(t).__name__ == "DTensor" else t for t in tensors)
     sizes: Counter[str] = Counter()
     for address, tensor in {address_of(tensor): tensor for tensor in local}.items():

@@ -1,4 +1,4 @@
-"""`torch.save` and `torch.load`, and whether what was loaded outlives its use."""
+"""Records `torch.save` and `torch.load`, and checkpoints that stay in memory after their use."""
 
 import os
 import zlib
@@ -19,7 +19,7 @@ _MAX_TENSORS = 20_000
 _MAX_DEPTH = 5
 _MAX_TRACKED_CHECKPOINTS = 8
 
-# Long enough for the first windows to have shown whether training reads it.
+# A checkpoint is judged after this many steps, when windows have shown whether training reads it.
 _STEPS_KEPT = 8
 
 
@@ -69,6 +69,7 @@ class _CheckpointProbe:
                 self._job.allocations.idle.update(a.address for a in loaded.allocations)
 
     def after_step(self) -> None:
+        """Report the checkpoints that were copied into a model, and are still alive but unused."""
         job = self._job
         while self._loaded and job.steps.step >= self._loaded[0].step + _STEPS_KEPT:
             loaded, idle = self._loaded.pop(0), job.allocations.idle
@@ -85,7 +86,7 @@ class _CheckpointProbe:
 
 
 def _name_digest(file: Any) -> int:
-    """Of its name alone, which survives a change of folder or host."""
+    """Return a digest of a file's base name, which survives a change of folder or host."""
     if not isinstance(file, str | os.PathLike):
         return 0
     return zlib.crc32(os.fsencode(os.path.basename(file)))

@@ -1,4 +1,4 @@
-"""Host and CUDA memory counters, and the moments at which to read them."""
+"""Samples the host and CUDA memory counters, and starts a leak search when they keep growing."""
 
 import resource
 import sys
@@ -18,13 +18,14 @@ from ...tracking.step_counter import FIRST_STEPS
 from . import breakdown
 from .leak_search import LeakSearch
 
-# A trip is a step, or a batch that a loader's worker fetches. The first are all sampled, since a
-# short run may show a leak too. After that, short trips share their samples.
+# An iteration is a step, or a batch that a DataLoader worker fetches. The first ones are all
+# sampled, since a short run may show a leak too. After that, samples are taken by elapsed time.
 _FIRST_ITERATIONS = FIRST_STEPS
 _STEP_SECONDS = 0.25
 _BATCH_SECONDS = 0.05  # a loader that is being read into memory can fill it quickly
 
-# An input this much larger than any before has its step's memory sampled on both sides.
+# An input this many times larger than the last large one has memory sampled before and after its
+# step.
 _LARGE_INPUT_FACTOR = 1.5
 
 _MAX_POST_MORTEMS = 3
@@ -38,7 +39,7 @@ class _MemoryProbe:
         self._clock = time.monotonic
         self._post_mortems = 0
         job.large_input_threshold = 0
-        self._record_shapes_until = 0  # through this step
+        self._record_shapes_until = 0  # a step number
         self._last_shapes = (-1, 0)  # the step and stack of the last shapes
         self._has_inventory = False
         self._leak_search = LeakSearch(job)
@@ -48,7 +49,7 @@ class _MemoryProbe:
         self._leak_search.stop()
         self._leak_search = LeakSearch(self._job)
         self._last_sample_time = 0.0
-        self._devices: dict[int, int] = {}  # to their capacities
+        self._devices: dict[int, int] = {}  # the capacity of each device in use
         self._step_at_batch = 0
 
     def after_step(self) -> None:
@@ -61,7 +62,7 @@ class _MemoryProbe:
             self._job.routines.pause(0)
 
     def after_batch(self, call: events.CallEvent) -> None:
-        """Evaluation and data loading take no steps, and may still fill memory."""
+        """Sample memory between steps, since evaluation and data loading can fill it too."""
         step, self._step_at_batch = self._step_at_batch, self._job.steps.step
         if step == self._step_at_batch and self._clock() - self._last_sample_time >= _BATCH_SECONDS:
             self.sample()
@@ -72,6 +73,7 @@ class _MemoryProbe:
         self._end_iteration(batches <= _FIRST_ITERATIONS, _STEP_SECONDS)
 
     def on_forward(self, call: events.Forward, arguments: Any) -> None:
+        """Record the input shapes of an unusually large batch, and of the two steps after it."""
         if not call.grad_enabled:
             return
         tensors, step = safe_inspect.inputs_of(*arguments), self._job.steps.step
@@ -89,7 +91,10 @@ class _MemoryProbe:
         self._job.writer.emit(events.InputShapes(tuple(map(safe_inspect.shape_of, tensors))))
 
     def record_inventory(self, *call: object) -> None:
-        """Once, as soon as the window that `--ops` asked for is open: it searches the heap."""
+        """Record all live storages, as soon as the window that `--ops` asked for is open.
+
+        This searches the heap, so it is done only once.
+        """
         job, steps = self._job, self._job.recorder.settings.full_window
         is_inside = steps is not None and steps[0] <= job.steps.step < steps[1]
         if is_inside and job.window is not None and not self._has_inventory:
@@ -97,7 +102,11 @@ class _MemoryProbe:
             breakdown.record_live_storages(job, job.window)
 
     def post_mortem(self) -> None:
-        """A search for the largest batch size runs out many times, and is not slowed for each."""
+        """Record what fills memory, after an out-of-memory error.
+
+        Only the first few errors get the slow part, since a search for the largest batch size
+        causes many.
+        """
         self.sample()
         self._post_mortems += 1
         if self._post_mortems <= _MAX_POST_MORTEMS:
@@ -105,7 +114,7 @@ class _MemoryProbe:
             breakdown.record_largest(self._job)
 
     def on_tracemalloc(self, invocation: Invocation) -> Handling:
-        """The job has a use for it, and must find it as it left it."""
+        """Stop our use of tracemalloc, so that the job finds it as the job left it."""
         self._leak_search.stop_tracing()
         yield from ()
 
@@ -114,7 +123,7 @@ class _MemoryProbe:
         self.sample()
 
     def sample(self) -> dict[str, int]:
-        """Returns the bytes in use, by kind of device."""
+        """Record the counters, and return the bytes in use for each device type."""
         self._last_sample_time, used = self._clock(), {}
         if resident := resident_bytes():
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
@@ -134,14 +143,18 @@ class _MemoryProbe:
                 self._leak_search.on_sample(device, used)
 
     def _has_counters(self) -> bool:
-        """The native allocator's are on the host, and a pluggable one has none."""
+        """Return whether the CUDA allocator's counters can be read now.
+
+        The native allocator keeps them on the host, and a pluggable allocator has none.
+        """
         backend = torch.cuda.get_allocator_backend()
         if backend == "cudaMallocAsync":  # it asks the driver
             return self._job.tensor_reader.may_read()
         return backend == "native"
 
     def _sample_devices(self) -> int:
-        # No allocator starts a context on an unused device to answer.
+        """Record the counters of each GPU in use, and return the total bytes allocated."""
+        # Asking about an unused device is safe: no allocator creates a CUDA context to answer.
         check_all, total = not self._devices or is_due(self._job.steps.step), 0
         for device in range(torch.cuda.device_count()) if check_all else sorted(self._devices):
             counters = torch.cuda.memory_stats_as_nested_dict(device)

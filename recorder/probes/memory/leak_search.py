@@ -1,20 +1,27 @@
-"""The closer look that follows when memory keeps climbing: who allocates it, and who keeps it.
+"""Finds which line allocates the memory, and what keeps it alive, when memory keeps growing.
 
-A window notes the tensors that two trips allocate, and those still alive a few trips later are
-recorded. Meanwhile tracemalloc covers NumPy and Python. It starts only after the window, which it
-would slow tenfold.
+Counters show that memory grows but not why, and tracking every allocation is too slow to leave on.
+So a search starts only after steady growth, and lasts six iterations. In the first two, an op
+window takes a weak reference to each storage that is allocated. For host memory, tracemalloc then
+runs for four, to cover NumPy arrays and Python objects: two iterations to warm up, and two whose
+growth is measured. It does not start sooner because it would slow the window tenfold.
+
+At the end, the window's storages that are still alive and tracemalloc's growth are reported by
+allocating stack, and the heap is searched for what refers to the largest. One storage of each stack
+stays under watch, because its release shows a bounded buffer and not a leak.
 """
 
 import tracemalloc
 from collections import Counter, deque
 from itertools import pairwise
+from typing import NamedTuple
 
 from ....traces.records import events
 from ...tracking.job import Job
 from ...tracking.live_storages import Allocation
 from . import referrers
 
-# Memory climbs if it rose in most of so many samples, and by this much in all.
+# Memory is growing if it rose in most of the last samples, and by a minimum amount in all.
 _GROWTH_SAMPLES = 7
 _MIN_RISES = 4
 _MIN_GROWTH_BYTES = 8 << 20
@@ -23,25 +30,35 @@ _MIN_GROWTH_BYTES = 8 << 20
 _BASELINE_SAMPLE = 2
 
 _WINDOW_ITERATIONS = 2
-_WARMUP_ITERATIONS = 2  # in which tracemalloc comes to know what every trip replaces
+_WARMUP_ITERATIONS = 2  # tracemalloc must first see the objects that each iteration replaces
 _TRACED_ITERATIONS = 2
 
-# Each survey stalls the job for a moment, so another needs twice the growth, and few are made.
+# Each search stalls the job for a moment, so few are made, and each needs more growth than the
+# last.
 _MAX_SEARCHES = 3
 
 _TRACEBACK_FRAMES = 12
 _MAX_SITES = 4
-_MIN_SITE_BYTES = 1 << 10  # bytes a trip
+_MIN_SITE_BYTES = 1 << 10  # in each iteration
+
+
+class _LeakSite(NamedTuple):
+    size: int  # bytes in each iteration
+    stack: int
+    device: str
+    addresses: set[int]  # of the leaked storages; empty for what tracemalloc found
 
 
 class LeakSearch:
+    """Watches memory samples for growth, and runs one search at a time."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._recent: dict[str, deque[int]] = {}
         self._searches = 0
         self._thresholds: dict[str, int] = {}
-        self._iterations: int | None = None  # since the survey began
-        self._leak_examples: dict[int, Allocation] = {}  # by stack: one of its survivors
+        self._iterations: int | None = None  # since the search began
+        self._leak_examples: dict[int, Allocation] = {}  # one leaked allocation for each stack
         self._wants_tracing = self._started_tracing = False
         self._traced_baseline: Counter[tracemalloc.Traceback] = Counter()
 
@@ -50,6 +67,7 @@ class LeakSearch:
         return self._iterations is not None
 
     def on_sample(self, device: str, used: int) -> None:
+        """Start a search if this sample shows that memory on a device type is growing."""
         recent = self._recent.setdefault(device, deque(maxlen=_GROWTH_SAMPLES))
         recent.append(used)
         if self.is_running or len(recent) < _GROWTH_SAMPLES or self._searches >= _MAX_SEARCHES:
@@ -63,6 +81,7 @@ class LeakSearch:
             self._begin(device)
 
     def on_iteration(self) -> None:
+        """Advance a running search to its next phase."""
         if self._leak_examples:
             self._record_releases()
         if self._iterations is None:
@@ -92,7 +111,7 @@ class LeakSearch:
             tracemalloc.stop()
 
     def _record_releases(self) -> None:
-        """A buffer that has filled drops its oldest items, which a leak never does."""
+        """Record reported allocations that were freed after all, as by a buffer that filled."""
         for stack in [stack for stack, one in self._leak_examples.items() if one.storage() is None]:
             del self._leak_examples[stack]
             self._job.writer.emit(events.LeakReleased(stack))
@@ -112,16 +131,18 @@ class LeakSearch:
             tracemalloc.start(_TRACEBACK_FRAMES)
 
     def _traced(self) -> Counter[tracemalloc.Traceback]:
+        """Return the bytes that tracemalloc attributes to each traceback."""
         if not self._started_tracing or not tracemalloc.is_tracing():
             return Counter()
         sites = tracemalloc.take_snapshot().statistics("traceback")
         return Counter({site.traceback: site.size for site in sites})
 
     def _report(self, grown: Counter[tracemalloc.Traceback]) -> None:
+        """Record the sites that leak most, with a referrer for the largest."""
         job = self._job
         leaked = job.allocations.pop_live_allocations()
         found = [
-            (
+            _LeakSite(
                 sum(a.size for a in alive) // _WINDOW_ITERATIONS,
                 stack,
                 device,
@@ -132,10 +153,9 @@ class LeakSearch:
         for traceback, size in grown.most_common(_MAX_SITES):
             if size // _TRACED_ITERATIONS >= _MIN_SITE_BYTES and not _is_ours(traceback):
                 lines = [(frame.filename, frame.lineno) for frame in reversed(traceback)]
-                found.append(
-                    (size // _TRACED_ITERATIONS, job.recorder.stacks.of_lines(lines), "cpu", set())
-                )
-        found.sort(key=lambda site: -site[0])
+                stack = job.recorder.stacks.of_lines(lines)
+                found.append(_LeakSite(size // _TRACED_ITERATIONS, stack, "cpu", set()))
+        found.sort(key=lambda site: -site.size)
         for number, (size, stack, device, addresses) in enumerate(found[:_MAX_SITES]):
             referrer = referrers.Referrer()
             if number == 0:

@@ -1,4 +1,8 @@
-"""Searches the heap for what keeps some memory alive. That stalls the job, so it has a deadline."""
+"""Searches the heap for what keeps some memory alive.
+
+The search stalls the job, so it has a deadline. When time runs out, it reports only as much as it
+has found.
+"""
 
 import gc
 import itertools
@@ -16,22 +20,26 @@ from ...tracking.live_storages import address_of
 _SEARCH_SECONDS = 2.0
 _MAX_HOPS = 6
 
-# A shorter container is taken for one record, and not for the pile of them.
+# A shorter container is taken for one leaked record, and not for the collection of them.
 _MIN_COLLECTION_ITEMS = 4
 
 _CONTAINERS = frozenset({list, dict, deque, set})
 
 
 class Referrer(NamedTuple):
+    """What keeps memory alive, in words. `bounded` is true for a deque with a `maxlen`."""
+
     description: str = ""
     in_graph: bool = False
     bounded: bool = False
 
 
 def _objects_of(classes: Container[type]) -> list[Any]:
-    """Chosen in one call into C, so that no other thread runs while we refer to the whole heap.
+    """Return all objects of exactly these classes that the garbage collector tracks.
 
-    One that is still building a tuple would fail if anything else referred to that.
+    The list of the whole heap is built, filtered and cleared inside one call into C, so that no
+    other thread runs meanwhile. A thread that is still building a tuple fails if anything else
+    refers to that tuple.
     """
     heap: list[Any] = []
     fill: Iterable[Any] = filter(None, map(heap.extend, itertools.starmap(gc.get_objects, [()])))
@@ -53,6 +61,7 @@ def live_tensors() -> list[torch.Tensor]:
 
 
 def of_storages(addresses: set[int]) -> Referrer:
+    """Describe what refers to a tensor on one of these storages."""
     deadline = time.monotonic() + _SEARCH_SECONDS
     tensors = live_tensors()
     found = [
@@ -73,7 +82,7 @@ def of_storages(addresses: set[int]) -> Referrer:
 
 
 def of_host_memory() -> Referrer:
-    """The container that holds most in arrays, bytes or tensors, going by its newest item."""
+    """Describe the container that holds the most bytes in arrays, byte strings or tensors."""
     deadline = time.monotonic() + _SEARCH_SECONDS
     # A dictionary of numbers and arrays is not tracked, and shows only as a referent.
     tracked = _objects_of(_with_subclasses(object) - _with_subclasses(tuple))
@@ -92,6 +101,7 @@ def of_host_memory() -> Referrer:
 
 
 def _estimated_bytes(container: Any) -> int:
+    """Estimate a container's size as its length times the size of its newest item."""
     try:
         items = container.values() if type(container) is dict else container
         newest = next(iter(items) if type(container) is set else reversed(items))
@@ -109,7 +119,7 @@ def _bytes_in(value: Any) -> int:
 
 
 def _follow_referrers(chain: list[Any], deadline: float) -> Referrer:
-    """Extends the chain by referrers, until it passes a pile and reaches a name."""
+    """Extend a chain of referrers until it has passed a collection and reached a name."""
     collection = chain[0] if _is_collection(chain[0]) else None
     while len(chain) <= _MAX_HOPS and time.monotonic() < deadline:
         referrers = [
@@ -122,37 +132,39 @@ def _follow_referrers(chain: list[Any], deadline: float) -> Referrer:
             if referrers and collection is None:
                 off = "" if gc.isenabled() else ", and the garbage collector is disabled"
                 return Referrer(f"a reference cycle through {_class_names(chain)}{off}")
+            if not referrers and collection is not None:
+                # The collector does not show running frames, so only a local can be holding it.
+                return _describe(collection, "a local variable")
             break
         parent = next(filter(_is_collection, unvisited), unvisited[0])
         if collection is not None and (name := _name_in(parent, chain[-1])):
-            return Referrer(f"{_kind(collection)} in {name}", bounded=_is_bounded(collection))
+            return _describe(collection, name)
         collection = parent if collection is None and _is_collection(parent) else collection
         chain.append(parent)
         del referrers, unvisited
     if collection is None:
         return Referrer(f"objects of {_class_names(chain)}" if _class_names(chain) else "")
-    return Referrer(f"{_kind(collection)} in a local variable", bounded=_is_bounded(collection))
+    return _describe(collection)
 
 
 def _is_collection(value: Any) -> bool:
     if not safe_inspect.is_a(value, tuple(_CONTAINERS)) or len(value) < _MIN_COLLECTION_ITEMS:
         return False
-    # A namespace has names for keys.
+    # A dictionary whose keys are identifiers is a namespace, and not a collection of leaked items.
     return not safe_inspect.is_a(value, dict) or not all(
         type(key) is str and key.isidentifier()
         for key in itertools.islice(value, _MIN_COLLECTION_ITEMS)
     )
 
 
-def _is_bounded(collection: Any) -> bool:
-    return type(collection) is deque and collection.maxlen is not None
-
-
-def _kind(collection: Any) -> str:
-    return f"a {type(collection).__name__} of {len(collection):,} items"
+def _describe(collection: Any, owner: str = "") -> Referrer:
+    what = f"a {type(collection).__name__} of {len(collection):,} items"
+    is_bounded = type(collection) is deque and collection.maxlen is not None
+    return Referrer(f"{what} in {owner}" if owner else what, bounded=is_bounded)
 
 
 def _name_in(parent: Any, child: Any) -> str:
+    """Return in words the name under which `parent` holds `child`, or "" if it has none."""
     if type(parent) is itertools.cycle:
         return "itertools.cycle"
     fields = parent if type(parent) is dict else safe_inspect.attributes(parent)

@@ -1,12 +1,15 @@
-"""Whether the graphs of earlier calls are still alive, by a token left on their nodes."""
+"""Records whether the autograd graphs of earlier calls are still alive.
+
+A token is stored in the metadata of a graph's output nodes, and is referenced only weakly from
+here, so it dies when the graph does.
+"""
 
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
-
 from ....traces.records import events
+from ...torch_compat import in_functorch_transform
 from ...tracking import safe_inspect
 from ...tracking.job import Job
 from ...tracking.patching import Probe
@@ -14,8 +17,9 @@ from ...tracking.patching import Probe
 _METADATA_KEY = "tracerec"
 _MAX_OUTPUTS = 4
 
-# A round marks the graphs of so many calls from a line, and counts the living ones at a later call.
-# Across steps it waits, since a job may keep the last few on purpose.
+# A round marks the graphs of the first calls from a stack, and counts the live ones at a later
+# call. Both tables are keyed by `across_steps`. A round across steps waits longer before it counts,
+# since a job may keep its last few graphs on purpose.
 _MARKED_CALLS = {True: 5, False: 3}
 _COUNT_AT_CALL = {True: 10, False: 4}
 
@@ -43,6 +47,7 @@ class _GraphLifetimeProbe:
         self._passes = 0
 
     def start_over(self) -> None:
+        """Allow new rounds at once, because memory has begun to grow."""
         self._rounds = {
             key: r for key, r in self._rounds.items() if r.calls < _COUNT_AT_CALL[key[1]]
         }
@@ -63,9 +68,14 @@ class _GraphLifetimeProbe:
         if job.steps.step < self._quiet_until.get(stack, 0) or job.backward_passes:
             return False
         has_room = len(self._rounds) < _MAX_ROUNDS or (stack, True) in self._rounds
-        return has_room and not torch._C._are_functorch_transforms_active()
+        return has_room and not in_functorch_transform()
 
     def _advance_round(self, stack: int, result: Any, across_steps: bool) -> None:
+        """Mark this call's graph or count the live ones, as the stack's round requires.
+
+        A round across steps takes one call from each step. A round within a step starts again at
+        each backward pass.
+        """
         self._job.routines.pause()
         step, key = self._job.steps.step, (stack, across_steps)
         now, current = (step, self._passes), self._rounds.get(key)
@@ -90,7 +100,7 @@ class _GraphLifetimeProbe:
 
 
 def _mark(result: Any) -> list["weakref.ref[_Token]"]:
-    """One token for all its outputs, so it lives while any of their graphs does."""
+    """Put one token on all outputs' nodes, so that it lives while any of their graphs does."""
     token = _Token()
     try:
         # Asking a view for its node could make autograd build it a new one.

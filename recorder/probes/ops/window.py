@@ -1,7 +1,8 @@
-"""Op windows: short stretches in which every dispatcher op is recorded.
+"""Opens and closes op windows: short periods in which every dispatcher op is recorded.
 
-A window lasts across backward passes and data loading, but its mode is off the stack during them:
-several backward formulas change while any mode is active.
+A window stays open across backward passes and data loading, but is paused for them, with its mode
+off the stack: several backward formulas change while any mode is active. Only a full window, which
+`--ops` asks for, covers backward passes too.
 """
 
 import sys
@@ -10,10 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ....traces.records import events, ops
 from ...core.guard import WRITER_PROBE
+from ...torch_compat import START_PROFILER, TorchDispatchMode
 from ...tracking import window_policy
 from ...tracking.job import Job
 from ...tracking.model_registry import KnownOptimizer
@@ -44,6 +45,7 @@ class _WindowProbe:
         self._ops_at_last_call = 0
 
     def before_call(self, call: events.CallEvent) -> None:
+        """Open, close, pause or resume the window, as this call requires."""
         job = self._job
         if job.window is None and self._mode.thread is None and self._needs_no_window(call):
             return
@@ -51,7 +53,7 @@ class _WindowProbe:
             self._close_if_abandoned()
             return
         if job.window is None:
-            self._mode.leave()  # in case it could not be when its window closed
+            self._mode.leave()  # in case that was not possible when the window closed
         if self._paused_by is not None or job.backward_passes or job.thread.inside(*_LOADING):
             return
         self._open_or_close(call)
@@ -59,11 +61,12 @@ class _WindowProbe:
             return
         job.window.write_frees()
         self._ops_at_last_call = job.window.count
-        # Loading may be what allocates. Starting a pass forks workers, so that is never covered.
+        # A leak search covers fetching a batch, which may be what allocates. It never covers the
+        # start of a pass over a loader, which forks workers.
         is_covered = type(call) is events.Batch and job.allocations.watching
-        if (type(call) in _LOADING and not is_covered) or (
-            type(call) is events.Backward and not self._full
-        ):
+        skips_loading = type(call) in _LOADING and not is_covered
+        skips_backward = type(call) is events.Backward and not self._full
+        if skips_loading or skips_backward:
             self._paused_by = call
             self._mode.leave()
         elif self._mode.thread is None:
@@ -87,7 +90,7 @@ class _WindowProbe:
             self._apply_ops_option()
 
     def after_optimizer_built(self, known: KnownOptimizer) -> None:
-        """A job without modules has no forward to open its first window."""
+        """Open the first window of a job that has no modules, and so no forward pass."""
         job = self._job
         first = not job.steps.updates and not job.sequences.forwards and job.window is None
         if first and not job.models.has_modules:
@@ -95,13 +98,14 @@ class _WindowProbe:
             self._resume()
 
     def watch_allocations(self, wanted: bool) -> None:
+        """Open or close a window for the leak search."""
         job = self._job
         if job.window is not None and (self._full or self._owner != threading.get_ident()):
             return
         if not wanted:
             self.close("enough was seen")
         elif job.window is None and not job.uses_compile and not job.backward_passes:
-            self._open("memory climbs", full=False)
+            self._open("memory growth", full=False)
             self._resume()
 
     def close(self, reason: str) -> None:
@@ -114,11 +118,13 @@ class _WindowProbe:
             self._job.writer.emit(ops.WindowClose(reason))
 
     def reset(self) -> None:
-        """In a forked child, whose stream has no such window."""
+        """Drop the window without writing its end: in a forked child, or when the probe is off."""
         self._job.window = self._paused_by = None
         self._remove_mode()
 
     def suspending(self, reason: str) -> Handler:
+        """Return a handler that closes the window before a call that it must not overlap."""
+
         def handler(invocation: Invocation) -> Handling:
             if self._job.window is None or self._owner == threading.get_ident():
                 self.close(reason)
@@ -127,6 +133,7 @@ class _WindowProbe:
         return handler
 
     def crossing_inference(self, depth_change: int) -> Handler:
+        """Return a handler for entering (+1) or leaving (-1) inference mode."""
         suspend = self.suspending("inference mode")
 
         def handler(invocation: Invocation) -> Handling:
@@ -136,7 +143,7 @@ class _WindowProbe:
         return handler
 
     def _needs_no_window(self, call: events.CallEvent) -> bool:
-        """The quick way out, which nearly every call takes."""
+        """Return True for a known call outside any other, which is nearly every call."""
         job = self._job
         nested = job.backward_passes or job.thread.calls
         return not (nested or job.recorder.settings.full_window) and self._policy.skip_if_known(
@@ -155,7 +162,7 @@ class _WindowProbe:
             self._open("a new path", full=False)
 
     def _apply_ops_option(self) -> None:
-        """`--ops A:B`."""
+        """Open or close the full window, at the steps that `--ops A:B` names."""
         job, requested = self._job, self._job.recorder.settings.full_window
         inside = requested is not None and requested[0] <= job.steps.step < requested[1]
         if job.window is not None and inside != self._full:
@@ -203,6 +210,7 @@ class _WindowProbe:
     def _observe(
         self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]
     ) -> Any:
+        """Run an op for the mode, and record it. The op itself runs outside the guard."""
         window, guard = self._job.window, self._probe.guard
         if self._job.thread.in_recorder:
             return call()
@@ -224,6 +232,7 @@ class _WindowProbe:
     def _begin(
         self, window: OpLog, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> RunningOp | None:
+        """Write an op and return it, unless it is another thread's or exceeds the op limit."""
         if self._owner != threading.get_ident() and not self._full:
             return None
         calls = self._job.thread.calls
@@ -252,7 +261,7 @@ def install(job: Job, probe: Probe) -> None:
     probe.patch(torch.inference_mode, "__exit__", windows.crossing_inference(-1))
     for owner, name, reason in (
         (TorchDispatchMode, "__enter__", "another mode"),
-        (torch.autograd.profiler.profile, "_start_trace", "the profiler"),
+        (*START_PROFILER, "the profiler"),
         (torch.cuda.CUDAGraph, "capture_begin", "CUDA graph capture"),
     ):
         probe.patch(owner, name, windows.suspending(reason))

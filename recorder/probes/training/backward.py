@@ -1,4 +1,4 @@
-"""Backward passes: `backward`, `autograd.grad`, and the nested ones of reentrant checkpoints."""
+"""Records backward passes: `backward`, `autograd.grad`, and those of reentrant checkpoints."""
 
 from typing import Any
 
@@ -7,6 +7,7 @@ import torch
 from ....traces.records import events
 from ....traces.records.ops import Roots
 from ...schedule import Backoff
+from ...torch_compat import RUN_BACKWARD, current_backward_id, in_functorch_transform
 from ...tracking import safe_inspect
 from ...tracking.job import Job
 from ...tracking.patching import Handling, Invocation, Probe
@@ -14,10 +15,10 @@ from ...tracking.routines import Arguments, Keywords, Routine
 from . import saved_tensors
 from .graph_walk import GraphWalk
 
-# A job whose every backward meets overwritten weights has them counted this far.
+# A stack whose walk found an overwritten tensor is walked again, up to this many times in all.
 _MAX_REPEATED_WALKS = 1000
 
-# As `backward` calls the engine: outputs, their gradients, two flags, and inputs.
+# `backward` passes the engine these by position: outputs, their gradients, two flags, and inputs.
 _ENGINE_ARGUMENT_COUNT = 5
 
 
@@ -29,11 +30,12 @@ class _BackwardProbe:
         self._calls_since_backward: set[int] = (
             set()
         )  # the forwards and steps since the last backward
-        self._stacks_with_findings: set[int] = set()  # stacks whose last walk found something
+        self._stacks_with_findings: set[int] = set()  # in their last graph walk
         self._repeated_walks = 0
 
     def record_call(self, call: events.CallEvent) -> None:
-        # A set, in effect: a recurrent cell is called a different number of times in every batch.
+        # Repeats are not counted: a recurrent cell is called a different number of times in every
+        # batch.
         if not self._job.backward_passes:
             self._calls_since_backward.add(call.stack)
 
@@ -50,7 +52,7 @@ class _BackwardProbe:
             limited=bool(inputs),
             requires_grad=all(root.requires_grad for root in roots),
         )
-        if torch._C._are_functorch_transforms_active() or _inside_backward():
+        if in_functorch_transform() or _inside_backward():
             invocation.begin(call)
             yield
             return
@@ -68,10 +70,12 @@ class _BackwardProbe:
         try:
             yield
         finally:
-            job.backward_passes -= job.backward_passes > 0
+            if job.backward_passes:  # a fork or an interrupt may have reset the count
+                job.backward_passes -= 1
         self.after_backward(call, outputs, inputs, invocation.error)
 
     def read_loss(self, loss: torch.Tensor) -> None:
+        """Record the loss, and if it is not finite, search the graph for where that began."""
         job = self._job
         non_finite_count = job.tensor_reader.non_finite_count
         job.tensor_reader.scalar(events.LOSS, loss)
@@ -83,6 +87,7 @@ class _BackwardProbe:
     def after_backward(
         self, call: events.Backward, outputs: Any, inputs: Any, error: BaseException | None
     ) -> None:
+        """Record the gradients that a backward pass wrote, and examine its graph if it failed."""
         job = self._job
         if error is not None and isinstance(error, RuntimeError):
             GraphWalk(job, self._saved, outputs, inputs).post_mortem()
@@ -109,11 +114,10 @@ class _BackwardProbe:
             self._repeated_walks += 1
             due = True
         if due or job.window is not None:
-            (
-                self._stacks_with_findings.add
-                if walk.record_graph()
-                else self._stacks_with_findings.discard
-            )(call.stack)
+            if walk.record_graph():
+                self._stacks_with_findings.add(call.stack)
+            else:
+                self._stacks_with_findings.discard(call.stack)
 
 
 class _RoutineBackward(Routine):
@@ -137,15 +141,16 @@ class _RoutineBackward(Routine):
         self._job.backward_passes += 1
 
     def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
-        self._job.backward_passes -= self._job.backward_passes > 0
+        if self._job.backward_passes:
+            self._job.backward_passes -= 1
         self._backward_probe.after_backward(self.call, args[0], (), error)
 
 
 def _inside_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return current_backward_id() != -1
 
 
 def install(job: Job, probe: Probe) -> None:
     backward_probe = _BackwardProbe(job, saved_tensors.reader(probe))
-    probe.patch(torch.autograd, "_engine_run_backward", backward_probe.on_backward)
+    probe.patch(*RUN_BACKWARD, backward_probe.on_backward)
     probe.before_calls(backward_probe.record_call, events.Forward, events.Step)

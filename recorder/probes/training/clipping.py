@@ -1,4 +1,4 @@
-"""Gradient clipping, by norm and by value."""
+"""Records gradient clipping, by norm and by value."""
 
 import itertools
 import numbers
@@ -9,6 +9,7 @@ import torch
 from torch.nn.utils import clip_grad
 
 from ....traces.records import events
+from ...torch_compat import CLIP_WITH_NORM
 from ...tracking import safe_inspect
 from ...tracking.job import Job
 from ...tracking.parameters import Parameters
@@ -17,7 +18,7 @@ from ...tracking.routines import Arguments, Keywords, Routine
 
 
 class _RoutineClip(Routine):
-    """By norm, as `clip_grad_norm_` passes it on: a list, the limit and the norm."""
+    """Clipping by norm, with the arguments from `clip_grad_norm_`: a list, limit and norm."""
 
     def __init__(self, call: events.Clip, job: Job, parameters: list[int]) -> None:
         super().__init__(call)
@@ -72,15 +73,19 @@ def install(job: Job, probe: Probe) -> None:
         return on_clip
 
     # `clip_grad_norm_` looks this helper up on every call, so it is seen however it was imported.
-    by_norm = clip_grad._clip_grads_with_norm_
-    probe.patch(clip_grad, "_clip_grads_with_norm_", handler("max_norm", by_value=False))
+    by_norm = getattr(*CLIP_WITH_NORM)
+    probe.patch(*CLIP_WITH_NORM, handler("max_norm", by_value=False))
     if getattr(torch.nn.utils, "clip_grads_with_norm_", None) is by_norm:
-        torch.nn.utils.clip_grads_with_norm_ = clip_grad._clip_grads_with_norm_
+        torch.nn.utils.clip_grads_with_norm_ = getattr(*CLIP_WITH_NORM)
     probe.patch(clip_grad, "clip_grad_value_", handler("clip_value", by_value=True), torch.nn.utils)
 
 
 def _tensors(invocation: Invocation) -> list[torch.Tensor]:
-    """The tensors to be clipped. An iterable is gone through only once, so the call gets a copy."""
+    """Return the tensors to be clipped.
+
+    Reading a generator exhausts it, so the call gets a replacement that yields the same items, and
+    raises the same exception if there was one.
+    """
     given = invocation.argument(0, "parameters")
     if safe_inspect.is_a(given, torch.Tensor):
         return [given]

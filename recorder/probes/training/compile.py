@@ -1,13 +1,11 @@
-"""Notices torch.compile, behind which the other probes see nothing."""
+"""Records the use of `torch.compile`, inside which the other probes see nothing."""
 
 import sys
 
 from ....traces.records.events import Compiled
+from ...torch_compat import DYNAMO_EVAL_FRAME, DYNAMO_OUTPUT_GRAPH
 from ...tracking.job import Job
 from ...tracking.patching import Handling, Invocation, Probe
-
-_EVAL_FRAME = "torch._dynamo.eval_frame"
-_OUTPUT_GRAPH = "torch._dynamo.output_graph"
 
 
 def install(job: Job, probe: Probe) -> None:
@@ -20,11 +18,12 @@ def install(job: Job, probe: Probe) -> None:
         job.writer.emit(Compiled(job.current_stack()))
 
     def patch_request() -> None:
-        probe.patch(sys.modules[_EVAL_FRAME].OptimizeContext, "__init__", on_request)
+        probe.patch(sys.modules[DYNAMO_EVAL_FRAME].OptimizeContext, "__init__", on_request)
 
     def patch_tracing() -> None:
-        # Not a handler: those stand down while a compiler runs, and this runs only then.
-        graph = sys.modules[_OUTPUT_GRAPH].OutputGraph
+        # This cannot be a handler: handlers are skipped while a compiler runs, and this runs only
+        # then.
+        graph = sys.modules[DYNAMO_OUTPUT_GRAPH].OutputGraph
         original = graph.__init__
 
         def __init__(*args: object, **kwargs: object) -> None:
@@ -33,5 +32,5 @@ def install(job: Job, probe: Probe) -> None:
 
         graph.__init__ = __init__
 
-    for module, patch in ((_EVAL_FRAME, patch_request), (_OUTPUT_GRAPH, patch_tracing)):
+    for module, patch in ((DYNAMO_EVAL_FRAME, patch_request), (DYNAMO_OUTPUT_GRAPH, patch_tracing)):
         probe.when_imported(module, patch)

@@ -1,7 +1,7 @@
-"""Finds the parameter that a failed step was working on, in the frames that it left behind."""
+"""Finds the parameter that a failed optimizer step was working on, in its traceback's frames."""
 
 import dis
-import inspect as introspection
+import inspect
 import traceback
 from types import CodeType, FrameType, TracebackType
 from typing import Any
@@ -16,6 +16,7 @@ _MAX_PARAMETERS = 4
 def describe(
     error: BaseException, closure: Any, parameters: list[tuple[int, torch.Tensor]]
 ) -> StepFailure:
+    """Return whether the closure raised, or else the parameters in the innermost frame with any."""
     # The first frame is the recorder's own wrapper. It is still live, and reading a live frame's
     # locals would keep them.
     entries: list[TracebackType] = []
@@ -38,12 +39,16 @@ def describe(
 def _code_of(closure: Any) -> CodeType | None:
     while hasattr(closure, "func"):  # a partial
         closure = closure.func
-    function = closure if introspection.isroutine(closure) else type(closure).__call__
+    function = closure if inspect.isroutine(closure) else type(closure).__call__
     return getattr(function, "__code__", None)
 
 
 def _current_values(frame: FrameType, offset: int) -> list[Any]:
-    """The frame's locals, less those that a loop left behind when it ended before this point."""
+    """Return a frame's locals, except those last assigned in a loop that has ended.
+
+    An optimizer loops over its parameters several times, and an earlier loop's variable would
+    wrongly point at the last parameter.
+    """
     instructions = list(dis.get_instructions(frame.f_code))
     loops = [range(i.offset, i.argval) for i in instructions if i.opname == "FOR_ITER"]
     ended = [loop for loop in loops if offset not in loop]

@@ -1,4 +1,4 @@
-"""GradScaler, when it is enabled."""
+"""Records the calls of an enabled `GradScaler`, and the steps that it skips."""
 
 import torch
 

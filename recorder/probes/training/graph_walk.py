@@ -17,6 +17,8 @@ _ELEMENTS_SEARCHED = 4096
 
 
 class GraphWalk:
+    """The graph behind the `outputs` of one backward pass, which `inputs` may limit."""
+
     def __init__(
         self, job: Job, saved: SavedTensors, outputs: Sequence[Any], inputs: Sequence[Any]
     ) -> None:
@@ -26,9 +28,10 @@ class GraphWalk:
         self._inputs = inputs
 
     def record_graph(self) -> bool:
-        """Record the graph's leaves, and any saved tensor that was written to behind its back.
+        """Record the graph's leaves, and saved tensors that changed without autograd noticing.
 
-        Returns whether there was such a tensor.
+        A fused optimizer or a write through `.data` bumps no version counter, so the backward pass
+        silently uses the new values. Return whether there was such a tensor.
         """
         job = self._job
         nodes = self._nodes()
@@ -59,7 +62,7 @@ class GraphWalk:
         return self._report(found)
 
     def post_mortem(self) -> None:
-        """After a failure: the saved tensors that fail their check, and where the graph is old."""
+        """After a failure, record overwritten saved tensors and any node of a freed graph."""
         nodes = self._nodes()
         outdated = self._saved.outdated(nodes)
         self._report([(s, self._describe(s)._replace(outdated=True)) for s in outdated])
@@ -90,7 +93,7 @@ class GraphWalk:
                 return
 
     def _nodes(self) -> list[Node]:
-        """Breadth first from the roots."""
+        """Return the graph's nodes, breadth first from the roots."""
         nodes = list(dict.fromkeys(filter(None, map(_node_of, self._outputs))))
         seen = set(nodes)
         for node in nodes:
@@ -101,9 +104,9 @@ class GraphWalk:
         return nodes
 
     def _needed(self, nodes: list[Node]) -> set[Node]:
-        """With `inputs`, the nodes that must pass a gradient on through an activation.
+        """Return the nodes that pass a gradient towards `inputs` through an activation.
 
-        Only there does a layer's saved weight enter the result.
+        Only at those does a layer's saved weight enter the result.
         """
         leaves = {id(target) for target in self._inputs}
         leads_to_input = set(filter(None, map(_node_of, self._inputs)))
@@ -147,7 +150,7 @@ class GraphWalk:
         return events.SavedTensor(saved.node.name(), stack, shape, parameter, stepped)
 
     def _parameter_in(self, tensor: torch.Tensor) -> int | None:
-        """The parameter that a saved tensor is, or is a view of."""
+        """Return the id of the parameter that a saved tensor is, or is a view of."""
         if not safe_inspect.has_own_storage(tensor):
             return self._job.models.parameter_id(tensor)
         sharing = self._parameters_by_storage.get(tensor.untyped_storage()._cdata, [])

@@ -1,4 +1,4 @@
-"""Modules: their construction, outermost calls, modes, `zero_grad` and weight loading.
+"""Records modules: their construction, outermost calls, modes, `zero_grad` and weight loading.
 
 Patches go on `nn.Module` itself. Hooks on instances would be pickled and copied with them, and
 global forward hooks are slow and make torch.compile warn.
@@ -15,12 +15,10 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import module as module_hooks
-from torch.nn.modules.batchnorm import _NormBase
-from torch.nn.modules.dropout import _DropoutNd
 
 from ....traces.records import events
-from ...torch_compat import never_compile
-from ...tracking import model_registry, safe_inspect
+from ...torch_compat import DropoutBase, NormBase, never_compile, require
+from ...tracking import model_structure, safe_inspect
 from ...tracking.job import Job
 from ...tracking.patching import Handling, Invocation, Probe
 from ...tracking.routines import Arguments, Keywords, Routine
@@ -30,13 +28,19 @@ from ...tracking.safe_inspect import IdentityMap
 # assigns to `training` itself.
 _FORWARDS_PER_COUNT = 16
 
-# Trainer calls `train` in every step, so that cannot always bring a census. They thin out.
+# Some training loops call `train` in every step, so it cannot always cause a model scan. The gap
+# between such scans starts at this many steps, and grows.
 _MIN_STEPS_BETWEEN_SCANS = 4
 
 
 @dataclass
 class _ModuleContents:
-    """What lay under a module at one census."""
+    """What was under a module at one model scan, and what has been recorded about it.
+
+    `parameters` is the id of a parameter set. `mode_sensitive` holds the layers that act
+    differently in training mode, and `active` counts those that are in it. `syncs` is False under
+    DDP's `no_sync`.
+    """
 
     generation: int = -1
     parameters: int = 0
@@ -72,18 +76,18 @@ class _ModuleProbe:
 
     def child_registered(self, module: nn.Module, child: nn.Module | None) -> None:
         self._models.module(module)
-        if child is not None and not model_registry.has_no_parameters(child):
+        if child is not None and not model_structure.has_no_parameters(child):
             self._models.outdated = True
 
     def on_setstate(self, invocation: Invocation) -> Handling:
         yield
-        if not model_registry.has_no_parameters(invocation.args[0]):
+        if not model_structure.has_no_parameters(invocation.args[0]):
             self._models.module(invocation.args[0], copied=True)
             self._models.outdated = True
 
     def on_call(self, invocation: Invocation) -> Handling:
         job, module = self._job, invocation.args[0]
-        if model_registry.has_no_parameters(module):
+        if model_structure.has_no_parameters(module):
             return
         if not job.thread.inside(events.Forward):
             self._begin_forward(invocation)
@@ -111,7 +115,7 @@ class _ModuleProbe:
         if invocation.error is None and (self._job.writer.is_open or not module.training):
             parameters = (
                 0
-                if model_registry.has_no_parameters(module)
+                if model_structure.has_no_parameters(module)
                 else self._contents_of(module).parameters
             )
             module_id = self._models.module_id(module)
@@ -142,9 +146,8 @@ class _ModuleProbe:
         job, module = self._job, invocation.args[0]
         contents = self._contents_of(module)
         if not contents.parameters:
-            if safe_inspect.attributes(module).get(
-                "_is_replica"
-            ):  # DataParallel's, on its own thread
+            # DataParallel runs each of its replicas on a thread of its own.
+            if safe_inspect.attributes(module).get("_is_replica"):
                 job.sequences.record_thread()
             return
         module_id = self._record_parameters(module, contents)
@@ -165,6 +168,7 @@ class _ModuleProbe:
         )
 
     def _count_active(self, contents: _ModuleContents, training: bool) -> int:
+        """Return how many mode-sensitive layers are in training mode, recounting when due."""
         contents.forwards += 1
         mode_key = (self.mode_changes, training, contents.generation)
         is_due = contents.forwards % _FORWARDS_PER_COUNT == 0 or contents.was_routine
@@ -176,6 +180,7 @@ class _ModuleProbe:
         return contents.active
 
     def _record_parameters(self, module: nn.Module, contents: _ModuleContents) -> int:
+        """Record a module's parameter set if it has changed, and return the module's id."""
         module_id = self._models.module_id(module)
         if contents.recorded_parameters != contents.parameters:
             contents.recorded_parameters = contents.parameters
@@ -198,7 +203,7 @@ class _ModuleProbe:
             contents.parameters = self._job.writer.parameter_set(parameters)
             contents.mode_sensitive = [
                 weakref.ref(layer)
-                for _, layer in model_registry.walk(module)
+                for _, layer in model_structure.walk(module)
                 if _is_mode_sensitive(layer)
             ]
         return contents
@@ -243,9 +248,9 @@ class _RoutineForward(Routine):
 
 
 def _is_mode_sensitive(layer: Any) -> bool:
-    if safe_inspect.is_a(layer, _DropoutNd):
+    if safe_inspect.is_a(layer, DropoutBase):
         return safe_inspect.attributes(layer).get("p") not in (0, None)
-    if safe_inspect.is_a(layer, _NormBase):
+    if safe_inspect.is_a(layer, NormBase):
         return bool(layer.track_running_stats)
     if safe_inspect.is_a(layer, nn.RNNBase):
         return bool(layer.dropout and layer.num_layers > 1)
@@ -255,9 +260,11 @@ def _is_mode_sensitive(layer: Any) -> bool:
 def _module_call(
     original: Callable[..., Any], watched: Callable[..., Any], forward_state: _ForwardState
 ) -> Callable[..., Any]:
-    """A model calls hundreds of layers, and one more frame for each costs 1% of a fast step.
+    """Return the replacement for `nn.Module.__call__`.
 
-    So for those, this does the work of torch's own `__call__`, if that is what we know it to be.
+    A model calls hundreds of layers, and one more frame for each costs 1% of a fast step. So inside
+    a recorded forward pass, the replacement does the work of torch's `__call__` itself and does not
+    call it, provided that torch's still has the body that we know.
     """
     is_known = original.__code__.co_names == ("_compiled_call_impl", "_call_impl")
 
@@ -279,6 +286,7 @@ def _module_call(
 
 
 def install(job: Job, probe: Probe) -> None:
+    require(DropoutBase, NormBase)
     modules = _ModuleProbe(job)
 
     def on_parameter(module: nn.Module, name: str, parameter: object) -> None:

@@ -1,7 +1,7 @@
-"""Optimizers: construction, `step`, `zero_grad` and state loading, through any wrapper.
+"""Records optimizers: construction, `step`, `zero_grad` and state loading, through any wrapper.
 
-torch's global step hooks will not do: they miss a step that raises and every optimizer that skips
-`Optimizer.__init__`, as most wrappers do.
+torch's global step hooks are not enough: they miss a step that raises, and every optimizer that
+skips `Optimizer.__init__`, as most wrappers do.
 """
 
 from collections.abc import Callable
@@ -20,8 +20,8 @@ from ...tracking.patching import Handling, Invocation, Probe
 from ...tracking.routines import Arguments, Keywords, Routine
 from . import failed_step
 
-# A rebuilt optimizer's first few weights are read after each step, which shows whether the next
-# one carries on from them.
+# When an optimizer is rebuilt over the same parameters, this many weights are read after each step.
+# That shows whether the next optimizer continues from them.
 _TRACKED_WEIGHTS = 4
 
 
@@ -31,7 +31,7 @@ class _OptimizerProbe:
         self._models = job.models
         self._backoff = Backoff()
         self._seen_parameter_lists: set[tuple[int, int]] = set()
-        self._rebuilt = 0
+        self._rebuilt = 0  # the id of the last optimizer built over an earlier one's parameters
         self.patch_class: Callable[[type], None] = lambda cls: None
 
     def on_init(self, invocation: Invocation) -> Handling:
@@ -121,7 +121,10 @@ class _OptimizerProbe:
             self._track_weights(parameters)
 
     def _refresh_if_frozen(self, optimizer: Any, known: KnownOptimizer) -> None:
-        """A step with no gradients is expected if its parameters were frozen a moment ago."""
+        """Check which parameters are trainable, if a step finds no gradients.
+
+        Such a step is expected if its parameters were frozen a moment ago.
+        """
         if not self._job.gradients.any_present(known.parameters):
             self._models.refresh(optimizer)
 
@@ -190,6 +193,7 @@ def _wraps(known: KnownOptimizer) -> bool:
 
 
 def _state(optimizer: Any, known: KnownOptimizer) -> events.OptimizerState:
+    """Return an event with the number of parameters that have state, and its size in bytes."""
     state = safe_inspect.attributes(optimizer).get("state")
     entries = list(state.values()) if isinstance(state, dict) else []
     kept = [tensors for entry in entries if (tensors := safe_inspect.tensors_in(entry, 8))]

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
+from ...torch_compat import PUSH_SAVED_TENSOR_HOOKS, SavedTensor, no_modes
 from ...tracking import safe_inspect
 from ...tracking.patching import Handling, Invocation, Probe
 
@@ -21,12 +21,16 @@ Node = Any
 
 
 class Saved(NamedTuple):
+    """A tensor that a node has saved for its backward formula, under `name`."""
+
     node: Node
     name: str
     tensor: torch.Tensor
 
 
 class SavedTensors:
+    """Reads saved tensors from their raw entries, which torch 2.10 and later expose."""
+
     def of(self, nodes: Iterable[Node]) -> Iterator[Saved]:
         for node in nodes:
             for name in _names(node.__class__):
@@ -35,11 +39,11 @@ class SavedTensors:
                         yield Saved(node, name, tensor)
 
     def outdated(self, nodes: Iterable[Node]) -> list[Saved]:
-        """Those that were overwritten, and so fail autograd's check. For after a failure only."""
+        """Return the overwritten tensors, which fail autograd's check. Only for post-mortems."""
         return [saved for saved in self.of(nodes) if _overwrite_error(saved.node, saved.name)]
 
     def is_freed(self, node: Node) -> bool:
-        """Whether it has places for saved tensors, and nothing in any of them."""
+        """Return whether a node has slots for saved tensors, and all of them are empty."""
         return bool(_names(node.__class__)) and next(self.of([node]), None) is None
 
     def _read(self, node: Node, name: str) -> list[Any]:
@@ -47,16 +51,16 @@ class SavedTensors:
 
 
 class _UnpackingSavedTensors(SavedTensors):
-    """Up to torch 2.9, an entry shows neither its tensor nor whether it has hooks.
+    """Reads saved tensors on torch 2.9 and earlier.
 
-    It has to be unpacked, which is safe only until the job first sets a hook.
+    There an entry shows neither its tensor nor whether it has hooks. It has to be unpacked, which
+    is safe only until the job first sets a hook.
     """
 
     def __init__(self, probe: Probe) -> None:
         self._is_safe = True
-        autograd = torch._C._autograd
-        probe.patch(autograd, "_push_saved_tensors_default_hooks", self._on_hooks)
-        probe.patch(autograd.SavedTensor, "register_hooks", self._on_hooks)
+        probe.patch(*PUSH_SAVED_TENSOR_HOOKS, self._on_hooks)
+        probe.patch(SavedTensor, "register_hooks", self._on_hooks)
 
     def _on_hooks(self, invocation: Invocation) -> Handling:
         self._is_safe = False
@@ -80,7 +84,7 @@ class _UnpackingSavedTensors(SavedTensors):
 
 
 def reader(probe: Probe) -> SavedTensors:
-    shows_hooks = hasattr(torch._C._autograd.SavedTensor, "unpack_hook")
+    shows_hooks = hasattr(SavedTensor, "unpack_hook")
     return SavedTensors() if shows_hooks else _UnpackingSavedTensors(probe)
 
 
@@ -104,12 +108,12 @@ def _unpack(node: Node, name: str) -> list[Any]:
     is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
     if is_custom and getattr(node._forward_cls, "clear_saved_tensors_on_access", False):
         return []
-    with _disable_current_modes():
+    with no_modes():
         return _listed(getattr(node, "saved_tensors" if is_custom else f"_saved_{name}"))
 
 
 def _overwrite_error(node: Node, name: str) -> str | None:
-    """torch's message, if what the node saved under this name has been overwritten."""
+    """Return torch's error message, if what the node saved as `name` was overwritten."""
     try:
         _unpack(node, name)
     except RuntimeError as error:
@@ -118,7 +122,10 @@ def _overwrite_error(node: Node, name: str) -> str | None:
 
 
 def _extract_outdated(entry: Any, message: str) -> list[torch.Tensor]:
-    """An outdated entry gives its tensor to a pack hook alone. It goes on raising as it did."""
+    """Return the tensor of an overwritten entry, which only a pack hook can get at.
+
+    The unpack hook that comes with it makes the entry go on raising the same error.
+    """
     extracted: list[torch.Tensor] = []
 
     def refuse(_: None) -> NoReturn:

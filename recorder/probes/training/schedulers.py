@@ -1,6 +1,5 @@
-"""Learning-rate schedulers."""
+"""Records learning-rate schedulers and their steps."""
 
-import functools
 import weakref
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from ....traces.records import definitions, events
+from ... import libraries
 from ...core.exceptions import type_name
 from ...tracking import safe_inspect
 from ...tracking.job import Job
@@ -26,7 +26,7 @@ class _SchedulerProbe:
         self._under_construction = 0
 
     def on_init(self, invocation: Invocation) -> Handling:
-        """A constructor steps its scheduler once, which is no step of the job's."""
+        """Define the scheduler. The `step` that its constructor calls is not recorded."""
         self._under_construction += 1
         yield
         self._under_construction -= 1
@@ -87,13 +87,11 @@ class _RoutineSchedulerStep(Routine):
 
 
 def _total_steps(fields: dict[str, Any]) -> int:
+    """Return the number of steps that a scheduler is sized for, or 0 if it does not say."""
     milestones = fields.get("milestones")
     lengths = [fields.get(name) for name in _TOTAL_STEPS_FIELDS]
     lengths += list(milestones) if isinstance(milestones, dict) else []
-    # transformers builds its schedules as partial functions.
-    for function in fields.get("lr_lambdas") or ():
-        if type(function) is functools.partial:
-            lengths.append(function.keywords.get("num_training_steps"))
+    lengths += map(libraries.total_steps_of, fields.get("lr_lambdas") or ())
     return max(safe_inspect.integer(length) or 0 for length in lengths)
 
 

@@ -1,4 +1,4 @@
-"""Samples of the weights and random generators, on a schedule that all ranks and runs share."""
+"""Samples the weights and random generators, on a schedule that all ranks and runs share."""
 
 import random
 import sys
@@ -7,28 +7,17 @@ import zlib
 import torch
 
 from ....traces.records import definitions, events
+from ... import libraries
 from ...schedule import Backoff, is_due
+from ...torch_compat import is_profiling, no_dispatch
 from ...tracking.job import Job
 from ...tracking.patching import Handling, Invocation, Probe
 
-# Between full samples, a few weights show when replicas part or values are spoiled.
+# Between full samples, this many weights show when replicas diverge or values become non-finite.
 _SMALL_SAMPLE_SIZE = 3
 
 _MAX_PARAMETERS = 4096
 _SAMPLES_OF_NEW_PARAMETERS = 3
-
-_LIBRARIES = (
-    "torch",
-    "numpy",
-    "accelerate",
-    "deepspeed",
-    "lightning",
-    "pytorch_lightning",
-    "opacus",
-    "peft",
-    "torchmetrics",
-    "transformers",
-)
 
 
 class _SampleProbe:
@@ -75,7 +64,10 @@ class _SampleProbe:
                 self._sample_weights()
 
     def _follows_new_parameters(self) -> bool:
-        """Samples after a few steps in a row show whether anything updates them."""
+        """Return whether this is one of the first steps since parameters were added.
+
+        Samples after a few steps in a row show whether anything updates the new parameters.
+        """
         changes = self._job.models.trainable_changes
         if changes != self._trainable_changes and self._backoff.is_due("new parameters"):
             self._extra_samples = _SAMPLES_OF_NEW_PARAMETERS
@@ -88,7 +80,8 @@ class _SampleProbe:
     def on_capture_begin(self, invocation: Invocation) -> Handling:
         self._job.tensor_reader.captures += 1
         yield
-        self._job.tensor_reader.captures -= invocation.error is not None
+        if invocation.error is not None:
+            self._job.tensor_reader.captures -= 1
 
     def on_capture_end(self, invocation: Invocation) -> Handling:
         yield
@@ -101,7 +94,7 @@ class _SampleProbe:
             self._job.tensor_reader.collect()
 
     def record_libraries(self) -> None:
-        for name in _LIBRARIES:
+        for name in libraries.VERSIONED:
             version = getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
             if version is not None and name not in self._libraries:
                 self._libraries.add(name)
@@ -110,8 +103,8 @@ class _SampleProbe:
     def _sample(self) -> None:
         self.record_libraries()
         self._sample_weights()
-        if not torch.autograd._profiler_enabled():
-            with torch._C._DisableTorchDispatch():
+        if not is_profiling():
+            with no_dispatch():
                 generator = zlib.crc32(bytes(torch.get_rng_state().tolist()))
             python = zlib.crc32(repr(random.getstate()).encode())
             self._job.writer.emit(events.RandomState(generator, python))

@@ -1,10 +1,14 @@
-"""Each `at(n)` below lies in n loops, whatever bytecode this Python makes of it."""
+"""Each `at(n)` below lies in n loops of its own function."""
 
 import sys
+import warnings
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
-from tracerec.recorder.core import enclosing_loops
+from tracerec.recorder.core import enclosing_loops, source_lines
+
+LOOPS = enclosing_loops.find(Path(__file__).read_text())
 
 
 def handlers_outside_a_loop(at):
@@ -97,6 +101,17 @@ def endless(at):
     at(0)
 
 
+def a_function_inside_a_loop(at):
+    for _ in range(2):
+
+        def inner():
+            at(0)
+            for _ in range(2):
+                at(1)
+
+        inner()
+
+
 @pytest.mark.parametrize(
     "program",
     [
@@ -107,6 +122,7 @@ def endless(at):
         ways_out,
         a_while_that_breaks,
         endless,
+        a_function_inside_a_loop,
     ],
 )
 def test_the_loops_around_a_call(program):
@@ -115,9 +131,37 @@ def test_the_loops_around_a_call(program):
     def at(depth):
         frame = sys._getframe(1)
         expected[frame.f_lineno] = depth
-        found[frame.f_lineno] = len(enclosing_loops.around(frame.f_code, frame.f_lasti))
+        found[frame.f_lineno] = len(enclosing_loops.around(LOOPS, frame.f_code, frame.f_lineno))
 
     program(at)
 
     assert expected
     assert found == expected
+
+
+def test_a_site_has_loops_only_if_its_source_can_be_read(tmp_path):
+    source = "x = 0\nfor a in ():\n    while a:\n        pass\n"
+    (tmp_path / "kept.py").write_text(source)
+    (tmp_path / "edited.py").write_text(source + "def (")
+
+    def loops(name):
+        code = compile(source, tmp_path / name, "exec")
+        return source_lines.describe(1, code, 0, 4, "__main__", str(tmp_path)).loops
+
+    assert [loops(name) for name in ("kept.py", "edited.py", "deleted.py")] == [(2, 3), (), ()]
+
+
+@pytest.mark.parametrize("action", ["default", "error"])
+def test_parsing_neither_warns_nor_repeats_the_jobs_warnings(action):
+    def warn_once():
+        warnings.warn("the job's own", UserWarning, stacklevel=1)
+
+    with warnings.catch_warnings(record=True) as shown:
+        warnings.simplefilter(action)
+        warnings.simplefilter("default", UserWarning)
+        filters = list(warnings.filters)
+        warn_once()
+        assert enclosing_loops.find("while 1if x else 2:\n    '\\d'\n") == [range(1, 3)]
+        warn_once()
+        assert warnings.filters == filters
+    assert [str(warning.message) for warning in shown] == ["the job's own"]

@@ -4,7 +4,6 @@ import os
 import resource
 import shutil
 import subprocess
-import sys
 import warnings
 
 import pytest
@@ -12,39 +11,29 @@ import torch
 import torch.distributed as dist
 from harness.commands import TIMEOUT_SECONDS, as_json, call, start, tracerec, wait_until, write
 from harness.effort import THOROUGH
-from harness.models import adam, batches, clip, loader, mlp, mse, show
-from harness.runner import ProgramRunner
+from harness.models import adam, batches, clip, fit, loader, mlp, mse, show, trainable
+from harness.recorder_internals import break_probe, call_with, hide_proc, record_in_bare_fork
 from tracerec.analyzers import rules
+from tracerec.analyzers.engine.rule import Rule
 from tracerec.recorder.settings import PROBES
 
-BROKEN_AT = (2, 30)  # inside an op window, and once calls are routine
+IN_A_WINDOW, ON_THE_FAST_PATH = 2, 30  # steps
+STEPS = 36
+
+# No rule needs these, so losing one costs at most some evidence.
+OPTIONAL_PROBES = {"compilation"}
 
 
-def break_probe(name):
-    """From now on, whatever the recorder runs for that probe raises."""
-    recorder = sys.modules["_tracerec.recorder.core.guard"].Recorder
-
-    def fail(*args):
-        raise ValueError("injected")
-
-    def failing(enter):
-        return lambda self, probe, f, *args: enter(self, probe, fail if probe == name else f, *args)
-
-    recorder.guard, recorder.attempt = failing(recorder.guard), failing(recorder.attempt)
-
-
-def meets_every_probe():
-    """The folder's name says which probe breaks, and at which step."""
+def uses_every_probe(broken_probe=None, broken_at=None):
     warnings.simplefilter("ignore")
-    probe, _, broken_at = os.path.basename(os.getcwd()).partition("-")
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{os.path.abspath('store')}", rank=0, world_size=1)
     model, scaler = mlp(dropout=0.1), torch.amp.GradScaler("cpu")
     optimizer = adam(model)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=140)
-    for step, (x, y) in enumerate(loader(140, shuffle=True)):
-        if str(step) == broken_at:
-            break_probe(probe)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, total_iters=STEPS)
+    for step, (x, y) in enumerate(loader(STEPS, shuffle=True)):
+        if step == broken_at:
+            break_probe(broken_probe)
         optimizer.zero_grad()
         (loss := mse(model(x), y)).backward()
         clip(model)
@@ -58,157 +47,183 @@ def meets_every_probe():
         scaler.update()
     torch.save(model.state_dict(), "weights")
     print(list(torch.utils.data.RandomSampler(range(9))))
-    with torch.no_grad():
-        print(torch.compile(model, backend="eager")(batches(1)[0][0]))
+    # Asking for compilation is enough to reach that probe. Compiling would take a second.
+    torch.compile(model, backend="eager")
     show(model)
 
 
 @pytest.fixture(scope="module")
 def expected(bare, tmp_path_factory):
-    recorded = bare.call(meets_every_probe, tmp_path_factory.mktemp("bare"))
-    assert recorded.status == 0, recorded.stderr
-    return recorded.stdout
+    run = bare.call(uses_every_probe, tmp_path_factory.mktemp("bare"))
+    assert run.status == 0, run.stderr
+    return run.stdout
 
 
 def assert_not_checked(report, probe):
-    needing = {rule.id for rule in rules.ALL if probe in getattr(rule, "probes", ())}
+    """The rules that need a lost probe must not count as passed."""
+    if probe == "ledger":
+        needing = {rule.id for rule in rules.ALL if issubclass(rule, Rule)}
+    else:
+        needing = {rule.id for rule in rules.ALL if probe in getattr(rule, "probes", ())}
+    assert bool(needing) == (probe not in OPTIONAL_PROBES)
     assert needing <= report.not_checked.keys()
 
 
-@pytest.mark.parametrize(
-    ("probe", "step"),
-    [
-        (probe, step)
-        for number, probe in enumerate((*PROBES, "ledger"))
-        for step in (BROKEN_AT if THOROUGH else [BROKEN_AT[number % 2]])
-    ],
-)
+def failures():
+    """Break each probe at one of the two steps. The other step is slow, since it adds less."""
+    for number, probe in enumerate((*PROBES, "ledger")):
+        quick, slow = (IN_A_WINDOW, ON_THE_FAST_PATH)[:: -1 if number % 2 else 1]
+        yield pytest.param(probe, quick)
+        yield pytest.param(probe, slow, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("probe", "step"), list(failures()))
 def test_a_probe_raises(recorder, tmp_path, expected, probe, step):
-    recorded = recorder.call(meets_every_probe, tmp_path / f"{probe}-{step}")
-    assert (recorded.status, recorded.stdout) == (0, expected), recorded.stderr
-    assert recorded.stderr.count("tracerec:") == recorded.stderr.count("injected") == 1, (
-        recorded.stderr
-    )
-    assert not recorded.errors_and_warnings
-    assert_not_checked(recorded.report, probe)
+    run = call_with(recorder, uses_every_probe, tmp_path, probe, step)
+    assert (run.status, run.stdout) == (0, expected), run.stderr
+    assert run.stderr.count("tracerec:") == run.stderr.count("injected") == 1, run.stderr
+    assert not run.errors_and_warnings
+    assert_not_checked(run.report, probe)
+
+
+def test_losing_the_compilation_probe_costs_no_rule(recorder, tmp_path):
+    whole = recorder.call(uses_every_probe, tmp_path / "whole")
+    broken = call_with(recorder, uses_every_probe, tmp_path / "broken", "compilation", IN_A_WINDOW)
+    assert whole.report.passed
+    assert broken.report.passed == whole.report.passed
 
 
 @pytest.mark.parametrize(
-    "probes", [(probe,) for probe in PROBES] if THOROUGH else [tuple(PROBES)[1::2]]
+    "probes",
+    [(probe,) for probe in PROBES] if THOROUGH else [tuple(PROBES)[::2], tuple(PROBES)[1::2]],
 )
-def test_a_probe_is_disabled(tmp_path, expected, probes):
-    with ProgramRunner(tmp_path, disabled=probes) as recorder:
-        recorded = recorder.call(meets_every_probe, tmp_path / "job")
-    assert (recorded.status, recorded.stdout, "tracerec:" in recorded.stderr) == (
-        0,
-        expected,
-        False,
-    )
-    assert not recorded.errors_and_warnings
+def test_a_probe_is_disabled(bare, tmp_path, expected, probes):
+    run = record_in_bare_fork(bare, uses_every_probe, tmp_path, disabled=probes)
+    assert (run.status, run.stdout) == (0, expected), run.stderr
+    assert "tracerec:" not in run.stderr
+    assert not run.errors_and_warnings
     for probe in probes:
-        assert_not_checked(recorded.report, probe)
+        assert_not_checked(run.report, probe)
 
 
-JOB = """
-    import os, time
-    import torch
-
-    torch.manual_seed(0)
-    model = torch.nn.Linear(2, 1)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for step in range(40):
-        optimizer.zero_grad()
-        model(torch.randn(3, 2)).square().sum().backward()
-        optimizer.step()
-        while step == 20 and os.path.exists("wait"):
-            open("waiting", "w").close()
-            time.sleep(0.05)
-    print(model.weight.tolist())
-"""
+def trains():
+    model, optimizer = trainable()
+    fit(model, optimizer, batches(30))
+    show(model)
 
 
 @pytest.fixture(scope="module")
-def weights(tmp_path_factory):
-    write(folder := tmp_path_factory.mktemp("bare"), JOB)
-    return call(folder, "python", "train.py", check=True).stdout
+def weights(bare, tmp_path_factory):
+    return bare.call(trains, tmp_path_factory.mktemp("bare")).stdout
 
 
-def run_while(folder, mishap):
-    """Returns the job's output, and the lines that tracerec added."""
+def limit_file_size():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
+def test_there_is_no_room_for_a_ring_buffer(bare, tmp_path, weights):
+    run = record_in_bare_fork(bare, trains, tmp_path, before=limit_file_size)
+    assert (run.status, run.stdout) == (0, weights)
+    assert run.stderr.count("recording is off in this process") == 1
+    assert tracerec(tmp_path, "analyze", "trace.zst").returncode == 2
+
+
+def trains_without_proc():
+    hide_proc()
+    trains()
+
+
+def test_a_job_without_proc(recorder, tmp_path, weights):
+    run = recorder.call(trains_without_proc, tmp_path)
+    assert (run.status, run.stdout, run.stderr) == (0, weights, "")
+    assert not run.report.findings
+    assert "memory/growth" in run.report.not_checked
+
+
+# What goes wrong below happens to the supervisor, so this job writes its events itself, and saves
+# the seconds that importing torch takes.
+JOB = """
+    import os, time
+    from tracerec.recorder.core.event_writer import EventWriter
+    from tracerec.recorder.settings import PROBES, Settings
+    from tracerec.traces.records import definitions, events
+
+    writer = EventWriter(Settings.from_environment().buffer_dir)
+    for probe in (*PROBES, "ledger"):
+        writer.define(definitions.ProbeOn(probe))
+    for step in range(1, 41):
+        writer.emit(events.StepEnd(step))
+        while step == 21 and os.path.exists("wait"):
+            time.sleep(0.05)
+    if "DIE_OF" in os.environ:
+        os.kill(os.getpid(), int(os.environ["DIE_OF"]))
+    writer.emit(events.Exit())
+    print("finished")
+"""
+
+
+def run_with_mishap(folder, mishap):
+    """Call `mishap` halfway through the job, and return the lines that tracerec printed."""
     write(folder, JOB)
     (folder / "wait").touch()
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    command = ("run", "-o", "out/trace.zst", "--journal-dir=journals", "--", "python", "train.py")
+    command = ("run", "-o", "out/trace.zst", "--journal-dir=buffers", "--", "python", "train.py")
     with start(folder, *command, **pipes) as run:
-        wait_until((folder / "waiting").exists)
-        wait_until(lambda: "21 steps" in tracerec(folder, "info", "out/trace.zst").stdout)
-        mishap(run)
-        (folder / "wait").unlink()
+        try:
+            wait_until(lambda: "21 steps" in tracerec(folder, "info", "out/trace.zst").stdout)
+            mishap(run)
+        finally:
+            (folder / "wait").unlink()
         stdout, stderr = run.communicate(timeout=TIMEOUT_SECONDS)
-    assert run.returncode == 0
-    assert list(folder.glob("journals/*")) == []
-    return stdout, stderr.splitlines()
+    assert (run.returncode, stdout) == (0, "finished\n")
+    assert list(folder.glob("buffers/*")) == []
+    return stderr.splitlines()
 
 
-def test_the_traces_disk_fills(tmp_path, weights):
+def test_the_traces_disk_fills(tmp_path):
     def fill(run):
         size = (tmp_path / "out/trace.zst").stat().st_size + 60
         resource.prlimit(run.pid, resource.RLIMIT_FSIZE, (size, size))
 
-    stdout, (warning, last_word) = run_while(tmp_path, fill)
-    assert stdout == weights
+    warning, summary = run_with_mishap(tmp_path, fill)
     assert "the job goes on" in warning
-    assert "an incomplete trace" in last_word
+    assert "an incomplete trace" in summary
     report = as_json(tmp_path, "analyze", "out/trace.zst")
     assert (report["findings"], report["complete"]) == ([], False)
     assert "run/crashed" in report["checks"]["not_checked"]
 
 
-def test_the_output_folder_vanishes(tmp_path, weights):
-    stdout, (warning, _) = run_while(tmp_path, lambda run: shutil.rmtree(tmp_path / "out"))
-    assert stdout == weights
+def test_the_output_folder_vanishes(tmp_path):
+    warning, _ = run_with_mishap(tmp_path, lambda run: shutil.rmtree(tmp_path / "out"))
     assert "has been written again" in warning
     assert as_json(tmp_path, "info", "out/trace.zst")["steps"] == 40
 
 
-def test_the_journals_folder_vanishes(tmp_path, weights):
-    stdout, _ = run_while(tmp_path, lambda run: shutil.rmtree(tmp_path / "journals"))
-    assert stdout == weights
+def test_the_ring_buffers_folder_vanishes(tmp_path):
+    run_with_mishap(tmp_path, lambda run: shutil.rmtree(tmp_path / "buffers"))
+    assert as_json(tmp_path, "info", "out/trace.zst")["steps"] == 40
     assert tracerec(tmp_path, "analyze", "out/trace.zst").returncode == 0
 
 
-def test_there_is_no_room_for_a_journal(tmp_path, weights):
-    write(tmp_path, JOB)
-    result = tracerec(tmp_path, "run", "--", "sh", "-c", "ulimit -f 100; python train.py")
-    assert (result.returncode, result.stdout) == (0, weights)
-    assert result.stderr.count("recording is off in this process") == 1
-    assert tracerec(tmp_path, "analyze", "trace.zst").returncode == 2
+def run_after(folder, setup, **options):
+    """Run the job under a supervisor that first executes `setup`."""
+    write(folder, JOB)
+    supervisor = f"{setup}; import tracerec.cli.__main__"
+    return call(folder, "python", "-c", supervisor, "run", "--", "python", "train.py", **options)
 
 
-def test_a_system_without_proc(tmp_path, weights):
-    hide = "import sys; sys.modules['{}.recorder.process.rss']._PROC = '/nowhere'"
-    write(
-        tmp_path,
-        JOB.replace("torch.manual_seed(0)", f"torch.manual_seed(0); {hide.format('_tracerec')}"),
-    )
-    supervisor = f"import tracerec.recorder.process.rss; {hide.format('tracerec')}"
-    supervisor += "; import tracerec.cli.__main__"
-    result = call(tmp_path, "python", "-c", supervisor, "run", "--", "python", "train.py")
-    assert (result.returncode, result.stdout) == (0, weights)
+def test_a_supervisor_without_proc(tmp_path):
+    result = run_after(tmp_path, "import tracerec.recorder.process.rss as r; r._PROC = '/nowhere'")
+    assert (result.returncode, result.stdout) == (0, "finished\n")
     assert "has no /proc" in result.stderr
     report = as_json(tmp_path, "analyze")
     assert (report["findings"], report["complete"]) == ([], True)
-    assert "memory/growth" in report["checks"]["not_checked"]
 
 
 def test_a_system_that_numbers_signals_otherwise(tmp_path):
     """On macOS, a bus error is 10."""
-    supervisor = "import signal; signal.SIGBUS, signal.SIGUSR1 = 10, 30"
-    supervisor += "; import tracerec.cli.__main__"
-    write(
-        tmp_path, "import os, torch; torch.nn.Linear(1, 1)(torch.ones(1)); os.kill(os.getpid(), 10)"
-    )
-    call(tmp_path, "python", "-c", supervisor, "run", "--", "python", "train.py")
+    setup = "import signal; signal.SIGBUS, signal.SIGUSR1 = 10, 30"
+    run_after(tmp_path, setup, env={"DIE_OF": "10"})
     (finding,) = as_json(tmp_path, "analyze")["findings"]
     assert finding["rule"] == "run/crashed"
     assert "SIGBUS" in finding["message"]

@@ -1,12 +1,12 @@
 """The CUDA paths, against stand-ins with the structure of torch's own. See also tests/gpu."""
 
 import os
-import sys
 import types
 
 import torch
 from harness.expect import finds, passes
 from harness.models import batch, batches, fit, loader, mse, trainable
+from harness.recorder_internals import read_as_if_on_a_device
 
 GIB = 1 << 30
 
@@ -97,18 +97,12 @@ def test_readings_that_arrive_late():
             self.waits -= 1
             return self.waits < 0
 
-    read_through(Event)
+    read_as_if_on_a_device(Event)
     model, optimizer = trainable(lambda model: torch.optim.SGD(model.parameters(), lr=1e-3))
     x, y = batch()
     for _ in range(60):
         mse(model(x), y).backward()
         optimizer.step()  # here
-
-
-def read_through(event):
-    readings = sys.modules["_tracerec.recorder.tracking.tensor_reader"]
-    readings.on_device, readings.host_float = lambda _: True, lambda _: None
-    readings.copy_to_host = lambda flat: (flat.clone(), event())
 
 
 @passes("optimizer/discarded-gradient")
@@ -123,7 +117,7 @@ def test_a_forked_worker_frees_no_event():
             if os.getpid() != parent:
                 os.abort()
 
-    read_through(Event)
+    read_as_if_on_a_device(Event)
     model, optimizer = trainable()
     for _ in range(2):
         fit(model, optimizer, loader(num_workers=1))
@@ -137,7 +131,7 @@ def test_a_failed_kernel_switches_no_probe_off():
                 raise RuntimeError("CUDA error: device-side assert triggered")
             return True
 
-    read_through(Event)
+    read_as_if_on_a_device(Event)
     model, optimizer = trainable()
     for failed in [False] * 40 + [True]:  # noqa: B007
         fit(model, optimizer, batches(1))

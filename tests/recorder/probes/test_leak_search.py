@@ -1,4 +1,4 @@
-"""A survey of memory slows the job, so it needs a reason, and takes one measure at a time."""
+"""A leak search slows the job, so it needs steady growth, and uses one tool at a time."""
 
 import _tracemalloc
 
@@ -30,5 +30,5 @@ def test_tracemalloc_waits_for_the_window(recorder, tmp_path):
     assert recorder.call(leak, tmp_path).stdout[4:].strip(".") == "wwtttt"
 
 
-def test_what_the_first_steps_take_is_no_reason(recorder, tmp_path):
+def test_growth_in_the_first_steps_starts_no_search(recorder, tmp_path):
     assert recorder.call(jump_and_creep, tmp_path).stdout[4:] == "." * 16

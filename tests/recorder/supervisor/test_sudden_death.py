@@ -120,7 +120,7 @@ def test_the_job_outlives_its_supervisor_and_is_recovered(tmp_path, running):
     assert tracerec(tmp_path, "analyze", "trace.zst").returncode == 0
     assert list((tmp_path / "journals").iterdir()) == []
     again = tracerec(tmp_path, "recover", "trace.zst", *JOURNALS)
-    assert (again.returncode, "no journals of trace.zst" in again.stderr) == (2, True)
+    assert (again.returncode, "no ring buffers of trace.zst" in again.stderr) == (2, True)
 
 
 @pytest.mark.slow

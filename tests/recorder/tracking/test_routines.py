@@ -1,32 +1,28 @@
-"""A routine writes what its handler would have, and stands aside for whatever is new."""
+"""A routine writes what its handler would have, and leaves anything new to the handler."""
 
-import os
 import signal
-import sys
 
 import pytest
 import torch
 from harness.expect import finds
 from harness.models import adam, batch, clip, deep, fit, loader, mlp, mse, sgd
+from harness.recorder_internals import after_each_routine, call_with, disable_routines
 from tracerec.traces.records import events
 
-LEDGER = (events.CallEvent, events.Return, events.Raise, events.StepEnd, events.LoaderEnd)
+CALLS = (events.CallEvent, events.Return, events.Raise, events.StepEnd, events.LoaderEnd)
 EFFECTS = (events.Gradients, events.Scalar, events.LearningRates, events.GradientSync)
 LATE = 60
 
 
-def count_routines():
-    """In a folder named `handlers`, no call ever becomes routine."""
-    routines = sys.modules["_tracerec.recorder.tracking.routines"]
-    if os.path.basename(os.getcwd()) == "handlers":
-        routines._WARMUP_CALLS = 10**9
-    hook = sys.modules["_tracerec.recorder.tracking.call_path"].Hook
-    end = hook._end_routine
-    hook._end_routine = lambda *args: (print(end="."), end(*args))[1]
+def count_routines(use_routines):
+    """Print a dot for each call that takes its routine."""
+    if not use_routines:
+        disable_routines()
+    after_each_routine(lambda: print(end="."))
 
 
-def epochs_with_accumulation():
-    count_routines()
+def epochs_with_accumulation(use_routines):
+    count_routines(use_routines)
     model, data = mlp(dropout=0.1), loader(20, shuffle=True)
     optimizer = adam(model)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 80)
@@ -44,8 +40,8 @@ def epochs_with_accumulation():
                 model.eval()(x)
 
 
-def surprises():
-    count_routines()
+def occasional_changes(use_routines):
+    count_routines(use_routines)
     models = deep(), mlp()
     optimizers = [sgd(model, lr=1e-3) for model in models]
     for step in range(100):
@@ -65,23 +61,24 @@ def surprises():
             print("caught")
 
 
-@pytest.mark.parametrize("program", [epochs_with_accumulation, surprises])
+@pytest.mark.parametrize("program", [epochs_with_accumulation, occasional_changes])
 def test_routines_write_the_same_events(recorder, tmp_path, program):
-    short, long = (recorder.call(program, tmp_path / way) for way in ("routines", "handlers"))
-    assert short.stdout.count(".") > 300
-    assert long.stdout.count(".") == 0
+    fast = call_with(recorder, program, tmp_path / "routines", True)
+    slow = call_with(recorder, program, tmp_path / "handlers", False)
+    assert fast.stdout.count(".") > 300
+    assert slow.stdout.count(".") == 0
 
-    def ledger(run):
+    def comparable_events(run):
         """Ids are numbered by first use, since samples take some too."""
         ids = {0: 0}
         named = ("stack", "written", "removed", "failure", "parameters")
         return [
             (type(event), *(ids.setdefault(v, len(ids)) if k in named else v for k, v in fields))
-            for event in run.events(*LEDGER, *EFFECTS)
+            for event in run.events(*CALLS, *EFFECTS)
             for fields in [event._asdict().items()]
         ]
 
-    assert ledger(short) == ledger(long)
+    assert comparable_events(fast) == comparable_events(slow)
 
 
 @finds("autograd/freed-graph-reused", crashes=True)
@@ -126,5 +123,5 @@ def interrupted_again_and_again():
 def test_recording_goes_on_after_interrupts(recorder, tmp_path):
     run = recorder.call(interrupted_again_and_again, tmp_path)
     assert (run.status, run.stderr) == (0, "")
-    trip = [events.ZeroGrad, events.Forward, events.Backward, events.Step, events.StepEnd]
-    assert list(map(type, run.events(*trip)))[-50:] == trip * 10
+    iteration = [events.ZeroGrad, events.Forward, events.Backward, events.Step, events.StepEnd]
+    assert list(map(type, run.events(*iteration)))[-50:] == iteration * 10

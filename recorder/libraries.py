@@ -1,0 +1,31 @@
+"""What the recorder knows about training libraries other than torch. It imports none of them."""
+
+import functools
+from typing import Any
+
+# The libraries whose version is recorded, if the job has imported them.
+VERSIONED = (
+    "torch",
+    "numpy",
+    "accelerate",
+    "deepspeed",
+    "lightning",
+    "pytorch_lightning",
+    "opacus",
+    "peft",
+    "torchmetrics",
+    "transformers",
+)
+
+
+def path_to_wrapped_sampler(sampler: object) -> tuple[str, ...]:
+    """Return the attributes that lead from a library's sampler to the user's, if it hides one."""
+    is_lightning_wrapper = type(sampler).__name__ == "DistributedSamplerWrapper"
+    return ("dataset", "_sampler") if is_lightning_wrapper else ()
+
+
+def total_steps_of(lr_lambda: object) -> Any:
+    """Return the length of a transformers schedule, which is a `LambdaLR` over a partial."""
+    if type(lr_lambda) is functools.partial:
+        return lr_lambda.keywords.get("num_training_steps")
+    return None
