@@ -1,4 +1,7 @@
-"""Rules over the replayed state, and the findings that they lead to. Only `__all__` is public."""
+"""Finds faults in a trace: `analyze` runs the rules and returns a `Report` of findings.
+
+Only the names in `__all__` are public.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -1,4 +1,4 @@
-"""What an analysis concludes. Every report format renders a `Report`."""
+"""The results of an analysis. Every output format renders a `Report`."""
 
 import enum
 from collections import Counter
@@ -7,12 +7,17 @@ from dataclasses import dataclass, field
 from ...traces.records.definitions import Site
 
 
-class Severity(enum.IntEnum):
-    """Certainty: the trace proves harm, it is almost never intended, or it could be deliberate."""
+def is_generic(rule: str) -> bool:
+    """Return whether the rule with this id only says that a job failed, and not why."""
+    return rule.startswith("run/")
 
-    ERROR = 0
-    WARNING = 1
-    NOTE = 2
+
+class Severity(enum.IntEnum):
+    """How certain it is that a finding is a fault. The most certain sorts first."""
+
+    ERROR = 0  # the trace proves harm
+    WARNING = 1  # the pattern is almost never intended
+    NOTE = 2  # the pattern could be deliberate
 
     @property
     def label(self) -> str:
@@ -21,6 +26,8 @@ class Severity(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Evidence:
+    """One event that supports a finding: where and when it happened, and what it was."""
+
     site: Site
     rank: int
     step: int
@@ -29,10 +36,16 @@ class Evidence:
 
 @dataclass
 class Finding:
-    """`step` is the first at which it happened, and `count` how often it did on one rank.
+    """One fault: what one rule found at one source line, on any number of ranks.
 
-    It is `fatal` if the job failed of it. `ending` then tells of that failure without its cause.
-    `subjects` tell it from another fault of its rule on its line.
+    `step` is the first step at which the fault occurred, and `until` the last at which it may
+    have. `count` is the highest number of occurrences on one rank.
+
+    A finding is `fatal` if the job failed because of it. `ending` is then a `run/crashed` finding
+    for the same failure, which takes this finding's place if the user suppresses it.
+
+    `subjects` name what the fault concerns, such as a layer. A baseline uses them to tell this
+    fault from a new one that the same rule finds at the same line.
     """
 
     rule: str
@@ -47,17 +60,16 @@ class Finding:
     fatal: bool = False
     ending: "Finding | None" = field(default=None, repr=False)
     subjects: set[str] = field(default_factory=set, repr=False)
-    until: float = field(default=0, repr=False)  # the last step at which it may have happened
+    until: float = field(default=0, repr=False)
 
     @property
     def order(self) -> tuple[bool, bool, Severity, int]:
-        """Root causes first."""
-        is_note, is_generic = self.severity is Severity.NOTE, self.rule.startswith("run/")
-        return is_note, is_generic, self.severity, self.step
+        """The sort key that puts likely root causes first, and notes last."""
+        return self.severity is Severity.NOTE, is_generic(self.rule), self.severity, self.step
 
 
 class Reason(enum.Enum):
-    """Why a finding is left out. The JSON report gives the name, in lower case."""
+    """Why a finding is suppressed. The JSON report gives the member's name, in lower case."""
 
     SELECT = "not selected"
     IGNORE = "ignored"
@@ -68,6 +80,8 @@ class Reason(enum.Enum):
 
 @dataclass(frozen=True)
 class Suppressed:
+    """A finding that the user's settings leave out of the report."""
+
     finding: Finding
     reason: Reason
 
@@ -92,7 +106,7 @@ class Report:
 
     @property
     def missing_data(self) -> list[str]:
-        """Why the trace is incomplete: one sentence for each part that is cut, damaged or absent."""
+        """One sentence for each part of the trace that is truncated, damaged or absent."""
         return self.losses
 
     @property
@@ -121,8 +135,8 @@ class Report:
         counts = Counter(each.reason for each in self.suppressed)
         why = ", ".join(f"{counts[reason]} {reason.value}" for reason in Reason if counts[reason])
         total = len(self.suppressed)
-        sentence = f"{total} finding{'s' * (total > 1)} suppressed: {why}."
-        is_hidden = not any(finding.fatal for finding in self.findings)
-        if is_hidden and any(each.finding.fatal for each in self.suppressed):
+        sentence = f"{total} {'findings' if total > 1 else 'finding'} suppressed: {why}."
+        shows_failure = any(finding.fatal for finding in self.findings)
+        if not shows_failure and any(each.finding.fatal for each in self.suppressed):
             sentence += " The job failed, and that is suppressed too."
         return sentence

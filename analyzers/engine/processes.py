@@ -1,92 +1,95 @@
-"""Sets the rules to watch each process of a run, here or on an executor's workers."""
+"""Checks every process of a run, one after another or in parallel on an executor."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
-from dataclasses import dataclass
 from typing import NamedTuple
 
-from ...replayer.engine.run import Process, Recording, Run, replay_process
+from ...replayer.engine.run import Recording, Run
 from ...replayer.state.calls import Location
-from ...replayer.state.training_state import State
 from ...traces.format.reader import Stream
-from .. import rules
-from .rule import RawFinding
-from .runner import RuleRunner
+from .rule import Rule
+from .runner import ProcessResult, check_process
 
-# A stream travels to its worker as bytes, so only so many are under way for each worker.
-_STREAMS_PER_WORKER = 2
+# A stream is copied to its worker as bytes. Limiting the copies in flight bounds the memory used.
+_MAX_PENDING_STREAMS_PER_WORKER = 2
+
+_Progress = Callable[[int], None] | None
 
 
 class Workers(NamedTuple):
+    """An executor, and the number of tasks that it runs at once."""
+
     executor: Executor
     number: int
 
 
-@dataclass
-class ProcessResult:
-    """All that is kept of one process. `blind` and `idle` say why a rule did not check it."""
-
-    process: Process
-    diagnoses: list[tuple[str, RawFinding]]
-    blind: dict[str, str]
-    idle: dict[str, str | None]
-
-
-def verdicts(
-    run: Run, workers: Workers | None, on_read: Callable[[int], None] | None
+def check_processes(
+    run: Run, rule_types: Sequence[type[Rule]], workers: Workers | None, on_read: _Progress
 ) -> Iterator[ProcessResult]:
-    """In the order of the streams, whichever finishes first. `on_read` is told of bytes judged."""
+    """Yield the result of each process, and add the process to `run`.
+
+    Results come in the order of the streams, whichever finishes first, so the report does not
+    depend on `workers`. `on_read` is called with the number of further bytes that were checked.
+    """
     if workers is None:
-        for recording, stream in run.streams():
-            stream.on_read = on_read
-            verdict = _judge(recording, stream)
-            stream.on_read = None
-            run.add(verdict.process)
-            yield verdict
-        return
+        results = _check_serially(run, rule_types, on_read)
+    else:
+        results = _check_in_parallel(run, rule_types, workers, on_read)
+    for result in results:
+        run.add(result.process)
+        yield result
+
+
+def _check_serially(
+    run: Run, rule_types: Sequence[type[Rule]], on_read: _Progress
+) -> Iterator[ProcessResult]:
+    for recording, stream in run.streams():
+        stream.on_read = on_read
+        result = check_process(rule_types, recording, stream)
+        stream.on_read = None
+        yield result
+
+
+def _check_in_parallel(
+    run: Run, rule_types: Sequence[type[Rule]], workers: Workers, on_read: _Progress
+) -> Iterator[ProcessResult]:
     waiting = deque(run.streams())
     pending: deque[tuple[Recording, Stream, Future[ProcessResult]]] = deque()
     while waiting or pending:
-        while waiting and len(pending) < _STREAMS_PER_WORKER * workers.number:
+        while waiting and len(pending) < _MAX_PENDING_STREAMS_PER_WORKER * workers.number:
             recording, stream = waiting.popleft()
-            future = workers.executor.submit(_judge_afar, recording.for_stream(stream), stream)
+            future = workers.executor.submit(
+                _check_on_worker, rule_types, recording.for_stream(stream), stream
+            )
             pending.append((recording, stream, future))
         recording, stream, future = pending.popleft()
-        verdict = future.result()
-        stream.missing_data = verdict.process.stream.missing_data
-        verdict.process.recording, verdict.process.stream = recording, stream
-        run.add(verdict.process)
+        result = future.result()
+        # The result refers to the worker's copies. Run rules need the originals: they compare
+        # recordings by identity, and may replay the stream again.
+        stream.missing_data = result.process.stream.missing_data
+        result.process.recording, result.process.stream = recording, stream
         if on_read is not None:
             on_read(stream.size)
-        yield verdict
+        yield result
 
 
-def _judge(recording: Recording, stream: Stream) -> ProcessResult:
-    panels: list[RuleRunner] = []
+def _check_on_worker(
+    rule_types: Sequence[type[Rule]], recording: Recording, stream: Stream
+) -> ProcessResult:
+    """Check one process, and strip the result of what is not worth sending back.
 
-    def watch(state: State) -> RuleRunner:
-        panels.append(RuleRunner(rules.PROCESS_RULES, state))
-        return panels[0]
-
-    process, _ = replay_process(recording, stream, watch)
-    panel = panels.pop()
-    blind, idle = (panel.blindness(), panel.idleness()) if process.rank is not None else ({}, {})
-    return ProcessResult(
-        process, [(rule.id, found) for rule, found in panel.diagnoses()], blind, idle
-    )
-
-
-def _judge_afar(recording: Recording, stream: Stream) -> ProcessResult:
-    """Leaves out what would be sent back for nothing: the frames, and the graph behind each op."""
-    verdict = _judge(recording, stream)
-    verdict.process.stream = Stream(stream.recording, stream.number)
-    verdict.process.stream.missing_data = stream.missing_data
-    for _, diagnosis in verdict.diagnoses:
-        diagnosis.at = _bare(diagnosis.at)
-        diagnosis.evidence = [clue._replace(at=_bare(clue.at)) for clue in diagnosis.evidence]
-    return verdict
+    That is the stream's frames, which the caller still has, and the graph behind each op.
+    """
+    result = check_process(rule_types, recording, stream)
+    result.process.stream = Stream(stream.recording, stream.number)
+    result.process.stream.missing_data = stream.missing_data
+    for _, finding in result.findings:
+        finding.at = _plain_location(finding.at)
+        finding.evidence = [e._replace(at=_plain_location(e.at)) for e in finding.evidence]
+    return result
 
 
-def _bare(moment: Location) -> Location:
-    return Location(moment.stack, moment.step, moment.order)
+def _plain_location(location: Location) -> Location:
+    """Copy a location without the references that a `Call` or an `Op` adds to it."""
+    return Location(location.stack, location.step, location.order)

@@ -1,4 +1,8 @@
-"""The base of every rule. A rule's docstring is its page, and its first line the summary."""
+"""The base classes of rules, and the raw findings that rules report.
+
+Most rules subclass `Rule`, which follows one process event by event. A rule that compares
+processes with one another subclasses `RunRule`.
+"""
 
 import inspect
 from collections.abc import Container, Hashable, Iterator
@@ -13,22 +17,24 @@ from ...replayer.state.training_state import State
 from ...traces.records.events import Backward
 from .findings import Severity
 
-# One faulty line is enough to go on, and a job that generates code could have thousands.
-_MAX_DIAGNOSES = 64
+# One faulty line is enough to act on, and a job that generates code could have thousands.
+_MAX_FINDINGS_PER_RULE = 64
 
 
 class RawEvidence(NamedTuple):
-    at: Location
+    """One event that supports a raw finding. The report prints `note` beside the line of `at`."""
+
+    at: Location  # a `Call`, an `Op` and a `Failure` are all locations
     note: str
-    process: Process | None = None  # if it is another than the diagnosis is of
+    process: Process | None = None  # set only if the event is from another process
 
 
 @dataclass(eq=False)
 class RawFinding:
-    """A fault in one process, before it is merged with its repeats on other ranks.
+    """A fault in one process, before it is merged with the same fault on other ranks.
 
-    `at` is the call to change, `parameters` are those harmed, and `failure` is the exception that
-    this explains.
+    `message` says what went wrong, `at` is the call that the user should change, `evidence` lists
+    the events that show the fault, and `fix` says what to do. The other fields are optional.
     """
 
     severity: Severity
@@ -36,17 +42,40 @@ class RawFinding:
     at: Location
     evidence: list[RawEvidence]
     fix: str
+    # The affected parameters. Findings about different parameters never explain each other.
     parameters: Mask = 0
+    # The exception that the fault raised. If it ended the job, `run/crashed` stays silent. If the
+    # job caught it and kept training, the finding becomes a note.
     failure: Failure | None = None
-    explains_death: bool = False  # by a signal, or another way that raises nothing
+    # Whether the fault ended the process, even with no exception, as with a signal or a hang.
+    explains_death: bool = False
+    # The number of occurrences, and the step of the last repeat. `Rule.report` maintains both.
     count: int = 1
-    last_step: int | None = None  # of its repeats, if they were counted as they came
+    last_step: int | None = None
+    # The messages of the findings that this one explains. The engine fills it in.
     consequences: list[str] = field(default_factory=list)
-    involves: list[Process] = field(default_factory=list)  # other processes with the same fault
+    # For a `RunRule`: the other processes that the same fault affects.
+    involves: list[Process] = field(default_factory=list)
 
 
 class Documented:
+    """What every kind of rule has: an id, a manual page, and the declarations below.
+
+    Each rule has a file of its own under `rules/`, and the file's path is the rule's id. The
+    rule's docstring is its manual page, in Markdown, which `tracerec explain` prints. The first
+    line is the summary.
+    """
+
     id: ClassVar[str]
+
+    # The probes whose events the rule needs, by the names that `tracerec run --disable` takes. A
+    # missing event proves nothing if its probe was off, so the rule is then "not checked".
+    probes: ClassVar[tuple[str, ...]] = ()
+
+    # The ids of the rules that report consequences of this rule's fault. When both find something,
+    # the report keeps only the cause. A `Rule` may name any `Rule` or `RunRule`. A `RunRule` may
+    # name only a `RunRule`, because it runs after the others' findings are final.
+    explains: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls) -> None:
         """Derive the id from the path: `optimizer/step_failed.py` is `optimizer/step-failed`."""
@@ -54,77 +83,143 @@ class Documented:
 
     @classmethod
     def page(cls) -> str:
-        """Markdown."""
+        """Return the rule's manual page, in Markdown."""
         return inspect.cleandoc(cls.__doc__ or "")
 
     @classmethod
     def summary(cls) -> str:
+        """Return the first line of the manual page."""
         return cls.page().partition("\n")[0]
 
 
-class RunRule(Documented):
-    """Compares what is left of the processes, once each has been replayed.
+class Rule(Documented, Observer):
+    """A rule that follows the replay of one process. Each process gets its own instance.
 
-    `explained` holds those whose failure an earlier finding accounts for.
+    To write one:
+
+    1. Write the docstring, which is the rule's manual page, and list the `probes` that it needs.
+    2. Override the `on_*` methods of `Observer` for the events of interest. When one is called,
+       `self.state` describes the process just after that event.
+    3. Call `report` from those methods. If the rule can only decide at the end, collect what it
+       needs in attributes that `prepare` creates, and yield the findings from `conclude`.
+    4. Override `why_not_applicable` if the rule concerns something that not every job uses.
+
+    The smallest rule looks like this:
+
+        class SkippedUpdate(Rule):
+            '''The summary, which is also the first line of the manual page.'''
+
+            probes = ("optimizers",)
+
+            def on_update(self, update: Update) -> None:
+                if is_faulty(update):
+                    evidence = [RawEvidence(update.call, "what happened here")]
+                    finding = RawFinding(Severity.WARNING, "fault", update.call, evidence, "fix")
+                    self.report(update.call.stack, finding)
+
+    A rule need not handle gaps in the trace, probes that were off, or other ranks. The engine
+    does that from the declarations.
     """
 
-    probes: ClassVar[tuple[str, ...]] = ()
-    # Rules whose error or warning, on any of the same ranks, accounts for this one's.
-    follows: ClassVar[tuple[str, ...]] = ()
+    # Whether the rule assumes that a parameter's gradient is in `.grad`. If so, it is not checked
+    # under DeepSpeed, FSDP1 or Megatron, which keep gradients elsewhere, or when several threads
+    # train at once. Set it to False in a rule that does not reason about gradients.
+    reads_gradients: ClassVar[bool] = True
+
+    # Whether the rule must see every forward, clip or step. If so, it is not checked when
+    # `torch.compile` wraps part of the loop, because calls in compiled code leave no events.
+    needs_every_call: ClassVar[bool] = False
+
+    # Whether the rule reports that something never happened. If so, a gap anywhere in the trace
+    # discards its findings, because the missing event could be in the gap.
+    needs_whole_run: ClassVar[bool] = False
+
+    def __init__(self, state: State) -> None:
+        self.state = state
+        self._findings_by_key: dict[Hashable, RawFinding] = {}
+        self.prepare()
+
+    def reset_after_gap(self) -> None:
+        """Drop all that the rule has collected. The engine calls this; do not override it."""
+        self._findings_by_key = {}
+        self.prepare()
+
+    def prepare(self) -> None:
+        """Create every attribute of the rule's own. Override this, and not `__init__`.
+
+        It is called before the first event, and again after each gap in the trace.
+        """
+
+    def why_not_applicable(self) -> str | None:
+        """Return why the process gave this rule nothing to check, or None if it did.
+
+        It is called after the replay. It only decides whether a rule without findings is listed
+        as passed, or as not checked with this reason; it never hides a finding. By default a rule
+        applies if an optimizer stepped, or, if its probes include `backward` but not `optimizers`,
+        if a backward ran.
+        """
+        if "backward" in self.probes and "optimizers" not in self.probes:
+            return None if self.state.counts[Backward] else "no backward ran"
+        return None if self.state.optimizers.updates else "no optimizer stepped"
+
+    def report(self, key: Hashable, finding: RawFinding) -> None:
+        """Record a finding, or count one more occurrence if this key was reported before.
+
+        The key says which occurrences are the same fault, and is usually the stack of the faulty
+        call. A fault that repeats in every step thus gives one finding, the first, with a count.
+        """
+        if not self.seen_again(key) and len(self._findings_by_key) < _MAX_FINDINGS_PER_RULE:
+            self._findings_by_key[key] = finding
+
+    def seen_again(self, key: Hashable, times: int = 1) -> bool:
+        """Count further occurrences of a reported key, and return False if the key is new.
+
+        Call it before `report` to avoid building a finding that would be thrown away.
+        """
+        if (finding := self._findings_by_key.get(key)) is not None:
+            finding.count += times
+            finding.last_step = self.state.step
+        return finding is not None
+
+    def conclude(self) -> Iterator[RawFinding]:
+        """Yield the rule's findings: by default, those that were passed to `report`.
+
+        It is called at the end of the replay, and just before each gap. Override it to decide from
+        what the rule collected, or to filter `super().conclude()`.
+        """
+        yield from self._findings_by_key.values()
+
+
+class RunRule(Documented):
+    """A rule that compares processes, after all of them have been replayed. Override `check`.
+
+    It reads the summaries in `self.run.processes`. Where a summary lacks the details for the
+    evidence, `Run.replay_again` replays that one process a second time. `self.explained` holds the
+    processes whose failure an earlier finding already accounts for.
+    """
 
     def __init__(self, run: Run, explained: Container[Process]) -> None:
         self.run = run
         self.explained = explained
 
     def why_not_applicable(self) -> str | None:
+        """Return why the run gave this rule nothing to check. By default it needs two ranks."""
         has_peers = any(len(ranks) > 1 for ranks in self.run.attempts())
         return None if has_peers else "only one rank was recorded"
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
+        """Yield each finding, with the process that its location and evidence belong to.
+
+        It is called even if some processes have gaps or lack a probe, since the others can still
+        be compared. Leave out a process unless `process.observed(*self.probes)` is true.
+        """
         raise NotImplementedError
 
-
-class Rule(Documented, Observer):
-    """Watches the replay of one process. Absence is evidence only where a probe was watching.
-
-    So a rule declares what it must see, and where that is hidden it counts as not checked.
-    """
-
-    probes: ClassVar[tuple[str, ...]] = ()
-    # It takes `.grad` for the gradient, which is not so under DeepSpeed, FSDP1 or Megatron.
-    reads_gradients: ClassVar[bool] = True
-    # It relies on seeing every forward, clip or step, which a compiled function may hide.
-    needs_every_call: ClassVar[bool] = False
-    # It argues from what never happened, so a gap anywhere rules it out.
-    needs_whole_run: ClassVar[bool] = False
-    # Rules that report consequences of this one's fault. Their findings fold into its own.
-    explains: ClassVar[tuple[str, ...]] = ()
-
-    def __init__(self, state: State) -> None:
-        self.state = state
-        self._diagnoses: dict[Hashable, RawFinding] = {}
-        self.prepare()
-
-    def prepare(self) -> None:
-        """Set up whatever the rule notes along the way."""
-
-    def why_not_applicable(self) -> str | None:
-        """Once the replay is over: why the process gave this rule nothing to do, if so."""
-        if "optimizers" in self.probes or "backward" not in self.probes:
-            return None if self.state.optimizers.updates else "no optimizer stepped"
-        return None if self.state.counts[Backward] else "no backward ran"
-
-    def conclude(self) -> Iterator[RawFinding]:
-        """Once the replay is over. Override it to weigh what was noted along the way."""
-        yield from self._diagnoses.values()
-
-    def seen_again(self, key: Hashable, times: int = 1) -> bool:
-        """Count repeats of what was reported under this key. False if nothing was."""
-        if (diagnosis := self._diagnoses.get(key)) is not None:
-            diagnosis.count += times
-            diagnosis.last_step = self.state.step
-        return diagnosis is not None
-
-    def report(self, key: Hashable, diagnosis: RawFinding) -> None:
-        if not self.seen_again(key) and len(self._diagnoses) < _MAX_DIAGNOSES:
-            self._diagnoses[key] = diagnosis
+    def data_parallel_groups(self) -> Iterator[list[Process]]:
+        """Yield each group of two or more fully observed ranks that reduce gradients together."""
+        for ranks in self.run.attempts():
+            for peers in dict.fromkeys(process.replicas.peers for process in ranks.values()):
+                recorded = [ranks[rank] for rank in peers if rank in ranks]
+                group = [process for process in recorded if process.observed(*self.probes)]
+                if len(group) > 1:
+                    yield group

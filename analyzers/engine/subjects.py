@@ -1,4 +1,7 @@
-"""What a finding is about, where one line can have several faults of one rule."""
+"""Computes `Finding.subjects`, which tell apart several faults of one rule at one line.
+
+Baselines store these strings, so they must stay the same from run to run and release to release.
+"""
 
 import re
 
@@ -10,8 +13,8 @@ from ...traces import ignore_comments
 from ...traces.records import definitions
 from .rule import RawFinding
 
-# These point at one line, such as the optimizer's, whichever layer it is that goes untrained.
-_OF_PARAMETERS = frozenset(
+# These rules point at the same line, such as the optimizer's, whichever layer is affected.
+_RULES_ABOUT_LAYERS = frozenset(
     {
         "autograd/no-gradient",
         "distributed/unused-parameters",
@@ -24,18 +27,18 @@ _OF_PARAMETERS = frozenset(
 _NUMBER = re.compile(r"\b0x[0-9a-f]+|\b\d[\d.,]*")
 
 
-def layers(rule: str, diagnosis: RawFinding, process: Process, locator: Locator) -> set[str]:
-    """What the lines that made the harmed parameters assign to, such as `self.head`."""
-    if rule not in _OF_PARAMETERS:
+def layers(rule: str, finding: RawFinding, process: Process, locator: Locator) -> set[str]:
+    """Return the names that the affected layers were assigned to, such as `self.head`."""
+    if rule not in _RULES_ABOUT_LAYERS:
         return set()
-    catalog = DefinitionTable(process.stream.definitions())
-    found = (catalog.get(definitions.Parameter, id) for id in members(diagnosis.parameters))
+    table = DefinitionTable(process.stream.definitions())
+    found = (table.get(definitions.Parameter, id) for id in members(finding.parameters))
     stacks = {parameter.stack for parameter in found if parameter is not None}
-    lines = (locator.line(catalog.stack(stack)).source for stack in stacks)
+    lines = (locator.line(table.stack(stack)).source for stack in stacks)
     return {ignore_comments.normalized_code(line).partition("=")[0] for line in lines} - {""}
 
 
-def death(diagnosis: RawFinding, process: Process) -> str:
-    """How a process failed, without the sizes and addresses that differ from run to run."""
-    failure = diagnosis.failure
+def failure_kind(finding: RawFinding, process: Process) -> str:
+    """Describe how a process failed, without the sizes and addresses that vary between runs."""
+    failure = finding.failure
     return _NUMBER.sub("N", formatting.quote(failure)) if failure else process.ending.describe()

@@ -1,29 +1,13 @@
-"""One rule to a file. Every file here is found and run; nothing else needs to list it."""
+"""The rules: one to a file, in a folder for each family.
 
-import importlib
-import pkgutil
+Every file here is imported, so a new rule need not be listed anywhere. To write one, start from
+the docstring of `Rule` in `engine/rule.py`. Files that begin with an underscore hold code that
+the rules of a family share.
+"""
 
-from ..engine.rule import Documented, Rule, RunRule
+from ..engine.discovery import discover, in_checking_order
+from ..engine.rule import Rule, RunRule
 
-
-def _discover() -> list[type[Documented]]:
-    modules = [
-        importlib.import_module(m.name) for m in pkgutil.walk_packages(__path__, f"{__name__}.")
-    ]
-    found = [
-        value
-        for module in modules
-        for value in vars(module).values()
-        if isinstance(value, type) and issubclass(value, Documented)
-        if value.__module__ == module.__name__
-    ]
-    return sorted(found, key=lambda rule: rule.id)
-
-
-ALL = _discover()
+ALL = discover(__name__)
 PROCESS_RULES = [rule for rule in ALL if issubclass(rule, Rule)]
-# Those that may be the consequence of another come after it, and the generic ones last.
-RUN_RULES = sorted(
-    (rule for rule in ALL if issubclass(rule, RunRule)),
-    key=lambda rule: (rule.id.startswith("run/"), bool(rule.follows)),
-)
+RUN_RULES = in_checking_order([rule for rule in ALL if issubclass(rule, RunRule)])

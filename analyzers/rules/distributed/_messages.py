@@ -1,23 +1,25 @@
-"""Who is to blame where ranks parted, and how to tell it."""
+"""Describes a divergence: the phrases and the evidence that its findings share."""
+
+from collections.abc import Iterator
 
 from ....replayer import formatting
-from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Stack
-from ....traces.records.definitions import Site
+from ...engine import endings
 from ...engine.rule import RawEvidence
-from ._divergence import Parting, Side, where
+from ._divergence import Divergence, Side
 
-_SIDES_SHOWN = 4
+_MAX_SIDES_SHOWN = 4
 
 
-def who(side: Side) -> str:
+def ranks(side: Side) -> str:
+    """Name the ranks of a side, as in "ranks 0-2"."""
     return formatting.ranks(process.rank for process in side.processes)
 
 
-def did(side: Side) -> str:
-    """As in "all_reduce of float32 [4, 8]"."""
-    assert side.standing.call is not None
-    event = side.standing.call.event
+def collective(side: Side) -> str:
+    """Describe the collective that a side issued, as in "all_reduce of float32 [4, 8]"."""
+    assert side.call is not None
+    event = side.call.event
     name = formatting.collective(event.operation)
     if "barrier" in name or not event.shapes:
         return name
@@ -25,108 +27,38 @@ def did(side: Side) -> str:
     return f"{name} of {event.dtype} {list(event.shapes[0])}{root}"
 
 
-def clues(parting: Parting) -> list[RawEvidence]:
+def evidence(divergence: Divergence) -> list[RawEvidence]:
+    """List the backwards that only some sides skipped, and then what each side did."""
     found = []
-    fewest_skips = min(side.standing.skips for side in parting.sides)
-    for side in parting.sides[:_SIDES_SHOWN]:
-        skipped, extra = side.standing.skipped, side.standing.skips - fewest_skips
-        if skipped is not None and extra:
-            note = f"on {who(side)}, no backward followed this forward"
-            found.append(RawEvidence(skipped, note, side.speaker))
-    number = f"as collective {parting.position + 1:,} of the group"
-    for side in parting.sides[:_SIDES_SHOWN]:
-        call, process = side.standing.call, side.speaker
-        if call is not None:
-            if call.handling is not None:
-                found.append(
-                    RawEvidence(
-                        call.handling,
-                        f"{who(side)} raised {formatting.quote(call.handling)}",
-                        process,
-                    )
-                )
-            found.append(RawEvidence(call, f"{who(side)} issued {did(side)} {number}", process))
-            stall = process.ending.stall
-            if stall is not None and _own_sites(stall.stack)[-1:] != _own_sites(call.stack)[-1:]:
-                found.append(RawEvidence(stall, f"{who(side)} then stood here, waiting", process))
-        elif (place := where(process)) is not None:
-            ending = process.ending
-            what = (
-                "made its last call here, and finished"
-                if ending.script_ended and not ending.failed
-                else "stood here"
-            )
-            found.append(RawEvidence(place, f"{who(side)} {what}, without issuing it", process))
+    shown = divergence.sides[:_MAX_SIDES_SHOWN]
+    fewest_skips = min(side.progress.skipped_backwards for side in divergence.sides)
+    for side in shown:
+        forward = side.progress.first_skipped_forward
+        if forward is not None and side.progress.skipped_backwards > fewest_skips:
+            note = f"on {ranks(side)}, no backward followed this forward"
+            found.append(RawEvidence(forward, note, side.representative))
+    for side in shown:
+        found += _side_evidence(side, divergence.position)
     return found
 
 
-def shorter_and_longer(parting: Parting) -> tuple[Side, Side] | None:
-    """If one side is still training where the other has left its loop."""
-    if len(parting.sides) != 2:
-        return None
-    for longer, shorter in (parting.sides, parting.sides[::-1]):
-        if longer.standing.is_training and not shorter.standing.is_training:
-            return (shorter, longer) if _has_left(shorter, longer) else None
-    return None
-
-
-def culprit(parting: Parting) -> tuple[Side, Location]:
-    """The call that one side made and another skipped, or where the one that never came stands."""
-    present = [side for side in parting.sides if side.standing.call is not None]
-    for side in present:
-        assert side.standing.call is not None
-        if side.standing.call.handling is not None:
-            return side, side.standing.call.handling
-    absent = parting.absent
-    if absent is not None and len(present) == 1:
-        ending, place = absent.speaker.ending, where(absent.speaker)
-        if place is not None and not (ending.script_ended and not ending.failed):
-            return absent, place
-
-    def suspicion(side: Side) -> tuple[bool, bool, int, bool, bool]:
-        others = [other for other in present if other is not side]
-        lines = {(site.file, site.line) for site in _sites(side)}
-        is_unshared = any(not lines <= other.speaker.collectives.lines for other in others)
-        is_deeper = any(_is_in_another_loop(side, other) for other in others)
-        # All else being equal, a rank at a barrier is only waiting for the other.
-        acts = "barrier" not in did(side)
-        return not side.standing.is_training, is_unshared, -len(side.processes), is_deeper, acts
-
-    side = max(present, key=suspicion)
-    assert side.standing.call is not None
-    return side, side.standing.call
-
-
-def _has_left(shorter: Side, longer: Side) -> bool:
-    standing, call = shorter.standing, shorter.standing.call
+def _side_evidence(side: Side, position: int) -> Iterator[RawEvidence]:
+    call, process, who = side.call, side.representative, ranks(side)
     if call is None:
-        return shorter.speaker.ending.script_ended and not shorter.speaker.ending.failed
+        if (location := endings.blocked_at(process.ending)) is not None:
+            finished = endings.finished(process.ending)
+            what = "made its last call here, and finished" if finished else "stood here"
+            yield RawEvidence(location, f"{who} {what}, without issuing it", process)
+        return
     if call.handling is not None:
-        return False
-    if standing.epoch is not None and longer.standing.epoch is not None:
-        if longer.standing.epoch > standing.epoch:
-            return False
-        return standing.is_exhausted or _is_in_another_loop(longer, shorter)
-    is_usual = {(s.file, s.line) for s in _sites(shorter)} <= longer.speaker.collectives.lines
-    is_last = not any(site.loops for site in _sites(shorter))
-    waits_for_all = is_usual or is_last or "barrier" in call.event.operation
-    return waits_for_all and _is_in_another_loop(longer, shorter)
+        yield RawEvidence(call.handling, f"{who} raised {formatting.quote(call.handling)}", process)
+    note = f"{who} issued {collective(side)} as collective {position + 1:,} of the group"
+    yield RawEvidence(call, note, process)
+    stall = process.ending.stall
+    if stall is not None and _user_line(stall.stack) != _user_line(call.stack):
+        yield RawEvidence(stall, f"{who} then stood here, waiting", process)
 
 
-def _is_in_another_loop(side: Side, other: Side) -> bool:
-    def loops(of: Side) -> set[tuple[str, int]]:
-        return {(site.file, line) for site in _sites(of) for line in site.loops}
-
-    return bool(loops(side) - loops(other))
-
-
-def _sites(side: Side) -> list[Site]:
-    return (
-        [site for site in side.standing.call.stack if not site.installed]
-        if side.standing.call
-        else []
-    )
-
-
-def _own_sites(stack: Stack) -> list[tuple[str, int]]:
-    return [(site.file, site.line) for site in reversed(stack) if not site.installed]
+def _user_line(stack: Stack) -> tuple[str, int] | None:
+    """Return the file and line of the innermost frame that is not in an installed library."""
+    return next(((site.file, site.line) for site in stack if not site.installed), None)

@@ -4,16 +4,17 @@ from ....replayer import formatting
 from ....replayer.engine.run import Process
 from ...engine.findings import Severity
 from ...engine.rule import RawFinding, RunRule
-from . import _divergence, _messages
-from ._divergence import Parting
+from . import _blame, _divergence, _messages
+from ._divergence import Divergence
 
 
 class CollectiveMismatch(RunRule):
-    """The members of a process group disagree on a collective, or one never arrives.
+    """The ranks of a process group issue different collectives, or one rank never arrives.
 
-    Collectives are matched by their order alone. If one rank makes a call that another skips, or
-    passes another size, dtype or root, the job hangs, crashes in the backend, or mixes up tensors.
-    The traceback shows whichever rank gave up first, wherever it happened to wait.
+    The backend matches collectives by their order alone. If one rank makes a call that another
+    skips, or passes a different size, dtype or root, the job hangs, crashes in the backend, or
+    silently combines the wrong tensors. The traceback shows only the rank that timed out first,
+    wherever it happened to be waiting. This rule finds the first collective that differs.
 
     ## Example
 
@@ -33,39 +34,44 @@ class CollectiveMismatch(RunRule):
 
     ## Limits
 
-    Sends and receives are not matched. A rank that never arrives is blamed only once another has
-    timed out or stalled, or it has itself finished. Collectives of the same kind and size that are
-    issued for different purposes cannot be told apart.
+    - Point-to-point sends and receives are not compared.
+    - A rank that never arrives is reported only if it finished its script, or if another rank
+      timed out or stalled while waiting for it.
+    - Two collectives of the same kind, size and dtype look alike, whatever each was meant for.
+    - Which side is at fault is a heuristic, so the evidence shows the calls of the others too.
     """
 
     probes = ("collectives",)
+    explains = ("distributed/replica-drift",)
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
-        for parting in _divergence.find(self.run):
-            is_explained = parting.absent and parting.absent.speaker in self.explained
-            if not is_explained and _messages.shorter_and_longer(parting) is None:
-                yield self._describe(parting)
+        for divergence in _divergence.find(self.run):
+            absent = divergence.absent
+            is_explained = absent is not None and absent.representative in self.explained
+            if not is_explained and _blame.uneven_sides(divergence) is None:
+                yield _describe(divergence)
 
-    @staticmethod
-    def _describe(parting: Parting) -> tuple[Process, RawFinding]:
-        side, at = _messages.culprit(parting)
-        others = (other for other in parting.sides if other is not side)
-        other = min(others, key=lambda other: other.standing.call is None)
-        who, rest, call = _messages.who(side), _messages.who(other), side.standing.call
-        fix = "make every rank of the group issue the same collectives, in the same order"
-        if call is None:
-            message = f"{who} never arrived at the {_messages.did(other)} that {rest} issued"
-            fix = "find what holds this rank here; the others are only waiting for it"
-        elif call.handling is not None:
-            message = f"{who} raised {formatting.quote(call.handling)}, and then left the others"
-            fix = "fix the exception; a collective in its handler only hides it behind a hang"
-        elif other.standing.call is None:
-            message = f"{who} issued {_messages.did(side)}, which {rest} never did"
-        else:
-            ours, theirs = _messages.did(side), _messages.did(other)
-            message = f"{who} issued {ours} where {rest} issued {theirs}"
-            if call.event.operation == other.standing.call.event.operation:
-                fix = "give every rank the same shape, dtype and root here, by padding if need be"
-        diagnosis = RawFinding(Severity.ERROR, message, at, _messages.clues(parting), fix)
-        diagnosis.involves, diagnosis.explains_death = parting.processes, True
-        return side.speaker, diagnosis
+
+def _describe(divergence: Divergence) -> tuple[Process, RawFinding]:
+    side, at = _blame.culprit(divergence)
+    # Contrast it with the largest other side, preferring one that did issue a collective.
+    others = (other for other in divergence.sides if other is not side)
+    other = min(others, key=lambda other: other.call is None)
+    who, rest, call = _messages.ranks(side), _messages.ranks(other), side.call
+    fix = "make every rank of the group issue the same collectives, in the same order"
+    if call is None:
+        message = f"{who} never arrived at the {_messages.collective(other)} that {rest} issued"
+        fix = "find what holds this rank here; the others are only waiting for it"
+    elif call.handling is not None:
+        message = f"{who} raised {formatting.quote(call.handling)}, and then left the others"
+        fix = "fix the exception; a collective in its handler only hides it behind a hang"
+    elif other.call is None:
+        message = f"{who} issued {_messages.collective(side)}, which {rest} never did"
+    else:
+        ours, theirs = _messages.collective(side), _messages.collective(other)
+        message = f"{who} issued {ours} where {rest} issued {theirs}"
+        if call.event.operation == other.call.event.operation:
+            fix = "give every rank the same shape, dtype and root here, by padding if need be"
+    finding = RawFinding(Severity.ERROR, message, at, _messages.evidence(divergence), fix)
+    finding.involves, finding.explains_death = divergence.processes, True
+    return side.representative, finding

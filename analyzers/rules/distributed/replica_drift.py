@@ -14,49 +14,17 @@ from ....traces.records import events
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, RunRule
 
-_LOADED = {events.LoadWeights: "weights", events.LoadOptimizerState: "optimizer state"}
-
-
-class _Rate(NamedTuple):
-    rates: tuple[float | None, ...]
-    step: Call[Any]
-    set_by: Call[Any] | None
-
-
-class _Visit(Observer):
-    """The rates of some updates, and the weights at one step."""
-
-    def __init__(self, state: State, updates: range, step: int | None) -> None:
-        self.state, self._updates, self._step = state, updates, step
-        self.rates: dict[int, _Rate] = {}
-        self.digests: dict[int, int] = {}
-        self.last_step: Call[Any] | None = None  # before that sample
-        self._scheduled: Call[Any] | None = None
-
-    def on_schedule(self, schedule: Schedule, call: Call[Any]) -> None:
-        self._scheduled = call
-
-    def on_update(self, update: Update) -> None:
-        replicas = self.state.replicas
-        if update.optimizer.parameters & replicas.parameters:
-            if (position := replicas.learning_rates.count - 1) in self._updates:
-                self.rates[position] = _Rate(
-                    update.optimizer.learning_rates, update.call, self._scheduled
-                )
-            if not self.digests or self.last_step is None:
-                self.last_step = update.call
-
-    def on_values(self, values: events.Values) -> None:
-        if values.subject == events.WEIGHTS and self.state.step == self._step and not self.digests:
-            self.digests = replicated_digests(values, self.state.replicas.parameters)
+_LOAD_NAMES = {events.LoadWeights: "weights", events.LoadOptimizerState: "optimizer state"}
+_MAX_LRS_SHOWN = 3
 
 
 class ReplicaDrift(RunRule):
     """Weights or learning rates that should be equal on all ranks are not.
 
-    Data-parallel training averages gradients and trusts each rank to apply them alike. A scheduler
-    that sees a local loss, a checkpoint that only one rank loads, or replicas that never shared
-    their initial weights break that. The ranks then train different models, and one is saved.
+    Data-parallel training averages only the gradients, and relies on every rank to apply them in
+    the same way to the same weights. That breaks if a scheduler sees each rank's local loss, if
+    only one rank loads a checkpoint, or if the initial weights were never broadcast. The ranks then
+    train different models, and only one of those is saved.
 
     ## Example
 
@@ -73,105 +41,162 @@ class ReplicaDrift(RunRule):
 
     ## Limits
 
-    Replicas are the parameters of a DistributedDataParallel, and those whose gradients the job
-    all-reduces itself. Weights are compared at sampled steps, and must still differ at the last.
-    Jobs that use `Join` or local SGD are left alone.
+    - The rule compares the parameters of a `DistributedDataParallel`, and parameters whose
+      gradients the job all-reduces itself. Buffers and sharded parameters are not compared.
+    - Weights are compared only at sampled steps, and must still differ at the last of those.
+    - Jobs that use `Join` or local SGD are not reported, since their ranks may differ on purpose.
     """
 
     probes = ("optimizers", "collectives", "samples")
-    follows = (
-        "distributed/collective-mismatch",
-        "distributed/uneven-steps",
-        "distributed/unsynced-step",
-    )
 
     def why_not_applicable(self) -> str | None:
+        if reason := super().why_not_applicable():
+            return reason
         has_replicas = any(process.replicas.parameters for process in self.run.processes)
-        return super().why_not_applicable() or (
-            None if has_replicas else "no weights are replicated"
-        )
+        return None if has_replicas else "no weights are replicated"
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
-        for ranks in self.run.attempts():
-            for peers in dict.fromkeys(process.replicas.peers for process in ranks.values()):
-                group = [ranks[r] for r in peers if r in ranks and ranks[r].observed(*self.probes)]
-                if len(group) > 1 and not any(
-                    p.collectives.uses_join or p.replicas.averagings for p in group
-                ):
-                    yield from filter(None, [_compare_rates(group) or _compare_weights(group)])
+        for group in self.data_parallel_groups():
+            may_differ = any(p.collectives.uses_join or p.replicas.averagings for p in group)
+            if not may_differ and (found := _compare_lrs(group) or _compare_weights(group)):
+                yield found
 
 
-def _visit(process: Process, updates: range, step: int | None = None) -> _Visit:
-    return Run.replay_again(process, lambda state: _Visit(state, updates, step))
+class _UpdateLrs(NamedTuple):
+    """The learning rates of one optimizer step, and the last scheduler step before it."""
+
+    lrs: tuple[float | None, ...]
+    step_call: Call[Any]
+    scheduler_call: Call[Any] | None
 
 
-def _compare_rates(group: list[Process]) -> tuple[Process, RawFinding] | None:
-    first, tally = group[0], group[0].replicas.learning_rates
-    # One with another count may only have been stopped at another moment.
-    unlike = (p for p in group if p.replicas.learning_rates.digest != tally.digest)
-    other = min(unlike, key=lambda p: p.replicas.learning_rates.count != tally.count, default=None)
-    doubt = first_divergence([tally, other.replicas.learning_rates]) if other is not None else None
-    if other is None or doubt is None:
+class _LrCollector(Observer):
+    """Collects the learning rates of some updates, in a second replay of one rank."""
+
+    def __init__(self, state: State, positions: range) -> None:
+        self._state, self._positions = state, positions
+        self._scheduler_call: Call[Any] | None = None
+        self.by_position: dict[int, _UpdateLrs] = {}
+
+    def on_schedule(self, schedule: Schedule, call: Call[Any]) -> None:
+        self._scheduler_call = call
+
+    def on_update(self, update: Update) -> None:
+        replicas, optimizer = self._state.replicas, update.optimizer
+        position = replicas.learning_rates.count - 1
+        if optimizer.parameters & replicas.parameters and position in self._positions:
+            lrs = _UpdateLrs(optimizer.learning_rates, update.call, self._scheduler_call)
+            self.by_position[position] = lrs
+
+
+class _WeightCollector(Observer):
+    """Collects each replicated parameter's digest at one step, in a second replay of one rank."""
+
+    def __init__(self, state: State, step: int) -> None:
+        self.state, self._step = state, step
+        self.digests: dict[int, int] = {}
+        # The last optimizer step before the digests were taken, or else the first one after.
+        self.step_call: Call[Any] | None = None
+
+    def on_update(self, update: Update) -> None:
+        updates_replicas = update.optimizer.parameters & self.state.replicas.parameters
+        if updates_replicas and (not self.digests or self.step_call is None):
+            self.step_call = update.call
+
+    def on_values(self, values: events.Values) -> None:
+        if values.subject == events.WEIGHTS and self.state.step == self._step and not self.digests:
+            self.digests = replicated_digests(values, self.state.replicas.parameters)
+
+
+def _compare_lrs(group: list[Process]) -> tuple[Process, RawFinding] | None:
+    """Find the first update in which a rank used other learning rates than the group's first."""
+    first, history = group[0], group[0].replicas.learning_rates
+    differing = [p for p in group if p.replicas.learning_rates.digest != history.digest]
+    if not differing:
         return None
-    ours, theirs = _visit(first, doubt).rates, _visit(other, doubt).rates
-    position = next(
-        (n for n in doubt if n in ours and n in theirs and ours[n].rates != theirs[n].rates), None
+    # Prefer a rank with as many updates. Any other may merely have been stopped at another step.
+    other = min(differing, key=lambda p: p.replicas.learning_rates.count != history.count)
+    positions = first_divergence([history, other.replicas.learning_rates])
+    if positions is None:
+        return None
+    ours, theirs = (
+        Run.replay_again(process, lambda state: _LrCollector(state, positions)).by_position
+        for process in (first, other)
     )
-    if position is None:
-        return None
-    pairs = ((first, ours[position]), (other, theirs[position]))
-    setter = max(pairs, key=lambda pair: pair[1].set_by.step if pair[1].set_by else -1)
-    at = setter[1].set_by or setter[1].step
-    clues = [RawEvidence(at, "the scheduler set the rate", setter[0])] if setter[1].set_by else []
-    for process, rate in pairs:
-        listed = ", ".join(f"{value:g}" for value in rate.rates[:3] if value is not None)
-        clues.append(
-            RawEvidence(rate.step, f"{process.name} stepped at a rate of {listed}", process)
-        )
-    message = (
-        f"learning rates differ between {first.name} and {other.name}, so their weights drift apart"
-    )
-    fix = "step the scheduler on every rank, and give it a metric that was reduced over all of them"
-    return setter[0], RawFinding(Severity.ERROR, message, at, clues, fix, involves=group)
-
-
-def _compare_weights(group: list[Process]) -> tuple[Process, RawFinding] | None:
-    first = group[0]
-    if any(process.replicas.unsynced for process in group):
-        return None
-    for other in group[1:]:
-        ours, theirs = first.replicas.weights, other.replicas.weights
-        steps = sorted(ours.keys() & theirs.keys())
-        agreed = max((step for step in steps if ours[step] == theirs[step]), default=-1)
-        if steps and agreed < steps[-1]:
-            return _describe(group, other, agreed, next(step for step in steps if step > agreed))
+    for position in sorted(ours.keys() & theirs.keys()):
+        if ours[position].lrs != theirs[position].lrs:
+            return _describe_lrs(group, {first: ours[position], other: theirs[position]})
     return None
 
 
-def _describe(
-    group: list[Process], other: Process, agreed: int, step: int
+def _describe_lrs(
+    group: list[Process], updates: dict[Process, _UpdateLrs]
+) -> tuple[Process, RawFinding]:
+    """Describe two ranks' updates, and blame the rank whose scheduler stepped last."""
+
+    def last_scheduled(process: Process) -> int:
+        call = updates[process].scheduler_call
+        return call.step if call else -1
+
+    blamed = max(updates, key=last_scheduled)
+    scheduler_call = updates[blamed].scheduler_call
+    at = scheduler_call or updates[blamed].step_call
+    evidence = [RawEvidence(at, "the scheduler set the rate", blamed)] if scheduler_call else []
+    for process, update in updates.items():
+        listed = ", ".join(f"{lr:g}" for lr in update.lrs[:_MAX_LRS_SHOWN] if lr is not None)
+        note = f"{process.name} stepped at a rate of {listed}"
+        evidence.append(RawEvidence(update.step_call, note, process))
+    names = " and ".join(process.name for process in updates)
+    message = f"learning rates differ between {names}, so their weights drift apart"
+    fix = "step the scheduler on every rank, and give it a metric that was reduced over all of them"
+    return blamed, RawFinding(Severity.ERROR, message, at, evidence, fix, involves=group)
+
+
+def _compare_weights(group: list[Process]) -> tuple[Process, RawFinding] | None:
+    """Find a rank whose weights differ from those of the group's first, up to the last sample."""
+    if any(process.replicas.unsynced for process in group):
+        return None  # such steps are a matter for `distributed/unsynced-step`
+    for other in group[1:]:
+        ours, theirs = group[0].replicas.weights, other.replicas.weights
+        steps = sorted(ours.keys() & theirs.keys())
+        last_equal = max((step for step in steps if ours[step] == theirs[step]), default=-1)
+        if later := [step for step in steps if step > last_equal]:
+            return _describe_weights(group, other, last_equal, later[0])
+    return None
+
+
+def _describe_weights(
+    group: list[Process], other: Process, last_equal: int, step: int
 ) -> tuple[Process, RawFinding] | None:
+    """Name the parameters that differ at `step`. `last_equal` is -1 if they were never equal."""
     first = group[0]
-    ours, theirs = (_visit(process, range(0), step) for process in (first, other))
-    if len(ours.digests) != len(theirs.digests) or ours.last_step is None:
+    ours, theirs = (
+        Run.replay_again(process, lambda state: _WeightCollector(state, step))
+        for process in (first, other)
+    )
+    if len(ours.digests) != len(theirs.digests) or ours.step_call is None:
         return None
+    # Parameter ids are local to a process, so the digests are paired by order.
     pairs = zip(ours.digests.items(), theirs.digests.values(), strict=True)
     differing = mask_of(parameter for (parameter, digest), their in pairs if digest != their)
     names = ours.state.parameters.names(differing or ours.state.replicas.parameters)
-    since = (
-        f"; at step {agreed:,} they were equal" if agreed >= 0 else ", the first that was compared"
-    )
-    clues = [RawEvidence(ours.last_step, f"{names} differed at step {step:,}{since}")]
-    speaker, at = first, Location(ours.last_step.stack, step, 0)
+    since = ", the first that was compared"
+    if last_equal >= 0:
+        since = f"; at step {last_equal:,} they were equal"
+    evidence = [RawEvidence(ours.step_call, f"{names} differed at step {step:,}{since}")]
+    blamed, at = first, Location(ours.step_call.stack, step, 0)
     fix = "start from the same weights, and change them only in ways that every rank repeats"
-    for kind, what in _LOADED.items():
-        loader = max((first, other), key=lambda process: process.loads.get(kind, (0,))[0])
-        if first.loads.get(kind, (0,))[0] != other.loads.get(kind, (0,))[0]:
-            speaker, at = loader, loader.loads[kind][1]
-            clues.insert(
-                0, RawEvidence(at, f"{loader.name} loaded {what}, and the other did not", loader)
-            )
+    for kind, what in _LOAD_NAMES.items():
+        if _load_count(first, kind) != _load_count(other, kind):
+            blamed = first if _load_count(first, kind) > _load_count(other, kind) else other
+            _, at = blamed.loads[kind]
+            note = f"{blamed.name} loaded {what}, and the other did not"
+            evidence.insert(0, RawEvidence(at, note, blamed))
             fix = "load the checkpoint on every rank"
             break
     message = f"{names} should be equal on {first.name} and {other.name}, and drifted apart"
-    return speaker, RawFinding(Severity.ERROR, message, at, clues, fix, involves=group)
+    return blamed, RawFinding(Severity.ERROR, message, at, evidence, fix, involves=group)
+
+
+def _load_count(process: Process, kind: type) -> int:
+    return process.loads[kind][0] if kind in process.loads else 0

@@ -4,14 +4,16 @@ from ....replayer import formatting
 from ....replayer.engine.run import Process
 from ...engine.findings import Severity
 from ...engine.rule import RawFinding, RunRule
-from . import _divergence, _messages
+from . import _blame, _divergence, _messages
+from ._divergence import Divergence, Side
 
 
 class UnevenSteps(RunRule):
     """Some ranks run more steps than others, and wait for gradients that never come.
 
-    Every backward of a data-parallel model is a collective. A rank with fewer batches, or one that
-    skips a batch or stops early by itself, moves on while the others still wait for it.
+    Every backward of a data-parallel model issues collectives, which all ranks must join. A rank
+    that has fewer batches, skips a batch or stops early by itself leaves the loop first. The other
+    ranks then hang in their next backward.
 
     ## Example
 
@@ -31,29 +33,34 @@ class UnevenSteps(RunRule):
 
     ## Limits
 
-    Under `Join`, a rank that has run out stands in for its collectives, so nothing is reported.
+    - Under `torch.distributed.algorithms.Join`, a rank that has run out of batches keeps issuing
+      the collectives, so nothing is reported.
+    - Skipped steps go unnoticed if every rank ends up skipping the same number.
     """
 
     probes = ("collectives", "backward", "loaders")
+    explains = ("distributed/replica-drift",)
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
-        for parting in _divergence.find(self.run):
-            if (sides := _messages.shorter_and_longer(parting)) is None:
-                continue
-            shorter, longer = sides
-            call = longer.standing.call
-            assert call is not None
-            steps = shorter.standing.call.step if shorter.standing.call else shorter.speaker.steps
-            if shorter.standing.skips > longer.standing.skips:
-                why = "skipped a backward"
-                fix = "decide together whether to skip, by all-reducing the flag"
-            else:
-                why = "ran out of batches" if shorter.standing.is_exhausted else "left the loop"
-                fix = "give every rank the same number of steps, or train under Join"
-            message = (
-                f"{_messages.who(shorter)} {why} after {formatting.plural(steps, 'step')}, "
-                f"while {_messages.who(longer)} went on"
-            )
-            diagnosis = RawFinding(Severity.ERROR, message, call, _messages.clues(parting), fix)
-            diagnosis.involves, diagnosis.explains_death = parting.processes, True
-            yield longer.speaker, diagnosis
+        for divergence in _divergence.find(self.run):
+            if (sides := _blame.uneven_sides(divergence)) is not None:
+                yield sides.still_training.representative, _describe(divergence, *sides)
+
+
+def _describe(divergence: Divergence, left: Side, training: Side) -> RawFinding:
+    assert training.call is not None
+    steps = left.call.step if left.call else left.representative.steps
+    if left.progress.skipped_backwards > training.progress.skipped_backwards:
+        why = "skipped a backward"
+        fix = "decide together whether to skip, by all-reducing the flag"
+    else:
+        why = "ran out of batches" if left.progress.is_loader_exhausted else "left the loop"
+        fix = "give every rank the same number of steps, or train under Join"
+    message = (
+        f"{_messages.ranks(left)} {why} after {formatting.plural(steps, 'step')}, "
+        f"while {_messages.ranks(training)} went on"
+    )
+    evidence = _messages.evidence(divergence)
+    finding = RawFinding(Severity.ERROR, message, training.call, evidence, fix)
+    finding.involves, finding.explains_death = divergence.processes, True
+    return finding

@@ -13,8 +13,9 @@ from ...engine.rule import RawEvidence, RawFinding, Rule
 class UnusedParameters(Rule):
     """DistributedDataParallel waits for gradients that never come.
 
-    It reduces once every trainable parameter has its gradient. If the loss does not depend on some,
-    the reduction never finishes, and the next forward raises an error that lists them by number.
+    The wrapper finishes its all-reduce only when every trainable parameter has a gradient. If the
+    loss does not depend on some of them, the next forward raises "Expected to have finished
+    reduction in the prior iteration", and lists them by index. This rule gives their names.
 
     ## Example
 
@@ -29,9 +30,11 @@ class UnusedParameters(Rule):
     model = DistributedDataParallel(BertModel(config, add_pooling_layer=False))
     ```
 
+    `find_unused_parameters=True` also avoids the error, but traverses the graph in every step.
+
     ## Limits
 
-    `find_unused_parameters=True` also ends the error, at the price of a graph walk in every step.
+    The rule explains torch's error, so it reports nothing unless that error was raised.
     """
 
     probes = ("backward", "modules", "collectives")
@@ -39,8 +42,9 @@ class UnusedParameters(Rule):
     explains = ("autograd/no-gradient", "distributed/unsynced-step")
 
     def prepare(self) -> None:
-        self._reached: dict[int, Mask] = {}  # by wrapper, since its last forward
-        self._passes: dict[int, BackwardPass] = {}
+        # Both are keyed by the wrapper's module id.
+        self._reached: dict[int, Mask] = {}  # the parameters given a gradient since its forward
+        self._last_backward: dict[int, BackwardPass] = {}
 
     def why_not_applicable(self) -> str | None:
         return None if self.state.replicas.wrappers else "no DistributedDataParallel was used"
@@ -49,37 +53,37 @@ class UnusedParameters(Rule):
         for module, wrapper in self.state.replicas.wrappers.items():
             if backward.written & wrapper.parameters:
                 self._reached[module] = self._reached.get(module, 0) | backward.written
-                self._passes[module] = backward
+                self._last_backward[module] = backward
 
     def on_call_end(self, call: Call[Any]) -> None:
-        if not isinstance(call.event, events.Forward):
-            return
+        called = call.event.module
         if call.failure is None:
-            # Lightning's backward may run inside the wrapper's forward.
-            last = self._passes.get(call.event.module)
+            # A forward begins a new reduction. Lightning's backward may run inside the wrapper's
+            # forward, though, and then belongs to that new reduction.
+            last = self._last_backward.get(called)
             if call.event.grad_enabled and last is not None and last.call.order < call.order:
-                self._reached.pop(call.event.module, None)
+                self._reached.pop(called, None)
         elif Phrase.UNFINISHED_REDUCTION.is_in(call.failure):
-            known = self.state.replicas.wrappers
-            for module in [call.event.module] if call.event.module in known else known:
+            # If an outer module was called, any wrapper inside it may have raised.
+            wrappers = self.state.replicas.wrappers
+            for module in [called] if called in wrappers else wrappers:
                 if module in self._reached:
                     self.report(module, self._describe(call, module))
 
     def _describe(self, call: Call[events.Forward], module: int) -> RawFinding:
         state, wrapper = self.state, self.state.replicas.wrappers[module]
+        backward = self._last_backward[module].call
         unused = wrapper.parameters & state.parameters.trainable & ~self._reached[module]
         names = state.parameters.names(unused) if unused else "some parameters"
-        clues = [
-            RawEvidence(
-                messages.made_at(state, first), f"{state.parameters.with_shape(first)} was made"
-            )
-            for first in list(members(unused))[:1]
-        ]
-        clues += [
+        evidence = []
+        if (first := min(members(unused), default=None)) is not None:
+            note = f"{state.parameters.with_shape(first)} was made"
+            evidence.append(RawEvidence(messages.made_at(state, first), note))
+        evidence += [
             RawEvidence(
                 wrapper.built, "DistributedDataParallel was set to wait for every gradient"
             ),
-            RawEvidence(self._passes[module].call, f"backward did not reach {names}"),
+            RawEvidence(backward, f"backward did not reach {names}"),
             RawEvidence(
                 call, "the next forward found the reduction unfinished, and raised RuntimeError"
             ),
@@ -88,5 +92,5 @@ class UnusedParameters(Rule):
         if wrapper.finds_unused:
             fix = "use every output of the forward in the loss, or detach those that are not"
         message = f"DistributedDataParallel waits for the gradients of {names}, which never come"
-        at = wrapper.built if not wrapper.finds_unused else self._passes[module].call
-        return RawFinding(Severity.ERROR, message, at, clues, fix, unused, call.failure)
+        at = backward if wrapper.finds_unused else wrapper.built
+        return RawFinding(Severity.ERROR, message, at, evidence, fix, unused, call.failure)

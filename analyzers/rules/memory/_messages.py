@@ -1,7 +1,7 @@
-"""What the memory rules have in common: whether memory killed the process, and how to say it."""
+"""What the memory rules share: whether the process ran out of memory, and their evidence."""
 
 from ....replayer import formatting, torch_errors
-from ....replayer.state.calls import Location
+from ....replayer.state.calls import Failure, Location
 from ....replayer.state.exit_status import SIGKILL
 from ....replayer.state.memory import CUDA, HOST, LeakSite, MemoryGrowth
 from ....replayer.state.training_state import State
@@ -9,67 +9,93 @@ from ....replayer.torch_errors import Phrase
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding
 
-# A kill is put down to memory if the process was this close to its limit, or had just grown by so
-# much: less once it is in its loop, where memory should be level.
-_NEAR_LIMIT = 0.9
-_SUDDEN_RISE = 128 << 20
-_SUDDEN_RISE_AT_START = 1 << 30
+# A SIGKILL is attributed to memory if the process had reached this fraction of its limit, or had
+# just grown by this many bytes. Less growth is needed in the loop, where memory should be level.
+_NEAR_LIMIT_FRACTION = 0.9
+_MIN_SUDDEN_RISE_IN_LOOP = 128 << 20
+_MIN_SUDDEN_RISE_AT_START = 1 << 30
 
-NAMES = {HOST: "host memory", CUDA: "CUDA memory"}
+MEMORY_NAMES = {HOST: "host memory", CUDA: "CUDA memory"}
 
 
-def exhausted(state: State) -> str | None:
-    """The kind of device whose memory the process died of, if there is evidence of that."""
+def exhausted_device(state: State) -> str | None:
+    """Return `HOST` or `CUDA` if there is evidence that the process died for lack of its memory."""
     ending = state.ending
-    if ending.failure is not None:
-        found = next(filter(torch_errors.out_of_memory, ending.failure.chain()), None)
-        return None if found is None else CUDA if Phrase.CUDA.search(found.message) else HOST
-    return HOST if (ending.signal == SIGKILL or ending.vanished) and pressure(state) else None
+    if ending.failure is None:
+        was_killed = ending.signal == SIGKILL or ending.vanished
+        return HOST if was_killed and oom_kill_reason(state) else None
+    if (failure := oom_failure(state)) is None:
+        return None
+    return CUDA if Phrase.CUDA.search(failure.message) else HOST
 
 
-def pressure(state: State) -> str | None:
-    """The evidence that a kill was for memory."""
+def oom_failure(state: State) -> Failure | None:
+    """Return the out-of-memory error that ended the process, or led to the error that did."""
+    chain = state.ending.failure.chain() if state.ending.failure else []
+    return next(filter(torch_errors.out_of_memory, chain), None)
+
+
+def oom_kill_reason(state: State) -> str | None:
+    """Return a reason to think that a killed process was killed for its memory use, if any."""
     ending, limit = state.ending, state.ending.memory_limit
     if ending.kernel_killed:
         return "the kernel reported an out-of-memory kill in its cgroup"
-    if limit is not None and ending.last_resident >= _NEAR_LIMIT * limit.limit:
-        return f"it held {formatting.size(ending.last_resident)} of the {formatting.size(limit.limit)} allowed"
+    if limit is not None and ending.last_resident >= _NEAR_LIMIT_FRACTION * limit.limit:
+        used, allowed = formatting.size(ending.last_resident), formatting.size(limit.limit)
+        return f"it held {used} of the {allowed} allowed"
     series = state.memory.series.get(HOST)
-    settled = [size for trip, size in series.points.items() if trip >= 1] if series else []
-    rise = min(ending.last_rise, ending.last_resident - settled[0]) if settled else ending.last_rise
-    if rise >= (_SUDDEN_RISE if settled else _SUDDEN_RISE_AT_START):
+    points = series.points.items() if series else ()
+    after_first_step = next((size for iteration, size in points if iteration >= 1), None)
+    rise, min_rise = ending.last_rise, _MIN_SUDDEN_RISE_AT_START
+    if after_first_step is not None:
+        # In a short run the last seconds include start-up, whose growth must not count.
+        rise = min(rise, ending.last_resident - after_first_step)
+        min_rise = _MIN_SUDDEN_RISE_IN_LOOP
+    if rise >= min_rise:
         return f"its memory rose by {formatting.size(rise)} in its last seconds"
     return "its memory was climbing" if state.memory.growth(HOST) else None
 
 
-def mark_fatal(state: State, diagnosis: RawFinding) -> RawFinding:
-    """The process died of what this describes."""
+def mark_fatal(state: State, finding: RawFinding) -> RawFinding:
+    """Make the finding an error that explains the death of the process, and return it."""
     ending = state.ending
     death = f"raised {formatting.quote(ending.failure)}" if ending.failure else ending.describe()
-    place = ending.failure or ending.last_seen or diagnosis.at
-    diagnosis.evidence.append(RawEvidence(place, f"the process {death}"))
-    diagnosis.severity = Severity.ERROR
-    diagnosis.failure, diagnosis.explains_death = ending.failure, True
-    return diagnosis
+    at = ending.failure or ending.last_seen or finding.at
+    finding.evidence.append(RawEvidence(at, f"the process {death}"))
+    finding.severity = Severity.ERROR
+    finding.failure, finding.explains_death = ending.failure, True
+    return finding
 
 
-def climb_clue(state: State, device: str, climb: MemoryGrowth, at: Location) -> RawEvidence:
-    unit = "batch" if state.data.worker else "step"
+def iteration_unit(state: State) -> str:
+    """Return what growth is measured against. A DataLoader worker has batches, but no steps."""
+    return "batch" if state.data.worker else "step"
+
+
+def growth_evidence(state: State, device: str, growth: MemoryGrowth, at: Location) -> RawEvidence:
+    """Describe how fast memory grew and, unless it already has, when it would run out."""
+    unit = iteration_unit(state)
     note = (
-        f"{NAMES[device]} grew by {formatting.size(climb.rate)} a {unit} from {unit} {climb.start:,} "
-        f"to {climb.end:,}, reaching {formatting.size(climb.size)}"
+        f"{MEMORY_NAMES[device]} grew by {formatting.size(growth.rate)} a {unit} "
+        f"from {unit} {growth.start:,} to {growth.end:,}, reaching {formatting.size(growth.size)}"
     )
-    fullest, allowed = state.memory.fullest_device, state.ending.memory_limit
-    limit = (fullest.capacity if fullest else 0) if device == CUDA else allowed and allowed.limit
-    if limit and limit > climb.size and exhausted(state) != device:
-        last = climb.end + int((limit - climb.size) / climb.rate)
+    limit = _capacity(state, device)
+    if limit and limit > growth.size and exhausted_device(state) != device:
+        last = growth.end + int((limit - growth.size) / growth.rate)
         note += f"; the {formatting.size(limit)} available run out near {unit} {last:,}"
     return RawEvidence(at, note)
 
 
-def site_clue(state: State, site: LeakSite) -> RawEvidence:
-    survivors, unit = site.leak, "batch" if state.data.worker else "step"
-    holder = f", held by {survivors.holder}" if survivors.holder else ""
-    return RawEvidence(
-        site.at, f"{formatting.size(survivors.size)} allocated here each {unit} stays alive{holder}"
-    )
+def leak_evidence(state: State, site: LeakSite) -> RawEvidence:
+    """Describe a line whose allocations stay alive, and what refers to them if that is known."""
+    size, unit = formatting.size(site.leak.size), iteration_unit(state)
+    holder = f", held by {site.leak.holder}" if site.leak.holder else ""
+    return RawEvidence(site.at, f"{size} allocated here each {unit} stays alive{holder}")
+
+
+def _capacity(state: State, device: str) -> int | None:
+    if device == CUDA:
+        fullest = state.memory.fullest_device
+        return fullest.capacity if fullest else None
+    limit = state.ending.memory_limit
+    return limit.limit if limit else None

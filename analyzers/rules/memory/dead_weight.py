@@ -7,16 +7,16 @@ from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
-# Less than this, on the host, seldom decides whether a job fits.
-_WASTEFUL_ON_HOST = 256 << 20
+# Fewer bytes of host memory seldom decide whether a job fits, and get only a note.
+_MIN_HOST_BYTES_FOR_WARNING = 256 << 20
 
 
 class DeadWeight(Rule):
-    """A checkpoint stays in memory after it was loaded, and is never touched again.
+    """A checkpoint stays in memory after it was loaded, and is never used again.
 
-    `load_state_dict` copies. The dictionary from `torch.load` lives on for as long as its variable
-    does, often for the whole run, and often on the GPU that it was saved from. A job that trained
-    well then runs out of memory when it resumes.
+    `load_state_dict` copies the tensors. The dictionary from `torch.load` stays alive as long as
+    its variable does: often for the whole run, and often on the GPU that it was saved from. A job
+    that trained without trouble then runs out of memory when it resumes.
 
     ## Example
 
@@ -37,8 +37,11 @@ class DeadWeight(Rule):
 
     ## Limits
 
-    Only what `torch.load` returned is followed, from 16 MiB, for eight steps. Under 256 MiB on the
-    host it is a note. If weights are loaded again later, it may be a snapshot to go back to.
+    - Only checkpoints of at least 16 MiB that came from `torch.load` are tracked. One counts as
+      unused if it is still alive, and was not seen to be read, eight steps later.
+    - Less than 256 MiB of host memory is reported as a note.
+    - Nothing is reported if weights are loaded again later, since the checkpoint may be kept to
+      roll back to.
     """
 
     probes = ("checkpoints", "modules", "windows")
@@ -49,32 +52,32 @@ class DeadWeight(Rule):
         return None if self.state.data.resumptions else "no checkpoint was loaded"
 
     def prepare(self) -> None:
-        self._found: list[tuple[events.UnusedCheckpoint, Location, Location]] = []
+        # Each with the location of its `torch.load`, and of the last `load_state_dict` before it.
+        self._checkpoints: list[tuple[events.UnusedCheckpoint, Location, Location]] = []
 
     def on_unused_checkpoint(self, unused: events.UnusedCheckpoint, at: Location) -> None:
         if (load := self.state.last.get(events.LoadWeights)) is not None:
-            self._found.append((unused, at, load))
+            self._checkpoints.append((unused, at, load))
 
     def conclude(self) -> Iterator[RawFinding]:
-        for unused, at, load in self._found:
-            if load is self.state.last.get(events.LoadWeights):
-                kind, size = (
-                    _messages.NAMES.get(unused.device, "memory"),
-                    formatting.size(unused.size),
-                )
-                at = Location(at.stack, load.step, 0)
-                clues = [
-                    RawEvidence(at, "torch.load read the checkpoint"),
-                    RawEvidence(load, "load_state_dict copied from it"),
-                    RawEvidence(
-                        at, f"{unused.steps} steps later {size} of it were alive, and unread"
-                    ),
-                ]
-                is_small = unused.device == "cpu" and unused.size < _WASTEFUL_ON_HOST
-                yield RawFinding(
-                    Severity.NOTE if is_small else Severity.WARNING,
-                    f"a loaded checkpoint keeps {size} of {kind} that nothing uses",
-                    at,
-                    clues,
-                    "del the checkpoint once it is loaded, and pass map_location='cpu'",
-                )
+        last_load = self.state.last.get(events.LoadWeights)
+        for unused, at, load in self._checkpoints:
+            if load is last_load:
+                yield _describe(unused, Location(at.stack, load.step, 0), load)
+
+
+def _describe(unused: events.UnusedCheckpoint, at: Location, load: Location) -> RawFinding:
+    memory, size = _messages.MEMORY_NAMES.get(unused.device, "memory"), formatting.size(unused.size)
+    evidence = [
+        RawEvidence(at, "torch.load read the checkpoint"),
+        RawEvidence(load, "load_state_dict copied from it"),
+        RawEvidence(at, f"{unused.steps} steps later {size} of it were alive, and unread"),
+    ]
+    is_small = unused.device == "cpu" and unused.size < _MIN_HOST_BYTES_FOR_WARNING
+    return RawFinding(
+        Severity.NOTE if is_small else Severity.WARNING,
+        f"a loaded checkpoint keeps {size} of {memory} that nothing uses",
+        at,
+        evidence,
+        "del the checkpoint once it is loaded, and pass map_location='cpu'",
+    )

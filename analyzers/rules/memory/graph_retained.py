@@ -9,16 +9,17 @@ from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
-# The recorder marks five steps' graphs and counts them five steps later.
-_MIN_ALIVE = 4
+# The recorder tracks the graphs of five steps, and counts those still alive five steps later.
+_MIN_GRAPHS_ALIVE = 4
 
 
 class GraphRetained(Rule):
     """The autograd graphs of past steps stay alive.
 
-    A tensor with a `grad_fn` keeps its whole graph. Adding it to a running total, appending it to a
-    list or carrying it into the next step keeps every step's graph, with whatever backward did not
-    free. With `retain_graph=True` that is all its activations, and each backward gets slower too.
+    A tensor with a `grad_fn` keeps its whole graph alive. Adding the loss to a running total,
+    appending it to a list, or carrying a hidden state into the next step therefore keeps the graph
+    of every step, with whatever backward did not free. With `retain_graph=True` that includes all
+    the activations, and each backward also gets slower.
 
     ## Example
 
@@ -34,8 +35,10 @@ class GraphRetained(Rule):
 
     ## Limits
 
-    A graph must outlive five further steps, so accumulation and short histories are left alone. A
-    list leaves no mark of the line that appends to it: the finding then points at the tensor.
+    - A graph must outlive five further steps, so gradient accumulation and short histories are not
+      reported.
+    - Appending to a list is not recorded, so in that case the finding points at the line that
+      computed the tensor.
     """
 
     probes = ("lifetimes", "backward", "modules", "memory")
@@ -43,71 +46,72 @@ class GraphRetained(Rule):
     explains = ("memory/growth", "memory/out-of-memory")
 
     def prepare(self) -> None:
-        self._alive: dict[int, tuple[events.GraphsAlive, Location]] = {}  # by stack
-        self._retaining: BackwardPass | None = None
-        self._carriers: list[Op] = []
-        self._losses: dict[int, Op] = {}  # by backward stack
-        self._late: list[Op] = []
+        self._alive: dict[int, tuple[events.GraphsAlive, Location]] = {}  # by stack id
+        # The candidates for the line to blame, most telling first.
+        self._retaining_backward: BackwardPass | None = None
+        self._accumulating_op: Op | None = None
+        self._loss_ops: dict[int, Op] = {}  # by the stack id of the backward
+        self._op_after_backward: Op | None = None
 
     def on_graphs_alive(self, count: events.GraphsAlive, at: Location) -> None:
-        if count.across_steps and count.alive >= _MIN_ALIVE:
+        if count.across_steps and count.alive >= _MIN_GRAPHS_ALIVE:
             self._alive.setdefault(count.stack, (count, at))
 
     def on_backward(self, backward: BackwardPass) -> None:
-        """One that is followed by a plain backward in the same step only shares its graph."""
+        # Only the latest backward counts: `retain_graph=True` is harmless if a plain backward
+        # follows and frees the shared graph.
         if backward.call.event.accumulates and not self._alive:
-            self._retaining = backward if backward.call.event.retain_graph else None
+            self._retaining_backward = backward if backward.call.event.retain_graph else None
 
     def on_window(self, window: Window) -> None:
-        live = [op for op in window.ops if op.event.grad_enabled and op.reads_attached]
-        self._carriers += [op for op in live if _builds_on_itself(op)][:1]
+        graph_ops = [op for op in window.ops if op.event.grad_enabled and op.reads_attached]
+        if self._accumulating_op is None:
+            self._accumulating_op = next(filter(_accumulates_across_steps, graph_ops), None)
         for backward in window.passes:
             for source in (source for root in backward.roots for source in root.sources):
-                self._losses.setdefault(backward.call.event.stack, source)
-        after = (op for op in live if op.call is None and _outlives_backward(op, window))
-        self._late = self._late or [op for op in after if op.outputs and op.name != "detach"][:1]
+                self._loss_ops.setdefault(backward.call.event.stack, source)
+        if self._op_after_backward is None:
+            late = (op for op in graph_ops if _extends_graph_after_backward(op, window))
+            self._op_after_backward = next(late, None)
 
     def conclude(self) -> Iterator[RawFinding]:
         if not self._alive:
             return
         state = self.state
-        count, made = next(iter(self._alive.values()))
-        at, how, fix = self._cause(made)
-        clues = [
-            RawEvidence(
-                made, f"the graphs of {count.alive} earlier steps from this line were still alive"
-            ),
-            RawEvidence(at, how),
-        ]
-        diagnosis = RawFinding(
-            Severity.WARNING, f"the graph of every step stays alive: {how}", at, clues, fix
-        )
+        count, built_at = next(iter(self._alive.values()))
+        at, how, fix = self._cause(built_at)
+        note = f"the graphs of {count.alive} earlier steps from this line were still alive"
+        evidence = [RawEvidence(built_at, note), RawEvidence(at, how)]
+        message = f"the graph of every step stays alive: {how}"
+        finding = RawFinding(Severity.WARNING, message, at, evidence, fix)
         for device in (CUDA, HOST):
             if (found := state.memory.growth(device)) is not None:
-                clues += [_messages.site_clue(state, site) for site in found[1][:1]]
-                clues.append(_messages.climb_clue(state, device, found[0], at))
-                if _messages.exhausted(state) == device:
-                    _messages.mark_fatal(state, diagnosis)
+                growth, sites = found
+                if sites:
+                    finding.evidence.append(_messages.leak_evidence(state, sites[0]))
+                finding.evidence.append(_messages.growth_evidence(state, device, growth, at))
+                if _messages.exhausted_device(state) == device:
+                    _messages.mark_fatal(state, finding)
                 break
-        yield diagnosis
+        yield finding
 
-    def _cause(self, made: Location) -> tuple[Location, str, str]:
-        fix = "keep only its detach() or item()"
-        if self._retaining is not None:
+    def _cause(self, built_at: Location) -> tuple[Location, str, str]:
+        """Return the line that most likely keeps the graphs, how it does so, and the fix."""
+        if self._retaining_backward is not None:
             how = "backward(retain_graph=True) frees nothing, and something carries the graph on"
-            return self._retaining.call, how, "detach() the carried state, and drop retain_graph"
-        if self._carriers:
-            return self._carriers[0], "this adds each step's tensor to the last, graph and all", fix
-        loss = next((self._losses[stack] for stack in self._alive if stack in self._losses), None)
-        return (
-            loss or next(iter(self._late), made),
-            "the tensor made here is kept with its graph",
-            fix,
-        )
+            fix = "detach() the carried state, and drop retain_graph"
+            return self._retaining_backward.call, how, fix
+        fix = "keep only its detach() or item()"
+        if self._accumulating_op is not None:
+            how = "this adds each step's tensor to the last, graph and all"
+            return self._accumulating_op, how, fix
+        losses = (self._loss_ops[stack] for stack in self._alive if stack in self._loss_ops)
+        at = next(losses, None) or self._op_after_backward or built_at
+        return at, "the tensor made here is kept with its graph", fix
 
 
-def _builds_on_itself(op: Op) -> bool:
-    """Whether it reads, with its graph, what the same line made in an earlier step."""
+def _accumulates_across_steps(op: Op) -> bool:
+    """Return whether the op reads, with its graph, the same line's output of an earlier step."""
     return any(
         use.autograd_state == ops.HAS_HISTORY
         and source.step < op.step
@@ -117,8 +121,12 @@ def _builds_on_itself(op: Op) -> bool:
     )
 
 
-def _outlives_backward(op: Op, window: Window) -> bool:
-    made = (source.order for source in op.parents)
+def _extends_graph_after_backward(op: Op, window: Window) -> bool:
+    """Return whether the loop itself computes, after a backward, on a tensor from before it."""
+    if op.call is not None or not op.outputs or op.name == "detach":
+        return False
     return any(
-        order < backward.call.order < op.order for order in made for backward in window.passes
+        source.order < backward.call.order < op.order
+        for source in op.parents
+        for backward in window.passes
     )

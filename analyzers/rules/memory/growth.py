@@ -4,25 +4,27 @@ from ....replayer import formatting
 from ....replayer.state.calls import Location
 from ....replayer.state.memory import CUDA, HOST, LeakSite, MemoryGrowth
 from ....traces.records import events
+from ...engine import messages
 from ...engine.findings import Severity
 from ...engine.rule import RawFinding, Rule
 from . import _messages
 
-# Resident memory also grows by fragmentation and by pages touched for the first time. It counts as
-# a leak if allocations that stay alive make up this share of the rate.
-_SHARE_EXPLAINED = 0.25
+# Resident memory also grows through fragmentation, and as pages are touched for the first time. It
+# counts as a leak only if allocations that stay alive make up this fraction of the growth rate.
+_MIN_LEAKED_FRACTION = 0.25
 
-_SITES_SHOWN = 2
-_SHARE_SHOWN = 0.05
+# The lines that leak the most are shown, if each accounts for this fraction of the growth rate.
+_MAX_SITES_SHOWN = 2
+_MIN_SITE_FRACTION = 0.05
 
 
 class Growth(Rule):
-    """Live memory grows with every step and does not level off.
+    """Memory use grows with every step and does not level off.
 
-    Something keeps a little of each step: a cache with no bound, a hook that is registered again,
-    `itertools.cycle` over a loader, a reference cycle. The job dies hours later at an innocent
-    line. When memory climbs, the recorder watches two steps' allocations and searches for what
-    holds those that survive.
+    Something keeps a little of each step: an unbounded cache, a hook that is registered again and
+    again, `itertools.cycle` over a loader, or a reference cycle. The job then dies hours later, at
+    an unrelated line. When the recorder sees memory grow, it tracks the allocations of two steps.
+    The finding names the line whose allocations stay alive, and the object that refers to them.
 
     ## Example
 
@@ -41,10 +43,11 @@ class Growth(Rule):
 
     ## Limits
 
-    A buffer that is still filling when the run ends looks the same, so this is a warning unless the
-    run died of it. One that has a maximum length or has begun to drop items gets a note, and so
-    does host memory that no live allocation accounts for. Under torch.compile, tensors cannot be
-    traced to their line.
+    - A buffer that is still filling when the run ends looks like a leak, so this is a warning
+      unless the job ran out of memory.
+    - A container that has a maximum length, or has begun to drop items, is reported as a note. So
+      is growth of host memory that no live allocation accounts for.
+    - Under `torch.compile`, tensors cannot be traced to the line that allocated them.
     """
 
     probes = ("memory",)
@@ -61,27 +64,36 @@ class Growth(Rule):
             if (found := self.state.memory.growth(device)) is not None:
                 yield self._describe(device, *found)
 
-    def _describe(self, device: str, climb: MemoryGrowth, sites: list[LeakSite]) -> RawFinding:
-        state = self.state
-        is_explained = sum(site.leak.size for site in sites) >= _SHARE_EXPLAINED * climb.rate
-        sites = [s for s in sites if s.at.stack and s.leak.size >= _SHARE_SHOWN * climb.rate]
-        sites = sites[:_SITES_SHOWN] if is_explained else []
-        fallback = state.last.get(events.Forward) or state.ending.last_seen or Location((), 0, 0)
-        at = Location((sites[0].at if sites else fallback).stack, climb.start, 0)
-        clues = [_messages.site_clue(state, site) for site in sites]
-        clues.append(_messages.climb_clue(state, device, climb, at))
-        whose, unit = ("a loader worker's ", "batch") if state.data.worker else ("", "step")
-        message = (
-            f"{whose}{_messages.NAMES[device]} grows by {formatting.size(climb.rate)} a {unit}"
-        )
-        holder = sites[0].leak.holder if sites else ""
-        message += f", held by {holder}" if holder else ""
-        is_sure = (bool(sites) and not sites[0].leak.bounded) or (device == CUDA and not sites)
-        fix = "let go of it when the step is over, or bound what holds it"
-        if not sites:
+    def _describe(self, device: str, growth: MemoryGrowth, sites: list[LeakSite]) -> RawFinding:
+        state, sites = self.state, _significant_sites(sites, growth)
+        largest = sites[0] if sites else None
+        fallback = state.last.get(events.Forward) or state.ending.last_seen
+        blamed = largest.at if largest else fallback or messages.UNKNOWN_LOCATION
+        at = Location(blamed.stack, growth.start, 0)
+        evidence = [_messages.leak_evidence(state, site) for site in sites]
+        evidence.append(_messages.growth_evidence(state, device, growth, at))
+        whose = "a loader worker's " if state.data.worker else ""
+        rate = f"{formatting.size(growth.rate)} a {_messages.iteration_unit(state)}"
+        message = f"{whose}{_messages.MEMORY_NAMES[device]} grows by {rate}"
+        if largest is None:
+            # CUDA's counter covers only live tensors, so fragmentation cannot explain its growth.
+            is_leak = device == CUDA
             fix = "look for what each step keeps, in Python or in a native library"
-        diagnosis = RawFinding(
-            Severity.WARNING if is_sure else Severity.NOTE, message, at, clues, fix
-        )
-        is_fatal = _messages.exhausted(state) == device
-        return _messages.mark_fatal(state, diagnosis) if is_fatal else diagnosis
+        else:
+            is_leak = not largest.leak.bounded
+            fix = "let go of it when the step is over, or bound what holds it"
+            if largest.leak.holder:
+                message += f", held by {largest.leak.holder}"
+        severity = Severity.WARNING if is_leak else Severity.NOTE
+        finding = RawFinding(severity, message, at, evidence, fix)
+        is_fatal = _messages.exhausted_device(state) == device
+        return _messages.mark_fatal(state, finding) if is_fatal else finding
+
+
+def _significant_sites(sites: list[LeakSite], growth: MemoryGrowth) -> list[LeakSite]:
+    """Return the largest leaks, or none if all leaks together explain too little of the growth."""
+    if sum(site.leak.size for site in sites) < _MIN_LEAKED_FRACTION * growth.rate:
+        return []
+    min_size = _MIN_SITE_FRACTION * growth.rate
+    large = [site for site in sites if site.at.stack and site.leak.size >= min_size]
+    return large[:_MAX_SITES_SHOWN]

@@ -1,38 +1,40 @@
 from collections.abc import Iterator
 
-from ....replayer import formatting, torch_errors
-from ....replayer.state.calls import Location
+from ....replayer import formatting
+from ....replayer.state.calls import Failure, Location
 from ....replayer.state.memory import CUDA
 from ....replayer.torch_errors import Phrase
 from ....traces.records import events
-from ...engine import messages
+from ...engine import endings, messages
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
-# If the allocator holds this share more than is in use, the memory is there but in pieces.
-_SHARE_FRAGMENTED = 0.2
+# If more than this fraction of the reserved memory is unallocated, the memory is fragmented.
+_MAX_UNALLOCATED_FRACTION = 0.2
 
-_TENSORS_SHOWN = 3
+_MAX_TENSORS_SHOWN = 3
 
 
 class OutOfMemory(Rule):
     """The job ran out of memory, on a device or on the host, and no leak or spike explains it.
 
-    The error names the request that happened to come last. This says what was alive by then:
-    parameters, gradients, optimizer state, the step's activations and the rest, with the largest
-    tensors, and how much the allocator had reserved beyond that.
+    torch's error names only the allocation that happened to come last. This rule shows what was in
+    memory at that point: parameters, gradients, optimizer state, the step's activations and
+    everything else. It also lists the largest tensors, and how much the allocator had reserved.
 
     ## What to do
 
-    Shrink the largest part. Activations shrink with the batch, with checkpointing and with mixed
-    precision; the other three with sharding. If far more is reserved than allocated, set
-    `PYTORCH_ALLOC_CONF=expandable_segments:True`.
+    Shrink the largest part. Activations shrink with a smaller batch, activation checkpointing or
+    mixed precision. Parameters, gradients and optimizer state shrink with sharding. If far more is
+    reserved than allocated, set `PYTORCH_ALLOC_CONF=expandable_segments:True`.
 
     ## Limits
 
-    A kill counts only with evidence: the cgroup's report, memory near the limit, or memory that was
-    climbing. An error that the job catches, as a search for the batch size does, is left alone.
+    - A killed process counts as out of memory only with evidence: its cgroup reported an
+      out-of-memory kill, it was near its limit, or its memory was growing.
+    - An error that the job catches, as a search for the batch size does, is not reported.
+    - The size of the activations is an estimate: it is what the step added to the memory in use.
     """
 
     probes = ("memory",)
@@ -43,72 +45,60 @@ class OutOfMemory(Rule):
 
     def conclude(self) -> Iterator[RawFinding]:
         state, ending = self.state, self.state.ending
-        device = _messages.exhausted(state)
-        chain = ending.failure.chain() if ending.failure else []
-        failure = next(filter(torch_errors.out_of_memory, chain), None)
+        device, failure = _messages.exhausted_device(state), _messages.oom_failure(state)
         at = failure or ending.last_seen
         if device is None or at is None:
             return
-        call = (
-            failure.raised_in
-            if failure
-            else max(ending.open_calls, key=lambda c: c.order, default=None)
-        )
-        when = (
-            f"in {phase} of step {state.step}"
-            if (phase := messages.phase(call))
-            else f"in step {state.step}"
-        )
-        request = Phrase.ALLOCATION_SIZE.search(failure.message) if failure else None
-        if failure is None:
-            first = f"the process {ending.describe()}; {_messages.pressure(state)}"
-        else:
-            first = (
-                f"a request for {request[1]} failed"
-                if request
-                else f"raised {formatting.quote(failure)}"
-            )
-        clues = [RawEvidence(at, first), *self._what_was_alive(device, at)]
-        for sites in list(state.memory.leak_searches.values())[-1:]:
-            clues += [_messages.site_clue(state, s) for s in sites[:1] if s.leak.device == device]
-        message = f"the job ran out of {_messages.NAMES[device]} {when}"
+        evidence = [RawEvidence(at, self._how_it_failed(failure))]
+        evidence += [RawEvidence(at, note) for note in self._memory_breakdown(device)]
+        last_leaks = next(reversed(state.memory.leak_searches.values()), [])
+        if last_leaks and last_leaks[0].leak.device == device:
+            evidence.append(_messages.leak_evidence(state, last_leaks[0]))
+        call = failure.raised_in if failure else endings.last_open_call(ending)
+        when = messages.in_phase_of_step(call, state.step)
         yield RawFinding(
             Severity.ERROR,
-            message,
+            f"the job ran out of {_messages.MEMORY_NAMES[device]} {when}",
             at,
-            clues,
+            evidence,
             self._fix(device),
             failure=ending.failure,
             explains_death=True,
         )
 
-    def _what_was_alive(self, device: str, at: Location) -> Iterator[RawEvidence]:
+    def _how_it_failed(self, failure: Failure | None) -> str:
+        if failure is None:
+            return f"the process {self.state.ending.describe()}; {_messages.oom_kill_reason(self.state)}"
+        if request := Phrase.ALLOCATION_SIZE.search(failure.message):
+            return f"a request for {request[1]} failed"
+        return f"raised {formatting.quote(failure)}"
+
+    def _memory_breakdown(self, device: str) -> Iterator[str]:
+        """Yield notes on what occupied the device's memory when it ran out."""
         memory, fullest = self.state.memory, self.state.memory.fullest_device
         total = max(memory.resident, self.state.ending.last_resident)
         if device == CUDA and fullest is not None:
             total = fullest.allocated
             sizes = map(formatting.size, (total, fullest.reserved, fullest.capacity))
-            yield RawEvidence(at, "{} were allocated and {} reserved, of {}".format(*sizes))
+            yield "{} were allocated and {} reserved, of {}".format(*sizes)
         if (use := memory.uses.get(device)) is not None:
-            known = use.parameters + use.gradients + use.optimizer_state
-            # What a step adds to the level between steps is its activations.
+            model_state = use.parameters + use.gradients + use.optimizer_state
+            # Whatever the step added to the level between steps is counted as its activations.
             series = memory.series.get(device)
-            level = series.points.get(self.state.iteration, total) if series else total
-            level = min(total, max(level, known))
+            between_steps = series.points.get(self.state.iteration, total) if series else total
+            between_steps = min(total, max(between_steps, model_state))
             parts = {
                 "parameters": use.parameters,
                 "gradients": use.gradients,
                 "optimizer state": use.optimizer_state,
-                "activations": total - level,
-                "the rest": max(0, level - known),
+                "activations": total - between_steps,
+                "the rest": max(0, between_steps - model_state),
             }
-            yield RawEvidence(
-                at, ", ".join(f"{name} {formatting.size(size)}" for name, size in parts.items())
-            )
-        if largest := memory.largest[:_TENSORS_SHOWN]:
-            yield RawEvidence(at, f"the largest tensors were {', '.join(map(self._name, largest))}")
+            yield ", ".join(f"{name} {formatting.size(size)}" for name, size in parts.items())
+        if largest := memory.largest[:_MAX_TENSORS_SHOWN]:
+            yield f"the largest tensors were {', '.join(map(self._describe_tensor, largest))}"
 
-    def _name(self, tensor: events.LargeTensor) -> str:
+    def _describe_tensor(self, tensor: events.LargeTensor) -> str:
         name = (
             tensor.dtype
             if tensor.parameter is None
@@ -118,6 +108,7 @@ class OutOfMemory(Rule):
 
     def _fix(self, device: str) -> str:
         fullest = self.state.memory.fullest_device if device == CUDA else None
-        if fullest and fullest.reserved - fullest.allocated > _SHARE_FRAGMENTED * fullest.reserved:
+        unallocated = fullest.reserved - fullest.allocated if fullest else 0
+        if fullest and unallocated > _MAX_UNALLOCATED_FRACTION * fullest.reserved:
             return "the memory is fragmented: set PYTORCH_ALLOC_CONF=expandable_segments:True"
         return "shrink the largest part: activations by batch size, the others by sharding"

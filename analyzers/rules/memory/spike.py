@@ -12,30 +12,39 @@ from . import _messages
 
 _Shapes = tuple[tuple[int, ...], ...]
 
-# The first steps allocate optimizer state and warm caches up.
-_FIRST_STEP = 2
+# Earlier steps allocate optimizer state and warm up caches, which also raises the peak.
+_WARM_UP_STEPS = 2
 
-# A spike's input is this many times the usual, and it raises the peak by this share and this much.
-_LARGER_INPUT = 2
-_SHARE_OF_PEAK = 0.25
-_LEAST_RISE = 64 << 20
+# An outlier has this many times the elements of the largest input before it.
+_MIN_INPUT_RATIO = 2
+
+# An outlier is a spike if it raises the peak by both this fraction and this many bytes.
+_MIN_RISE_FRACTION = 0.25
+_MIN_RISE_BYTES = 64 << 20
 
 
 @dataclass(eq=False)
 class _Outlier:
+    """A forward whose input was far larger than any that its call site had been given before."""
+
     forward: Call[events.Forward]
     shapes: _Shapes
-    usual: _Shapes
-    before: dict[str, int]
-    after: dict[str, int] = field(default_factory=dict)
-    stays_large: bool = False
+    previous_largest: _Shapes
+    # The process's peak memory by device, before the forward and after its step.
+    peaks_before: dict[str, int]
+    peaks_after: dict[str, int] = field(default_factory=dict)
+    stays_large: bool = False  # the next step's input was about as large
+
+    def peaks(self, device: str) -> tuple[int, int]:
+        return self.peaks_before.get(device, 0), self.peaks_after.get(device, 0)
 
 
 class Spike(Rule):
-    """One step's peak is far above the rest, because of the shape of its batch.
+    """One step needs far more memory than the others, because its batch is much larger.
 
-    Padding to the longest sample lets a single one decide the size of a batch, and attention
-    squares that. The job must be sized for the one step, or dies when it comes.
+    When a batch is padded to its longest sample, a single long sample decides the size of the whole
+    batch, and attention grows with the square of that length. The job must then be sized for that
+    one step, or it runs out of memory when the step comes.
 
     ## Example
 
@@ -51,8 +60,10 @@ class Spike(Rule):
 
     ## Limits
 
-    The input must be at least twice any before it, and the following steps must go back to smaller
-    ones, so a curriculum is left alone. A peak of 64 MiB or less above the last is ignored.
+    - The input must be at least twice as large as any before it, and the next step must go back to
+      a smaller one, so a curriculum of growing lengths is not reported.
+    - Unless the job ran out of memory, the peak must rise by at least 25% and 64 MiB.
+    - Only the last such batch in each process is examined.
     """
 
     probes = ("memory", "modules")
@@ -60,42 +71,39 @@ class Spike(Rule):
     explains = ("memory/out-of-memory",)
 
     def prepare(self) -> None:
-        self._largest: dict[int, _Shapes] = {}  # by stack
-        self._outliers: list[_Outlier] = []
+        self._largest_input: dict[int, _Shapes] = {}  # by the forward's stack id
+        self._outlier: _Outlier | None = None  # the latest
 
     def on_input(self, shapes: events.InputShapes) -> None:
         forward = self.state.calls.innermost
         if forward is None or not isinstance(forward.event, events.Forward):
             return
         stack, size = forward.event.stack, _elements(shapes.shapes)
-        usual = self._largest.get(stack)
-        for outlier in self._outliers[-1:]:
-            is_next = (
-                outlier.forward.event.stack == stack and forward.step == outlier.forward.step + 1
-            )
-            outlier.stays_large |= is_next and _LARGER_INPUT * size > _elements(outlier.shapes)
-        if usual and forward.step >= _FIRST_STEP and size >= _LARGER_INPUT * _elements(usual):
-            self._outliers.append(
-                _Outlier(forward, shapes.shapes, usual, dict(self.state.memory.peaks))
-            )
-        if usual is None or size > _elements(usual):
-            self._largest[stack] = shapes.shapes
+        if (outlier := self._outlier) is not None and outlier.forward.event.stack == stack:
+            is_next_step = forward.step == outlier.forward.step + 1
+            if is_next_step and _MIN_INPUT_RATIO * size > _elements(outlier.shapes):
+                outlier.stays_large = True
+        largest = self._largest_input.get(stack)
+        is_warm = forward.step >= _WARM_UP_STEPS
+        if largest and is_warm and size >= _MIN_INPUT_RATIO * _elements(largest):
+            self._outlier = _Outlier(forward, shapes.shapes, largest, dict(self.state.memory.peaks))
+        if largest is None or size > _elements(largest):
+            self._largest_input[stack] = shapes.shapes
 
     def on_memory(self) -> None:
-        for outlier in self._outliers[-1:]:
-            if self.state.step <= outlier.forward.step + 1:
-                outlier.after = dict(self.state.memory.peaks)
+        if self._outlier is not None and self.state.step <= self._outlier.forward.step + 1:
+            self._outlier.peaks_after = dict(self.state.memory.peaks)
 
     def conclude(self) -> Iterator[RawFinding]:
-        state = self.state
-        for outlier in self._outliers[-1:]:
-            fatal = _messages.exhausted(state) if state.step == outlier.forward.step else None
+        state, outlier = self.state, self._outlier
+        if outlier is None:
+            return
+        if state.step == outlier.forward.step and (device := _messages.exhausted_device(state)):
+            yield _messages.mark_fatal(state, _describe(outlier, device))
+        elif not outlier.stays_large:
             for device in (CUDA, HOST):
-                before, after = outlier.before.get(device, 0), outlier.after.get(device, 0)
-                is_far = before and after - before >= max(_LEAST_RISE, _SHARE_OF_PEAK * before)
-                if fatal == device:
-                    yield _messages.mark_fatal(state, _describe(outlier, device))
-                elif is_far and not outlier.stays_large and not fatal:
+                before, after = outlier.peaks(device)
+                if before and after - before >= max(_MIN_RISE_BYTES, _MIN_RISE_FRACTION * before):
                     yield _describe(outlier, device)
 
 
@@ -104,14 +112,14 @@ def _elements(shapes: _Shapes) -> int:
 
 
 def _describe(outlier: _Outlier, device: str) -> RawFinding:
-    shape, usual = (list(max(shapes, key=math.prod)) for shapes in (outlier.shapes, outlier.usual))
-    clues = [
-        RawEvidence(outlier.forward, f"the input was {shape}, where the largest so far was {usual}")
-    ]
-    before, after = outlier.before.get(device, 0), outlier.after.get(device, 0)
+    shape = list(max(outlier.shapes, key=math.prod))
+    previous = list(max(outlier.previous_largest, key=math.prod))
+    note = f"the input was {shape}, where the largest so far was {previous}"
+    evidence = [RawEvidence(outlier.forward, note)]
+    before, after = outlier.peaks(device)
     if after > before:
         rise = f"the peak rose from {formatting.size(before)} to {formatting.size(after)}"
-        clues.append(RawEvidence(outlier.forward, rise))
-    message = f"one batch of shape {shape} sets the peak of {_messages.NAMES[device]}"
+        evidence.append(RawEvidence(outlier.forward, rise))
+    message = f"one batch of shape {shape} sets the peak of {_messages.MEMORY_NAMES[device]}"
     fix = "truncate or split the longest samples, or batch by a budget of tokens"
-    return RawFinding(Severity.WARNING, message, outlier.forward, clues, fix)
+    return RawFinding(Severity.WARNING, message, outlier.forward, evidence, fix)

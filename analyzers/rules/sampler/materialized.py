@@ -7,19 +7,20 @@ from ....traces.records import definitions, events
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-# Growth below this is within what a first batch or an import can cause.
-_FATAL_GROWTH = 32 << 20
+# A process that dies with less growth than this, in bytes, may owe it to a first batch or an import.
+_MIN_FATAL_GROWTH = 32 << 20
 
-# A job that survives may have meant to keep this much.
-_WASTEFUL_GROWTH = 128 << 20
+# A job that survives with less growth than this may well have meant to keep the items.
+_MIN_WASTEFUL_GROWTH = 128 << 20
 
 
 class Materialized(Rule):
-    """A large sampler or loader is drained into memory outside iteration.
+    """A large sampler or loader is read into memory all at once, instead of being iterated lazily.
 
-    A sampler yields indices lazily. `list(sampler)` turns them into Python objects of some 40 bytes
-    each, so a billion rows take 40 GB. Resume code does this to advance a random generator, and the
-    job is killed before its first step, with no traceback.
+    A sampler yields its indices one at a time. `list(sampler)` turns them into Python objects of
+    about 40 bytes each, so a billion rows take 40 GB. Code that resumes training sometimes does
+    this to advance a random generator. The job is then killed before its first step, with no
+    traceback.
 
     ## Example
 
@@ -36,9 +37,11 @@ class Materialized(Rule):
 
     ## Limits
 
-    It goes by the process's resident memory, so it needs `/proc`. It is an error if the process
-    died there, and otherwise a warning from 128 MiB. A loader that is read into memory and survives
-    may be a deliberate cache, and gets a note.
+    - The rule measures the process's resident memory, so recording needs `/proc`.
+    - It is an error if the process died while reading the items. Otherwise it is a warning, and
+      only if memory grew by at least 128 MiB.
+    - A loader that is read into memory without killing the job may be a deliberate cache, and is
+      reported as a note.
     """
 
     probes = ("samplers", "loaders", "memory")
@@ -49,76 +52,74 @@ class Materialized(Rule):
         data = self.state.data
         return None if data.loaders or data.sampler_passes else "no sampler or loader was used"
 
-    def on_exhaustion(self, drain: Exhaustion) -> None:
-        # A loader's first batch brings its workers and buffers with it.
-        start = drain.size_at_first if drain.loader else drain.size_at_start
-        if start and (growth := drain.size - start) >= _WASTEFUL_GROWTH:
-            severity = Severity.NOTE if drain.loader else Severity.WARNING
-            self.report(drain.began.stack, self._describe(drain, growth, severity))
+    def on_exhaustion(self, exhaustion: Exhaustion) -> None:
+        # A loader's first batch also starts its workers and fills its buffers, so it is left out.
+        start = exhaustion.size_at_first if exhaustion.loader else exhaustion.size_at_start
+        if start and (growth := exhaustion.size - start) >= _MIN_WASTEFUL_GROWTH:
+            severity = Severity.NOTE if exhaustion.loader else Severity.WARNING
+            self.report(exhaustion.began.stack, self._describe(exhaustion, growth, severity))
 
     def conclude(self) -> Iterator[RawFinding]:
-        if (fatal := self._fatal()) is not None:
+        if (fatal := self._find_fatal()) is not None:
             yield fatal
         yield from super().conclude()
 
-    def _fatal(self) -> RawFinding | None:
+    def _find_fatal(self) -> RawFinding | None:
+        """Return a finding if the process ran out of memory in the middle of reading the items."""
         ending = self.state.ending
         failure = ending.failure
-        ran_out = failure is not None and torch_errors.out_of_memory(failure)
-        if not (ran_out or ending.signal == SIGKILL or ending.vanished):
+        raised_oom = failure is not None and torch_errors.out_of_memory(failure)
+        if not (raised_oom or ending.signal == SIGKILL or ending.vanished):
             return None
-        for drain in self.state.data.exhaustions.values():
-            if (
-                failure is not None
-                and failure.stack[-len(drain.began.stack) :] != drain.began.stack
-            ):
+        for exhaustion in self.state.data.exhaustions.values():
+            stack = exhaustion.began.stack
+            raised_elsewhere = failure is not None and failure.stack[-len(stack) :] != stack
+            if raised_elsewhere:
                 continue
-            growth = self._growth_until_death(drain)
-            if growth >= _FATAL_GROWTH or (ran_out and drain.sampler):
-                diagnosis = self._describe(drain, growth, Severity.ERROR)
+            growth = self._growth_until_death(exhaustion)
+            if growth >= _MIN_FATAL_GROWTH or (raised_oom and exhaustion.sampler):
+                finding = self._describe(exhaustion, growth, Severity.ERROR)
                 death = f"raised {formatting.quote(failure)}" if failure else ending.describe()
-                diagnosis.evidence.append(
-                    RawEvidence(drain.began, f"the process {death} before the end")
-                )
-                diagnosis.message += f", and the process {ending.describe()}"
-                diagnosis.failure, diagnosis.explains_death = failure, True
-                return diagnosis
+                note = f"the process {death} before the end"
+                finding.evidence.append(RawEvidence(exhaustion.began, note))
+                finding.message += f", and the process {ending.describe()}"
+                finding.failure, finding.explains_death = failure, True
+                return finding
         return None
 
-    def _growth_until_death(self, drain: Exhaustion) -> int:
-        """Only while items were being drawn: an iterator may be left half used."""
-        ending = self.state.ending
-        if drain.size_at_start is None:
-            return 0
-        if drain.size_at_first is None:  # it died building the permutation
-            return ending.peak_resident - drain.size_at_start
-        last_seen = ending.last_seen
-        is_batch = isinstance(getattr(last_seen, "event", None), events.Batch)
-        if drain.loader and not is_batch:
-            return 0
-        return drain.size - drain.size_at_first
+    def _growth_until_death(self, exhaustion: Exhaustion) -> int:
+        """Return the bytes by which memory grew while items were being read.
 
-    def _describe(self, drain: Exhaustion, growth: int, severity: Severity) -> RawFinding:
-        catalog = self.state.definitions
-        sampler = catalog.get(definitions.Sampler, drain.sampler)
-        if drain.loader:
-            name, unit = catalog.class_name(definitions.Loader, drain.loader), "batches"
+        Later growth does not count, because the job may have left the iterator half used.
+        """
+        ending = self.state.ending
+        if exhaustion.size_at_start is None:
+            return 0
+        if exhaustion.size_at_first is None:  # it died while building the permutation
+            return ending.peak_resident - exhaustion.size_at_start
+        died_loading = isinstance(getattr(ending.last_seen, "event", None), events.Batch)
+        if exhaustion.loader and not died_loading:
+            return 0
+        return exhaustion.size - exhaustion.size_at_first
+
+    def _describe(self, exhaustion: Exhaustion, growth: int, severity: Severity) -> RawFinding:
+        table, at, items = self.state.definitions, exhaustion.began, exhaustion.items
+        sampler = table.get(definitions.Sampler, exhaustion.sampler)
+        if exhaustion.loader:
+            name, unit = table.class_name(definitions.Loader, exhaustion.loader), "batches"
+            drawn = f"{items:,} batches"
             fix = "work on each batch as it comes, and keep none"
         else:
-            name, unit = catalog.class_name(definitions.Sampler, drain.sampler), "items"
+            name, unit = table.class_name(definitions.Sampler, exhaustion.sampler), "items"
+            drawn = f"over {items:,}"
             fix = (
                 "iterate it lazily; to resume, restore its generator's state or call set_epoch "
                 "instead of listing it"
             )
         length = f" of {sampler.length:,} {unit}" if sampler and sampler.length else ""
-        drawn = f"{drain.items:,} {unit} were" if drain.loader else f"over {drain.items:,} were"
-        clues = [
-            RawEvidence(drain.began, f"a {name}{length} was iterated with no training in between")
-        ]
+        evidence = [RawEvidence(at, f"a {name}{length} was iterated with no training in between")]
         if growth > 0:
-            progress = f"as {drawn} drawn" if drain.items > 1 else "while it was read"
-            clues.append(
-                RawEvidence(drain.began, f"memory grew by {formatting.size(growth)} {progress}")
-            )
+            when = f"as {drawn} were drawn" if items > 1 else "while it was read"
+            evidence.append(RawEvidence(at, f"memory grew by {formatting.size(growth)} {when}"))
         message = f"a {name}{length} was drained into memory"
-        return RawFinding(severity, message, drain.began, clues, fix)
+        return RawFinding(severity, message, at, evidence, fix)

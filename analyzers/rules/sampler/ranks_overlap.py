@@ -1,5 +1,4 @@
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from ....replayer import formatting
 from ....replayer.engine.run import Process
@@ -8,23 +7,25 @@ from ....traces.records import events
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, RunRule
 
-_MIN_BATCHES = 3
+# Fewer distinct batches, or losses, could be equal on all ranks because the data is constant.
+_MIN_DISTINCT_BATCHES = 3
 
-# Shards that were shuffled apart share about a third of what they draw. Padding shares a few rows.
-_SHARE_REPEATED = 0.12
-_MIN_REPEATED = 4
+# Shards that are cut from different permutations repeat about a third of their indices. Padding
+# repeats only a few.
+_MIN_REPEATED_FRACTION = 0.12
+_MIN_REPEATED_INDICES = 4
 
-_NEARLY_ALL = 0.75
-
-_Reader = tuple[Process, Loader]
+# An epoch covers the dataset if it draws this fraction of the rows.
+_MIN_COVERAGE_FRACTION = 0.75
 
 
 class RanksOverlap(RunRule):
     """Data-parallel ranks train on the same samples.
 
-    With no distributed sampler and one seed, every rank computes the same gradient, and more GPUs
-    add nothing. With a `DistributedSampler` whose seed differs by rank, each cuts its share from
-    another permutation, so the shares overlap and part of the data is missed in each epoch.
+    Without a distributed sampler, and with the same seed, every rank computes the same gradient,
+    so more GPUs add nothing. With a `DistributedSampler` whose seed differs between ranks, each
+    rank takes its shard from a different permutation. The shards then overlap, and each epoch
+    misses part of the data.
 
     ## Example
 
@@ -40,121 +41,140 @@ class RanksOverlap(RunRule):
 
     ## Limits
 
-    Only ranks that reduce their gradients together are compared, so tensor and pipeline parallelism
-    are left alone. Ranks that each shuffle the whole dataset in their own way get a note. So do
-    equal batches of which each rank may use a part, and equal losses with no loader.
+    - Only ranks that reduce their gradients together are compared, so tensor and pipeline
+      parallelism are not reported.
+    - Overlap between shards is estimated from a sample of the indices of one complete epoch.
+    - Three cases could be deliberate, and are reported as notes: each rank shuffles the whole
+      dataset independently; the batches are equal, but each rank may use only a part of them; or
+      the losses are equal, and there is no `DataLoader` whose batches could be compared.
     """
 
     probes = ("loaders", "indices", "collectives", "samples")
 
     def why_not_applicable(self) -> str | None:
+        if reason := super().why_not_applicable():
+            return reason
         has_peers = any(process.replicas.peers for process in self.run.processes)
-        return super().why_not_applicable() or (None if has_peers else "no ranks are data-parallel")
+        return None if has_peers else "no ranks are data-parallel"
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
-        for ranks in self.run.attempts():
-            for peers in dict.fromkeys(process.replicas.peers for process in ranks.values()):
-                group = [ranks[r] for r in peers if r in ranks and ranks[r].observed(*self.probes)]
-                if len(group) > 1:
-                    yield from ((group[0], found) for found in _compare(group))
+        for group in self.data_parallel_groups():
+            if (finding := _check_group(group)) is not None:
+                finding.involves = group
+                yield group[0], finding
 
 
-def _compare(group: list[Process]) -> Iterator[RawFinding]:
-    loaders = [[one for one in p.data.loaders.values() if one.trains] for p in group]
-    for alike in zip(*loaders, strict=False):
-        readers = list(zip(group, alike, strict=True))
-        if found := _same_batches(readers) or _overlapping_shards(readers):
-            found.involves = group
-            yield found
-            return
-    first = group[0].replicas
-    if not any(loaders) and _have_equal_losses(group) and first.first_backward is not None:
-        clues = [
-            RawEvidence(
-                first.first_backward,
-                f"the first {len(first.losses)} losses were the same on every rank",
-            )
-        ]
-        message, fix = "every rank computes the same loss", "seed each rank's data with its rank"
-        yield RawFinding(Severity.NOTE, message, first.first_backward, clues, fix, involves=group)
+def _check_group(group: list[Process]) -> RawFinding | None:
+    by_rank = [[loader for loader in p.data.loaders.values() if loader.trains] for p in group]
+    if not any(by_rank):
+        return _find_same_losses(group)
+    # All ranks run the same script, so their nth training loaders correspond.
+    for loaders in zip(*by_rank, strict=False):
+        if finding := _find_same_batches(group, loaders) or _find_overlapping_shards(loaders):
+            return finding
+    return None
+
+
+def _find_same_losses(group: list[Process]) -> RawFinding | None:
+    replicas = group[0].replicas
+    if (at := replicas.first_backward) is None or not _have_equal_losses(group):
+        return None
+    note = f"the first {len(replicas.losses)} losses were the same on every rank"
+    message, fix = "every rank computes the same loss", "seed each rank's data with its rank"
+    return RawFinding(Severity.NOTE, message, at, [RawEvidence(at, note)], fix)
 
 
 def _have_equal_losses(group: list[Process]) -> bool:
     losses = group[0].replicas.losses
-    return len(set(losses)) >= _MIN_BATCHES and all(p.replicas.losses == losses for p in group)
+    are_varied = len(set(losses)) >= _MIN_DISTINCT_BATCHES
+    return are_varied and all(process.replicas.losses == losses for process in group)
 
 
-def _same_batches(readers: list[_Reader]) -> RawFinding | None:
-    """By content, since equal indices may lead into a dataset of each rank's own."""
-    by_content: dict[tuple[events.Values, ...], list[_Reader]] = {}
-    length = min(len(loader.samples) for _, loader in readers)
-    for reader in readers:
-        by_content.setdefault(tuple(reader[1].samples[:length]), []).append(reader)
-    samples, alike = max(by_content.items(), key=lambda pair: len(pair[1]))
-    if len(alike) < 2 or len(set(samples)) < _MIN_BATCHES:
+def _find_same_batches(group: list[Process], loaders: Sequence[Loader]) -> RawFinding | None:
+    """Find ranks whose first batches are equal.
+
+    Batches are compared by content, since equal indices may refer to a different dataset on each
+    rank.
+    """
+    by_content: dict[tuple[events.Values, ...], list[Process]] = {}
+    length = min(len(loader.samples) for loader in loaders)
+    for process, loader in zip(group, loaders, strict=True):
+        by_content.setdefault(tuple(loader.samples[:length]), []).append(process)
+    batches, processes = max(by_content.items(), key=lambda pair: len(pair[1]))
+    if len(processes) < 2 or len(set(batches)) < _MIN_DISTINCT_BATCHES:
         return None
-    processes, loader = [process for process, _ in alike], alike[0][1]
-    who = formatting.ranks(process.rank for process in processes)
-    clues = [
+    loader = loaders[group.index(processes[0])]
+    who, began = formatting.ranks(p.rank for p in processes), loader.first_passes[0].began
+    evidence = [
         RawEvidence(loader.built, "the loader was built to read the same on each rank"),
-        RawEvidence(
-            loader.first_passes[0].began, f"its first {length} batches were the same on {who}"
-        ),
+        RawEvidence(began, f"its first {length} batches were the same on {who}"),
     ]
-    is_sure = loader.is_used_whole or _have_equal_losses(processes)
+    # Otherwise each rank may be taking its own slice of a shared batch.
+    trains_on_whole_batch = loader.is_used_whole or _have_equal_losses(processes)
     return RawFinding(
-        Severity.WARNING if is_sure else Severity.NOTE,
+        Severity.WARNING if trains_on_whole_batch else Severity.NOTE,
         f"{who} train on the same batches, so all but one add nothing",
-        loader.built if loader.built.stack else loader.first_passes[0].began,
-        clues,
+        loader.built if loader.built.stack else began,
+        evidence,
         "give the loader a DistributedSampler, or shard an iterable dataset by rank",
     )
 
 
-def _overlapping_shards(readers: list[_Reader]) -> RawFinding | None:
-    loader = readers[0][1]
-    epochs = [
-        next((p.indices for p in one.first_passes if p.first_trained and p.indices), None)
-        for _, one in readers
-    ]
-    whole = [epoch for epoch in epochs if epoch is not None and epoch.done and epoch.sketch]
-    if len(whole) < len(readers) or loader.setting("replacement") is True:
+def _find_overlapping_shards(loaders: Sequence[Loader]) -> RawFinding | None:
+    """Find indices that several ranks drew in their first training epoch."""
+    epochs = [epoch for epoch in map(_first_complete_epoch, loaders) if epoch is not None]
+    if len(epochs) < len(loaders) or loaders[0].setting("replacement") is True:
         return None
-    # Below the lowest of their largest hashes, every sketch holds all that its rank drew.
-    horizon = min(epoch.sketch[-1] for epoch in whole)
-    counts = Counter(value for epoch in whole for value in epoch.sketch if value <= horizon)
-    repeated, drawn = counts.total() - len(counts), sum(epoch.items for epoch in whole)
-    share, rows = repeated / counts.total(), max(epoch.largest for epoch in whole) + 1
-    padding = max(len(readers), drawn - rows)
-    is_whole_each = all(epoch.items > _NEARLY_ALL * (epoch.largest + 1) for epoch in whole)
-    if is_whole_each and len({epoch.order for epoch in whole}) == 1:
-        return None  # of datasets that differ, as their content showed
-    if repeated < _MIN_REPEATED or share < _SHARE_REPEATED:
+    repeated, compared = _count_repeats(epochs)
+    fraction = repeated / compared
+    if repeated < _MIN_REPEATED_INDICES or fraction < _MIN_REPEATED_FRACTION:
         return None
-    is_partition = _NEARLY_ALL * rows <= drawn <= rows / _NEARLY_ALL
-    if not is_whole_each and (not is_partition or share * drawn <= 2 * padding):
-        return None
-    seeds = [one.setting("seed") for _, one in readers]
-    clues = [
-        RawEvidence(
-            loader.sampler_location,
-            f"the sampler's seed is {seeds[0]} on one rank and {other} on another",
-        )
-        for other in [seed for seed in seeds if seed != seeds[0]][:1]
-    ]
-    began = loader.first_passes[0].began
-    clues.append(
-        RawEvidence(began, f"about {share:.0%} of an epoch's draws repeated another rank's")
-    )
-    if is_whole_each:
+    evidence = _overlap_evidence(loaders, fraction)
+
+    if all(epoch.items > _MIN_COVERAGE_FRACTION * (epoch.largest + 1) for epoch in epochs):
+        # Every rank drew the whole dataset. If they did so in the same order, they must have
+        # different datasets, since their batches were not equal.
+        if len({epoch.order for epoch in epochs}) == 1:
+            return None
         message = "each rank shuffles the whole dataset by itself, so an epoch covers it many times"
-        return RawFinding(Severity.NOTE, message, loader.built, clues, "use a DistributedSampler")
+        fix = "use a DistributedSampler"
+        return RawFinding(Severity.NOTE, message, loaders[0].built, evidence, fix)
+
+    drawn, rows = sum(epoch.items for epoch in epochs), max(epoch.largest for epoch in epochs) + 1
+    is_meant_as_partition = _MIN_COVERAGE_FRACTION * rows <= drawn <= rows / _MIN_COVERAGE_FRACTION
+    # A distributed sampler repeats a few indices on purpose, to make the shards equally long.
+    padding = max(len(loaders), drawn - rows)
+    if not is_meant_as_partition or fraction * drawn <= 2 * padding:
+        return None
+    sampler, began = loaders[0].sampler_location, loaders[0].first_passes[0].began
     message = "the ranks' shards overlap, so each epoch repeats some samples and misses others"
     fix = "shuffle with the same seed on every rank, and only then take each rank's share"
-    return RawFinding(
-        Severity.WARNING,
-        message,
-        loader.sampler_location if loader.sampler_location.stack else began,
-        clues,
-        fix,
-    )
+    return RawFinding(Severity.WARNING, message, sampler if sampler.stack else began, evidence, fix)
+
+
+def _first_complete_epoch(loader: Loader) -> events.Indices | None:
+    """Return the indices of the loader's first training epoch, if that ran to its end."""
+    epoch = next((p.indices for p in loader.first_passes if p.first_trained and p.indices), None)
+    return epoch if epoch is not None and epoch.done and epoch.sketch else None
+
+
+def _count_repeats(epochs: list[events.Indices]) -> tuple[int, int]:
+    """Return how many indices of a sample repeat another rank's, and the size of that sample.
+
+    The trace holds only a MinHash sketch of each epoch: the smallest hashes of its indices. Up to
+    the lowest of the sketches' largest hashes, every sketch is complete. The hashes in that range
+    are therefore the same random sample of the dataset on every rank.
+    """
+    cutoff = min(epoch.sketch[-1] for epoch in epochs)
+    hashes = [value for epoch in epochs for value in epoch.sketch if value <= cutoff]
+    return len(hashes) - len(set(hashes)), len(hashes)
+
+
+def _overlap_evidence(loaders: Sequence[Loader], fraction: float) -> list[RawEvidence]:
+    first, evidence = loaders[0], []
+    seeds = [loader.setting("seed") for loader in loaders]
+    if different := [seed for seed in seeds if seed != seeds[0]]:
+        note = f"the sampler's seed is {seeds[0]} on one rank and {different[0]} on another"
+        evidence.append(RawEvidence(first.sampler_location, note))
+    note = f"about {fraction:.0%} of an epoch's draws repeated another rank's"
+    return [*evidence, RawEvidence(first.first_passes[0].began, note)]

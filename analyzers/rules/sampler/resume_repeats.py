@@ -6,18 +6,20 @@ from ....replayer.state.dataloaders import Resumption, Save
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, RunRule
 
+# Repeating a single batch does no harm, and it could come first again by chance.
 _MIN_BATCHES = 2
 
-# A loader that looks ahead has taken its second batch when the first is trained on.
-_LAST_POSITION_OF_A_START = 2
+# An epoch starts from its beginning if training begins by this batch. It is not 1, because a loader
+# that prefetches has already taken its second batch when the first is trained on.
+_MAX_START_POSITION = 2
 
 
 class ResumeRepeats(RunRule):
-    """After loading a checkpoint, training reads again what it had just consumed.
+    """After resuming from a checkpoint, training repeats batches that it has already seen.
 
-    A checkpoint from the middle of an epoch restores the weights but not the loader. With the same
-    seed, the new pass starts with the same batches. A job that is preempted often trains on the
-    start of its data many times, and may never reach the end.
+    A checkpoint from the middle of an epoch restores the weights, but not the loader's position.
+    With the same seed, the resumed epoch starts with the same batches. A job that is preempted
+    often trains many times on the start of its data, and may never reach the end.
 
     ## Example
 
@@ -37,16 +39,15 @@ class ResumeRepeats(RunRule):
 
     ## Limits
 
-    The run that saved and the run that resumed must be analyzed together, and use `torch.save` and
-    `torch.load` on a file of the same name.
+    - The run that saved and the run that resumed must be analyzed together: pass both traces.
+    - Both must use `torch.save` and `torch.load`, on a file of the same name.
     """
 
     probes = ("loaders", "indices", "checkpoints")
 
     def why_not_applicable(self) -> str | None:
-        resumed = any(
-            r.has_weights and r.then for p in self.run.processes for r in p.data.resumptions
-        )
+        resumptions = (each for process in self.run.processes for each in process.data.resumptions)
+        resumed = any(each.has_weights and each.then for each in resumptions)
         return None if resumed else "no training went on from a checkpoint"
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
@@ -61,31 +62,29 @@ class ResumeRepeats(RunRule):
                 ]
                 if earlier and resumption.has_weights:
                     saver, save = max(reversed(earlier), key=lambda pair: pair[1].time)
-                    if diagnosis := _judge(saver, save, resumption):
-                        yield process, diagnosis
+                    if finding := _check_resumption(saver, save, resumption):
+                        yield process, finding
 
 
-def _judge(saver: Process, save: Save, resumption: Resumption) -> RawFinding | None:
+def _check_resumption(saver: Process, save: Save, resumption: Resumption) -> RawFinding | None:
+    """Return a finding if training restarted the epoch during which the checkpoint was saved."""
     if resumption.then is None or save.taken < _MIN_BATCHES:
         return None
-    loader, again = resumption.then
-    before = save.during.indices
-    was_last = before is not None and before.done and save.taken >= before.batches
+    loader, epoch = resumption.then
+    indices = save.during.indices
+    had_drawn_all = indices is not None and indices.done and save.taken >= indices.batches
     length = loader.samplers[0][0].length if loader.samplers else None
-    starts = (again.first_trained or 0) <= min(_LAST_POSITION_OF_A_START, save.taken)
-    if (
-        was_last
-        or save.taken == length
-        or not starts
-        or not again.repeats(save.during, _MIN_BATCHES)
-    ):
+    if had_drawn_all or save.taken == length:
+        return None  # it was saved at the end of an epoch, so starting a new one is right
+    starts_over = (epoch.first_trained or 0) <= _MAX_START_POSITION
+    if not starts_over or not epoch.repeats(save.during, _MIN_BATCHES):
         return None
     batches = formatting.plural(save.taken, "batch", "batches")
-    clues = [
+    evidence = [
         RawEvidence(save.at, f"the checkpoint was saved {batches} into an epoch", saver),
         RawEvidence(resumption.at, "it was loaded"),
-        RawEvidence(again.began, "training began that epoch again, in the same order"),
+        RawEvidence(epoch.began, "training began that epoch again, in the same order"),
     ]
     message = f"after resuming, training repeats the {batches} that the checkpoint had already seen"
     fix = "save the loader's position with the checkpoint, and skip that far on resuming"
-    return RawFinding(Severity.WARNING, message, again.began, clues, fix)
+    return RawFinding(Severity.WARNING, message, epoch.began, evidence, fix)

@@ -6,16 +6,17 @@ from ....replayer.state.definitions import Stack
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-# Fewer could come in the same order by chance.
+# Fewer indices, or batches, could come in the same order by chance.
 _MIN_INDICES = 12
+_MIN_BATCHES = 2
 
 
 class SameOrder(Rule):
     """A sampler that is meant to shuffle gives the same order in every epoch.
 
-    `DistributedSampler` shuffles from its seed and its epoch, and the epoch stays 0 until someone
-    calls `set_epoch`. Each rank then sees the same samples in the same batches, every time. Seeding
-    a generator anew before each epoch has the same effect.
+    `DistributedSampler` derives its order from its seed and its epoch number, and that number stays
+    0 until `set_epoch` is called. Each rank then sees the same samples in the same batches in every
+    epoch. Reseeding a generator with the same value before each epoch has the same effect.
 
     ## Example
 
@@ -34,9 +35,10 @@ class SameOrder(Rule):
 
     ## Limits
 
-    A sampler counts as meant to shuffle if it is one of torch's random ones, has a `shuffle` flag
-    that is set, or keeps an `epoch`. A fixed permutation is left alone, and so is another run of
-    the same seed with a new optimizer.
+    - A sampler counts as meant to shuffle if it is one of torch's random samplers, has a `shuffle`
+      attribute that is true, or has an `epoch` attribute. A fixed permutation is not reported.
+    - Epochs that train different optimizers are not compared, so a sweep can reuse its seed.
+    - Only the first four epochs of each loader are compared.
     """
 
     probes = ("loaders", "indices", "backward", "optimizers")
@@ -44,35 +46,37 @@ class SameOrder(Rule):
     needs_whole_run = True
 
     def why_not_applicable(self) -> str | None:
-        has_epochs = any(len(passes) > 1 for passes in self._epochs().values())
+        has_epochs = any(len(epochs) > 1 for epochs in self._epochs_by_line().values())
         return None if has_epochs else "no training loader with a sampler was read twice"
 
     def conclude(self) -> Iterator[RawFinding]:
-        for passes in self._epochs().values():
-            loader = passes[0][0]
-            pairs = [(a, b) for (_, a), (_, b) in pairwise(passes) if a.optimizer == b.optimizer]
-            if pairs and all(b.repeats(a, 2) for a, b in pairs) and _shuffles(loader, pairs[0][0]):
-                count = sum(known.passes for known in {known for known, _ in passes}) - 1
-                yield _describe(loader, *pairs[0], count)
+        for found in self._epochs_by_line().values():
+            loaders, epochs = zip(*found, strict=True)
+            pairs = [(a, b) for a, b in pairwise(epochs) if a.optimizer == b.optimizer]
+            if not pairs or not all(b.repeats(a, _MIN_BATCHES) for a, b in pairs):
+                continue
+            first, second = pairs[0]
+            if _is_meant_to_shuffle(loaders[0], first):
+                repeats = sum(loader.passes for loader in set(loaders)) - 1
+                yield _describe(loaders[0], first, second, repeats)
 
-    def _epochs(self) -> dict[Stack, list[tuple[Loader, LoaderEpoch]]]:
-        """By the line that built the loader, which may do so for each epoch."""
+    def _epochs_by_line(self) -> dict[Stack, list[tuple[Loader, LoaderEpoch]]]:
+        """Group training epochs by the line that built their loader, which may run every epoch."""
         found: dict[Stack, list[tuple[Loader, LoaderEpoch]]] = {}
         for loader in self.state.data.loaders.values():
-            for one in loader.first_passes:
-                if one.optimizer and one.taken > 1 and one.indices is not None:
-                    found.setdefault(loader.built.stack, []).append((loader, one))
+            for epoch in loader.first_passes:
+                if epoch.optimizer and epoch.taken >= _MIN_BATCHES and epoch.indices is not None:
+                    found.setdefault(loader.built.stack, []).append((loader, epoch))
         return found
 
 
-def _shuffles(loader: Loader, first: LoaderEpoch) -> bool:
-    indices, flag = first.indices, loader.setting("shuffle")
-    if indices is None or indices.ascending or indices.items < _MIN_INDICES or flag is False:
+def _is_meant_to_shuffle(loader: Loader, epoch: LoaderEpoch) -> bool:
+    indices, shuffle = epoch.indices, loader.setting("shuffle")
+    if indices is None or indices.ascending or indices.items < _MIN_INDICES or shuffle is False:
         return False
-    is_random = any(
-        "Random" in s.type_name and s.type_name.startswith("torch.") for s, _ in loader.samplers
-    )
-    return flag is True or is_random or loader.setting("epoch") is not None
+    types = (sampler.type_name for sampler, _ in loader.samplers)
+    has_random_sampler = any(name.startswith("torch.") and "Random" in name for name in types)
+    return shuffle is True or has_random_sampler or loader.setting("epoch") is not None
 
 
 def _describe(loader: Loader, first: LoaderEpoch, second: LoaderEpoch, count: int) -> RawFinding:
@@ -84,10 +88,10 @@ def _describe(loader: Loader, first: LoaderEpoch, second: LoaderEpoch, count: in
     else:
         why = "its generator starts from the same state each time"
         fix = "seed the generator once, before the first epoch, or add the epoch to the seed"
-    clues = [
+    evidence = [
         RawEvidence(loader.sampler_location, f"the {name} was built to shuffle"),
         RawEvidence(first.began, "one epoch drew its order"),
         RawEvidence(second.began, f"the next drew the same: {why}"),
     ]
     message = f"the {name} repeats its order in every epoch: {why}"
-    return RawFinding(Severity.WARNING, message, second.began, clues, fix, count=count)
+    return RawFinding(Severity.WARNING, message, second.began, evidence, fix, count=count)

@@ -6,20 +6,21 @@ from ....traces.records.definitions import Sampler
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-# Sharding a shard again leaves half of it at most, plus padding. `drop_last` leaves far more.
-_SHARE_KEPT = 0.8
+# Sharding a shard again keeps at most half of it, plus padding. `drop_last` keeps far more.
+_MAX_KEPT_FRACTION = 0.8
 
-
-# So many new iterators, with one batch from each, are a loop's and not short epochs.
+# Fewer iterators that each give one batch could be a few very short epochs.
 _MIN_RESTARTS = 8
 
 
 class SamplesSkipped(Rule):
     """Much of the data is never trained on: it is sharded twice, or only its start is ever read.
 
-    accelerate and Lightning shard a loader themselves. Given one that a `DistributedSampler` has
-    already sharded, each rank keeps a share of its share. And `next(iter(loader))` makes a new
-    iterator each time, so without shuffling every step gets the first batch.
+    accelerate and Lightning shard a loader themselves. If a `DistributedSampler` has already
+    sharded it, each rank keeps only a shard of its shard.
+
+    `next(iter(loader))` makes a new iterator each time it runs. Without shuffling, every step then
+    gets the first batch.
 
     ## Example
 
@@ -37,7 +38,9 @@ class SamplesSkipped(Rule):
 
     ## Limits
 
-    An epoch that the job cuts short after several batches is taken to be meant.
+    - An epoch that the job cuts short after several batches is assumed to be deliberate.
+    - Double sharding is found only after an epoch has run to its end.
+    - A new iterator for every step is reported from the eighth, and only if the batch repeats.
     """
 
     probes = ("loaders", "indices", "backward", "samples")
@@ -51,61 +54,71 @@ class SamplesSkipped(Rule):
     def conclude(self) -> Iterator[RawFinding]:
         for loader in self.state.data.loaders.values():
             if loader.trains and loader.first_passes:
-                yield from filter(None, [_judge_sharding(loader) or _judge_restarts(loader)])
+                if finding := _find_double_sharding(loader) or _find_restarts(loader):
+                    yield finding
 
 
-def _judge_sharding(loader: Loader) -> RawFinding | None:
-    sharders = [(sampler, built) for sampler, built in loader.samplers if _shards(sampler)]
-    whole = next((p for p in loader.first_passes if p.indices and p.indices.done), None)
-    if len(sharders) < 2 or whole is None or whole.indices is None:
+def _find_double_sharding(loader: Loader) -> RawFinding | None:
+    """Find two nested samplers that both shard, so that an epoch draws only part of the shard."""
+    sharders = [(sampler, built) for sampler, built in loader.samplers if _is_sharding(sampler)]
+    epoch = next((p for p in loader.first_passes if p.indices and p.indices.done), None)
+    if len(sharders) < 2 or epoch is None or epoch.indices is None:
         return None
     (outer, _), (inner, built) = sharders[0], sharders[-1]
-    drawn, share = whole.indices.items, inner.length
-    if not share or drawn > _SHARE_KEPT * share:
+    drawn, shard_size = epoch.indices.items, inner.length
+    if not shard_size or drawn > _MAX_KEPT_FRACTION * shard_size:
         return None
-    name, again = (sampler.type_name.rpartition(".")[2] for sampler in (inner, outer))
-    clues = [
-        RawEvidence(built, f"the {name} gives this rank {formatting.plural(share, 'sample')}"),
-        RawEvidence(loader.built, f"a {again} sharded those again"),
-        RawEvidence(whole.began, f"a whole epoch drew only {drawn:,} of them"),
+    inner_name, outer_name = (sampler.type_name.rpartition(".")[2] for sampler in (inner, outer))
+    samples = formatting.plural(shard_size, "sample")
+    evidence = [
+        RawEvidence(built, f"the {inner_name} gives this rank {samples}"),
+        RawEvidence(loader.built, f"a {outer_name} sharded those again"),
+        RawEvidence(epoch.began, f"a whole epoch drew only {drawn:,} of them"),
     ]
     return RawFinding(
         Severity.WARNING,
-        f"the data is sharded twice, so each epoch drops {1 - drawn / share:.0%} of it",
+        f"the data is sharded twice, so each epoch drops {1 - drawn / shard_size:.0%} of it",
         built if built.stack else loader.built,
-        clues,
+        evidence,
         "give the framework a loader with no distributed sampler, or do not let it shard",
         count=loader.passes,
     )
 
 
-def _shards(sampler: Sampler) -> bool:
+def _is_sharding(sampler: Sampler) -> bool:
+    """Return whether the sampler is set up to split its data between several ranks."""
     counts = (
         value for name, value in sampler.settings if name in frameworks.SHARD_COUNT_ATTRIBUTES
     )
     return any(isinstance(count, int) and count > 1 for count in counts)
 
 
-def _judge_restarts(loader: Loader) -> RawFinding | None:
+def _find_restarts(loader: Loader) -> RawFinding | None:
+    """Find a loop that makes a new iterator for each step, and so always gets the same batch."""
     last, passes = loader.current, [p for p in loader.first_passes if p.first_trained]
     if loader.passes < _MIN_RESTARTS or last is None or len(passes) < 2:
         return None
-    takes_one = (
-        all(p.taken == 1 and not p.ended for p in passes) and loader.batches <= loader.passes
-    )
-    has_more = not loader.samplers or loader.samplers[0][0].length != 1
-    if not (takes_one and has_more and _starts_alike(loader, [*passes, last])):
+    # Only the first passes are kept. For the later ones, the totals have to do.
+    first_took_one = all(p.taken == 1 and not p.ended for p in passes)
+    always_takes_one = first_took_one and loader.batches <= loader.passes
+    has_more_batches = not loader.samplers or loader.samplers[0][0].length != 1
+    if not (
+        always_takes_one and has_more_batches and _have_same_first_batch(loader, [*passes, last])
+    ):
         return None
-    clues = [
+    evidence = [
         RawEvidence(passes[0].began, "a new iterator was made, and one batch was taken from it"),
         RawEvidence(passes[1].began, "another was made, and gave the same batch"),
     ]
     message = "a new iterator is made for every step, so the same first batch is read each time"
     fix = "make the iterator once, and renew it only when it is exhausted"
-    return RawFinding(Severity.WARNING, message, passes[1].began, clues, fix, count=loader.passes)
+    return RawFinding(
+        Severity.WARNING, message, passes[1].began, evidence, fix, count=loader.passes
+    )
 
 
-def _starts_alike(loader: Loader, passes: list[LoaderEpoch]) -> bool:
+def _have_same_first_batch(loader: Loader, passes: list[LoaderEpoch]) -> bool:
+    """Compare the first batch of each pass: by indices or, for an iterable dataset, by content."""
     if passes[0].orders:
         return all(one.repeats(passes[0]) for one in passes)
     return len(loader.samples) >= _MIN_RESTARTS and len(set(loader.samples[1:])) == 1

@@ -5,17 +5,21 @@ from ....replayer.state.dataloaders import Loader
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, RunRule
 
-# Rounds, of one batch from each worker, that must be alike within and differ from one another.
-_MIN_ROUNDS = 2
+# A round is one batch from each worker. The batches must be equal within each round, and this many
+# rounds must differ from one another, which rules out a dataset whose records are all the same.
+_MIN_DISTINCT_ROUNDS = 2
+
+# Only the first 16 batches are sampled, so with more workers one round has to do.
+_MAX_WORKERS_FOR_TWO_ROUNDS = 8
 
 
 class WorkersDuplicate(RunRule):
-    """A loader's workers yield the same records, or draw the same random numbers.
+    """A DataLoader's workers yield the same records, or draw the same random numbers.
 
-    Each worker gets a copy of the dataset. An iterable one that does not look at
-    `get_worker_info()` is read in full by every worker, so each record is trained on once for each.
-    A generator that the dataset or a transform keeps is copied too, and gives every worker, in
-    every epoch, the same augmentations.
+    Each worker gets its own copy of the dataset. An `IterableDataset` that ignores
+    `get_worker_info()` is read in full by every worker, so each record is trained on once per
+    worker. A random generator that the dataset or a transform holds is copied too, so every worker
+    applies the same augmentations, in every epoch.
 
     ## Example
 
@@ -36,9 +40,9 @@ class WorkersDuplicate(RunRule):
 
     ## Limits
 
-    Records are compared in the first 16 batches, so workers that each shuffle the same records in
-    their own way are missed. Generators are found up to four attributes deep in a map-style
-    dataset.
+    - Only the first 16 batches are compared, so workers that each shuffle the same records in a
+      different order are missed.
+    - Random generators are checked only for map-style datasets, up to four attributes deep.
     """
 
     probes = ("loaders", "workers", "samples")
@@ -48,69 +52,74 @@ class WorkersDuplicate(RunRule):
         return None if has_workers else "no loader had several workers"
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
+        # The workers that used a random generator, by their recording and their parent's pid.
         children: dict[tuple[object, int], list[Process]] = {}
         for process in self.run.processes:
             if process.data.generators and process.definition is not None:
-                children.setdefault((process.recording, process.definition.parent), []).append(
-                    process
-                )
+                parent = (process.recording, process.definition.parent)
+                children.setdefault(parent, []).append(process)
         for process in self.run.processes:
             pid = process.definition.pid if process.definition else 0
+            workers = children.get((process.recording, pid), [])
             for loader in _parallel_loaders(process):
-                workers = children.get((process.recording, pid), [])
-                if found := _same_records(loader) or _same_numbers(loader, workers):
-                    yield process, found
+                if finding := _find_same_records(loader) or _find_same_seed(loader, workers):
+                    yield process, finding
 
 
 def _parallel_loaders(process: Process) -> list[Loader]:
-    loaders = process.data.loaders.values()
-    return [one for one in loaders if one.definition and one.definition.workers > 1 and one.passes]
+    """Return the loaders that have several workers and were iterated."""
+    return [
+        loader
+        for loader in process.data.loaders.values()
+        if loader.definition and loader.definition.workers > 1 and loader.passes
+    ]
 
 
-def _same_records(loader: Loader) -> RawFinding | None:
+def _find_same_records(loader: Loader) -> RawFinding | None:
+    """Find an iterable dataset of which every worker yields the same batches."""
     assert loader.definition is not None
+    if loader.definition.sampler:
+        return None  # a map-style dataset, whose workers are given different indices
     workers, name = loader.definition.workers, loader.definition.dataset_type.rpartition(".")[2]
-    samples = loader.samples[: loader.first_passes[0].taken]
-    rounds = [samples[start : start + workers] for start in range(0, len(samples) - 1, workers)]
-    is_alike = all(len(set(batches)) == 1 for batches in rounds)
-    enough = min(_MIN_ROUNDS, 1 + (workers <= 8))  # the samples hold two rounds of eight
-    if loader.definition.sampler or not is_alike or len({r[0] for r in rounds}) < enough:
+    epoch = loader.first_passes[0]
+    batches = loader.samples[: epoch.taken]
+    rounds = [batches[start : start + workers] for start in range(0, len(batches) - 1, workers)]
+    workers_agree = all(len(set(each)) == 1 for each in rounds)
+    min_rounds = _MIN_DISTINCT_ROUNDS if workers <= _MAX_WORKERS_FOR_TWO_ROUNDS else 1
+    if not workers_agree or len({each[0] for each in rounds}) < min_rounds:
         return None
-    clues = [
+    evidence = [
         RawEvidence(loader.built, f"each of {workers} workers was given a copy of the {name}"),
-        RawEvidence(
-            loader.first_passes[0].began, "every worker's batches were the same as the others'"
-        ),
+        RawEvidence(epoch.began, "every worker's batches were the same as the others'"),
     ]
     message = f"all {workers} workers read the whole {name}, so each record comes {workers} times"
     fix = "in __iter__, give each worker its own part by torch.utils.data.get_worker_info()"
-    return RawFinding(Severity.WARNING, message, loader.built, clues, fix, count=loader.passes)
+    return RawFinding(Severity.WARNING, message, loader.built, evidence, fix, count=loader.passes)
 
 
-def _same_numbers(loader: Loader, workers: list[Process]) -> RawFinding | None:
-    """The workers of an iterable dataset may share a seed on purpose, to agree on its shards."""
+def _find_same_seed(loader: Loader, workers: list[Process]) -> RawFinding | None:
+    """Find a random generator that two workers of a training loader used in the same state."""
+    if not loader.trains or (name := _duplicated_generator(loader, workers)) is None:
+        return None
+    evidence = [
+        RawEvidence(loader.built, f"each worker got {name} in the same state"),
+        RawEvidence(loader.first_passes[0].began, "their first batches drew the same from it"),
+    ]
+    message = f"the loader's workers draw the same random numbers from {name}"
+    fix = "in a worker_init_fn, seed it from torch.utils.data.get_worker_info().seed"
+    return RawFinding(Severity.WARNING, message, loader.built, evidence, fix)
+
+
+def _duplicated_generator(loader: Loader, workers: list[Process]) -> str | None:
     assert loader.definition is not None
-    users: dict[object, set[int]] = {}
+    first_user: dict[object, int] = {}  # for each generator and state, a worker's id
     for process in workers:
         worker = process.data.worker
-        if worker and not worker.iterable and worker.dataset_type == loader.definition.dataset_type:
-            for generator in process.data.generators:
-                users.setdefault(generator, set()).add(worker.id)
-                if len(users[generator]) > 1 and loader.trains:
-                    clues = [
-                        RawEvidence(
-                            loader.built, f"each worker got {generator.name} in the same state"
-                        ),
-                        RawEvidence(
-                            loader.first_passes[0].began,
-                            "their first batches drew the same from it",
-                        ),
-                    ]
-                    message = (
-                        f"the loader's workers draw the same random numbers from {generator.name}"
-                    )
-                    fix = (
-                        "in a worker_init_fn, seed it from torch.utils.data.get_worker_info().seed"
-                    )
-                    return RawFinding(Severity.WARNING, message, loader.built, clues, fix)
+        if worker is None or worker.dataset_type != loader.definition.dataset_type:
+            continue
+        if worker.iterable:
+            continue  # such workers may share a seed on purpose, to agree on their shards
+        for generator in process.data.generators:
+            if first_user.setdefault(generator, worker.id) != worker.id:
+                return generator.name
     return None
