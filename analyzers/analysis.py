@@ -52,7 +52,7 @@ class _Analysis:
 
     def __init__(self, run: Run, locator: Locator) -> None:
         self.run = run
-        self._merger = Merger(locator, crash_rule=Crashed.id)
+        self._merger = Merger(rules.ALL, locator, crash_rule=Crashed.id)
         self._coverage = _Coverage()
         # For each process whose failure has been explained, the finding that explains it.
         self._explained: dict[Process, Finding] = {}

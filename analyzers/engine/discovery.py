@@ -7,14 +7,14 @@ from graphlib import CycleError, TopologicalSorter
 from types import ModuleType
 
 from .findings import is_generic
-from .rule import Documented, Rule, RunRule
+from .rule import Rule, RuleBase, RunRule
 
 
 class RuleDefinitionError(Exception):
     """A rule is declared wrongly. This is a mistake in the rule's source, and not in a trace."""
 
 
-def discover(package: str) -> list[type[Documented]]:
+def discover(package: str) -> list[type[RuleBase]]:
     """Import every module under the package, and return the rules they define, sorted by id."""
     path = importlib.import_module(package).__path__
     names = (module.name for module in pkgutil.walk_packages(path, f"{package}."))
@@ -40,12 +40,12 @@ def in_checking_order(rules: Sequence[type[RunRule]]) -> list[type[RunRule]]:
     return sorted(ordered, key=lambda rule: is_generic(rule.id))
 
 
-def _rule_in(module: ModuleType) -> type[Documented] | None:
+def _rule_in(module: ModuleType) -> type[RuleBase] | None:
     """Return the rule that the module defines, or None for a module of shared code."""
     rules = [
         value
         for value in vars(module).values()
-        if isinstance(value, type) and issubclass(value, Documented)
+        if isinstance(value, type) and issubclass(value, RuleBase)
         if value.__module__ == module.__name__
     ]
     if not rules:
@@ -63,7 +63,7 @@ def _rule_in(module: ModuleType) -> type[Documented] | None:
     return rules[0]
 
 
-def _check_explains(rule: type[Documented], rules: dict[str, type[Documented]]) -> None:
+def _check_explains(rule: type[RuleBase], rules: dict[str, type[RuleBase]]) -> None:
     if isinstance(rule.explains, str):
         raise RuleDefinitionError(f"{rule.id}: `explains` must be a tuple of ids; add a comma")
     allowed = (Rule, RunRule) if issubclass(rule, Rule) else (RunRule,)

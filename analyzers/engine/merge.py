@@ -13,7 +13,7 @@ the earliest; then the one from the lowest rank.
 
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from ...replayer.engine.run import Process
 from ...replayer.locations import UNKNOWN, Locator
 from . import subjects
 from .findings import Evidence, Finding, Severity, is_generic
-from .rule import RawEvidence, RawFinding
+from .rule import RawEvidence, RawFinding, RuleBase
 
 # The processes listed as having failed because another did. The rest are only counted.
 _MAX_CONSEQUENCES_SHOWN = 3
@@ -53,7 +53,8 @@ class Merger:
     `crash_rule` is the id of the rule that reports the failures that no other rule explains.
     """
 
-    def __init__(self, locator: Locator, crash_rule: str) -> None:
+    def __init__(self, rules: Iterable[type[RuleBase]], locator: Locator, crash_rule: str) -> None:
+        self._rules = {rule.id: rule for rule in rules}
         self._locator = locator
         self._crash_rule = crash_rule
         self._findings: dict[_Key, Finding] = {}
@@ -133,6 +134,7 @@ class Merger:
             Evidence(location, rank, raw.at.step, f"as a result, {consequence}")
             for consequence in dict.fromkeys(raw.consequences)
         ]
+        is_about_layers = self._rules[rule].is_about_layers
         return Finding(
             rule,
             raw.severity,
@@ -143,7 +145,7 @@ class Merger:
             raw.count,
             evidence,
             raw.fix,
-            subjects=subjects.layers(rule, raw, process, self._locator),
+            subjects=subjects.layers(raw, process, self._locator) if is_about_layers else set(),
             until=_last_possible_step(raw),
         )
 

@@ -58,7 +58,7 @@ class RawFinding:
     involves: list[Process] = field(default_factory=list)
 
 
-class Documented:
+class RuleBase:
     """What every kind of rule has: an id, a manual page, and the declarations below.
 
     Each rule has a file of its own under `rules/`, and the file's path is the rule's id. The
@@ -77,6 +77,10 @@ class Documented:
     # name only a `RunRule`, because it runs after the others' findings are final.
     explains: ClassVar[tuple[str, ...]] = ()
 
+    # Whether the rule points at the same line, such as the optimizer's, whichever layer is
+    # affected. A baseline then tells its findings apart by the layers of `RawFinding.parameters`.
+    is_about_layers: ClassVar[bool] = False
+
     def __init_subclass__(cls) -> None:
         """Derive the id from the path: `optimizer/step_failed.py` is `optimizer/step-failed`."""
         cls.id = "/".join(cls.__module__.split(".")[-2:]).replace("_", "-")
@@ -92,7 +96,7 @@ class Documented:
         return cls.page().partition("\n")[0]
 
 
-class Rule(Documented, Observer):
+class Rule(RuleBase, Observer):
     """A rule that follows the replay of one process. Each process gets its own instance.
 
     To write one:
@@ -190,7 +194,7 @@ class Rule(Documented, Observer):
         yield from self._findings_by_key.values()
 
 
-class RunRule(Documented):
+class RunRule(RuleBase):
     """A rule that compares processes, after all of them have been replayed. Override `check`.
 
     It reads the summaries in `self.run.processes`. Where a summary lacks the details for the

@@ -13,24 +13,11 @@ from ...traces import ignore_comments
 from ...traces.records import definitions
 from .rule import RawFinding
 
-# These rules point at the same line, such as the optimizer's, whichever layer is affected.
-_RULES_ABOUT_LAYERS = frozenset(
-    {
-        "autograd/no-gradient",
-        "distributed/unused-parameters",
-        "memory/dead-weight",
-        "optimizer/orphaned-parameters",
-        "optimizer/unoptimized-parameters",
-    }
-)
-
 _NUMBER = re.compile(r"\b0x[0-9a-f]+|\b\d[\d.,]*")
 
 
-def layers(rule: str, finding: RawFinding, process: Process, locator: Locator) -> set[str]:
+def layers(finding: RawFinding, process: Process, locator: Locator) -> set[str]:
     """Return the names that the affected layers were assigned to, such as `self.head`."""
-    if rule not in _RULES_ABOUT_LAYERS:
-        return set()
     table = DefinitionTable(process.stream.definitions())
     found = (table.get(definitions.Parameter, id) for id in members(finding.parameters))
     stacks = {parameter.stack for parameter in found if parameter is not None}

@@ -6,7 +6,7 @@ import click
 from click.shell_completion import CompletionItem
 
 from ...analyzers import rules
-from ...analyzers.engine.rule import Documented
+from ...analyzers.engine.rule import RuleBase
 from ...traces.errors import TracerecError
 from .. import terminal
 from ..reports import rule_pages
@@ -43,7 +43,7 @@ def explain(rule: str | None) -> None:
         terminal.write(rule_pages.page(_find(rule)))
 
 
-def _find(name: str) -> type[Documented]:
+def _find(name: str) -> type[RuleBase]:
     """Return the rule with this id, which may be given without its family."""
     by_name = {key: rule for rule in rules.ALL for key in (rule.id, rule.id.partition("/")[2])}
     if name in by_name:

@@ -1,12 +1,13 @@
 import re
 import runpy
+import types
 
 import pytest
 from harness.commands import ROOT
 from tracerec.analyzers import rules
 from tracerec.cli.main import tracerec
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def test_generated_pages_are_current():
@@ -27,6 +28,19 @@ def test_links_lead_somewhere(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-def test_rules_name_only_rules_that_exist():
-    named = {cause for rule in rules.PROCESS_RULES for cause in rule.explains}
-    assert named <= {rule.id for rule in rules.ALL}
+def test_the_worked_rule_passes_its_worked_tests(recorder, tmp_path, monkeypatch):
+    source, tests = re.findall(r"^````python\n(.*?)^````", PAGES[1].read_text(), re.M | re.S)
+    module = types.ModuleType(f"{rules.__name__}.optimizer.zero_learning_rate")
+    module.__package__ = f"{rules.__name__}.optimizer"
+    exec(source, vars(module))
+    for listing in ("ALL", "PROCESS_RULES"):
+        monkeypatch.setattr(rules, listing, [*getattr(rules, listing), module.ZeroLearningRate])
+    (tmp_path / "programs.py").write_text(tests)
+    programs = runpy.run_path(str(tmp_path / "programs.py"))
+
+    def found(name):
+        run = recorder.call(programs[name].program, tmp_path / name)
+        return [finding.rule for finding in run.report.findings]
+
+    assert found("test_a_rate_that_rounds_to_zero") == [programs["RULE"]]
+    assert found("test_a_warm_up_from_zero") == []

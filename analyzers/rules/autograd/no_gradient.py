@@ -71,6 +71,7 @@ class NoGradient(Rule):
     """
 
     probes = ("optimizers", "backward", "modules", "samples")
+    is_about_layers = True
     needs_whole_run = True
 
     def prepare(self) -> None:

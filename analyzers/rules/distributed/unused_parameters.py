@@ -38,6 +38,7 @@ class UnusedParameters(Rule):
     """
 
     probes = ("backward", "modules", "collectives")
+    is_about_layers = True
     call_types = (events.Forward,)
     explains = ("autograd/no-gradient", "distributed/unsynced-step")
 

@@ -45,6 +45,7 @@ class DeadWeight(Rule):
     """
 
     probes = ("checkpoints", "modules", "windows")
+    is_about_layers = True
     reads_gradients = False
     needs_whole_run = True
 

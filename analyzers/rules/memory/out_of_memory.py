@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from ....replayer import formatting
-from ....replayer.state.calls import Failure, Location
+from ....replayer.state.calls import Failure
 from ....replayer.state.memory import CUDA
 from ....replayer.torch_errors import Phrase
 from ....traces.records import events
@@ -68,7 +68,8 @@ class OutOfMemory(Rule):
 
     def _how_it_failed(self, failure: Failure | None) -> str:
         if failure is None:
-            return f"the process {self.state.ending.describe()}; {_messages.oom_kill_reason(self.state)}"
+            reason = _messages.oom_kill_reason(self.state)
+            return f"the process {self.state.ending.describe()}; {reason}"
         if request := Phrase.ALLOCATION_SIZE.search(failure.message):
             return f"a request for {request[1]} failed"
         return f"raised {formatting.quote(failure)}"

@@ -76,6 +76,7 @@ class OrphanedParameters(Rule):
     """
 
     probes = ("optimizers", "backward", "modules", "samples")
+    is_about_layers = True
     needs_every_call = True
     explains = (
         "autograd/no-gradient",

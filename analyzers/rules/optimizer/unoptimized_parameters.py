@@ -59,6 +59,7 @@ class UnoptimizedParameters(Rule):
     """
 
     probes = ("optimizers", "backward", "modules", "samples")
+    is_about_layers = True
     needs_whole_run = True
 
     def prepare(self) -> None:

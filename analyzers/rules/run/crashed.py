@@ -9,7 +9,7 @@ from ....traces.signals import signal_name
 from ...engine import endings, messages
 from ...engine.findings import Severity
 from ...engine.merge import Crash
-from ...engine.rule import Documented, RawEvidence, RawFinding
+from ...engine.rule import RawEvidence, RawFinding, RuleBase
 
 # The supervisor polls, so it can timestamp a process's death this much too late.
 _MAX_POLL_DELAY_MICROSECONDS = 300_000
@@ -29,7 +29,7 @@ class _Cause(enum.IntEnum):
     CHILD_FAILED = 3  # it is a launcher or a parent, and only passed the failure on
 
 
-class Crashed(Documented):
+class Crashed(RuleBase):
     """A process raised an exception or died, and no other rule explains why.
 
     When one rank fails, the others soon lose their connection to it or are stopped by the

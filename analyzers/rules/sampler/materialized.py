@@ -7,7 +7,7 @@ from ....traces.records import definitions, events
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-# A process that dies with less growth than this, in bytes, may owe it to a first batch or an import.
+# A process that dies with fewer bytes of growth than this may owe it to a first batch or an import.
 _MIN_FATAL_GROWTH = 32 << 20
 
 # A job that survives with less growth than this may well have meant to keep the items.

@@ -53,9 +53,10 @@ class SamplesSkipped(Rule):
 
     def conclude(self) -> Iterator[RawFinding]:
         for loader in self.state.data.loaders.values():
-            if loader.trains and loader.first_passes:
-                if finding := _find_double_sharding(loader) or _find_restarts(loader):
-                    yield finding
+            if not (loader.trains and loader.first_passes):
+                continue
+            if finding := _find_double_sharding(loader) or _find_restarts(loader):
+                yield finding
 
 
 def _find_double_sharding(loader: Loader) -> RawFinding | None:
