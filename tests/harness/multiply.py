@@ -44,18 +44,18 @@ class _Original:
         self.number = stream.number
         self._encode = codec.Encoder().encode
         self._definitions = list(stream.definitions())
-        self._events = []  # encoded stretches, with those records between them
-        stretch, previous, losses = bytearray(), 0, 0
+        self._events = []  # encoded chunks, with those records between them
+        chunk, previous, losses = bytearray(), 0, 0
         for time, event in stream.events():
             is_loss = isinstance(event, events.Scalar) and event.subject == events.LOSS
             losses += is_loss
             if isinstance(event, events.Rank) or (is_loss and losses <= _FIRST_LOSSES):
-                self._events += [bytes(stretch), event]
-                stretch.clear()
+                self._events += [bytes(chunk), event]
+                chunk.clear()
             else:
-                stretch += self._encode(event, (time - previous) // codec.TICK_MICROSECONDS)
+                chunk += self._encode(event, (time - previous) // codec.TICK_MICROSECONDS)
                 previous = time
-        self._events.append(bytes(stretch))
+        self._events.append(bytes(chunk))
 
     def as_rank(self, rank, ranks):
         def encoded(record):

@@ -47,7 +47,7 @@ def _side_evidence(side: Side, position: int) -> Iterator[RawEvidence]:
     if call is None:
         if (location := endings.blocked_at(process.ending)) is not None:
             finished = endings.finished(process.ending)
-            what = "made its last call here, and finished" if finished else "stood here"
+            what = "made its last call here, and finished" if finished else "was at this line"
             yield RawEvidence(location, f"{who} {what}, without issuing it", process)
         return
     if call.handling is not None:
@@ -56,7 +56,7 @@ def _side_evidence(side: Side, position: int) -> Iterator[RawEvidence]:
     yield RawEvidence(call, note, process)
     stall = process.ending.stall
     if stall is not None and _user_line(stall.stack) != _user_line(call.stack):
-        yield RawEvidence(stall, f"{who} then stood here, waiting", process)
+        yield RawEvidence(stall, f"{who} then waited here", process)
 
 
 def _user_line(stack: Stack) -> tuple[str, int] | None:

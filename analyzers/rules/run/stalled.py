@@ -125,5 +125,5 @@ def _describe_group(processes: list[Process]) -> RawEvidence:
         who = first.name + (f" and {len(processes) - 1} more" if len(processes) > 1 else "")
     phase = messages.phase(endings.last_open_call(ending))
     during = f", in {phase}" if phase else ""
-    what = "stood here" if location is ending.stall else "made its last call here"
+    what = "was at this line" if location is ending.stall else "made its last call here"
     return RawEvidence(location, f"{who} {what}{during}", first)

@@ -121,7 +121,7 @@ def test_a_failure_still_reproduces(tmp_path):
     public = scrubbed(ROOT / "traces/samples/two_losses.zst", tmp_path)
     result = tracerec(tmp_path, "replay", public, "--execute", "--format", "json")
     assert f'"{Result.REPRODUCED.value}"' in result.stdout
-    assert arguments._WORDS <= records.OP_STRING_OPTIONS
+    assert arguments._STRING_OPTIONS <= records.OP_STRING_OPTIONS
 
 
 def test_messages_keep_what_rules_read():

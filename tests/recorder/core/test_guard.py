@@ -152,7 +152,8 @@ JOB = """
     for probe in (*PROBES, "ledger"):
         writer.define(definitions.ProbeOn(probe))
     for step in range(1, 41):
-        writer.emit(events.StepEnd(step))
+        for event in (events.Batch(0, 0), events.Return(), events.StepEnd(step)):
+            writer.emit(event)
         while step == 21 and os.path.exists("wait"):
             time.sleep(0.05)
     if "DIE_OF" in os.environ:

@@ -95,8 +95,8 @@ def test_a_timeout_ends_a_job_whose_worker_is_stuck(tmp_path):
     report = as_json(tmp_path, "analyze")
     assert places(report) == [("run/stalled", "train.py", line)]
     notes = [evidence["note"] for evidence in report["findings"][0]["evidence"]]
-    assert notes[0] == "worker 1 stood here"
-    assert "rank 0 stood here, in data loading" in notes
+    assert notes[0] == "worker 1 was at this line"
+    assert "rank 0 was at this line, in data loading" in notes
 
 
 def test_a_stall_that_passes_is_no_finding(tmp_path):

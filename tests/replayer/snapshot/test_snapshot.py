@@ -85,7 +85,7 @@ def test_a_step_is_shown_with_its_numbers(path):
     text = shown(path, "--step", "3")
     assert "SGD.step(): lr 0.5" in text
     assert "written by 2 backward passes at" in text
-    assert "2 batches taken in pass 2" in text
+    assert "2 batches taken in epoch 2" in text
     document = json.loads(shown(path, "--step", "3", "--format", "json"))
     assert [(s["first"], s["last"]) for s in document["timelines"][0]["steps"]] == [(3, 3)]
     assert document["state"]["optimizers"][0]["learning_rates"] == [0.5]

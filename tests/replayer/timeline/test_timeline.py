@@ -92,7 +92,7 @@ def test_samples_and_windows_do_not_keep_steps_from_folding(recorder, tmp_path):
         "rank 0: finished after 200 steps",
         *("step 0", "  new SGD", *calls),
         *("step 1", *calls),
-        "steps 2-199 as step 1",
+        "steps 2-199 same as step 1",
     ]
     assert "mse(model(x), y).backward()" in shown(path)
 
@@ -114,9 +114,9 @@ def test_epochs_and_the_calls_in_a_step_fold(recorder, tmp_path):
         "step 0",
         "steps 1-60: 6 times this cycle of 10 steps",
         "  step 1",
-        "  steps 2-9 as step 1",
+        "  steps 2-9 same as step 1",
         "  step 10",
-        "steps 61-69 as step 1",
+        "steps 61-69 same as step 1",
         "step 70, with no finished update",
     ]
     start = rows.index("    5 times")
@@ -174,7 +174,7 @@ def test_steps_keep_their_numbers_across_a_gap(tmp_path):
     path.write_bytes(data)
     result = tracerec(tmp_path, "replay", path)
     assert "(events are missing here)" in result.stdout
-    assert result.stdout.endswith("-39 as step 0\n")
+    assert result.stdout.endswith("-39 same as step 0\n")
     assert "warning: the trace is incomplete" in result.stderr
 
 
