@@ -91,7 +91,7 @@ def test_a_timeout_ends_a_job_whose_worker_is_stuck(tmp_path):
     )
     result = tracerec(tmp_path, "run", "--timeout=20", "--", "sh", "-c", "python train.py; true")
     assert result.returncode == 124
-    assert "nothing moved for 20 s" in result.stderr.splitlines()[-1]
+    assert "no progress for 20 s" in result.stderr.splitlines()[-1]
     report = as_json(tmp_path, "analyze")
     assert places(report) == [("run/stalled", "train.py", line)]
     notes = [evidence["note"] for evidence in report["findings"][0]["evidence"]]
