@@ -107,7 +107,7 @@ def _describe(groups: list[list[Process]], stuck: list[Process]) -> RawFinding:
     was_stopped_from_outside = bool(first.recording.signals) and not hit_timeout
     return RawFinding(
         Severity.WARNING if was_stopped_from_outside else Severity.ERROR,
-        f"nothing moved for {duration}, and the run never recovered",
+        f"no progress for {duration}, and the run never recovered",
         at,
         evidence,
         "find what this line is waiting for",
