@@ -69,6 +69,7 @@ class Clip(NamedTuple):
     """A call that clips gradients to `limit`, by norm or by value.
 
     `tensors` is the number of tensors passed, and `parameters` the set of parameters among them.
+    `limit` is NaN if it was not a Python number.
     """
 
     stack: int
