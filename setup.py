@@ -1,4 +1,6 @@
-"""Everything else about the build is in pyproject.toml."""
+"""The C core. Everything else about the build is in pyproject.toml."""
+
+from glob import glob
 
 import setuptools
 
@@ -9,4 +11,18 @@ class Distribution(setuptools.Distribution):
         return True
 
 
-setuptools.setup(distclass=Distribution)
+# Optional, so that the package installs without a compiler and then uses the Python core.
+CORE = setuptools.Extension(
+    "tracerec.recorder.core._core",
+    sources=sorted(glob("recorder/core/native/*.c")),
+    depends=["recorder/core/native/core.h"],
+    define_macros=[("Py_LIMITED_API", "0x030A0000")],
+    py_limited_api=True,
+    optional=True,
+)
+
+setuptools.setup(
+    distclass=Distribution,
+    ext_modules=[CORE],
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

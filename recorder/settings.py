@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 VARIABLE = "TRACEREC_RECORDING"
 
+# The user sets this one, to choose a core.
+CORE_VARIABLE = "TRACEREC_CORE"
+CORES = ("c", "python")
+
 # Each probe's module under `probes/`, in the order of installation. The names are public: traces
 # and `run --disable` use them.
 PROBES = {

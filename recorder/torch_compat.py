@@ -14,6 +14,10 @@ import operator
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
+
+from .core.interface import TensorAccess
+
 
 class _Missing:
     """Stands for a name that this torch lacks, and raises on any use."""
@@ -51,6 +55,7 @@ in_functorch_transform: Callable[[], bool] = _find("torch._C:_are_functorch_tran
 current_backward_id: Callable[[], int] = _find("torch._C:_current_graph_task_id")  # -1 if none
 
 # Tensors.
+TensorBase = _find("torch._C:TensorBase")
 has_storage: Callable[[Any], bool] = _find("torch._C:_has_storage")
 is_functorch_wrapper: Callable[[Any], bool] = _find(
     "torch._C:_functorch.is_functorch_wrapped_tensor"
@@ -58,26 +63,31 @@ is_functorch_wrapper: Callable[[Any], bool] = _find(
 
 # Autograd. `next_sequence` returns the number that this thread's next node will get.
 next_sequence: Callable[[], int] = _find("torch.autograd:_get_sequence_nr")
+TENSOR_ACCESS = TensorAccess(
+    torch.Tensor, torch.float32, torch.Tensor.grad, torch.Tensor._version, next_sequence
+)
 SavedTensor = _find("torch._C:_autograd.SavedTensor")
 
-# The stack of dispatch modes. `no_dispatch` and `no_modes` are context managers.
+# Dispatch modes. `no_dispatch` and `no_modes` are context managers.
 TorchDispatchMode = _find("torch.utils._python_dispatch:TorchDispatchMode")
 mode_stack_depth: Callable[[], int] = _find("torch._C:_len_torch_dispatch_stack")
-mode_at = _find("torch._C:_get_dispatch_stack_at")
-push_mode = _find("torch._C:_push_on_torch_dispatch_stack")
-pop_mode = _find("torch._C:_pop_torch_dispatch_stack")
 no_dispatch = _find("torch._C:_DisableTorchDispatch")
 no_modes = _find("torch.utils._python_dispatch:_disable_current_modes")
 
 # The dispatcher, and the keys that the calling thread includes and excludes.
 DispatchKey = _find("torch._C:DispatchKey")
-included_keys = _find("torch._C:_dispatch_tls_local_include_set")
-excluded_keys = _find("torch._C:_dispatch_tls_local_exclude_set")
-is_key_excluded = _find("torch._C:_dispatch_tls_is_dispatch_key_excluded")
-force_keys = _find("torch._C:_ForceDispatchKeyGuard")
+DispatchKeySet = _find("torch._C:DispatchKeySet")
+parse_key = _find("torch._C:_dispatch_key_parse")
 keys_after = _find("torch._C:_dispatch_keyset_full_after")
-has_kernel = _find("torch._C:_dispatch_has_kernel_for_dispatch_key")
+is_key_included = _find("torch._C:_dispatch_tls_is_dispatch_key_included")
+is_key_excluded = _find("torch._C:_dispatch_tls_is_dispatch_key_excluded")
+set_key_included = _find("torch._C:_dispatch_tls_set_dispatch_key_included")
+exclude_keys = _find("torch._C:_ExcludeDispatchKeyGuard")  # a context manager
 all_op_names = _find("torch._C:_dispatch_get_all_op_names")
+ops_with_kernel = _find("torch._C:_dispatch_get_registrations_for_dispatch_key")
+find_op = _find("torch._C:_dispatch_find_schema_or_throw")
+find_overload = _find("torch._C:_get_operation_overload")
+dispatch_library = _find("torch._C:_dispatch_library")
 
 # Layers and data loading.
 DropoutBase = _find("torch.nn.modules.dropout:_DropoutNd")
@@ -94,6 +104,7 @@ PUSH_SAVED_TENSOR_HOOKS = (_find("torch._C:_autograd"), "_push_saved_tensors_def
 START_PROFILER = (_find("torch.autograd.profiler:profile"), "_start_trace")
 
 # Dynamo's modules take seconds to import, so they are patched only once the job has imported them.
+DYNAMO = "torch._dynamo"
 DYNAMO_EVAL_FRAME = "torch._dynamo.eval_frame"
 DYNAMO_OUTPUT_GRAPH = "torch._dynamo.output_graph"
 

@@ -60,6 +60,7 @@ FIELD_POLICIES: dict[type, dict[str, Policy]] = {
         "options": Policy.SETTINGS,
     },
     definitions.Process: {
+        "core": Policy.KEEP,
         "host": Policy.HOST,
         "arguments": Policy.REMOVE,
         "python": Policy.VERSION,

@@ -20,6 +20,7 @@ def as_json(run: Run) -> str:
         "schema_version": SCHEMA_VERSION,
         "ranks": len(run.ranks),
         "steps": run.steps,
+        "core": _core(run.processes),
         "complete": not run.missing_data(),
         "warnings": run.missing_data() + run.caveats(),
         "recordings": [_recording_json(recording) for recording in run.recordings],
@@ -34,6 +35,7 @@ def as_text(run: Run) -> str:
     probes = {probe for process in run.processes for probe in process.probes}
     rows += [
         ("versions", ", ".join(f"{name} {version}" for name, version in sorted(libraries))),
+        ("core", _core(run.processes) or ""),
         ("probes", ", ".join(sorted(probes))),
         ("recorded", _run_summary(run)),
     ]
@@ -52,6 +54,11 @@ def as_text(run: Run) -> str:
 
 def _by_rank(processes: list[Process]) -> list[Process]:
     return sorted(processes, key=lambda process: (process.rank is None, process.rank or 0))
+
+
+def _core(processes: list[Process]) -> str | None:
+    """Return "c" if every process had the C core, and None if the trace does not say."""
+    return max((p.definition.core for p in processes if p.definition), default="") or None
 
 
 def _versions(process: Process) -> dict[str, str]:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 
 from ..core import status_files
 from ..core.import_hooks import when_imported
+from ..core.stand_ins import BuiltinStandIn
 from ..settings import Settings
 
 if TYPE_CHECKING:
@@ -87,7 +88,6 @@ def _report_children(buffer_dir: str) -> None:
     """
     waitpid = os.waitpid
 
-    @functools.wraps(waitpid)
     def reporting_waitpid(pid: int, options: int, /) -> tuple[int, int]:
         child, status = waitpid(pid, options)
         # Finalizers call this during shutdown, when any module may already be gone.
@@ -98,4 +98,4 @@ def _report_children(buffer_dir: str) -> None:
             pass
         return child, status
 
-    os.waitpid = reporting_waitpid
+    os.waitpid = BuiltinStandIn(waitpid, reporting_waitpid, "os")

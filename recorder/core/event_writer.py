@@ -5,10 +5,9 @@ must never block the job, so when the supervisor falls behind and a ring is full
 and one `Gap` later marks the place. Definitions are never dropped, because later events would be
 unreadable without them: they wait in a list until there is room.
 
-The backlog is whatever must be written before the next event: waiting definitions, or a `Gap`.
-While there is none and the same thread writes again, `emit` is a single append. Everything else
-takes the slower `_emit_after_backlog`, which also writes a `Thread` event when the thread has
-changed, so that events need not carry a thread id.
+The core appends an event by itself while there is no backlog, which is whatever must be written
+first: waiting definitions, or a `Gap`. Otherwise it calls `catch_up`, as it also does when the
+thread has changed. A `Thread` event is then written, so that events need not carry a thread id.
 """
 
 import itertools
@@ -16,55 +15,52 @@ import os
 import platform
 import sys
 import threading
-from collections.abc import Callable, Iterable
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable
 
 from ...traces.format import clock
+from ...traces.format.codec import Encoder
 from ...traces.records.definitions import ParameterSet, Process
 from ...traces.records.events import Gap, Thread
 from ...traces.records.kinds import Record
-from . import privacy, status_files
-from .bounded import put_bounded
+from . import limits, privacy, status_files
+from .python_core import Core
 from .ring_buffer import RingBuffer
 
 DROPPED = "events were dropped because the ring buffer was full"
 
-# A mixture of experts makes new parameter sets at every step. An evicted set is simply defined
-# again.
-_MAX_CACHED_SETS = 1024
-
 
 class _CurrentThread(threading.local):
-    event: Thread | None = None
+    row: bytes | None = None
 
 
 class EventWriter:
-    """Encodes and appends records. Every caller must hold the recorder's lock.
+    """Encodes records, and passes them to the core. Every caller must hold the recorder's lock.
 
     The first event creates the ring buffer, so a process that only imports torch leaves no stream.
     Definitions are kept after they are written, because a forked child goes on using their ids and
     must write them to a ring buffer of its own.
     """
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, core: Core, folder: str) -> None:
+        self._core = core
         self._folder = folder
-        self.newest_id = 0
+        self._ids = itertools.count(1)
+        self.encode = Encoder().encode
         self.on_open: Callable[[RingBuffer], None] = lambda buffer: None
         self._is_worker = False
-        self._definitions: list[bytes] = []
+        self._definitions: dict[Hashable, bytes] = {}
         self._sets: dict[tuple[int, ...], int] = {}
+        core.catch_up, core.on_full = self.catch_up, self.start_dropping
         self.start_process()
 
     def start_process(self) -> None:
         """Start a new stream: when the recorder is loaded, and again in a forked child."""
-        self._encoder = clock.TimedEncoder()
         self._buffer: RingBuffer | None = None
         self._started = clock.now()
-        self._definitions_written = 0
-        self._dropping = False
-        self._has_backlog = True
+        self._waiting = deque(self._definitions.values())
         self._local = _CurrentThread()
         self._thread_ids = itertools.count(1)
-        self._last_thread: Thread | None = None
 
     def start_worker(self) -> None:
         """Prepare a DataLoader worker, which needs only a small buffer and no earlier definitions.
@@ -72,20 +68,24 @@ class EventWriter:
         Call this before the worker writes anything.
         """
         self._is_worker = True
-        self._definitions, self._sets = [], {}
+        self._definitions, self._waiting, self._sets = {}, deque(), {}
 
     @property
     def is_open(self) -> bool:
         return self._buffer is not None
 
     def new_id(self) -> int:
-        self.newest_id += 1
-        return self.newest_id
+        return next(self._ids)
 
     def define(self, definition: Record) -> None:
-        """Queue a definition, to be written before the next event."""
-        self._definitions.append(self._encoder.encode(definition))
-        self._has_backlog = True
+        """Queue a definition, to be written before the next event. It replaces one with its id."""
+        row = self._definitions[type(definition), definition[0]] = self.encode(definition)
+        self._waiting.append(row)
+        self._core.has_backlog = True
+
+    def forget(self, kind: type, id: int) -> None:
+        """Stop keeping a definition that no later event can refer to."""
+        self._definitions.pop((kind, id), None)
 
     def parameter_set(self, parameters: Iterable[int]) -> int:
         """Return the id of a set of parameter ids, defining it if needed. The empty set is 0."""
@@ -95,36 +95,38 @@ class EventWriter:
         if (known := self._sets.get(members)) is not None:
             return known
         new = self.new_id()
-        put_bounded(self._sets, members, new, _MAX_CACHED_SETS)
+        limits.put_bounded(self._sets, members, new, limits.MAX_PARAMETER_SETS)
         self.define(ParameterSet(new, _ranges(members)))
         return new
 
     def emit(self, event: Record) -> None:
         """Write an event with the current time, or drop it if there is no room."""
-        buffer = self._buffer or self._open()
-        is_same_thread = self._local.event is self._last_thread is not None
-        if is_same_thread and not self._has_backlog:
-            if not buffer.events.append(self._encoder.stamp(event)):
-                self._has_backlog = self._dropping = buffer.dropping = True
-        else:
-            self._emit_after_backlog(buffer, event)
+        self._core.write(self.encode(event), type(event) not in clock.UNTIMED)
 
-    def _emit_after_backlog(self, buffer: RingBuffer, event: Record) -> None:
-        if self._definitions_written < len(self._definitions):
-            self._write_definitions(buffer)
-        if self._dropping and not self._end_gap(buffer):
-            return
-        thread = self._local.event or self._identify_thread()
-        rows = b"" if thread is self._last_thread else self._encoder.stamp(thread)
-        if buffer.events.append(rows + self._encoder.stamp(event)):
-            self._last_thread = thread
-        else:
-            self._dropping = buffer.dropping = True
-        self._has_backlog = self._dropping or self._definitions_written < len(self._definitions)
+    def catch_up(self) -> bool:
+        """Write what must come before the next event. Return False if that has to be dropped."""
+        core, buffer = self._core, self._buffer or self._open()
+        while self._waiting and buffer.definitions.append(self._waiting[0]):
+            self._waiting.popleft()
+        if buffer.dropping and not self._end_gap(buffer):
+            return False
+        if core.last_thread is not core.thread:
+            if not core.append(self._local.row or self._identify_thread(), True):
+                self.start_dropping()
+                return False
+            core.last_thread = core.thread
+        core.has_backlog = bool(self._waiting)
+        return True
+
+    def start_dropping(self) -> None:
+        assert self._buffer is not None
+        self._core.has_backlog = self._buffer.dropping = True
 
     def _open(self) -> RingBuffer:
         status_files.announce_buffer(self._folder, os.getpid())
-        buffer = self._buffer = RingBuffer.create(self._folder, self._is_worker)
+        buffer = RingBuffer.create(self._folder, self._is_worker)
+        self._core.attach(buffer.events)
+        self._buffer = buffer
         process = Process(
             pid=os.getpid(),
             parent=os.getppid(),
@@ -133,17 +135,11 @@ class EventWriter:
             python=platform.python_version(),
             started=self._started,
             environment=privacy.allowed_environment(),
+            core=self._core.name,
         )
-        buffer.definitions.append(self._encoder.encode(process))
+        buffer.definitions.append(self.encode(process))
         self.on_open(buffer)
         return buffer
-
-    def _write_definitions(self, buffer: RingBuffer) -> None:
-        """Write as many waiting definitions as fit. The rest wait for the next event."""
-        for row in self._definitions[self._definitions_written :]:
-            if not buffer.definitions.append(row):
-                return
-            self._definitions_written += 1
 
     def _end_gap(self, buffer: RingBuffer) -> bool:
         """Write a `Gap` and stop dropping events, if the ring is at least half empty.
@@ -152,19 +148,19 @@ class EventWriter:
         """
         if not buffer.events.is_mostly_free:
             return False
-        self._encoder.restart()
-        buffer.events.append(self._encoder.stamp(Gap(DROPPED)))
-        self._last_thread = None
-        self._dropping = buffer.dropping = False
+        self._core.restart_clock()
+        self._core.append(self.encode(Gap(DROPPED)), True)
+        self._core.last_thread = None
+        buffer.dropping = False
         return True
 
-    def _identify_thread(self) -> Thread:
+    def _identify_thread(self) -> bytes:
         # Not current_thread(), which would list autograd's threads among the job's own.
         ident = threading.get_ident()
         name = next((thread.name for thread in threading.enumerate() if thread.ident == ident), "")
         is_main = ident == threading.main_thread().ident
-        self._local.event = Thread(0 if is_main else next(self._thread_ids), name)
-        return self._local.event
+        self._local.row = self.encode(Thread(0 if is_main else next(self._thread_ids), name))
+        return self._local.row
 
 
 def _ranges(members: Iterable[int]) -> tuple[tuple[int, int], ...]:

@@ -4,25 +4,27 @@ import re
 from collections.abc import Callable
 
 from ...traces.records.events import DEVICE_ERROR_PATTERN, OUT_OF_MEMORY_PATTERN, Failure
-from .bounded import put_bounded
+from . import limits, notices
 from .event_writer import EventWriter
+from .interrupts import is_the_jobs
 from .stacks import StackTable
 
 _MAX_MESSAGE_LENGTH = 4000
 _MAX_CAUSE_DEPTH = 8
-_MAX_RECENT_FAILURES = 32
 
 
 class FailureRecorder:
     """Writes `Failure` events, and notices device errors and lack of memory."""
 
-    def __init__(self, writer: EventWriter, stacks: StackTable) -> None:
+    def __init__(
+        self, writer: EventWriter, stacks: StackTable, publish: Callable[[object], None]
+    ) -> None:
         self._writer = writer
         self._stacks = stacks
+        self._publish = publish
         self._recent: dict[tuple[int, int, type, str], int] = {}
         # After a CUDA error, every use of the device raises again.
         self.device_failed = False
-        self.on_out_of_memory: Callable[[], object] = lambda: None
 
     def reset(self) -> None:
         self._recent.clear()
@@ -41,9 +43,9 @@ class FailureRecorder:
         stack = self._stacks.of_traceback(error.__traceback__)
         failure = Failure(self._writer.new_id(), stack, type_name(type(error)), message, cause)
         self._writer.emit(failure)
-        put_bounded(self._recent, key, failure.id, _MAX_RECENT_FAILURES)
+        limits.put_bounded(self._recent, key, failure.id, limits.MAX_RECENT_FAILURES)
         if isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY_PATTERN, message):
-            self.on_out_of_memory()
+            self._publish(notices.OutOfMemory())
         return failure.id
 
 
@@ -62,5 +64,7 @@ def _innermost_traceback_id(error: BaseException) -> int:
 def _message(error: BaseException) -> str:
     try:
         return str(error)[:_MAX_MESSAGE_LENGTH]
-    except Exception:
+    except Exception as failure:
+        if is_the_jobs(failure):
+            raise
         return ""

@@ -1,47 +1,36 @@
 """The recorder of one process, and the guard that keeps it from harming the job.
 
-Recorder code runs in the job's threads, in the middle of the job's calls, so every way in goes
-through `Recorder.guard`. The guard does four things. It catches a probe's exception and switches
-that probe off, with one warning, so that a bug here or a change in torch cannot end a training run.
-It refuses re-entry, because recorder code calls torch functions that are patched, and a finalizer
-or signal handler can do so at any point. It holds one lock, because autograd's threads write to the
-same stream. And it enters `isolation`, so that neither dynamo nor the job's `__torch_function__`
-overrides see what the recorder does.
-
-One kind of exception must get through: that of the job's own signal handler, such as a timeout.
-Python raises it wherever the main thread happens to be, and swallowing it would change the run.
+Recorder code runs in the job's threads, in the middle of the job's calls. Every way in goes through
+`Recorder.guard`, or through the core, which takes the same measures. A probe's exception is caught
+and that probe is switched off, with one warning, so that a bug here or a change in torch cannot end
+a training run. Re-entry is refused, because recorder code calls torch functions that are patched,
+and a finalizer or signal handler can do so at any point. One lock is held, because autograd's
+threads write to the same stream. And the isolation is entered, so that neither dynamo nor the job's
+`__torch_function__` overrides see what the recorder does.
 """
 
 import contextlib
+import functools
 import os
-import signal
 import threading
-import traceback
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from ...traces.records.events import CallEvent, ProbeOff
+from ...traces.records.events import ProbeOff, Raise
 from ..settings import Settings
+from . import notices
+from .choice import new_core
 from .event_writer import EventWriter
 from .exceptions import FailureRecorder
+from .interrupts import is_the_jobs
 from .stacks import StackTable
 
 # The event writer counts as a probe, under this name in traces. With it off, nothing is recorded.
 WRITER_PROBE = "ledger"
 
 _Result = TypeVar("_Result")
-
-
-class ThreadState(threading.local):
-    """Whether this thread is running recorder code, and its open calls, outermost first."""
-
-    def __init__(self) -> None:
-        self.in_recorder = False
-        self.calls: list[CallEvent] = []
-
-    def inside(self, *kinds: type) -> bool:
-        """Return whether a call of any of these event types is open."""
-        return bool(self.calls) and any(type(call) in kinds for call in self.calls)
+_Notice = TypeVar("_Notice")
 
 
 class Recorder:
@@ -49,18 +38,36 @@ class Recorder:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self.writer = EventWriter(settings.buffer_dir)
-        self.stacks = StackTable(self.writer, settings.project)
-        self.failures = FailureRecorder(self.writer, self.stacks)
-        self.thread = ThreadState()
+        self.core = new_core()
+        self.writer = EventWriter(self.core, settings.buffer_dir)
+        self.stacks = StackTable(self.core, self.writer, settings.project)
+        self.failures = FailureRecorder(self.writer, self.stacks, self.publish)
         self.off = dict.fromkeys(settings.disabled, "disabled")
-        # The context manager around all recorder code. It is replaced once torch has been imported.
-        self.isolation: Callable[[], Any] = contextlib.nullcontext
-        self.at_fork: list[tuple[str, Callable[[], None]]] = []
-        self.at_exit: list[tuple[str, Callable[[], None]]] = []
+        self._subscribers: dict[type, list[tuple[str, Callable[[Any], None]]]] = defaultdict(list)
         self._lock = threading.RLock()
         self._warned = False
+        self.isolate_with(contextlib.nullcontext)
+        self.core.on_raise = self.callback(WRITER_PROBE, self._record_raise)
         os.register_at_fork(after_in_child=self._after_fork)
+
+    def isolate_with(self, isolation: Callable[[], Any]) -> None:
+        """Set the class of the context manager around all recorder code."""
+        self._isolation = isolation
+        self.core.protect(self._lock, isolation())
+
+    def is_on(self, probe: str) -> bool:
+        return probe not in self.off and WRITER_PROBE not in self.off
+
+    def is_inside(self, *kinds: type) -> bool:
+        """Return whether this thread has an open call with an event of one of these types."""
+        return any(type(call.event) in kinds for call in self.core.thread.calls)
+
+    def innermost_event(self) -> Any:
+        """Return the event of this thread's innermost open call that has one, or None."""
+        for call in reversed(self.core.thread.calls):
+            if call.event is not None:
+                return call.event
+        return None
 
     def guard(self, probe: str, function: Callable[..., _Result], *args: Any) -> _Result | None:
         """Enter the recorder from the job's code, and run `function` for a probe.
@@ -68,17 +75,13 @@ class Recorder:
         Return None without running it if the probe is off, or if this thread is already in the
         recorder, as when a signal handler or a finalizer calls torch.
         """
-        thread = self.thread
-        if thread.in_recorder or (self.off and (WRITER_PROBE in self.off or probe in self.off)):
+        thread = self.core.thread
+        if thread.in_recorder:
             return None
         try:
             thread.in_recorder = True
-            with self._lock, self.isolation():
-                try:
-                    return function(*args)
-                except Exception as error:
-                    self.fail(probe, error)
-                    return None
+            with self._lock, self._isolation():
+                return self.attempt(probe, function, *args)
         except RecursionError:
             # The job is at the recursion limit, and its own next call will raise.
             return None
@@ -86,8 +89,8 @@ class Recorder:
             thread.in_recorder = False
 
     def attempt(self, probe: str, function: Callable[..., _Result], *args: Any) -> _Result | None:
-        """Run `function` inside `guard` for another probe, which is switched off if it raises."""
-        if probe in self.off:
+        """Run `function` inside the recorder, for a probe that is switched off if it raises."""
+        if self.off and not self.is_on(probe):
             return None
         try:
             return function(*args)
@@ -95,21 +98,35 @@ class Recorder:
             self.fail(probe, error)
             return None
 
-    def fail(self, probe: str, error: Exception) -> None:
-        """Handle an exception from a probe's code, inside `guard`."""
-        if _raised_by_signal_handler(error):
+    def callback(self, probe: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return `function` in the form in which the core may call it."""
+        return functools.partial(self.attempt, probe, function)
+
+    def fail(self, probe: str, error: BaseException) -> None:
+        """Handle an exception from a probe's work, inside the recorder."""
+        if is_the_jobs(error):
             raise error
         if probe not in self.off:
             first_line = str(error).strip().partition("\n")[0]
             self._switch_off(probe, f"{type(error).__name__}: {first_line}")
 
-    def notify(self, actions: list[tuple[str, Callable[..., None]]], *args: Any) -> None:
-        """Run each (probe, callback) pair with `args`, inside `guard`."""
-        for probe, action in actions:
-            self.attempt(probe, action, *args)
+    def subscribe(self, probe: str, kind: type[_Notice], action: Callable[[_Notice], None]) -> None:
+        self._subscribers[kind].append((probe, action))
+
+    def unsubscribe_all(self, kind: type) -> None:
+        self._subscribers.pop(kind, None)
+
+    def publish(self, notice: object) -> None:
+        """Pass one of `notices` to its subscribers, inside the recorder."""
+        for probe, action in self._subscribers[type(notice)]:
+            self.attempt(probe, action, notice)
+
+    def _record_raise(self, error: BaseException) -> None:
+        self.writer.emit(Raise(self.failures.record(error)))
 
     def _switch_off(self, probe: str, reason: str) -> None:
         self.off[probe] = reason
+        self.core.plans.clear()
         try:
             self.writer.emit(ProbeOff(probe, reason))
         except Exception:
@@ -123,18 +140,8 @@ class Recorder:
 
     def _after_fork(self) -> None:
         self._lock = threading.RLock()
+        self.isolate_with(self._isolation)
+        self.core.reset()
         self.writer.start_process()
         self.failures.reset()
-        self.thread.calls.clear()
-        self.guard(WRITER_PROBE, self.notify, self.at_fork)
-
-
-def _raised_by_signal_handler(error: Exception) -> bool:
-    """Return whether the traceback passes through one of the job's signal handlers."""
-    handlers = set()
-    for number in signal.valid_signals():
-        handler = signal.getsignal(number)
-        handler = getattr(handler, "func", handler)  # a partial
-        for function in (handler, type(handler).__call__):
-            handlers.add(getattr(function, "__code__", None))
-    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+        self.guard(WRITER_PROBE, self.publish, notices.Forked())

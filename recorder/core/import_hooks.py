@@ -1,4 +1,4 @@
-"""Runs a function as soon as a module has been imported."""
+"""Runs a function just before or just after a module is imported."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +12,22 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
         action()
     else:
         sys.meta_path.insert(0, _PostImportFinder(name, action))
+
+
+def before_import(name: str, action: Callable[[], None]) -> None:
+    """Run `action` whenever Python looks for this module, which it does before importing it."""
+    if name not in sys.modules:
+        sys.meta_path.insert(0, _PreImportFinder(name, action))
+
+
+class _PreImportFinder:
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self._name = name
+        self._action = action
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == self._name:
+            self._action()
 
 
 class _PostImportFinder:

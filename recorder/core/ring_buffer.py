@@ -11,6 +11,7 @@ whole rows behind. The start moves after the rows are in the trace file, so if t
 killed, `tracerec recover` still finds them here.
 """
 
+import ctypes
 import mmap
 import os
 from pathlib import Path
@@ -54,6 +55,17 @@ class Ring:
     @property
     def is_read(self) -> bool:
         return self._read_position == self._header[self._end_word]
+
+    def addresses(self) -> tuple[int, int, int, int]:
+        """Return the ring's address and size, and the addresses of its end and its start.
+
+        The C core appends through these, and holds the ring so that they stay valid.
+        """
+        memory, header = (
+            ctypes.addressof(ctypes.c_char.from_buffer(view))
+            for view in (self._memory, self._header)
+        )
+        return memory, self._size, header + 8 * self._end_word, header + 8 * self._start_word
 
     def append(self, rows: bytes) -> bool:
         """Append the rows and return True, or write nothing and return False if they do not fit."""

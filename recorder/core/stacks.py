@@ -1,29 +1,28 @@
 """Interns call stacks, so that an event carries one small id instead of a list of frames.
 
 Describing a stack means reading source files, which is far too slow to do for every call. But a
-training loop makes its calls from the same few stacks. So `current_stack` only collects each
-frame's code address and instruction offset, and looks that tuple up. On a miss, each new frame is
+training loop makes its calls from the same few stacks. So `current_stack` only looks up each
+frame's code address and instruction offset, as one key. On a miss, each new frame is
 defined as a `Site`, and the list of sites as a `Stack`. The recorder's own frames are left out of
-that list, so several tuples may share one id.
+that list, so several keys may share one id.
 
 Frames are never kept, since that would keep the job's tensors alive. Code objects are always kept:
 if one were freed, its address could be reused, and a call would get another call's stack.
 """
 
-import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from types import CodeType, FrameType, TracebackType
 
 from ...traces.records.definitions import Stack
-from . import source_lines
+from . import limits, source_lines
 from .event_writer import EventWriter
+from .interrupts import OWN_FILES
+from .python_core import Core
 
-# Frames from anywhere in the recorder are left out of stacks.
-_OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# A wrapper's code claims the file of the function that it wraps, and is known by this variable.
+WRAPPER_VARIABLE = "_tracerec_site"
 
-# A job that generates code at every step would otherwise grow these tables without end.
-_MAX_STACKS = 50_000
 _MAX_STACK_DEPTH = 256
 
 _Position = tuple[FrameType, int, int]  # a frame, its instruction offset and its line
@@ -32,13 +31,15 @@ _Position = tuple[FrameType, int, int]  # a frame, its instruction offset and it
 class StackTable:
     """Gives ids to stacks and sites, and defines each once. The id 0 means no stack."""
 
-    def __init__(self, writer: EventWriter, project: str) -> None:
+    def __init__(self, core: Core, writer: EventWriter, project: str) -> None:
+        self._core = core
         self._writer = writer
         self._project = project
         self.reset()
 
     def reset(self) -> None:
-        self._by_instructions: dict[tuple[int, ...], int] = {}
+        self._core.plans.clear()  # their keys rely on `_code` too
+        self._by_instructions: dict[Hashable, int] = {}
         self._by_sites: dict[tuple[int, ...], int] = {}
         self._sites: dict[tuple[int, int], int] = {}
         # Keeps alive the code objects whose addresses are in the keys above.
@@ -46,17 +47,12 @@ class StackTable:
 
     def current_stack(self) -> int:
         """Return the id of the calling thread's stack."""
-        frame: FrameType | None = sys._getframe(2)
-        instructions: list[int] = []
-        while frame is not None:
-            instructions += id(frame.f_code), frame.f_lasti
-            frame = frame.f_back
-        key = tuple(instructions)
+        key = self._core.stack_key()
         stack = self._by_instructions.get(key)
         if stack is None:
-            if len(self._by_instructions) >= _MAX_STACKS:
+            if len(self._by_instructions) >= limits.MAX_STACKS:
                 return 0
-            stack = self._by_instructions[key] = self.of_frame(sys._getframe(2))
+            stack = self._by_instructions[key] = self.of_frame(sys._getframe())
         return stack
 
     def of_frame(self, frame: FrameType) -> int:
@@ -75,7 +71,7 @@ class StackTable:
         """Return the id of a stack given as files and line numbers, innermost first."""
         sites = []
         for filename, line in lines:
-            if not filename.startswith(_OWN_FILES):
+            if not filename.startswith(OWN_FILES):
                 sites.append(self._writer.new_id())
                 self._writer.define(
                     source_lines.describe_line(sites[-1], filename, line, self._project)
@@ -109,7 +105,8 @@ class StackTable:
 def _is_hidden(code: CodeType) -> bool:
     # The modules probe replaces torch's `_wrapped_call_impl` frame on some calls and not on others.
     # Hiding that frame gives both the same stack.
-    return code.co_filename.startswith(_OWN_FILES) or code.co_name == "_wrapped_call_impl"
+    is_own = code.co_filename.startswith(OWN_FILES) or WRAPPER_VARIABLE in code.co_freevars
+    return is_own or code.co_name == "_wrapped_call_impl"
 
 
 def _walk_outwards(frame: FrameType | None) -> Iterator[_Position]:

@@ -11,7 +11,9 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NoReturn
 
 from ...traces.records.events import Exit, ExitCall, Uncaught
+from ..core import notices
 from ..core.guard import WRITER_PROBE, Recorder
+from ..core.stand_ins import BuiltinStandIn
 from .stall_listener import record_other_threads
 
 
@@ -44,14 +46,13 @@ class ExitRecorder:
         Launchers and frameworks often catch an exception, print it and call `sys.exit(1)`.
         """
 
-        @functools.wraps(exit)
         def watched_exit(status: Any = None, /) -> NoReturn:
             is_success = status is None or (isinstance(status, int) and status == 0)
             if not is_success:
                 self.recorder.guard(WRITER_PROBE, self._record_exit_call, status, sys.exc_info()[1])
             exit(status)
 
-        return watched_exit
+        return BuiltinStandIn(exit, watched_exit, "sys")
 
     def _wrap_run(self, run: Callable[[BaseProcess], None]) -> Callable[[BaseProcess], None]:
         """Wrap `Process.run` to record how a multiprocessing child ends.
@@ -86,5 +87,5 @@ class ExitRecorder:
 
     def _record_exit(self) -> None:
         if self.recorder.writer.is_open:
-            self.recorder.notify(self.recorder.at_exit)
+            self.recorder.publish(notices.Exiting())
             self.recorder.writer.emit(Exit())

@@ -3,25 +3,22 @@
 The supervisor cannot ask by a signal: that would interrupt the job's system calls, and a Python
 handler does not run while the main thread waits in a collective, which is where most jobs hang.
 Instead a thread blocks in `open` on a named pipe beside the ring buffer, which uses no CPU and
-holds no file descriptor. The supervisor wakes it by opening the other end. The thread is started
-through `_thread`, so it does not appear in `threading.enumerate()` or delay the exit. It needs the
+holds no file descriptor. The supervisor wakes it by opening the other end. The thread needs the
 GIL to report, so a job that hangs while it holds the GIL gives no stacks.
 """
 
-import _thread
 import contextlib
-import functools
 import os
-import signal
 import sys
 import threading
-from collections.abc import Callable
 
 from ...traces.records.events import Stall, ThreadStack
+from ..core import notices
 from ..core.event_writer import EventWriter
 from ..core.guard import Recorder
 from ..core.ring_buffer import RingBuffer
 from ..core.stacks import StackTable
+from ..core.threads import start_hidden_thread
 
 PROBE = "stalls"
 
@@ -52,9 +49,7 @@ class StallListener:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
         self._pending_buffer: RingBuffer | None = None
-        # Probes that add to each report, as (probe, callback).
-        self.on_stall: list[tuple[str, Callable[[], None]]] = []
-        recorder.writer.on_open = functools.partial(recorder.attempt, PROBE, self._on_open)
+        recorder.writer.on_open = recorder.callback(PROBE, self._on_open)
 
     def start(self, even_if_single_threaded: bool = False) -> None:
         """Start the thread, unless it runs already or should not yet."""
@@ -65,12 +60,7 @@ class StallListener:
             return
         self._pending_buffer = None
         os.mkfifo(pipe_path(buffer), 0o600)
-        # The new thread inherits this mask, so that no signal is ever delivered to it.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        try:
-            _thread.start_new_thread(self._listen, (buffer,))
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        start_hidden_thread(self._listen, buffer)
 
     def _on_open(self, buffer: RingBuffer) -> None:
         self._pending_buffer = buffer
@@ -89,7 +79,7 @@ class StallListener:
         frame = sys._current_frames().get(main or 0)
         writer.emit(Stall(stacks.of_frame(frame) if frame else 0))
         record_other_threads(writer, stacks, main)
-        self._recorder.notify(self.on_stall)
+        self._recorder.publish(notices.Stalled())
         buffer.mark_stall_report()
 
 

@@ -6,32 +6,17 @@ from typing import Any
 import torch
 
 from ...traces.records.events import LearningRates
-from ..core.event_writer import EventWriter
+from ..core.plans import Reader, ReadRates, row_start
 from ..torch_compat import no_dispatch
 from . import safe_inspect
+from .patching import Probe
 
-_MAX_OPTIMIZERS = 4096
 
-
-class LearningRateTracker:
-    def __init__(self, writer: EventWriter) -> None:
-        self._writer = writer
-        self._rates: dict[int, tuple[float | None, ...]] = {}
-
-    def reset(self) -> None:
-        self._rates.clear()
-
-    def scan(self, optimizer: Any, optimizer_id: int) -> None:
-        """Record the learning rate of each parameter group, if any has changed."""
-        rates: tuple[float | None, ...] = ()
-        for group in getattr(optimizer, "param_groups", None) or ():
-            rate = group.get("lr")
-            rates += (rate if type(rate) is float else _host_value(rate),)
-        if rates != self._rates.get(optimizer_id):
-            if len(self._rates) >= _MAX_OPTIMIZERS:
-                self.reset()
-            self._rates[optimizer_id] = rates
-            self._writer.emit(LearningRates(optimizer_id, rates))
+def read_rates(probe: Probe, param_groups: Reader, optimizer_id: int) -> ReadRates:
+    """Return the action that records each parameter group's rate, if any has changed."""
+    return ReadRates(
+        param_groups, row_start(LearningRates, optimizer_id), probe.callback(_host_value)
+    )
 
 
 def _host_value(value: Any) -> float | None:

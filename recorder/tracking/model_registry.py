@@ -7,26 +7,32 @@ parameter is known by its `id()`, and is reached through its owner, a module or 
 can be weakly referenced. Python reuses addresses, so an `id()` is trusted only for as long as an
 owner still holds a parameter at that address.
 
-Probes set `outdated` when a model may have changed, and the next `update` scans all modules.
+Probes call `invalidate` when a model may have changed, and the next `update` scans all modules. Plans
+hold ids and addresses from here, so every change empties the core's cache.
 """
 
+import operator
 import time
 import weakref
+from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import nn
 
 from ...traces.records import definitions, events
-from ..core.bounded import put_bounded
-from ..core.event_writer import EventWriter
+from ..core import limits, notices
 from ..core.exceptions import type_name
-from ..core.stacks import StackTable
+from ..core.guard import WRITER_PROBE, Recorder
+from ..core.plans import ParameterList, Reader, result_of
 from . import safe_inspect
 from .model_structure import children_of, inner_optimizers, own_parameters, parameter_lists, walk
 from .parameters import Parameters
 from .safe_inspect import IdentityMap
+from .thread_claims import ThreadClaims
 
 # A job that builds modules at every step must not be scanned at every step. Once scans have taken
 # this many seconds in all, they are limited to this fraction of the running time.
@@ -35,11 +41,8 @@ _MAX_TIME_FRACTION = 0.01
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
-# Between scans, a list of tensors is recognised by a fingerprint. For a long list that is its
-# length and every 16th tensor.
-_MAX_FULLY_COMPARED = 64
-_FINGERPRINT_SPACING = 16
-_MAX_CACHED_LISTS = 64
+# Reads a value for a call that is being described, and makes a guard of it.
+_Read = Callable[[Reader], Any]
 
 
 @dataclass(eq=False)
@@ -61,12 +64,16 @@ class KnownOptimizer:
 
     reference: "weakref.ref[Any]"
     id: int
+    built_in_step: int
     addresses: list[int] = field(default_factory=list)
-    fingerprint: list[int] = field(default_factory=list)
     parameters: list[int] = field(default_factory=list)
     param_groups: events.ParamGroups | None = None
     has_stepped: bool = False
-    changes_gradients: bool = False
+    listed: ParameterList | None = None
+
+    @property
+    def wraps(self) -> bool:
+        return self.param_groups is not None and bool(self.param_groups.wraps)
 
 
 @dataclass(eq=False)
@@ -89,20 +96,25 @@ class ModelRegistry:
     """Defines modules, optimizers and parameters, and records which belong to which.
 
     `generation` counts the scans, so that probes know when their own caches are out of date.
+    `is_behind` means that a scan is due, and has been put off to save time.
     """
 
-    def __init__(self, writer: EventWriter, stacks: StackTable) -> None:
-        self._writer = writer
-        self._stacks = stacks
+    def __init__(self, recorder: Recorder) -> None:
+        self._core = recorder.core
+        self._writer = recorder.writer
+        self._stacks = recorder.stacks
+        self.claims = ThreadClaims(recorder.core)
         self.modules: IdentityMap[KnownModule] = IdentityMap(self._module_died)
         self.optimizers: IdentityMap[KnownOptimizer] = IdentityMap(self._optimizer_died)
-        self.outdated = True
+        self.optimizer_ids: set[int] = set()  # of those that are alive
+        self._outdated = True
+        self.is_behind = False
         self.generation = 0
         self.trainable_changes = 0  # how often the set of trainable parameters has changed
         self._parameters: dict[int, _KnownParameter] = {}
         self._next_parameter = 0
-        self._cached_lists: dict[tuple[int, ...], list[int]] = {}
         self._unoptimized: list[tuple[int, KnownModule, str, int]] = []
+        self._unoptimized_lists: list[ParameterList] = []
         self._dead_optimizers: list[int] = []
         self._layouts: tuple[int, ...] | None = None
         self._trainable: set[int] = set()
@@ -110,14 +122,19 @@ class ModelRegistry:
         self._clock = time.monotonic
         self._started = self._clock()
         self._scan_seconds = 0.0
+        recorder.subscribe(WRITER_PROBE, notices.Forked, self._after_fork)
 
     @property
     def has_modules(self) -> bool:
         return bool(self._layouts)
 
     def invalidate(self) -> None:
-        """Have the next scan write everything again, as a forked child's new stream needs."""
-        self.outdated = True
+        self._outdated = True
+        self._core.plans.clear()
+
+    def _after_fork(self, notice: notices.Forked) -> None:
+        """Have the next scan write everything again, for the child's new stream."""
+        self.invalidate()
         self._layouts = self._trainable_set = None
         for _, known in self.optimizers.items():
             known.param_groups = None
@@ -138,26 +155,27 @@ class ModelRegistry:
     def optimizer(self, optimizer: Any, built_at: int = 0) -> KnownOptimizer:
         known = self.optimizers.get(optimizer)
         if known is None:
-            known = KnownOptimizer(weakref.ref(optimizer), self._writer.new_id())
+            known = KnownOptimizer(weakref.ref(optimizer), self._writer.new_id(), self._core.step)
             self.optimizers.add(optimizer, known)
+            self.optimizer_ids.add(known.id)
             defaults = safe_inspect.settings(
                 safe_inspect.attributes(optimizer).get("defaults") or {}
             )
             name = type_name(type(optimizer))
             self._writer.define(definitions.Optimizer(known.id, built_at, name, defaults))
-            self.outdated = True
+            self.invalidate()
         return known
 
     def innermost(self, known: KnownOptimizer) -> KnownOptimizer:
         """Return the optimizer at the bottom of a wrapper, or the first if there are several."""
-        if known.has_stepped and known.param_groups is not None and not known.param_groups.wraps:
+        if known.has_stepped and not known.wraps:
             return known
-        chain = [known]
-        while (inner := inner_optimizers(chain[-1].reference())) and self.optimizer(
+        nested = [known]
+        while (inner := inner_optimizers(nested[-1].reference())) and self.optimizer(
             inner[0]
-        ) not in chain:
-            chain.append(self.optimizer(inner[0]))
-        return chain[-1]
+        ) not in nested:
+            nested.append(self.optimizer(inner[0]))
+        return nested[-1]
 
     def parameter_id(self, tensor: torch.Tensor) -> int | None:
         known = self._parameters.get(id(tensor))
@@ -172,35 +190,66 @@ class ModelRegistry:
         return [parameter for parameter in found if parameter is not None]
 
     def parameters_of(self, optimizer: Any) -> Parameters:
-        """Return an optimizer's parameters.
-
-        A change in a group's length, first tensor or last tensor is noticed at once. Any other
-        change is noticed at the next scan.
-        """
         known = self.optimizers.get(optimizer) or self.optimizer(optimizer)
-        groups, fingerprint = parameter_lists(optimizer)
-        if known.param_groups is None or fingerprint != known.fingerprint:
+        groups = parameter_lists(optimizer)
+        if known.param_groups is None or known.addresses != list(map(id, chain(*groups))):
             self.refresh(optimizer)
-            self.outdated = True
+            self.invalidate()
         return Parameters(known.parameters, groups)
 
-    def known_among(self, tensors: list[torch.Tensor]) -> Parameters:
-        """Return those of the tensors that are known parameters."""
-        compared = (
-            tensors[::_FINGERPRINT_SPACING] if len(tensors) > _MAX_FULLY_COMPARED else tensors
-        )
-        fingerprint = (self.generation, len(tensors), *map(id, compared))
-        if not self.outdated and (listed := self._cached_lists.get(fingerprint)) is not None:
-            return Parameters(listed, [tensors])
-        found = list(map(self.parameter_id, tensors))
-        ids = [parameter for parameter in found if parameter is not None]
-        if len(ids) == len(tensors):
-            put_bounded(self._cached_lists, fingerprint, ids, _MAX_CACHED_LISTS)
-        known = [tensor for tensor, p in zip(tensors, found, strict=True) if p is not None]
-        return Parameters(ids, [known])
+    def param_groups_reader(self, optimizer: Any) -> Reader:
+        """Return a reader for an optimizer's `param_groups`.
 
-    def all_parameters(self) -> Parameters:
-        """Return every optimizer's parameters, then the trainable ones that no optimizer has."""
+        A wrapper's is often a property that returns an inner optimizer's. The reader then goes to
+        that one directly, and runs no Python code.
+        """
+        inner = self.innermost(self.optimizer(optimizer))
+        shared = safe_inspect.attributes(inner.reference()).get("param_groups")
+        is_shared = shared is getattr(optimizer, "param_groups", None)
+        owner = inner if is_shared else self.optimizer(optimizer)
+        return result_of(owner.reference).then(operator.attrgetter("param_groups"))
+
+    def claim(self, optimizer: Any, read: _Read) -> ParameterList:
+        """Claim an optimizer's parameters for this thread, and return them for a plan."""
+        listed = self._list_of(optimizer, read)
+        self.claims.claim(self.optimizer(optimizer).parameters)
+        return listed
+
+    def _list_of(self, optimizer: Any, read: _Read) -> ParameterList:
+        """Return an optimizer's parameters for a plan, which `read` guards against changes."""
+        known = self.optimizers.get(optimizer) or self.optimizer(optimizer)
+        reader = known.listed.reader if known.listed else self.param_groups_reader(optimizer)
+        addresses = read(reader.then(self._core.addresses)) or b""
+        if known.listed is None or known.listed.addresses != addresses or not known.param_groups:
+            self.parameters_of(optimizer)
+            known.listed = self.list_at(reader, addresses)
+        return known.listed
+
+    def list_at(self, reader: Reader, addresses: bytes) -> ParameterList:
+        """Return the known parameters among some tensors, for a plan."""
+        found = [(a, self._parameters.get(a)) for a in memoryview(addresses).cast("Q")]
+        ids = [known.id if known and known.is_at(address) else -1 for address, known in found]
+        return ParameterList(reader, addresses, array("i", ids).tobytes())
+
+    def all_lists(self, read: _Read) -> tuple[ParameterList, ...]:
+        """Return the parameters of `all_parameters` for a plan."""
+        held = (self._list_of(optimizer, read) for optimizer, _ in self.optimizers.items())
+        distinct = {listed.addresses: listed for listed in held}  # wrappers share theirs
+        return (*distinct.values(), *self._unoptimized_lists)
+
+    def all_parameters(self, even_if_shared: bool = True) -> Parameters:
+        """Return every optimizer's parameters, then the trainable ones that no optimizer has.
+
+        Those that only other threads train are left out. Pass False if this thread may not be
+        training at all, to leave out every one that another thread does.
+        """
+        found = self._all_parameters()
+        if foreign := self.claims.of_other_threads(not even_if_shared):
+            own = {p: tensor for p, tensor in found.pairs() if p not in foreign}
+            return Parameters(list(own), [list(own.values())])
+        return found
+
+    def _all_parameters(self) -> Parameters:
         optimizers = self.optimizers.items()
         if len(optimizers) == 1 and not self._unoptimized:
             return self.parameters_of(optimizers[0][0])
@@ -219,18 +268,18 @@ class ModelRegistry:
 
     def update(self) -> None:
         """Scan the modules if they may have changed, and the time limit allows."""
-        if self.outdated:
+        if self._outdated:
             started = self._clock()
-            if self._scan_seconds <= _UNTHROTTLED_SECONDS + _MAX_TIME_FRACTION * (
-                started - self._started
-            ):
+            allowed = _UNTHROTTLED_SECONDS + _MAX_TIME_FRACTION * (started - self._started)
+            self.is_behind = self._scan_seconds > allowed
+            if not self.is_behind:
                 self._scan()
                 self._scan_seconds += self._clock() - started
 
     def refresh(self, optimizer: Any) -> None:
         """Record an optimizer's parameter groups and inner optimizers, if they have changed."""
         known = self.optimizer(optimizer)
-        groups, known.fingerprint = parameter_lists(optimizer)
+        groups = parameter_lists(optimizer)
         addresses = [id(tensor) for group in groups for tensor in group]
         for address in set(known.addresses).difference(addresses):
             if (gone := self._parameters.get(address)) is not None and gone.optimizer is known:
@@ -238,12 +287,14 @@ class ModelRegistry:
         ids = [[self._register(tensor, optimizer=known).id for tensor in group] for group in groups]
         known.addresses = addresses
         known.parameters = [parameter for group in ids for parameter in group]
+        known.listed = None
         wraps = tuple(self.optimizer(inner).id for inner in inner_optimizers(optimizer))
         param_groups = events.ParamGroups(
             known.id, tuple(map(self._writer.parameter_set, ids)), wraps
         )
         if param_groups != known.param_groups:
             known.param_groups = param_groups
+            self._core.plans.clear()
             self._writer.emit(param_groups)
         self._write_trainable()
 
@@ -251,7 +302,11 @@ class ModelRegistry:
         """Walk all models and optimizers, record what has changed, and drop dead parameters."""
         self.generation += 1
         while self._dead_optimizers:
-            self._writer.emit(events.ParamGroups(self._dead_optimizers.pop(), (), ()))
+            dead = self._dead_optimizers.pop()
+            self._writer.emit(events.ParamGroups(dead, (), ()))
+            self._writer.forget(definitions.Optimizer, dead)
+        if len(self._core.last_values) > limits.MAX_LAST_VALUES:
+            self._core.last_values.clear()
         modules = [module for module, _ in self.modules.items()]
         children = {id(child) for module in modules for _, child in children_of(module)}
         seen: dict[int, _KnownParameter] = {}
@@ -270,11 +325,16 @@ class ModelRegistry:
             for address, known in seen.items()
             if address not in held and known.module and known.id in self._trainable
         ]
+        self._unoptimized_lists = [
+            _one_parameter(parameter, owner, name, address)
+            for parameter, owner, name, address in self._unoptimized
+        ]
         kept = held.union(seen)
         self._parameters = {a: known for a, known in self._parameters.items() if a in kept}
         self._trainable &= {known.id for known in self._parameters.values()}
         self._write_trainable()
-        self.outdated = False
+        self._outdated = False
+        self._core.plans.clear()
 
     def _define_layout(self, root: nn.Module, seen: dict[int, _KnownParameter]) -> int:
         """Return the id of a model's layout, or 0 if it has no parameters. Add those to `seen`."""
@@ -351,11 +411,19 @@ class ModelRegistry:
 
     def _module_died(self, known: KnownModule) -> None:
         if known.layout is not None:
-            self.outdated = True
+            self.invalidate()
 
     def _optimizer_died(self, known: KnownOptimizer) -> None:
         self._dead_optimizers.append(known.id)
-        self.outdated = True
+        self.optimizer_ids.discard(known.id)
+        self.invalidate()
+
+
+def _one_parameter(parameter: int, owner: KnownModule, name: str, address: int) -> ParameterList:
+    # With two keys, `itemgetter` returns a tuple.
+    getters = (vars, operator.itemgetter("_parameters"), operator.itemgetter(name, name))
+    reader = result_of(owner.reference).then(*getters)
+    return ParameterList(reader, array("Q", [address]).tobytes(), array("i", [parameter]).tobytes())
 
 
 def _parameter_of(owner: KnownModule, name: str) -> Any:

@@ -1,6 +1,7 @@
 """Reads the structure of modules and optimizers from their attributes, without calling them."""
 
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import torch
@@ -45,15 +46,10 @@ def own_parameters(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(n, p) for n, p in _members(module, "_parameters", torch.Tensor) if p.is_leaf]
 
 
-def parameter_lists(optimizer: Any) -> tuple[list[list[torch.Tensor]], list[int]]:
-    """Return an optimizer's parameter lists, and the length and both ends of each."""
-    groups = []
-    fingerprint: list[int] = []
-    for group in getattr(optimizer, "param_groups", None) or ():
-        if issubclass(type(tensors := group.get("params")), (list, tuple)):
-            groups.append(tensors)
-            fingerprint += (len(tensors), id(tensors[0]), id(tensors[-1])) if tensors else (0,)
-    return groups, fingerprint
+def parameter_lists(optimizer: Any) -> list[list[torch.Tensor]]:
+    """Return the list of parameters of each of an optimizer's groups."""
+    found = [group.get("params") for group in getattr(optimizer, "param_groups", None) or ()]
+    return [tensors for tensors in found if safe_inspect.is_a(tensors, (list, tuple))]
 
 
 def inner_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
@@ -62,7 +58,7 @@ def inner_optimizers(optimizer: Any) -> list[torch.optim.Optimizer]:
     for name, value in safe_inspect.attributes(optimizer).copy().items():
         if name == "state":
             continue
-        members = list(value.values()) if type(value) is dict else value
+        members = list(islice(value.values(), _MAX_WRAPPED)) if type(value) is dict else value
         for member in members[:_MAX_WRAPPED] if type(members) in (list, tuple) else [value]:
             if safe_inspect.is_a(member, torch.optim.Optimizer) and member is not optimizer:
                 found[id(member)] = member

@@ -3,10 +3,15 @@
 No tensor is referenced, even weakly; `model_registry` says why. A tensor is recognised by the
 address of its `TensorImpl` together with its storage and shape. Addresses are reused, so the output
 of an op that is not in-place always gets a new id.
+
+The observer cannot see every `alias` and `detach`. When an unknown tensor turns out to cover the very
+memory of a known one, the op that must have made it is written then, just before its first use.
 """
 
+import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +24,7 @@ from . import safe_inspect
 from .autograd_sequence import AutogradSequence
 from .live_storages import AllocationTracker
 from .model_registry import ModelRegistry
+from .model_structure import has_no_parameters
 from .parameters import Parameters
 from .tensor_reader import TensorReader
 
@@ -32,6 +38,10 @@ _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _WRITING_COLLECTIVES = ("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "recv_")
 
 
+# A tensor's storage id, shape, strides, offset and dtype.
+_Layout = tuple[int | None, tuple[int, ...], tuple[int, ...], int, torch.dtype]
+
+
 class OperatorInfo(NamedTuple):
     id: int
     written: tuple[tuple[int, str], ...]  # the position and name of each argument that it writes
@@ -42,24 +52,28 @@ class OperatorInfo(NamedTuple):
 class OperatorTable:
     """Defines each operator once, for all windows."""
 
-    def __init__(self, writer: EventWriter) -> None:
+    def __init__(self, writer: EventWriter, schema_of: Callable[[str], Any]) -> None:
         self._writer = writer
-        self._known: dict[Any, OperatorInfo] = {}
+        self._schema_of = schema_of
+        self._known: dict[str, OperatorInfo] = {}
 
-    def describe(self, function: Any) -> OperatorInfo:
-        if (known := self._known.get(function)) is None:
-            name = str(function)
-            known = self._known[function] = OperatorInfo(
+    def describe(self, name: str) -> OperatorInfo:
+        """Describe the operator with a qualified name, such as `aten::add.Tensor`."""
+        if (known := self._known.get(name)) is None:
+            schema = self._schema_of(name)
+            aliases = [a.alias_info for a in schema.arguments if a.alias_info is not None]
+            known = self._known[name] = OperatorInfo(
                 self._writer.new_id(),
-                tuple(_written_arguments(function)),
-                detaches=name == "aten.detach.default",
-                is_view=bool(getattr(function, "is_view", False)),
+                tuple(_written_arguments(schema)),
+                detaches=name == "aten::detach",
+                is_view=bool(aliases) and not any(alias.is_write for alias in aliases),
             )
-            self._writer.define(definitions.Operator(known.id, name))
+            dotted = name.replace("::", ".") + ("" if "." in name else ".default")
+            self._writer.define(definitions.Operator(known.id, dotted))
         return known
 
 
-class Services(NamedTuple):
+class OpServices(NamedTuple):
     """What an `OpLog` uses that outlives its window."""
 
     recorder: Recorder
@@ -68,6 +82,7 @@ class Services(NamedTuple):
     tensor_reader: TensorReader
     operators: OperatorTable
     allocations: AllocationTracker
+    window: "CurrentWindow"
 
 
 class RunningOp(NamedTuple):
@@ -87,18 +102,31 @@ class _StorageRef(weakref.ref[Any]):
     id: int
 
 
+class CurrentWindow:
+    """The log of the open op window, if there is one, for the probes that add to it.
+
+    `module_call` is the code of the patched `Module.__call__`, whose frames say which modules an op
+    runs in.
+    """
+
+    def __init__(self) -> None:
+        self.log: OpLog | None = None
+        self.module_call: CodeType | None = None
+
+
 class OpLog:
     """The state of an open window. Ids of ops, tensors and storages count from 0 in each."""
 
-    def __init__(self, services: Services) -> None:
+    def __init__(self, services: OpServices) -> None:
         self._services = services
         self._writer = services.recorder.writer
         self.count = 0
-        self.modules: list[str] = []  # the paths of the modules being called
         self.node_ops: dict[int, int] = {}  # a node's sequence number to the op that made it
         self.hidden_writes: set[int] = set()  # storages written through a detached alias
-        self._tensors: dict[int, tuple[int, tuple[Any, ...]]] = {}
+        self._tensors: dict[int, tuple[int, _Layout]] = {}
         self._storages: dict[int, _StorageRef] = {}  # by address
+        self._by_layout: dict[_Layout, int] = {}  # the newest tensor with each
+        self._autograd_states: dict[int, int] = {}  # of each tensor, when it was last seen
         self._detached: set[int] = set()
         self._freed: list[Any] = []
         self._tensor_count = 0
@@ -112,24 +140,24 @@ class OpLog:
         """
         self._sequence = next_sequence()
 
-    def begin(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RunningOp:
+    def begin(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RunningOp:
         """Write an op and its inputs before it runs, so that it is recorded even if it crashes."""
         recorder = self._services.recorder
-        operator = self._services.operators.describe(function)
-        stack, number = recorder.stacks.current_stack(), self.count
-        self.count += 1
-        self._attribute_new_nodes(number, stack)
+        operator = self._services.operators.describe(name)
         self.write_frees()
         inputs: list[tuple[int, int]] = []
         arguments = tuple([self._argument(value, inputs) for value in args])
-        keywords = tuple([(name, self._argument(value, inputs)) for name, value in kwargs.items()])
+        keywords = tuple([(key, self._argument(value, inputs)) for key, value in kwargs.items()])
+        stack, number = recorder.stacks.current_stack(), self.count
+        self.count += 1
+        self._attribute_new_nodes(number, stack)
         written = [
             tensor
-            for position, name in operator.written
-            for tensor in _tensors(args[position] if position < len(args) else kwargs.get(name))
+            for position, key in operator.written
+            for tensor in _tensors(args[position] if position < len(args) else kwargs.get(key))
         ]
         writes = tuple(map(self.tensor_id, written))
-        module = self.modules[-1] if self.modules else ""
+        module = self._module_path()
         grad_enabled = torch.is_grad_enabled()
         self._writer.emit(
             ops.Op(
@@ -144,16 +172,20 @@ class OpLog:
         self._attribute_new_nodes(op.number, op.stack)
         in_place = bool(op.operator.written)
         storages = self._storage_count
-        outputs = tuple([self.tensor_id(tensor, new=not in_place) for tensor in _tensors(result)])
+        tensors = list(_tensors(result))
+        outputs = tuple([self.tensor_id(tensor, new=not in_place) for tensor in tensors])
+        self._autograd_states.update(zip(outputs, map(_autograd_state, tensors), strict=True))
         if self._services.allocations.watching and self._storage_count > storages:
-            made = [t for t in _tensors(result) if (self.storage_id(t) or 0) >= storages]
+            made = [t for t in tensors if (self.storage_id(t) or 0) >= storages]
             self._services.allocations.record(op.stack, made)
         if op.operator.detaches or (op.operator.is_view and op.inputs[0][0] in self._detached):
             self._detached.update(outputs)
         value = result if op.reads_graph and type(result) is float else None
         self._writer.emit(ops.OpResult(outputs, value))
         if op.sampled is not None:
-            self._services.tensor_reader.values(events.AFTER_WRITE, [(op.number, op.sampled)])
+            self._services.tensor_reader.values(
+                events.AFTER_WRITE, [(op.number, op.sampled)], [op.number]
+            )
 
     def fail(self, error: BaseException) -> None:
         self._writer.emit(ops.OpFailure(self._services.recorder.failures.record(error)))
@@ -176,24 +208,37 @@ class OpLog:
 
     def use(self, tensor: torch.Tensor) -> tuple[int, int]:
         """Return a tensor's id, and whether it needs no gradient, is a leaf, or has a history."""
-        autograd_state = ops.NO_GRAD
-        if tensor.requires_grad:
-            # Asking a view whether it is a leaf could make autograd build it a new node.
-            autograd_state = (
-                ops.HAS_HISTORY if tensor._is_view() or not tensor.is_leaf else ops.LEAF
-            )
-        return self.tensor_id(tensor), autograd_state
+        layout, autograd_state = self._layout(tensor), _autograd_state(tensor)
+        if (tensor_id := self._known_id(tensor, layout)) is None:
+            source = self._by_layout.get(layout) if layout[0] is not None else None
+            tensor_id = self._define(tensor, layout, self._services.models.parameter_id(tensor))
+            if source is not None and not safe_inspect.is_a(tensor, torch.nn.Parameter):
+                self._write_unseen_alias(source, tensor_id, autograd_state)
+        self._autograd_states[tensor_id] = autograd_state
+        return tensor_id, autograd_state
 
     def tensor_id(self, tensor: torch.Tensor, new: bool = False) -> int:
         """Return a tensor's id, defining it if it is `new`, unknown, or has another layout now."""
+        layout = self._layout(tensor)
+        if new:
+            return self._define(tensor, layout, None)
+        if (known := self._known_id(tensor, layout)) is not None:
+            return known
+        return self._define(tensor, layout, self._services.models.parameter_id(tensor))
+
+    def _layout(self, tensor: torch.Tensor) -> _Layout:
         storage, shape = self.storage_id(tensor), safe_inspect.shape_of(tensor)
-        stride = tensor.stride() if storage is not None else ()
-        offset = int(tensor.storage_offset()) if storage is not None else 0
-        layout = (storage, shape, stride, offset)
+        if storage is None:
+            return None, shape, (), 0, tensor.dtype
+        return storage, shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype
+
+    def _known_id(self, tensor: torch.Tensor, layout: _Layout) -> int | None:
         known = self._tensors.get(tensor._cdata)
-        if known is not None and known[1] == layout and not new:
-            return known[0]
-        tensor_id = self._tensor_count
+        return known[0] if known is not None and known[1] == layout else None
+
+    def _define(self, tensor: torch.Tensor, layout: _Layout, parameter: int | None) -> int:
+        storage, shape, stride, offset, _ = layout
+        tensor_id = self._by_layout[layout] = self._tensor_count
         self._tensor_count += 1
         self._tensors[tensor._cdata] = (tensor_id, layout)
         self._writer.emit(
@@ -207,7 +252,7 @@ class OpLog:
                 safe_inspect.dtype_of(tensor),
                 str(tensor.device),
                 type(tensor).__name__,
-                None if new else self._services.models.parameter_id(tensor),
+                parameter,
             )
         )
         return tensor_id
@@ -235,7 +280,7 @@ class OpLog:
     def _attribute_new_nodes(self, number: int, stack: int) -> None:
         """Attribute the autograd nodes made since the last call to op `number`.
 
-        Autograd makes an op's node before the op reaches the dispatch mode.
+        A custom Function's node is made before its first op, and any other inside its op.
         """
         sequence = next_sequence()
         if 0 < sequence - self._sequence <= _MAX_NODES_OF_AN_OP:
@@ -257,12 +302,48 @@ class OpLog:
         if (storage := self.storage_id(tensor)) is not None:
             self.hidden_writes.add(storage)
         self._sampled_writes += 1
-        self._services.tensor_reader.values(events.BEFORE_WRITE, [(number, tensor)])
+        self._services.tensor_reader.values(events.BEFORE_WRITE, [(number, tensor)], [number])
         return tensor
 
     def _is_optimizers_write(self) -> bool:
-        calls = self._services.recorder.thread.calls
-        return bool(calls) and isinstance(calls[-1], events.Step) and not calls[-1].closure
+        call = self._services.recorder.innermost_event()
+        return isinstance(call, events.Step) and not call.closure
+
+    def _module_path(self) -> str:
+        """Return the path of the innermost module with parameters that is being called."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if frame.f_code is self._services.window.module_call:
+                module = frame.f_locals["self"]
+                if not has_no_parameters(module):
+                    return self._services.models.module(module).path
+            frame = frame.f_back
+        return ""
+
+    def _write_unseen_alias(self, source: int, alias: int, autograd_state: int) -> None:
+        keeps_history = autograd_state == ops.HAS_HISTORY
+        operator = self._services.operators.describe(
+            "aten::alias" if keeps_history else "aten::detach"
+        )
+        source_state = (
+            ops.HAS_HISTORY if keeps_history else self._autograd_states.get(source, ops.NO_GRAD)
+        )
+        self.count += 1
+        self._writer.emit(
+            ops.Op(
+                self._services.recorder.stacks.current_stack(),
+                operator.id,
+                self._module_path(),
+                torch.is_grad_enabled(),
+                (("tensor", source),),
+                (),
+                ((source, source_state),),
+                (),
+            )
+        )
+        self._writer.emit(ops.OpResult((alias,)))
+        if not keeps_history or source in self._detached:
+            self._detached.add(alias)
 
     def _argument(self, value: Any, inputs: list[tuple[int, int]]) -> Any:
         """Encode an op's argument for the trace, and add its tensors to `inputs`."""
@@ -290,10 +371,14 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
             yield from _tensors(item)
 
 
-def _written_arguments(function: Any) -> Iterator[tuple[int, str]]:
-    schema = getattr(function, "_schema", None)
-    if schema is None:  # a higher-order operator
-        return
+def _autograd_state(tensor: torch.Tensor) -> int:
+    if not tensor.requires_grad:
+        return ops.NO_GRAD
+    # Asking a view whether it is a leaf could make autograd build it a new node.
+    return ops.HAS_HISTORY if tensor._is_view() or not tensor.is_leaf else ops.LEAF
+
+
+def _written_arguments(schema: Any) -> Iterator[tuple[int, str]]:
     namespace, _, name = schema.name.partition("::")
     for position, argument in enumerate(schema.arguments):
         declared = argument.alias_info is not None and argument.alias_info.is_write

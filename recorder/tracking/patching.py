@@ -1,55 +1,85 @@
-"""How probes patch torch and subscribe to calls.
+"""How probes patch torch, and hear of what happens.
 
-A handler is a generator. The part before its `yield` runs before the patched function, and the rest
-runs after it. To ignore a call, it returns without yielding. Nothing that it raises reaches the
-job.
+A probe gives each patched function a `describe` function, which returns the call's `Plan`, or None
+to ignore the call. Nothing that a probe raises reaches the job.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from ..core.guard import WRITER_PROBE
-from ..core.import_hooks import when_imported
+from ..core.guard import Recorder
+from ..core.import_hooks import before_import, when_imported
+from ..core.plans import Plan
+from ..core.python_core import Call, Site
+from ..core.stand_ins import BuiltinStandIn
 from ..torch_compat import never_compile
-from .call_path import WRAPPED_MARKER, Handler, Handling, Hook, Hooks, Invocation, Watcher, wrap
+from .planner import Describe, Listener, Phase, Planner
+from .wrappers import is_wrapped, wrap
 
-__all__ = ["Handler", "Handling", "Invocation", "Probe"]
+_Notice = TypeVar("_Notice")
+
+
+def before(action: Callable[[Call], None]) -> Describe:
+    """Describe a call that has no event, and only runs `action` before it."""
+    return lambda description: Plan(before=(action,))
+
+
+def after(action: Callable[[Call], None]) -> Describe:
+    """Describe a call that has no event, and only runs `action` once it has returned."""
+    return lambda description: Plan(returned=(action,))
 
 
 class Probe:
-    """A probe's means of attaching itself. All that it attaches stops if it is switched off."""
+    """A probe's means of attaching itself. All that it attaches stops if it is switched off.
 
-    def __init__(self, hooks: Hooks, name: str) -> None:
-        self._hooks = hooks
+    Pass `cached=True` for a function that is called in every step. Its `describe` must then keep to
+    the rules in `planner`.
+    """
+
+    def __init__(self, name: str, recorder: Recorder, planner: Planner) -> None:
         self.name = name
+        self._recorder = recorder
+        self._planner = planner
 
-    def wrap(self, function: Callable[..., Any], handler: Handler) -> Callable[..., Any]:
-        return wrap(function, Hook(self._hooks, self.name, handler))
+    @property
+    def is_on(self) -> bool:
+        return self._recorder.is_on(self.name)
 
-    def patch(self, owner: Any, name: str, handler: Handler, *aliases: Any) -> None:
+    def site(self, describe: Describe, *, is_method: bool, cached: bool = False) -> Site:
+        return self._planner.site(self.name, describe, is_method, cached)
+
+    def patch(
+        self, owner: Any, name: str, describe: Describe, *aliases: Any, cached: bool = False
+    ) -> None:
         """Replace `owner.name`, and the same function where `aliases` export it too."""
         original = getattr(owner, name)
-        wrapper = self.wrap(original, handler)
+        site = self.site(describe, is_method=isinstance(owner, type), cached=cached)
+        wrapper = wrap(original, site)
+        if inspect.isbuiltin(original):
+            wrapper = BuiltinStandIn(original, wrapper, owner.__name__)
         for exporter in (owner, *aliases):
             if getattr(exporter, name, None) is original:
                 setattr(exporter, name, wrapper)
 
-    def patch_subclasses(self, base: type, handlers: dict[str, Handler]) -> Callable[[type], None]:
+    def patch_subclasses(
+        self, base: type, methods: dict[str, Describe], *, cached: bool = False
+    ) -> Callable[[type], None]:
         """Patch methods on a class and all its subclasses, present and future.
 
-        A call through `super()` is not handled again. Return a function that patches a class which
+        A call through `super()` is not recorded again. Return a function that patches a class which
         got its methods some other way: from a mixin, by assignment, or by duck typing.
         """
-        hooks = {name: Hook(self._hooks, self.name, handler) for name, handler in handlers.items()}
+        sites = {name: self.site(d, is_method=True, cached=cached) for name, d in methods.items()}
 
         def patch_class(cls: type, inherited: bool = True) -> None:
-            for name, hook in hooks.items():
+            for name, site in sites.items():
                 if not inherited and name not in vars(cls):
                     continue
                 method = inspect.getattr_static(cls, name, None)
-                if inspect.isfunction(method) and not hasattr(method, WRAPPED_MARKER):
-                    setattr(cls, name, wrap(method, hook))
+                if inspect.isfunction(method) and not is_wrapped(method):
+                    setattr(cls, name, wrap(method, site))
 
         classes = [base]
         for cls in classes:
@@ -68,41 +98,35 @@ class Probe:
         base.__init_subclass__ = classmethod(init_subclass)  # type: ignore
         return patch_class
 
-    @property
-    def is_on(self) -> bool:
-        return self._hooks.recorder.off.keys().isdisjoint((self.name, WRITER_PROBE))
+    def listen(self, phase: Phase, listener: Listener, *kinds: type) -> None:
+        """Show `listener` the inspected calls with these event types, or any if none is given.
+
+        `schedule` says which calls are inspected. What must be recorded of every call belongs in its
+        plan.
+        """
+        self._planner.listen(self.name, phase, listener, kinds)
+
+    def subscribe(self, kind: type[_Notice], action: Callable[[_Notice], None]) -> None:
+        self._recorder.subscribe(self.name, kind, action)
+
+    def callback(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return `function` in the form in which one of the core's own actions may call it."""
+        return self._recorder.callback(self.name, function)
 
     def guard(self, function: Callable[..., Any], *args: Any) -> Any:
-        """Run recorder code from a callback that is not a handler."""
-        return self._hooks.recorder.guard(self.name, function, *args)
+        """Enter the recorder from a hook that is not a patched function."""
+        return self._recorder.guard(self.name, function, *args)
+
+    def before_import(self, module: str, action: Callable[[], None]) -> None:
+        before_import(module, functools.partial(self._run_on_import, action))
 
     def when_imported(self, module: str, action: Callable[[], None]) -> None:
-        """Run `action` behind the guard, as soon as `module` has been imported."""
-        recorder = self._hooks.recorder
+        when_imported(module, functools.partial(self._run_on_import, action))
 
-        def run() -> None:
-            enter = recorder.attempt if recorder.thread.in_recorder else recorder.guard
-            enter(self.name, action)
-
-        when_imported(module, run)
-
-    def before_calls(self, watcher: Watcher, *kinds: type) -> None:
-        """Run `watcher` before each call of these event types, or of any if none is given.
-
-        Calls that take their routine are not reported, here or to `after_calls`.
-        """
-        for kind in kinds or self._hooks.before_call:
-            self._hooks.before_call[kind].append((self.name, watcher))
-
-    def after_calls(self, watcher: Watcher, *kinds: type) -> None:
-        for kind in kinds or self._hooks.after_call:
-            self._hooks.after_call[kind].append((self.name, watcher))
-
-    def at_fork(self, action: Callable[[], None]) -> None:
-        self._hooks.recorder.at_fork.append((self.name, action))
-
-    def at_exit(self, action: Callable[[], None]) -> None:
-        self._hooks.recorder.at_exit.append((self.name, action))
+    def _run_on_import(self, action: Callable[[], None]) -> None:
+        recorder = self._recorder
+        enter = recorder.attempt if recorder.core.thread.in_recorder else recorder.guard
+        enter(self.name, action)
 
 
 never_compile(Probe.guard, skip_callees=True)

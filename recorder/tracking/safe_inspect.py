@@ -2,7 +2,8 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -14,7 +15,12 @@ _Entry = TypeVar("_Entry")
 
 _MAX_INTEGER = 2**63 - 1
 _MAX_SETTINGS = 24
-_MAX_INPUTS = 4
+
+# A search for tensors ends after this many other items in a row, however large the value is.
+_MAX_OTHER_ITEMS = 1024
+
+# A longer list that starts with a number is data, such as a sentence's tokens.
+_MAX_MIXED_LENGTH = 8
 
 
 class IdentityMap(Generic[_Entry]):
@@ -102,26 +108,36 @@ def has_own_storage(tensor: torch.Tensor) -> bool:
     )
 
 
-def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """Return the first few tensors among the arguments of a forward pass."""
-    if len(args) == 1 and not kwargs and type(args[0]) is torch.Tensor:
-        return [args[0]]
-    return tensors_in((args, kwargs), _MAX_INPUTS)
-
-
 def tensors_in(value: Any, limit: int, depth: int = 3) -> list[torch.Tensor]:
     """Return the first `limit` tensors in nested lists, tuples and dictionaries."""
-    if is_a(value, torch.Tensor):
-        return [value]
+    found: list[torch.Tensor] = []
+    others = 0
+    for item in _nested_items(value, limit, depth):
+        if issubclass(type(item), torch.Tensor):
+            found.append(item)
+            others = 0
+        else:
+            others += 1
+        if len(found) >= limit or others >= _MAX_OTHER_ITEMS:
+            break
+    return found
+
+
+def _nested_items(value: Any, limit: int, depth: int) -> Iterator[Any]:
+    yield value
+    if not depth or is_a(value, torch.Tensor):
+        return
     if is_a(value, dict):
         items: Any = dict.values(value)
     elif is_a(value, (list, tuple)):
-        items = (list if is_a(value, list) else tuple).__iter__(value)
+        sequence: Any = list if is_a(value, list) else tuple
+        is_data = sequence.__len__(value) > _MAX_MIXED_LENGTH and is_plain_number(
+            sequence.__getitem__(value, 0)
+        )
+        items = () if is_data else sequence.__iter__(value)
     else:
         # A UserDict, such as a tokenizer's output, keeps its items in `data`.
         data = attributes(value).get("data") if is_a(value, Mapping) else None
         items = [] if data is None else [data]
-    found: list[torch.Tensor] = []
-    for _, item in zip(range(limit if depth else 0), items, strict=False):
-        found += tensors_in(item, limit, depth - 1)
-    return found[:limit]
+    for item in islice(items, limit):
+        yield from _nested_items(item, limit, depth - 1)

@@ -6,6 +6,9 @@ CUDA event is recorded after the copy, and a `Placeholder` with a ticket number 
 the stream. A later `collect` polls the events and writes each value that has arrived under its
 ticket, perhaps several steps late. Values on the host are written at once, with ticket 0.
 
+Memory that torch did not allocate, such as a NumPy array's or a shared block's, may be unmapped
+while a tensor still points into it. It is read only if the caller knows that the job is using it.
+
 A read that could disturb the job is left out, and a failure here switches off only the samples
 probe, whichever probe asked.
 """
@@ -16,25 +19,24 @@ import math
 import zlib
 from array import array
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from ...traces.records.events import Placeholder, Scalar, Values
 from ...traces.records.kinds import Record
+from ..core import limits, notices
 from ..core.guard import Recorder
+from ..core.plans import Reader, ReadScalar, row_start
+from ..schedule import Schedule
 from ..torch_compat import in_functorch_transform, is_jit_tracing, is_profiling, no_dispatch
 from . import safe_inspect
-from .routines import Routines
 
 PROBE = "samples"
 
 # Enough to tell whether a tensor has changed, and far too few to rebuild it.
 _SAMPLED_ELEMENTS = 32
-
-# With this many reads pending, further ones are skipped until the device catches up.
-_MAX_PENDING = 256
 
 _READABLE_DTYPES = (
     torch.float32,
@@ -59,9 +61,9 @@ class _PendingRead(NamedTuple):
 class TensorReader:
     """Writes `Scalar` and `Values` events."""
 
-    def __init__(self, recorder: Recorder, routines: Routines) -> None:
+    def __init__(self, recorder: Recorder, schedule: Schedule) -> None:
         self._recorder = recorder
-        self._routines = routines
+        self._schedule = schedule
         self._pending: deque[_PendingRead] = deque()
         self._tickets = 0
         # Probes watch this count, and take more samples when it rises.
@@ -69,8 +71,9 @@ class TensorReader:
         # The number of CUDA graphs being captured. Querying an event on any thread would break a
         # capture.
         self.captures = 0
+        recorder.subscribe(PROBE, notices.Forked, self._after_fork)
 
-    def reset(self) -> None:
+    def _after_fork(self, notice: notices.Forked) -> None:
         """Abandon the pending reads in a forked child.
 
         They are leaked on purpose: freeing an event or pinned memory calls CUDA, which aborts
@@ -79,30 +82,36 @@ class TensorReader:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._pending))
         self._pending = deque()
 
-    def scalar(self, subject: str, tensor: torch.Tensor) -> None:
-        """Record a one-element tensor, such as the loss.
+    def read_scalar(
+        self, reader: Reader, subject: str, fallback: Callable[[Any], Any] | None = None
+    ) -> tuple[ReadScalar, ...]:
+        """Return the actions that record a scalar which the call is using, such as the loss.
 
-        Every step calls this, so a float32 on the host is read without running any op.
+        The core reads the usual case. For any other it calls `fallback`, by default `scalar`.
         """
-        recorder = self._recorder
-        if PROBE in recorder.off:
-            return
-        try:
-            if (value := host_float(tensor)) is None:
-                self._scalar(subject, tensor)
-            else:
-                recorder.writer.emit(self._scalar_event(subject, 0, (value,)))
-        except Exception as error:
-            recorder.fail(PROBE, error)
+        if not self._recorder.is_on(PROBE):
+            return ()
+        fallback = fallback or self._recorder.callback(
+            PROBE, functools.partial(self._scalar, subject)
+        )
+        return (ReadScalar(reader, row_start(Scalar, 0, subject), fallback),)
 
-    def values(self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
-        """Record a digest of a few elements of each tensor, under the key that comes with it."""
-        self._recorder.attempt(PROBE, self._values, subject, tensors)
+    def scalar(self, subject: str, tensor: torch.Tensor) -> None:
+        self._recorder.attempt(PROBE, self._scalar, subject, tensor)
+
+    def values(
+        self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]], in_use: Container[int] = ()
+    ) -> None:
+        """Record a digest of a few elements of each tensor, under the key that comes with it.
+
+        `in_use` has the keys of the tensors that the job's current call reads or writes.
+        """
+        self._recorder.attempt(PROBE, self._values, subject, tensors, in_use)
 
     def is_non_finite(self, tensor: torch.Tensor, elements: int) -> bool:
-        """Return whether a sample has a NaN or an infinity. Always False for a device tensor."""
+        """Return whether a sample of a tensor in use has a NaN or an infinity. False on a device."""
         with no_dispatch():
-            part = _sample_view(tensor, elements) if tensor.is_cpu else None
+            part = _sample_view(tensor, elements, True) if tensor.is_cpu else None
             return part is not None and not all(map(math.isfinite, part.tolist()))
 
     def collect(self) -> None:
@@ -134,19 +143,22 @@ class TensorReader:
             or in_functorch_transform()
         )
 
-    def _scalar(self, subject: str, tensor: torch.Tensor) -> None:
-        if tensor.numel() == 1 and self.may_read():
+    def _scalar(self, subject: str, tensor: Any) -> None:
+        self.collect()
+        if safe_inspect.is_a(tensor, torch.Tensor) and tensor.numel() == 1 and self.may_read():
             with no_dispatch():
-                if (part := _sample_view(tensor, 1)) is not None:
+                if (part := _sample_view(tensor, 1, True)) is not None:
                     self._read(part, functools.partial(self._scalar_event, subject))
 
     def _scalar_event(self, subject: str, ticket: int, elements: Sequence[Any]) -> Record:
         if not math.isfinite(elements[0]):
             self.non_finite_count += 1
-            self._routines.pause()
+            self._schedule.inspect(1)
         return Scalar(ticket, subject, float(elements[0]))
 
-    def _values(self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]]) -> None:
+    def _values(
+        self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]], in_use: Container[int]
+    ) -> None:
         if not self.may_read():
             return
         with no_dispatch():
@@ -154,7 +166,7 @@ class TensorReader:
                 tuple[torch.device, torch.dtype], dict[int, torch.Tensor]
             ] = {}
             for key, tensor in tensors:
-                if (part := _sample_view(tensor, _SAMPLED_ELEMENTS)) is not None:
+                if (part := _sample_view(tensor, _SAMPLED_ELEMENTS, key in in_use)) is not None:
                     by_device_and_dtype.setdefault((part.device, part.dtype), {})[key] = part
             for parts in by_device_and_dtype.values():
                 lengths = {key: len(part) for key, part in parts.items()}
@@ -163,7 +175,7 @@ class TensorReader:
     def _read(self, flat: torch.Tensor, make_event: _MakeEvent) -> None:
         if not on_device(flat):
             self._recorder.writer.emit(make_event(0, flat.tolist()))
-        elif len(self._pending) < _MAX_PENDING:
+        elif len(self._pending) < limits.MAX_PENDING_READS:
             self._tickets += 1
             self._pending.append(_PendingRead(self._tickets, *copy_to_host(flat), make_event))
             self._recorder.writer.emit(Placeholder(self._tickets))
@@ -184,22 +196,7 @@ def copy_to_host(flat: torch.Tensor) -> tuple[torch.Tensor, Any]:
     return host, copied
 
 
-def host_float(tensor: torch.Tensor) -> float | None:
-    """Read a float32 scalar on the CPU straight from memory. Return None for other tensors.
-
-    `item` and `tolist` would run ops, at a cost that every step would pay.
-    """
-    if type(tensor) is not torch.Tensor or tensor.dtype is not torch.float32 or not tensor.is_cpu:
-        return None
-    try:
-        # A storage that was freed, or never had memory, has the address 0.
-        address = 0 if tensor.ndim or tensor.storage_offset() else tensor.data_ptr()
-    except RuntimeError:  # a transform's wrapper, or sparse
-        return None
-    return ctypes.c_float.from_address(address).value if address else None
-
-
-def _sample_view(tensor: torch.Tensor, elements: int) -> torch.Tensor | None:
+def _sample_view(tensor: torch.Tensor, elements: int, is_in_use: bool) -> torch.Tensor | None:
     """Return a view of evenly spaced elements of the local shard, or None if unreadable."""
     if type(tensor).__name__ == "DTensor":
         tensor = tensor._local_tensor  # type: ignore[attr-defined]
@@ -217,8 +214,12 @@ def _sample_view(tensor: torch.Tensor, elements: int) -> torch.Tensor | None:
     spacing = (length // elements) | 1
     count = min(elements, (length - 1) // spacing + 1)
     last = int(tensor.storage_offset()) + (count - 1) * spacing * stride
+    storage = tensor.untyped_storage()
     # Sharding engines free a parameter's storage and leave its shape.
-    if (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes():
+    if (last + 1) * tensor.element_size() > storage.nbytes():
+        return None
+    # Only memory from torch's allocator is resizable. torch also owns what it has shared.
+    if not (is_in_use or storage.resizable() or (tensor.is_cpu and storage.is_shared())):
         return None
     return tensor.detach().as_strided((count,), (spacing * stride,))
 

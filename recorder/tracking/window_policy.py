@@ -3,7 +3,9 @@
 from collections import Counter
 from collections.abc import Hashable
 
-from ...traces.records.events import Backward, CallEvent, Forward, Step, ZeroGrad
+from ...traces.records.events import Backward, Batch, CallEvent, Forward, LoaderPass, Step, ZeroGrad
+from ..core import limits
+from ..schedule import FIRST_PERIODIC_WINDOW_STEP
 
 # Each op costs about 0.1 ms to record, so a window ends at MAX_OPS. It ends sooner after a run of
 # stray ops, outside any recorded call, since by then the job has left its training loop.
@@ -22,13 +24,9 @@ _FIRST_WINDOW_ITERATIONS = 2
 # At most this many optimizers get a window for their first step.
 _MAX_OPTIMIZERS = 16
 
-# From here on, a window opens whenever the step count doubles.
-_FIRST_PERIODIC_STEP = 1024
-
-_MAX_TRANSITIONS = 4096
-
 # The calls that give a training loop its shape.
 TRANSITION_CALLS = (Forward, Backward, Step, ZeroGrad)
+LOADING_CALLS = (Batch, LoaderPass)
 
 _Transition = tuple[int, int, Hashable]
 
@@ -42,7 +40,7 @@ class WindowPolicy:
 
     def __init__(self) -> None:
         self._budget = _OP_BUDGET
-        self.previous: CallEvent | None = None
+        self._last_call: CallEvent | None = None
         self._transitions: set[_Transition] = set()
         self._optimizers: set[int] = set()
         self._in_window: Counter[_Transition] = Counter()
@@ -53,7 +51,7 @@ class WindowPolicy:
     def record_step(self, step: int) -> None:
         self._budget = min(_OP_BUDGET, self._budget + _REFILL_PER_STEP * (step - self._step))
         self._step = step
-        self._periodic_window_due |= step >= _FIRST_PERIODIC_STEP and step & (step - 1) == 0
+        self._periodic_window_due |= step >= FIRST_PERIODIC_WINDOW_STEP and step & (step - 1) == 0
 
     def opened(self) -> None:
         self._windows += 1
@@ -64,21 +62,15 @@ class WindowPolicy:
         self._budget -= ops
         self._in_window.clear()
 
-    def skip_if_known(self, call: CallEvent) -> bool:
-        """Advance past a call and return True, if it cannot open a window. None may be open."""
-        if type(call) in TRANSITION_CALLS:
-            if self._periodic_window_due or self._transition(call) not in self._transitions:
-                return False
-            self.previous = call
-        return True
-
-    def wants_window(self, call: CallEvent, is_open: bool) -> bool:
+    def wants_window(self, call: CallEvent, previous_stack: int, is_open: bool) -> bool:
         """Advance past a call, and return whether a window should be open from it on."""
         if type(call) not in TRANSITION_CALLS:
             return is_open
-        transition = self._transition(call)
-        previous, self.previous = self.previous, call
-        is_new = transition not in self._transitions and len(self._transitions) < _MAX_TRANSITIONS
+        transition = (previous_stack, call.stack, self._variant(call))
+        previous, self._last_call = self._last_call, call
+        is_new = (
+            transition not in self._transitions and len(self._transitions) < limits.MAX_TRANSITIONS
+        )
         if not is_open:
             is_periodic = self._periodic_window_due and type(call) is Forward
             if not (is_new or is_periodic) or self._budget <= 0:
@@ -96,9 +88,6 @@ class WindowPolicy:
             )
             return extra_iterations <= 0 or extends_graph
         return extra_iterations <= 1
-
-    def _transition(self, call: CallEvent) -> _Transition:
-        return (self.previous.stack if self.previous else 0, call.stack, self._variant(call))
 
     def _variant(self, call: CallEvent) -> Hashable:
         """Tell apart calls from one stack: forward passes by their modes, steps by optimizer."""

@@ -218,7 +218,7 @@ def _first_order(feeding: set[Op], window: Window) -> DetachPoint | None:
 def _copied_losses(constructor: Op, window: Window) -> DetachPoint | None:
     """Return the detach point if `constructor` is a `torch.tensor([a, b])` of attached scalars.
 
-    That call reads its items without any op. The sign is that as many attached scalars as it has
+    In older traces that call reads its items without any op. The sign is that as many attached scalars as it has
     elements are left with no reader at all.
     """
     since = max(
@@ -245,6 +245,9 @@ def _last_left_for_python(constructor: Op, window: Window) -> DetachPoint | None
     for op in reversed(window.ops[: constructor.number]):
         if op.order < max(earlier, default=0):
             break
+        if op.reads_attached and op.name == _ITEM_OP and op.event.stack == constructor.event.stack:
+            # The constructor itself read the value, as `torch.tensor([a, b])` does.
+            return DetachPoint(DetachKind.NEW_TENSOR, op, call=constructor)
         if op.reads_attached and kind_of(op) in (DetachKind.ITEM, DetachKind.NUMPY):
             return DetachPoint(kind_of(op), op, constructor)
         was_detached_earlier = bool(op.inputs and op.ancestry) and not op.reads_attached

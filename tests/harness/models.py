@@ -18,7 +18,6 @@ def mlp(inputs=4, outputs=1, dropout=0.0, norm=False):
 
 
 def deep(layers=40):
-    """Enough parameters for the recorder to go by witnesses."""
     return nn.Sequential(*[nn.Linear(4, 4) for _ in range(layers)], nn.Linear(4, 1))
 
 

@@ -11,8 +11,10 @@ import multiprocessing
 import os
 import runpy
 import sys
+import types
 from pathlib import Path
 
+import torch
 from tracerec.recorder import settings
 from tracerec.recorder.supervisor.collector import Collector
 from tracerec.recorder.supervisor.supervise import Request, job_environment
@@ -23,35 +25,61 @@ def _module(name):
     return importlib.import_module(f"_tracerec.recorder.{name}")
 
 
+def _recorder():
+    startup = _module("boot.startup")
+    return startup._load(_module("settings").Settings.from_environment())[0].recorder
+
+
 def break_probe(name):
     """From now on, whatever the recorder runs for this probe raises."""
-    recorder = _module("core.guard").Recorder
 
-    def fail(*args):
+    def attempt(self, probe, function, *args):
+        return self.working_attempt(probe, self.broken if probe == self.victim else function, *args)
+
+    def broken(*args):
         raise ValueError("injected")
 
-    def failing(enter):
-        return lambda self, probe, f, *args: enter(self, probe, fail if probe == name else f, *args)
-
-    recorder.guard, recorder.attempt = failing(recorder.guard), failing(recorder.attempt)
-
-
-def disable_routines():
-    """From now on, every call goes through its handler."""
-    _module("tracking.routines")._WARMUP_CALLS = 10**9
+    # The core holds this method already, so it is the method's code that has to change.
+    recorder = _recorder()
+    method = type(recorder).attempt
+    copy = types.FunctionType(method.__code__, method.__globals__)
+    vars(recorder).update(working_attempt=copy.__get__(recorder), broken=broken, victim=name)
+    method.__code__ = attempt.__code__
+    recorder.core.plans.clear()
 
 
-def after_each_routine(callback):
-    hook = _module("tracking.call_path").Hook
-    end = hook._end_routine
-    hook._end_routine = lambda *args: (callback(), end(*args))[1]
+def disable_plan_cache():
+    """From now on, every call is described afresh."""
+    _module("tracking.planner").Planner._cache = lambda *args: None
+
+
+def recorder_frames(function):
+    """Call `function`, and return the names of the recorder's Python functions that ran."""
+    is_hidden, names = _module("core.stacks")._is_hidden, []
+
+    def on_event(frame, event, argument):
+        if event == "call" and frame.f_code.co_name != "_wrapped_call_impl":
+            names.extend([frame.f_code.co_name] * is_hidden(frame.f_code))
+
+    sys.setprofile(on_event)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+    return names
 
 
 def read_as_if_on_a_device(make_event):
     """Send every tensor read the way of a CUDA tensor, with a stand-in for the CUDA event."""
-    reader = _module("tracking.tensor_reader")
-    reader.on_device, reader.host_float = lambda _: True, lambda _: None
+    reader, core = _module("tracking.tensor_reader"), _recorder().core
+    core.tensors = core.tensors._replace(float32=None)
+    reader.on_device = lambda _: True
     reader.copy_to_host = lambda flat: (flat.clone(), make_event())
+
+
+def is_in_window():
+    key = torch._C._dispatch_key_parse(_module("probes.ops.observer")._KEY_NAME)
+    return torch._C._dispatch_tls_is_dispatch_key_included(key)
 
 
 def hide_proc():

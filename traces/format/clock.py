@@ -3,18 +3,20 @@
 import time
 
 from ..records.events import Clock, Gradients, LearningRates, Scalar, StepEnd
-from ..records.kinds import NUMBERS, Record
+from ..records.kinds import Record
 from .codec import TICK_MICROSECONDS, Encoder
 
 _TICK_NANOSECONDS = TICK_MICROSECONDS * 1000
 
 # Events store time deltas, so after a lost frame the times are wrong until the next `Clock` record.
 # One is written every second.
-_TICKS_BETWEEN_CLOCKS = 1_000_000 // TICK_MICROSECONDS
-
+TICKS_BETWEEN_CLOCKS = 1_000_000 // TICK_MICROSECONDS
 
 # These events accompany the start or end of a call, so they reuse its time and save a clock read.
-_UNTIMED = frozenset(NUMBERS[kind] for kind in (Gradients, LearningRates, Scalar, StepEnd))
+UNTIMED = frozenset({Gradients, LearningRates, Scalar, StepEnd})
+
+# The first byte of a msgpack array of 16 or more items, and that of an integer from 128 to 255.
+_LONG_ARRAY, _BYTE = 0xDC, 0xCC
 
 
 def now() -> int:
@@ -30,7 +32,7 @@ class TimedEncoder(Encoder):
         # Bound now, because a job may freeze or mock the time module.
         self._monotonic = time.monotonic_ns
         self._epoch = time.time_ns() - self._monotonic()
-        self._previous_tick = 0
+        self.tick = 0  # that of the last timed event
         self._next_clock_tick = 0
 
     def restart(self) -> None:
@@ -39,12 +41,16 @@ class TimedEncoder(Encoder):
 
     def stamp(self, event: Record) -> bytes:
         """Encode an event with the current time, preceded by a `Clock` if one is due."""
-        kind = NUMBERS[type(event)]
-        if kind in _UNTIMED and self._next_clock_tick:
-            return self._pack((kind, 0, *event))
-        tick = (self._epoch + self._monotonic()) // _TICK_NANOSECONDS
-        elapsed, self._previous_tick = tick - self._previous_tick, tick
-        if tick < self._next_clock_tick:
-            return self._pack((kind, elapsed, *event))  # `encode`, inlined for speed
-        self._next_clock_tick = tick + _TICKS_BETWEEN_CLOCKS
-        return self.encode(Clock(tick * TICK_MICROSECONDS)) + self.encode(event)
+        return self.stamp_row(self.encode(event), type(event) not in UNTIMED)
+
+    def stamp_row(self, row: bytes, is_timed: bool) -> bytes:
+        """Like `stamp`, for an event that has been encoded with no time."""
+        if not is_timed and self._next_clock_tick:
+            return row
+        previous, self.tick = self.tick, (self._epoch + self._monotonic()) // _TICK_NANOSECONDS
+        if self.tick >= self._next_clock_tick:
+            self._next_clock_tick = self.tick + TICKS_BETWEEN_CLOCKS
+            return self.encode(Clock(self.tick * TICK_MICROSECONDS)) + row
+        at = 3 if row[0] == _LONG_ARRAY else 1
+        at += 2 if row[at] == _BYTE else 1
+        return row[:at] + self.pack(self.tick - previous) + row[at + 1 :]

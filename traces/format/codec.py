@@ -46,10 +46,10 @@ class Encoder:
     """Encodes records as rows. It is not thread-safe, because msgpack's packer keeps a buffer."""
 
     def __init__(self) -> None:
-        self._pack: Callable[[Any], bytes] = msgpack.Packer(unicode_errors="backslashreplace").pack
+        self.pack: Callable[[Any], bytes] = msgpack.Packer(unicode_errors="backslashreplace").pack
 
     def encode(self, record: Record, ticks: int = 0) -> bytes:
-        return self._pack((NUMBERS[type(record)], ticks, *record))
+        return self.pack((NUMBERS[type(record)], ticks, *record))
 
 
 def decode(payload: bytes) -> list[tuple[int, Record | None]]:

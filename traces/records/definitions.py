@@ -31,7 +31,7 @@ class Process(NamedTuple):
     """The process that wrote this stream.
 
     `parent` is the parent's pid, and `python` the Python version. `environment` holds only
-    allow-listed variables.
+    allow-listed variables. `core` is "c" or "python", or empty if the trace does not say.
     """
 
     pid: int
@@ -41,6 +41,7 @@ class Process(NamedTuple):
     python: str
     started: int
     environment: tuple[tuple[str, str], ...]
+    core: str = ""
 
 
 @kind(66)

@@ -4,6 +4,7 @@ A checksum of the indices in order shows whether two epochs or ranks drew the sa
 MinHash sketch, the smallest hashes of the indices, estimates how far two ranks overlap.
 """
 
+import ctypes
 import functools
 import heapq
 import zlib
@@ -15,54 +16,86 @@ from typing import Any
 import torch
 
 from ....traces.records import events
+from ...core import limits, notices
+from ...core.guard import Recorder
+from ...core.python_core import Call
 from ...torch_compat import NEXT_INDEX, never_compile, no_dispatch
-from ...tracking.job import Job
+from ...tracking import safe_inspect
 from ...tracking.patching import Probe
+from ...tracking.planner import Phase
+from ...tracking.sampler_registry import SamplerRegistry
+from ...tracking.tensor_reader import TensorReader
 
 _SKETCH_SIZE = 48
 
-# The checksum is recorded after 1, 2, 4, ... batches. In between, up to this many batches are
-# queued and then digested together.
+# The checksum is recorded after 1, 2, 4, ... batches. In between, batches are queued and then
+# digested together, unless one is long or might hold a tensor.
 _MAX_WAITING = 256
+_MAX_WAITING_LENGTH = 256
 
-_MAX_LOADERS = 256
-_GOLDEN_RATIO = 0x9E3779B97F4A7C15  # the multiplier of Fibonacci hashing
+# Tensor ops are quicker than Python for this many indices. They take no more than the second number
+# at a time, for which torch starts no threads.
+_MIN_FOR_TENSOR_OPS = 256
+_MAX_FOR_TENSOR_OPS = 16_384
+
+# The multiplier of Fibonacci hashing, as a signed number. Only the product's low 64 bits are used.
+_GOLDEN_RATIO = 0x9E3779B97F4A7C15 - (1 << 64)
+_MAX_HASH = 0xFFFFFFFF
+
+
+def _hash(index: Any) -> Any:
+    """Hash an integer, or each element of an int64 tensor."""
+    return (index + 1) * _GOLDEN_RATIO >> 32 & _MAX_HASH
 
 
 class _EpochDigest:
     """The digests of one pass over a loader."""
 
-    def __init__(self, loader: int, number: int) -> None:
+    def __init__(self, loader: int, number: int, may_run_ops: Callable[[], bool]) -> None:
         self.waiting: list[Any] = []
         self.digest_at = 1  # the length of `waiting` at which to digest it
         self.summary = events.Indices(loader, number, 0, 0, 0, True, -1, (), False)
         self.is_numeric = True
+        self._may_run_ops = may_run_ops
         self._sketch: list[int] = []
 
     def digest(self) -> bool:
         """Digest the waiting batches. Return whether the batch count is now a power of two."""
-        old, waiting, self.waiting = self.summary, self.waiting, []
-        batches = old.batches + len(waiting)
+        waiting, self.waiting = self.waiting, []
+        batches = self.summary.batches + len(waiting)
         self.digest_at = min(_MAX_WAITING, (1 << batches.bit_length()) - batches)
-        indices = _flatten(waiting)
-        if indices is None:
+        self.summary = self.summary._replace(batches=batches)
+        if (indices := _flatten(waiting)) is None:
             self.is_numeric = False
-        elif indices:
-            hashes = ((index + 1) * _GOLDEN_RATIO >> 32 & 0xFFFFFFFF for index in indices)
-            self._sketch = heapq.nsmallest(_SKETCH_SIZE, {*self._sketch, *hashes})
-            is_sorted = indices[0] >= old.largest and indices.tolist() == sorted(indices)
-            self.summary = old._replace(
-                batches=batches,
-                items=old.items + len(indices),
-                order=zlib.crc32(indices, old.order),
-                ascending=old.ascending and is_sorted,
-                largest=max(old.largest, max(indices)),
-            )
+            return False
+        for start in range(0, len(indices), _MAX_FOR_TENSOR_OPS):
+            self._add(indices[start : start + _MAX_FOR_TENSOR_OPS])
         return batches & (batches - 1) == 0
 
     def final(self, done: bool) -> events.Indices:
         self.digest()
         return self.summary._replace(sketch=tuple(self._sketch), done=done)
+
+    def _add(self, indices: "array[int]") -> None:
+        old = self.summary
+        may_be_sorted = old.ascending and indices[0] >= old.largest
+        if len(indices) >= _MIN_FOR_TENSOR_OPS and self._may_run_ops():
+            bound = self._sketch[-1] if len(self._sketch) == _SKETCH_SIZE else _MAX_HASH
+            with no_dispatch():
+                tensor = torch.frombuffer(indices, dtype=torch.int64)
+                hashes = _hash(tensor)
+                candidates, largest = hashes[hashes <= bound].tolist(), int(tensor.max())
+                is_sorted = may_be_sorted and bool((tensor[1:] >= tensor[:-1]).all())
+        else:
+            candidates, largest = map(_hash, indices), max(indices)
+            is_sorted = may_be_sorted and indices.tolist() == sorted(indices)
+        self._sketch = heapq.nsmallest(_SKETCH_SIZE, {*self._sketch, *candidates})
+        self.summary = old._replace(
+            items=old.items + len(indices),
+            order=zlib.crc32(indices, old.order),
+            ascending=is_sorted,
+            largest=max(old.largest, largest),
+        )
 
 
 def _flatten(batches: list[Any]) -> "array[int] | None":
@@ -73,33 +106,60 @@ def _flatten(batches: list[Any]) -> "array[int] | None":
     indices = array("q")
     try:
         for batch in batches:
-            if type(batch) is torch.Tensor and batch.is_cpu:
-                with no_dispatch():
-                    batch = batch.tolist()
-            indices.extend(batch if type(batch) in (list, tuple) else [batch])
+            if type(batch) in (list, tuple):
+                indices.extend(batch)
+            elif type(batch) is torch.Tensor:
+                indices.frombytes(_bytes_of(batch))
+            else:
+                indices.append(batch)
     except (TypeError, OverflowError):
         return None
     return indices
 
 
-class _IndexProbe:
-    def __init__(self, job: Job, probe: Probe) -> None:
-        self._job = job
+def _bytes_of(batch: torch.Tensor) -> bytes:
+    """Return a tensor of indices as 64-bit integers. The loader is about to read it too."""
+    is_integer = batch.dtype in (torch.int64, torch.int32, torch.int16)
+    if not (is_integer and batch.is_cpu and safe_inspect.has_own_storage(batch)):
+        raise TypeError("not a tensor of indices on the host")
+    if batch.dtype is not torch.int64 or not batch.is_contiguous():
+        with no_dispatch():
+            batch = batch.to(torch.int64).contiguous()
+    return ctypes.string_at(batch.data_ptr(), batch.nbytes)
+
+
+class IndexProbe:
+    def __init__(
+        self,
+        probe: Probe,
+        recorder: Recorder,
+        samplers: SamplerRegistry,
+        tensor_reader: TensorReader,
+    ) -> None:
         self._probe = probe
+        self._writer = recorder.writer
+        self._loader_ids = samplers.loader_ids
+        self._may_run_ops = tensor_reader.may_read
         self._epochs: dict[int, _EpochDigest] = {}  # by loader
         self._epoch_counts: Counter[int] = Counter()
         # A loader prefetches inside `__iter__`, before its iterator is known to belong to it.
         self._starting_loader = 0
 
-    def before_pass(self, call: Any) -> None:
-        self.finish(call.loader, done=False)
-        if len(self._epochs) >= _MAX_LOADERS:
-            self.finish(next(iter(self._epochs)), done=False)
-        self._epoch_counts[call.loader] += 1
-        self._epochs[call.loader] = _EpochDigest(call.loader, self._epoch_counts[call.loader])
-        self._starting_loader = call.loader
+        setattr(*NEXT_INDEX, self._watch(getattr(*NEXT_INDEX)))
+        probe.listen(Phase.BEFORE, self._before_pass, events.LoaderPass)
+        probe.subscribe(notices.Exiting, self._finish_all)
+        probe.subscribe(notices.Forked, lambda notice: self._epochs.clear())
 
-    def watch(self, next_index: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def _before_pass(self, call: Call) -> None:
+        loader = self._starting_loader = call.event.loader
+        self._finish(loader, done=False)
+        if len(self._epochs) >= limits.MAX_LOADERS:
+            self._finish(next(iter(self._epochs)), done=False)
+        count = self._epoch_counts[loader] + 1
+        limits.put_bounded(self._epoch_counts, loader, count, limits.MAX_BACKOFF_KEYS)
+        self._epochs[loader] = _EpochDigest(loader, count, self._may_run_ops)
+
+    def _watch(self, next_index: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Wrap the method by which a loader's iterator draws a batch of indices.
 
         Every batch comes through the wrapper, so it enters the recorder only when a digest is due.
@@ -107,45 +167,42 @@ class _IndexProbe:
 
         @functools.wraps(next_index)
         def watched(iterator: Any) -> Any:
-            loader = self._job.iterators.get(iterator) or self._starting_loader
+            loader = self._loader_ids.get(iterator) or self._starting_loader
             try:
                 batch = next_index(iterator)
             except StopIteration:
-                self._probe.guard(self.finish, loader, True)
+                self._probe.guard(self._finish, loader, True)
                 raise
             current = self._epochs.get(loader)
-            if current is not None and current.is_numeric:
-                # A sampler may fill the same list again.
-                current.waiting.append(batch[:] if type(batch) is list else batch)
-                if len(current.waiting) >= current.digest_at:
-                    self._probe.guard(self._digest, current)
-                    current.is_numeric &= self._probe.is_on
+            if current is None or not current.is_numeric:
+                return batch
+            if type(batch) is list and 0 < len(batch) <= _MAX_WAITING_LENGTH:
+                current.waiting.append(batch[:])  # a sampler may fill the same list again
+                may_wait = type(batch[0]) is int
+            else:
+                current.waiting.append(batch)
+                may_wait = type(batch) is int
+            if not may_wait or len(current.waiting) >= current.digest_at:
+                self._probe.guard(self._digest, current)
+                current.is_numeric &= not current.waiting
             return batch
 
         never_compile(watched, skip_callees=False)
         return watched
 
-    def finish(self, loader: int, done: bool) -> None:
+    def _finish(self, loader: int, done: bool) -> None:
         if (ended := self._epochs.pop(loader, None)) is not None:
             summary = ended.final(done)
             if ended.is_numeric and summary.items:
-                self._job.writer.emit(summary)
+                self._writer.emit(summary)
 
-    def finish_all(self) -> None:
+    def _finish_all(self, notice: notices.Exiting) -> None:
         for loader in list(self._epochs):
-            self.finish(loader, done=False)
-
-    def reset(self) -> None:
-        self._epochs.clear()
+            self._finish(loader, done=False)
 
     def _digest(self, current: _EpochDigest) -> None:
-        if current.digest() and current.is_numeric:
-            self._job.writer.emit(current.summary)
+        if current.digest():
+            self._writer.emit(current.summary)
 
 
-def install(job: Job, probe: Probe) -> None:
-    indices = _IndexProbe(job, probe)
-    setattr(*NEXT_INDEX, indices.watch(getattr(*NEXT_INDEX)))
-    probe.before_calls(indices.before_pass, events.LoaderPass)
-    probe.at_exit(indices.finish_all)
-    probe.at_fork(indices.reset)
+install = IndexProbe

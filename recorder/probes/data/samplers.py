@@ -1,16 +1,24 @@
 """Records samplers that something other than a DataLoader iterates, as in `list(sampler)`."""
 
+import functools
 import itertools
 from collections.abc import Callable, Generator, Iterator
 from types import GeneratorType
 from typing import Any
 
-from torch.utils.data import Sampler
+from torch.utils.data import RandomSampler, Sampler, SequentialSampler
 
 from ....traces.records import events
+from ...core.guard import Recorder
+from ...core.plans import Plan
+from ...core.python_core import Call
 from ...process.rss import resident_bytes
-from ...tracking.job import Job
-from ...tracking.patching import Handling, Invocation, Probe
+from ...tracking import safe_inspect
+from ...tracking.patching import Probe, after, before
+from ...tracking.planner import Description
+from ...tracking.sampler_registry import SamplerRegistry
+from ...tracking.window_policy import LOADING_CALLS
+from ...tracking.wrappers import wrap
 
 # Progress is recorded before and after the first item, at this count, and at each doubling of it.
 _FIRST_PROGRESS_COUNT = 1 << 14
@@ -22,40 +30,53 @@ _BUILTIN_ITERATORS: tuple[type, ...] = (type(iter([])), type(iter(())), type(ite
 _Report = Callable[[int, bool], None]
 
 
-class _SamplerProbe:
-    def __init__(self, job: Job, probe: Probe) -> None:
-        self._job = job
+class SamplerProbe:
+    def __init__(self, probe: Probe, recorder: Recorder, samplers: SamplerRegistry) -> None:
         self._probe = probe
+        self._recorder = recorder
+        self._samplers = samplers
+        probe.patch_subclasses(Sampler, {"__init__": before(self._before_init)})
+        samplers.patch_class = probe.patch_subclasses(Sampler, {"__iter__": self._describe_iter})
+        site = probe.site(after(self._after_num_samples), is_method=True)
+        length: Any = vars(RandomSampler)["num_samples"]
+        RandomSampler.num_samples = length.getter(wrap(length.fget, site))  # type: ignore[method-assign]
 
-    def on_init(self, invocation: Invocation) -> Handling:
-        self._job.samplers.built_at.add(invocation.args[0], self._job.current_stack())
-        yield
+    def _before_init(self, call: Call) -> None:
+        self._samplers.built_at.add(call.args[0], self._recorder.stacks.current_stack())
 
-    def on_iter(self, invocation: Invocation) -> Handling:
-        job = self._job
-        if job.thread.inside(events.LoaderPass, events.Batch):
-            return
-        pass_id = job.writer.new_id()
-        job.writer.emit(
-            events.SamplerPass(job.current_stack(), job.samplers.id(invocation.args[0]), pass_id)
+    def _after_num_samples(self, call: Call) -> None:
+        if (length := safe_inspect.integer(call.result)) is not None:
+            self._samplers.record_length(call.args[0], length)
+
+    def _after_iter(self, call: Call) -> None:
+        is_sequential = type(call.args[0]).__iter__ is SequentialSampler.__iter__
+        if is_sequential and type(call.result) in _BUILTIN_ITERATORS:
+            self._samplers.record_length(call.args[0], call.result.__length_hint__())
+
+    def _describe_iter(self, description: Description) -> Plan:
+        if self._recorder.is_inside(*LOADING_CALLS):
+            return Plan(returned=(self._after_iter,))
+        writer, pass_id = self._recorder.writer, self._recorder.writer.new_id()
+        writer.emit(
+            events.SamplerPass(description.stack, self._samplers.id(description.args[0]), pass_id)
         )
-        yield
+        return Plan(returned=(self._after_iter, functools.partial(self._count_items, pass_id)))
 
+    def _count_items(self, pass_id: int, call: Call) -> None:
         def record(items: int, done: bool) -> None:
-            job.writer.emit(events.SamplerProgress(pass_id, items, resident_bytes(), done))
+            progress = events.SamplerProgress(pass_id, items, resident_bytes(), done)
+            self._recorder.writer.emit(progress)
 
-        def report(items: int, done: bool) -> None:
-            self._probe.guard(record, items, done)
-
+        report = functools.partial(self._probe.guard, record)
         # Other iterators may have methods and state that the job relies on.
-        iterator = invocation.result
+        iterator = call.result
         if type(iterator) is GeneratorType:
-            invocation.result = _count_generator(iterator, report)
+            call.result = _count_generator(iterator, report)
         elif (
             type(iterator) in _BUILTIN_ITERATORS
             and iterator.__length_hint__() >= _MIN_COUNTED_LIST_LENGTH
         ):
-            invocation.result = _CountingIterator(iterator, report)
+            call.result = _CountingIterator(iterator, report)
 
 
 def _count_generator(items: Generator[Any, Any, Any], report: _Report) -> Iterator[Any]:
@@ -112,7 +133,4 @@ class _CountingIterator:
         return self._items.__reduce__()
 
 
-def install(job: Job, probe: Probe) -> None:
-    samplers = _SamplerProbe(job, probe)
-    probe.patch_subclasses(Sampler, {"__init__": samplers.on_init})
-    job.samplers.patch_class = probe.patch_subclasses(Sampler, {"__iter__": samplers.on_iter})
+install = SamplerProbe

@@ -11,14 +11,16 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ....traces.records import definitions, events
+from ...core import notices
 from ...core.exceptions import type_name
-from ...core.guard import WRITER_PROBE
+from ...core.guard import WRITER_PROBE, Recorder
+from ...core.python_core import Call
 from ...schedule import Backoff
 from ...settings import PROBES
 from ...torch_compat import IterableFetcher, MapFetcher
 from ...tracking import safe_inspect
-from ...tracking.job import Job
 from ...tracking.patching import Probe
+from ...tracking.planner import Phase
 
 # Limits on the search for generators among a dataset's attributes, such as its transforms.
 _MAX_DEPTH = 4
@@ -26,20 +28,23 @@ _MAX_OBJECTS = 256
 _MAX_MEMBERS = 16
 
 
-class _WorkerProbe:
-    def __init__(self, job: Job, probe: Probe) -> None:
-        self._job = job
+class WorkerProbe:
+    def __init__(self, probe: Probe, recorder: Recorder) -> None:
+        self._recorder = recorder
         self._probe = probe
         self._backoff = Backoff()
         self._fetches = 0
         # Workers are started anew for every epoch, and only some epochs are recorded. A forked
         # worker inherits this decision.
         self._should_record = True
+        for fetcher in (MapFetcher, IterableFetcher):
+            fetcher.fetch = self._watch(fetcher.fetch)
+        probe.listen(Phase.BEFORE, self._before_pass, events.LoaderPass)
 
-    def before_pass(self, call: Any) -> None:
-        self._should_record = self._backoff.is_due(call.stack)
+    def _before_pass(self, call: Call) -> None:
+        self._should_record = self._backoff.is_due(call.event.stack)
 
-    def watch(self, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    def _watch(self, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         @functools.wraps(original)
         def watched_fetch(fetcher: Any, index: Any) -> Any:
             if get_worker_info() is None or not self._should_record:
@@ -54,26 +59,26 @@ class _WorkerProbe:
 
     def _begin(self, dataset: Any) -> dict[str, int]:
         """Start the worker's stream before its first batch, and return its generators' states."""
-        job, info = self._job, get_worker_info()
+        recorder, info = self._recorder, get_worker_info()
         assert info is not None
-        if not job.writer.is_open:
-            job.writer.start_worker()
-            job.recorder.stacks.reset()
-            job.recorder.at_exit.clear()  # the model is the parent's
-            for name in {*PROBES, WRITER_PROBE}.difference(job.recorder.off):
-                job.writer.define(definitions.ProbeOn(name))
+        if not recorder.writer.is_open:
+            recorder.writer.start_worker()
+            recorder.stacks.reset()
+            recorder.unsubscribe_all(notices.Exiting)  # the model is the parent's
+            for name in {*PROBES, WRITER_PROBE}.difference(recorder.off):
+                recorder.writer.define(definitions.ProbeOn(name))
         iterable = safe_inspect.is_a(dataset, IterableDataset)
-        job.writer.emit(
+        recorder.writer.emit(
             events.Worker(info.id, info.num_workers, type_name(type(dataset)), iterable)
         )
-        job.recorder.notify(job.after_fetch, 0)
+        recorder.publish(notices.BatchesFetched(0))
         return dict(_generator_states(dataset))
 
     def _after_fetch(self, dataset: Any, before: dict[str, int] | None) -> None:
         for name, after in _generator_states(dataset) if before else ():
             if before and before.get(name, after) != after:
-                self._job.writer.emit(events.WorkerRandom(name, before[name], after))
-        self._job.recorder.notify(self._job.after_fetch, self._fetches)
+                self._recorder.writer.emit(events.WorkerRandom(name, before[name], after))
+        self._recorder.publish(notices.BatchesFetched(self._fetches))
 
 
 def _generator_states(dataset: Any) -> Iterator[tuple[str, int]]:
@@ -117,8 +122,4 @@ def _state_of(value: Any) -> int | None:
     return None
 
 
-def install(job: Job, probe: Probe) -> None:
-    workers = _WorkerProbe(job, probe)
-    for fetcher in (MapFetcher, IterableFetcher):
-        fetcher.fetch = workers.watch(fetcher.fetch)
-    probe.before_calls(workers.before_pass, events.LoaderPass)
+install = WorkerProbe

@@ -9,14 +9,17 @@ import pickle
 import torch.distributed as dist
 
 from ....traces.records.events import GroupProgress, InitProcessGroup, LoaderPass
+from ...core import notices
+from ...core.guard import Recorder
+from ...process.stall_listener import StallListener
 from ...schedule import is_due
 from ...torch_compat import FLIGHT_RECORDER_DUMPS
-from ...tracking.job import Job
 from ...tracking.patching import Probe
+from ...tracking.planner import Phase
 
 
-def install(job: Job, probe: Probe) -> None:
-    def record_progress() -> None:
+def install(probe: Probe, recorder: Recorder, stall_listener: StallListener) -> None:
+    def record_progress(notice: notices.Stalled) -> None:
         if not dist.is_available() or not dist.is_initialized():
             return
         for backend, dump in FLIGHT_RECORDER_DUMPS.items():
@@ -26,16 +29,15 @@ def install(job: Job, probe: Probe) -> None:
                 completed = int(counts["last_completed_collective"])
                 # A backend's number for a group matches its name only if there is one group.
                 label = str(group) if dist.get_pg_count() == 1 else f"{backend} {group}"
-                job.writer.emit(GroupProgress(label, enqueued, completed))
+                recorder.writer.emit(GroupProgress(label, enqueued, completed))
 
-    def listen_if_due() -> None:
-        if is_due(job.steps.step):
-            listener.start()
+    def listen_if_due(notice: notices.StepEnded) -> None:
+        if is_due(notice.step):
+            stall_listener.start()
 
-    listener = job.stall_listener
-    probe.after_calls(lambda call: listener.start(), InitProcessGroup, LoaderPass)
-    job.steps.listeners.append((probe.name, listen_if_due))
-    job.after_fetch.append(
-        (probe.name, lambda batches: listener.start(even_if_single_threaded=True))
+    probe.listen(Phase.ENDED, lambda call: stall_listener.start(), InitProcessGroup, LoaderPass)
+    probe.subscribe(notices.StepEnded, listen_if_due)
+    probe.subscribe(
+        notices.BatchesFetched, lambda notice: stall_listener.start(even_if_single_threaded=True)
     )
-    listener.on_stall.append((probe.name, record_progress))
+    probe.subscribe(notices.Stalled, record_progress)

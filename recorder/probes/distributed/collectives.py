@@ -10,6 +10,9 @@ The kernel sees a collective being issued, and not its completion. With NCCL or 
 returns at once; `backend_progress` reports what has completed.
 """
 
+import functools
+import itertools
+import operator
 import sys
 import time
 from collections.abc import Callable
@@ -19,10 +22,16 @@ import torch
 import torch.distributed as dist
 
 from ....traces.records import definitions, events
+from ...core import notices
+from ...core.guard import Recorder
+from ...core.plans import Plan, Reader, argument, result_of
+from ...core.python_core import Call
 from ...torch_compat import DispatchKey, all_op_names, keys_after, never_compile, require
 from ...tracking import safe_inspect
-from ...tracking.job import Job
-from ...tracking.patching import Handling, Invocation, Probe
+from ...tracking.model_registry import ModelRegistry
+from ...tracking.patching import Probe, after, before
+from ...tracking.planner import Description
+from ...tracking.wrappers import wrap
 
 _NAMESPACE = "c10d::"
 _PEER_ARGUMENTS = ("root_rank", "src", "dst")
@@ -34,75 +43,108 @@ _MAX_SHAPES = 8
 # hangs. This pause lets the threads finish first.
 _GLOO_WAIT_SECONDS = 0.1
 
+_METADATA = operator.attrgetter("shape", "dtype")
+_HANDLED_TYPE = result_of(sys.exc_info).then(operator.itemgetter(0))
 
-class _CollectiveProbe:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+
+class CollectiveProbe:
+    def __init__(self, probe: Probe, recorder: Recorder, models: ModelRegistry) -> None:
+        self._recorder = recorder
+        self._writer = recorder.writer
+        self._models = models
         self._groups: dict[str, int] = {}
         self._uses_gloo = self._has_issued = False
         self._sleep = time.sleep
+        if not dist.is_available():
+            return
+        require(DispatchKey, keys_after, all_op_names)
+        c10d = dist.distributed_c10d
+        probe.patch(c10d, "init_process_group", self._describe_init, dist)
+        probe.patch(c10d, "destroy_process_group", before(self._before_destroy), dist)
+        probe.patch(torch.nn.parallel.DistributedDataParallel, "__init__", after(self._after_ddp))
+        probe.subscribe(notices.Exiting, lambda notice: self._wait_for_gloo())
+        probe.subscribe(notices.Forked, self._after_fork)
         # The kernels are unregistered when this object is collected.
-        self.library = torch.library.Library("c10d", "IMPL")
+        self._library = torch.library.Library("c10d", "IMPL")
+        for qualified in all_op_names():
+            if qualified.startswith(_NAMESPACE) and "." not in qualified:
+                self._register_kernel(probe, qualified.removeprefix(_NAMESPACE))
 
-    def on_init(self, invocation: Invocation) -> Handling:
-        invocation.begin(events.InitProcessGroup(self._job.current_stack()))
-        self._groups.clear()  # names start again with each default group
-        yield
+    def _register_kernel(self, probe: Probe, name: str) -> None:
+        op = getattr(torch.ops.c10d, name).default
+        # The kernel's first argument is the set of dispatch keys.
+        readers = {a.name: argument(n, a.name) for n, a in enumerate(op._schema.arguments, 1)}
+        if "process_group" in readers:
+            describe = functools.partial(self._describe, name.strip("_"), readers)
+            kernel = wrap(_redispatch(op), probe.site(describe, is_method=False, cached=True))
+            self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
+
+    def _describe(
+        self, operation: str, readers: dict[str, Reader], description: Description
+    ) -> Plan:
+        read = description.read
+        inputs = readers[next((a for a in readers if a.startswith("input")), next(iter(readers)))]
+        tensors = safe_inspect.tensors_in(description.call.read(inputs), _MAX_SHAPES)
+        read(_metadata_reader(inputs, description.call.read(inputs)))
+        group = readers["process_group"].then(dist.ProcessGroup.unbox)
+        read(group.then(operator.attrgetter("group_name")))
+        group_id = self._group(description.call.read(group))
+        # The dispatcher leaves out an argument that has its default value.
+        peer = next((read(readers[a]) or 0 for a in _PEER_ARGUMENTS if a in readers), None)
+        is_synchronous = "async_op" in readers and read(readers["async_op"]) is False
+        description.is_cacheable &= read(_HANDLED_TYPE) is None and bool(group_id)
+        self._has_issued = True
+        return Plan(
+            events.Collective(
+                description.stack,
+                group_id,
+                operation,
+                tuple(map(safe_inspect.shape_of, tensors)),
+                safe_inspect.dtype_of(tensors[0]) if tensors else "",
+                peer,
+                not is_synchronous,
+                self._failure_being_handled(),
+            )
+        )
+
+    def _describe_init(self, description: Description) -> Plan:
+        self._forget_groups()  # names start again with each default group
+        ended = (self._record_rank,)
+        return Plan(events.InitProcessGroup(description.stack), returned=ended, raised=ended)
+
+    def _record_rank(self, call: Call) -> None:
         if dist.is_initialized():
-            self._job.writer.emit(events.Rank(dist.get_rank(), dist.get_world_size()))
+            self._writer.emit(events.Rank(dist.get_rank(), dist.get_world_size()))
 
-    def on_destroy(self, invocation: Invocation) -> Handling:
+    def _before_destroy(self, call: Call) -> None:
         if self._has_issued:
             self._has_issued = False
-            self.wait_for_gloo()
-        yield from ()
+            self._recorder.core.plans.clear()  # so that the next collective sets it again
+            self._wait_for_gloo()
 
-    def on_ddp_init(self, invocation: Invocation) -> Handling:
-        yield
-        if invocation.error is None:
-            job, wrapper = self._job, invocation.args[0]
-            job.models.update()
-            parameters = job.models.known_among(list(wrapper._module_parameters)).ids
-            job.writer.emit(
-                events.Replicated(
-                    job.current_stack(),
-                    job.models.module_id(wrapper),
-                    job.writer.parameter_set(parameters),
-                    self._group(wrapper.process_group),
-                    bool(wrapper.find_unused_parameters or wrapper.static_graph),
-                )
+    def _after_ddp(self, call: Call) -> None:
+        wrapper = call.args[0]
+        self._models.update()
+        ids = map(self._models.parameter_id, wrapper._module_parameters)
+        self._writer.emit(
+            events.Replicated(
+                self._recorder.stacks.current_stack(),
+                self._models.module_id(wrapper),
+                self._writer.parameter_set(known for known in ids if known is not None),
+                self._group(wrapper.process_group),
+                bool(wrapper.find_unused_parameters or wrapper.static_graph),
             )
+        )
 
-    def handler(self, name: str, arguments: list[str]) -> Callable[[Invocation], Handling]:
-        """Return the handler for the op `name`, given the names of its arguments."""
-        operation = name.strip("_")
-        inputs = next((a for a in arguments if a.startswith("input")), arguments[0])
+    def _forget_groups(self) -> None:
+        self._groups.clear()
+        self._recorder.core.plans.clear()
 
-        def on_collective(invocation: Invocation) -> Handling:
-            given = dict(zip(arguments, invocation.args[1:], strict=False)) | invocation.kwargs
-            tensors = safe_inspect.tensors_in(given[inputs], _MAX_SHAPES)
-            self._has_issued = True
-            invocation.begin(
-                events.Collective(
-                    self._job.current_stack(),
-                    self._group(dist.ProcessGroup.unbox(given["process_group"])),
-                    operation,
-                    tuple(map(safe_inspect.shape_of, tensors)),
-                    safe_inspect.dtype_of(tensors[0]) if tensors else "",
-                    next((given.get(a, 0) for a in _PEER_ARGUMENTS if a in arguments), None),
-                    bool(given.get("async_op", True)),
-                    self._failure_being_handled(),
-                )
-            )
-            yield
-
-        return on_collective
-
-    def wait_for_gloo(self) -> None:
+    def _wait_for_gloo(self) -> None:
         if self._uses_gloo:
             self._sleep(_GLOO_WAIT_SECONDS)
 
-    def reset(self) -> None:
+    def _after_fork(self, notice: notices.Forked) -> None:
         self._uses_gloo = False
 
     def _failure_being_handled(self) -> int:
@@ -112,7 +154,7 @@ class _CollectiveProbe:
         """
         error = sys.exc_info()[1]
         is_failure = isinstance(error, Exception) and not isinstance(error, StopIteration)
-        return self._job.recorder.failures.record(error) if error and is_failure else 0
+        return self._recorder.failures.record(error) if error and is_failure else 0
 
     def _group(self, group: Any) -> int:
         """Return a process group's id, defining it if it is new, or 0 if it cannot be described."""
@@ -126,9 +168,20 @@ class _CollectiveProbe:
             except (KeyError, ValueError):  # not registered yet, or no longer
                 return 0
             self._uses_gloo |= "gloo" in backend or backend == "undefined"
-            self._groups[name] = group_id = self._job.writer.new_id()
-            self._job.writer.define(definitions.ProcessGroup(group_id, name, backend, tuple(ranks)))
+            self._groups[name] = group_id = self._writer.new_id()
+            self._writer.define(definitions.ProcessGroup(group_id, name, backend, tuple(ranks)))
         return self._groups[name]
+
+
+def _metadata_reader(inputs: Reader, value: Any) -> Reader:
+    """Return a reader for the shapes and dtypes of a tensor, a list of them, or a list of lists."""
+    if safe_inspect.is_a(value, torch.Tensor):
+        return inputs.then(_METADATA)
+    if type(value) is not list:  # a barrier may have no tensor
+        return inputs.then(type)
+    if value and type(value[0]) is list:
+        inputs = inputs.then(itertools.chain.from_iterable)
+    return inputs.then(functools.partial(map, _METADATA), tuple)
 
 
 def _redispatch(op: Any) -> Callable[..., Any]:
@@ -142,21 +195,4 @@ def _redispatch(op: Any) -> Callable[..., Any]:
     return kernel
 
 
-def install(job: Job, probe: Probe) -> None:
-    if not dist.is_available():
-        return
-    require(DispatchKey, keys_after, all_op_names)
-    collectives = _CollectiveProbe(job)
-    probe.patch(dist.distributed_c10d, "init_process_group", collectives.on_init, dist)
-    probe.patch(dist.distributed_c10d, "destroy_process_group", collectives.on_destroy, dist)
-    probe.patch(torch.nn.parallel.DistributedDataParallel, "__init__", collectives.on_ddp_init)
-    for qualified in all_op_names():
-        if qualified.startswith(_NAMESPACE) and "." not in qualified:
-            name = qualified.removeprefix(_NAMESPACE)
-            op = getattr(torch.ops.c10d, name).default
-            arguments = [argument.name for argument in op._schema.arguments]
-            if "process_group" in arguments:
-                kernel = probe.wrap(_redispatch(op), collectives.handler(name, arguments))
-                collectives.library.impl(name, kernel, "BackendSelect", with_keyset=True)
-    probe.at_exit(collectives.wait_for_gloo)
-    probe.at_fork(collectives.reset)
+install = CollectiveProbe

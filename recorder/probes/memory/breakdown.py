@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from ....traces.records import events
+from ...core.event_writer import EventWriter
 from ...tracking import safe_inspect
-from ...tracking.job import Job
 from ...tracking.live_storages import address_of
+from ...tracking.model_registry import ModelRegistry
 from ...tracking.op_log import OpLog
 from . import referrers
 
@@ -21,35 +22,35 @@ _MAX_STATE_TENSORS = 8  # for one parameter
 _MAX_LISTED_STORAGES = 20_000
 
 
-def weights(job: Job) -> Iterator[torch.Tensor]:
+def weights(models: ModelRegistry) -> Iterator[torch.Tensor]:
     """Yield all parameters, frozen or not, and all buffers. Some come more than once."""
-    for module, _ in job.models.modules.items():
+    for module, _ in models.modules.items():
         fields = safe_inspect.attributes(module)
         for table in (fields.get("_parameters"), fields.get("_buffers")):
             yield from safe_inspect.tensors_in(table, len(table)) if isinstance(table, dict) else ()
-    yield from job.models.all_parameters().tensors()
+    yield from models.all_parameters().tensors()
 
 
-def optimizer_state(job: Job) -> Iterator[torch.Tensor]:
-    return (tensor for _, tensor in _state_by_owner(job))
+def optimizer_state(models: ModelRegistry) -> Iterator[torch.Tensor]:
+    return (tensor for _, tensor in _state_by_owner(models))
 
 
-def record_use(job: Job) -> None:
+def record_use(writer: EventWriter, models: ModelRegistry) -> None:
     """Record the bytes in weights, gradients and optimizer state, for each device type."""
-    gradients = (t.grad for t in job.models.all_parameters().tensors() if t.grad is not None)
-    sizes = [_by_device(kind) for kind in (weights(job), gradients, optimizer_state(job))]
+    gradients = (t.grad for t in models.all_parameters().tensors() if t.grad is not None)
+    sizes = [_by_device(kind) for kind in (weights(models), gradients, optimizer_state(models))]
     for device in sizes[0]:
-        job.writer.emit(events.MemoryUse(device, *(size[device] for size in sizes)))
+        writer.emit(events.MemoryUse(device, *(size[device] for size in sizes)))
 
 
-def record_largest(job: Job) -> None:
+def record_largest(writer: EventWriter, models: ModelRegistry) -> None:
     """Record the largest live tensors, which are those on a GPU if there are any."""
     tensors = {address_of(tensor): tensor for tensor in referrers.live_tensors()}
     tensors.pop(None, None)
     on_device = [tensor for tensor in tensors.values() if tensor.is_cuda]
     for tensor in heapq.nlargest(_REPORTED_TENSORS, on_device or tensors.values(), key=_size):
-        parameter = job.models.parameter_id(tensor)
-        job.writer.emit(
+        parameter = models.parameter_id(tensor)
+        writer.emit(
             events.LargeTensor(
                 safe_inspect.shape_of(tensor),
                 safe_inspect.dtype_of(tensor),
@@ -61,14 +62,16 @@ def record_largest(job: Job) -> None:
         )
 
 
-def record_live_storages(job: Job, window: OpLog) -> None:
+def record_live_storages(
+    writer: EventWriter, models: ModelRegistry, window: OpLog, idle: set[int]
+) -> None:
     """Record every storage that is alive as a window opens.
 
     The window then reports when they are freed, as it does for the storages that its ops touch.
     """
-    parameter_id = job.models.parameter_id
-    roles = {address_of(t): (events.STATE, parameter_id(p)) for p, t in _state_by_owner(job)}
-    roles |= {address_of(t): (events.WEIGHT, parameter_id(t)) for t in weights(job)}
+    parameter_id = models.parameter_id
+    roles = {address_of(t): (events.STATE, parameter_id(p)) for p, t in _state_by_owner(models)}
+    roles |= {address_of(t): (events.WEIGHT, parameter_id(t)) for t in weights(models)}
     tensors: dict[int, torch.Tensor] = {}
     for tensor in referrers.live_tensors():
         address = address_of(tensor)
@@ -80,18 +83,18 @@ def record_live_storages(job: Job, window: OpLog) -> None:
         tensor = tensors[address]
         size, device = _size(tensor), str(tensor.device)
         # Giving an id to a checkpoint's idle storage would count as a use of it.
-        if position >= _MAX_LISTED_STORAGES or address in job.allocations.idle:
+        if position >= _MAX_LISTED_STORAGES or address in idle:
             unlisted[device] += size
         elif size:
             storage, shape = window.storage_id(tensor), safe_inspect.shape_of(tensor)
             role, parameter = roles.get(address, ("", None))
-            job.writer.emit(events.LiveStorage(storage, size, device, shape, role, parameter))
+            writer.emit(events.LiveStorage(storage, size, device, shape, role, parameter))
     for device, size in unlisted.items():
-        job.writer.emit(events.LiveStorage(None, size, device, (), "", None))
+        writer.emit(events.LiveStorage(None, size, device, (), "", None))
 
 
-def _state_by_owner(job: Job) -> Iterator[tuple[Any, torch.Tensor]]:
-    for optimizer, _ in job.models.optimizers.items():
+def _state_by_owner(models: ModelRegistry) -> Iterator[tuple[Any, torch.Tensor]]:
+    for optimizer, _ in models.optimizers.items():
         state = safe_inspect.attributes(optimizer).get("state")
         for owner, entry in list(state.items()) if isinstance(state, dict) else ():
             yield from (

@@ -8,10 +8,14 @@ from typing import Any
 import torch
 
 from ....traces.records import events
+from ...core import notices
+from ...core.guard import Recorder
+from ...core.python_core import Call
 from ...tracking import safe_inspect
-from ...tracking.job import Job
-from ...tracking.live_storages import Allocation, address_of, allocation_of
-from ...tracking.patching import Handling, Invocation, Probe
+from ...tracking.live_storages import Allocation, AllocationTracker, address_of, allocation_of
+from ...tracking.model_registry import ModelRegistry
+from ...tracking.patching import Probe, after
+from ...tracking.planner import given
 from . import breakdown
 
 _MIN_TRACKED_BYTES = 16 << 20
@@ -32,55 +36,63 @@ class _LoadedCheckpoint:
     was_copied: bool = False
 
 
-class _CheckpointProbe:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+class CheckpointProbe:
+    def __init__(
+        self,
+        probe: Probe,
+        recorder: Recorder,
+        models: ModelRegistry,
+        allocations: AllocationTracker,
+    ) -> None:
+        self._recorder = recorder
+        self._writer = recorder.writer
+        self._models = models
+        self._idle = allocations.idle
         self._loaded: list[_LoadedCheckpoint] = []
+        probe.patch(torch.serialization, "save", after(self._after_save), torch)
+        probe.patch(torch.serialization, "load", after(self._after_load), torch)
+        probe.patch(torch.nn.Module, "load_state_dict", after(self._after_load_weights))
+        probe.subscribe(notices.StepEnded, self._after_step)
 
-    def on_save(self, invocation: Invocation) -> Handling:
-        yield
-        if invocation.error is None and self._job.writer.is_open:
-            file = _name_digest(invocation.argument(1, "f"))
-            self._job.writer.emit(events.Checkpoint(self._job.current_stack(), file, saved=True))
+    def _after_save(self, call: Call) -> None:
+        if self._writer.is_open:
+            stack, file = self._recorder.stacks.current_stack(), _name_digest(given(call, 1, "f"))
+            self._writer.emit(events.Checkpoint(stack, file, saved=True))
 
-    def on_load(self, invocation: Invocation) -> Handling:
-        yield
-        job = self._job
+    def _after_load(self, call: Call) -> None:
         # A job may load every sample this way. A checkpoint is a dictionary of names.
-        if not safe_inspect.is_a(invocation.result, dict) or job.thread.inside(events.Batch):
+        if not safe_inspect.is_a(call.result, dict) or self._recorder.is_inside(events.Batch):
             return
-        stack = job.current_stack()
-        job.writer.emit(
-            events.Checkpoint(stack, _name_digest(invocation.argument(0, "f")), saved=False)
-        )
-        tensors = safe_inspect.tensors_in(invocation.result, _MAX_TENSORS, _MAX_DEPTH)
+        stack, step = self._recorder.stacks.current_stack(), self._recorder.core.step
+        self._writer.emit(events.Checkpoint(stack, _name_digest(given(call, 0, "f")), saved=False))
+        tensors = safe_inspect.tensors_in(call.result, _MAX_TENSORS, _MAX_DEPTH)
         found = {a.address: a for a in filter(None, map(allocation_of, tensors))}.values()
-        if sum(a.size for a in found) >= _MIN_TRACKED_BYTES and not invocation.kwargs.get("mmap"):
-            loaded = _LoadedCheckpoint(stack, job.steps.step, tensors[0].device.type, list(found))
+        if sum(a.size for a in found) >= _MIN_TRACKED_BYTES and not call.kwargs.get("mmap"):
+            loaded = _LoadedCheckpoint(stack, step, tensors[0].device.type, list(found))
             self._loaded = [*self._loaded[1 - _MAX_TRACKED_CHECKPOINTS :], loaded]
 
-    def on_load_weights(self, invocation: Invocation) -> Handling:
-        yield
-        given = safe_inspect.tensors_in(invocation.argument(1, "state_dict"), _MAX_TENSORS, 1)
-        addresses = set(map(address_of, given)) if self._loaded else set()
+    def _after_load_weights(self, call: Call) -> None:
+        if not self._loaded:
+            return
+        tensors = safe_inspect.tensors_in(given(call, 1, "state_dict"), _MAX_TENSORS, 1)
+        addresses = set(map(address_of, tensors))
         for loaded in self._loaded:
             if any(a.address in addresses for a in loaded.allocations):
                 loaded.was_copied = True
-                self._job.allocations.idle.update(a.address for a in loaded.allocations)
+                self._idle.update(a.address for a in loaded.allocations)
 
-    def after_step(self) -> None:
+    def _after_step(self, notice: notices.StepEnded) -> None:
         """Report the checkpoints that were copied into a model, and are still alive but unused."""
-        job = self._job
-        while self._loaded and job.steps.step >= self._loaded[0].step + _STEPS_KEPT:
-            loaded, idle = self._loaded.pop(0), job.allocations.idle
+        models, idle = self._models, self._idle
+        while self._loaded and notice.step >= self._loaded[0].step + _STEPS_KEPT:
+            loaded = self._loaded.pop(0)
             alive = [a for a in loaded.allocations if a.storage() is not None and a.address in idle]
             idle.difference_update(a.address for a in loaded.allocations)
             if alive and loaded.was_copied:
-                in_use = set(
-                    map(address_of, [*breakdown.weights(job), *breakdown.optimizer_state(job)])
-                )
+                held = [*breakdown.weights(models), *breakdown.optimizer_state(models)]
+                in_use = set(map(address_of, held))
                 if size := sum(a.size for a in alive if a.address not in in_use):
-                    job.writer.emit(
+                    self._writer.emit(
                         events.UnusedCheckpoint(loaded.stack, size, loaded.device, _STEPS_KEPT)
                     )
 
@@ -92,9 +104,4 @@ def _name_digest(file: Any) -> int:
     return zlib.crc32(os.fsencode(os.path.basename(file)))
 
 
-def install(job: Job, probe: Probe) -> None:
-    checkpoints = _CheckpointProbe(job)
-    probe.patch(torch.serialization, "save", checkpoints.on_save, torch)
-    probe.patch(torch.serialization, "load", checkpoints.on_load, torch)
-    probe.patch(torch.nn.Module, "load_state_dict", checkpoints.on_load_weights)
-    job.steps.listeners.append((probe.name, checkpoints.after_step))
+install = CheckpointProbe

@@ -4,25 +4,25 @@ import resource
 import sys
 import time
 import tracemalloc
-from typing import Any
 
 import torch
 
 from ....traces.records import events
+from ...core import notices
+from ...core.guard import Recorder
+from ...core.python_core import Call
 from ...process.rss import resident_bytes
-from ...schedule import is_due
+from ...schedule import FIRST_STEPS, SECONDS_BETWEEN_MEMORY_SAMPLES, Schedule, is_due
 from ...tracking import safe_inspect
-from ...tracking.job import Job
-from ...tracking.patching import Handling, Invocation, Probe
-from ...tracking.step_counter import FIRST_STEPS
+from ...tracking.input_sizes import InputSizes, inputs_of
+from ...tracking.live_storages import AllocationTracker
+from ...tracking.model_registry import ModelRegistry
+from ...tracking.op_log import CurrentWindow
+from ...tracking.patching import Probe, before
+from ...tracking.planner import Phase
+from ...tracking.tensor_reader import TensorReader
 from . import breakdown
 from .leak_search import LeakSearch
-
-# An iteration is a step, or a batch that a DataLoader worker fetches. The first ones are all
-# sampled, since a short run may show a leak too. After that, samples are taken by elapsed time.
-_FIRST_ITERATIONS = FIRST_STEPS
-_STEP_SECONDS = 0.25
-_BATCH_SECONDS = 0.05  # a loader that is being read into memory can fill it quickly
 
 # An input this many times larger than the last large one has memory sampled before and after its
 # step.
@@ -33,75 +33,101 @@ _MAX_POST_MORTEMS = 3
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-class _MemoryProbe:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+class MemoryProbe:
+    """An iteration is a step, or a batch that a DataLoader worker fetches."""
+
+    def __init__(
+        self,
+        probe: Probe,
+        recorder: Recorder,
+        schedule: Schedule,
+        models: ModelRegistry,
+        tensor_reader: TensorReader,
+        allocations: AllocationTracker,
+        input_sizes: InputSizes,
+        window: CurrentWindow,
+    ) -> None:
+        self._recorder = recorder
+        self._core = recorder.core
+        self._writer = recorder.writer
+        self._schedule = schedule
+        self._models = models
+        self._tensor_reader = tensor_reader
+        self._allocations = allocations
+        self._input_sizes = input_sizes
+        self._window = window
         self._clock = time.monotonic
         self._post_mortems = 0
-        job.large_input_threshold = 0
         self._record_shapes_until = 0  # a step number
         self._last_shapes = (-1, 0)  # the step and stack of the last shapes
         self._has_inventory = False
-        self._leak_search = LeakSearch(job)
-        self.reset()
-
-    def reset(self) -> None:
-        self._leak_search.stop()
-        self._leak_search = LeakSearch(self._job)
+        self._leak_search = LeakSearch(probe, recorder, allocations)
         self._last_sample_time = 0.0
         self._devices: dict[int, int] = {}  # the capacity of each device in use
-        self._step_at_batch = 0
+        input_sizes.threshold = 0
 
-    def after_step(self) -> None:
-        step = self._job.steps.step
-        if step == 1:
-            breakdown.record_use(self._job)
-        is_wanted = step <= max(_FIRST_ITERATIONS, self._record_shapes_until) or is_due(step)
-        self._end_iteration(is_wanted, _STEP_SECONDS)
+        probe.listen(Phase.BEGUN, self._record_large_input, events.Forward)
+        if recorder.settings.full_window:
+            probe.listen(Phase.BEGUN, self._record_inventory, events.Forward)
+            probe.listen(Phase.ENDED, self._record_inventory)
+        probe.subscribe(notices.StepEnded, self._after_step)
+        probe.subscribe(notices.LongStep, self._in_long_step)
+        probe.subscribe(notices.BatchesFetched, self._after_fetch)
+        probe.subscribe(notices.OutOfMemory, self._post_mortem)
+        probe.subscribe(notices.Exiting, self._at_exit)
+        probe.subscribe(notices.Forked, self._after_fork)
+        # The job must find tracemalloc as the job left it.
+        for name in ("start", "is_tracing"):
+            probe.patch(tracemalloc, name, before(lambda call: self._leak_search.tracer.stop()))
+
+    def _after_fork(self, notice: notices.Forked) -> None:
+        self._leak_search.reset()
+        self._last_sample_time, self._devices = 0.0, {}
+
+    def _after_step(self, notice: notices.StepEnded) -> None:
+        if notice.step == 1:
+            breakdown.record_use(self._writer, self._models)
+        last_dense_step = max(FIRST_STEPS, self._record_shapes_until)
+        self._end_iteration(notice.step <= last_dense_step or is_due(notice.step))
         if self._leak_search.is_running:
-            self._job.routines.pause(0)
+            self._schedule.inspect()
 
-    def after_batch(self, call: events.CallEvent) -> None:
-        """Sample memory between steps, since evaluation and data loading can fill it too."""
-        step, self._step_at_batch = self._step_at_batch, self._job.steps.step
-        if step == self._step_at_batch and self._clock() - self._last_sample_time >= _BATCH_SECONDS:
-            self.sample()
+    def _in_long_step(self, notice: notices.LongStep) -> None:
+        self.sample()
 
-    def after_fetch(self, batches: int) -> None:
-        if self._is_time(batches <= _FIRST_ITERATIONS, _STEP_SECONDS):
-            self._job.writer.emit(events.Fetched(batches))
-        self._end_iteration(batches <= _FIRST_ITERATIONS, _STEP_SECONDS)
+    def _after_fetch(self, notice: notices.BatchesFetched) -> None:
+        if self._is_time(notice.count <= FIRST_STEPS):
+            self._writer.emit(events.Fetched(notice.count))
+        self._end_iteration(notice.count <= FIRST_STEPS)
 
-    def on_forward(self, call: events.Forward, arguments: Any) -> None:
+    def _record_large_input(self, call: Call) -> None:
         """Record the input shapes of an unusually large batch, and of the two steps after it."""
-        if not call.grad_enabled:
+        if not call.event.grad_enabled:
             return
-        tensors, step = safe_inspect.inputs_of(*arguments), self._job.steps.step
+        tensors, step = inputs_of(call), self._core.step
         elements = sum(map(torch.numel, tensors))
-        if elements > self._job.large_input_threshold:
-            self._job.large_input_threshold, self._record_shapes_until = (
-                _LARGE_INPUT_FACTOR * elements,
-                step + 2,
-            )
-            self._job.routines.pause(2)
+        if elements > self._input_sizes.threshold:
+            self._input_sizes.threshold = _LARGE_INPUT_FACTOR * elements
+            self._record_shapes_until = step + 2
+            self._schedule.inspect(2)
             self.sample()
-        elif step > self._record_shapes_until or self._last_shapes == (step, call.stack):
+        elif step > self._record_shapes_until or self._last_shapes == (step, call.event.stack):
             return
-        self._last_shapes = (step, call.stack)
-        self._job.writer.emit(events.InputShapes(tuple(map(safe_inspect.shape_of, tensors))))
+        self._last_shapes = (step, call.event.stack)
+        self._writer.emit(events.InputShapes(tuple(map(safe_inspect.shape_of, tensors))))
 
-    def record_inventory(self, *call: object) -> None:
+    def _record_inventory(self, call: Call) -> None:
         """Record all live storages, as soon as the window that `--ops` asked for is open.
 
         This searches the heap, so it is done only once.
         """
-        job, steps = self._job, self._job.recorder.settings.full_window
-        is_inside = steps is not None and steps[0] <= job.steps.step < steps[1]
-        if is_inside and job.window is not None and not self._has_inventory:
+        log, steps = self._window.log, self._recorder.settings.full_window
+        is_inside = steps is not None and steps[0] <= self._core.step < steps[1]
+        if is_inside and log is not None and not self._has_inventory:
             self._has_inventory = True
-            breakdown.record_live_storages(job, job.window)
+            breakdown.record_live_storages(self._writer, self._models, log, self._allocations.idle)
 
-    def post_mortem(self) -> None:
+    def _post_mortem(self, notice: notices.OutOfMemory) -> None:
         """Record what fills memory, after an out-of-memory error.
 
         Only the first few errors get the slow part, since a search for the largest batch size
@@ -110,15 +136,10 @@ class _MemoryProbe:
         self.sample()
         self._post_mortems += 1
         if self._post_mortems <= _MAX_POST_MORTEMS:
-            breakdown.record_use(self._job)
-            breakdown.record_largest(self._job)
+            breakdown.record_use(self._writer, self._models)
+            breakdown.record_largest(self._writer, self._models)
 
-    def on_tracemalloc(self, invocation: Invocation) -> Handling:
-        """Stop our use of tracemalloc, so that the job finds it as the job left it."""
-        self._leak_search.stop_tracing()
-        yield from ()
-
-    def at_exit(self) -> None:
+    def _at_exit(self, notice: notices.Exiting) -> None:
         self._leak_search.stop()
         self.sample()
 
@@ -127,18 +148,18 @@ class _MemoryProbe:
         self._last_sample_time, used = self._clock(), {}
         if resident := resident_bytes():
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
-            self._job.writer.emit(events.HostMemory(resident, peak))
+            self._writer.emit(events.HostMemory(resident, peak))
             used["cpu"] = resident
         if torch.cuda.is_initialized() and self._has_counters():
             used["cuda"] = self._sample_devices()
         return used
 
-    def _is_time(self, is_wanted: bool, seconds: float) -> bool:
-        return is_wanted or self._clock() - self._last_sample_time >= seconds
+    def _is_time(self, is_wanted: bool) -> bool:
+        return is_wanted or self._clock() - self._last_sample_time >= SECONDS_BETWEEN_MEMORY_SAMPLES
 
-    def _end_iteration(self, is_wanted: bool, seconds: float) -> None:
+    def _end_iteration(self, is_wanted: bool) -> None:
         self._leak_search.on_iteration()
-        if self._is_time(is_wanted, seconds):
+        if self._is_time(is_wanted):
             for device, used in self.sample().items():
                 self._leak_search.on_sample(device, used)
 
@@ -149,13 +170,13 @@ class _MemoryProbe:
         """
         backend = torch.cuda.get_allocator_backend()
         if backend == "cudaMallocAsync":  # it asks the driver
-            return self._job.tensor_reader.may_read()
+            return self._tensor_reader.may_read()
         return backend == "native"
 
     def _sample_devices(self) -> int:
         """Record the counters of each GPU in use, and return the total bytes allocated."""
         # Asking about an unused device is safe: no allocator creates a CUDA context to answer.
-        check_all, total = not self._devices or is_due(self._job.steps.step), 0
+        check_all, total = not self._devices or is_due(self._core.step), 0
         for device in range(torch.cuda.device_count()) if check_all else sorted(self._devices):
             counters = torch.cuda.memory_stats_as_nested_dict(device)
             if counters and counters["reserved_bytes"]["all"]["peak"]:
@@ -163,7 +184,7 @@ class _MemoryProbe:
                     self._devices[device] = torch.cuda.get_device_properties(device).total_memory
                 allocated = counters["allocated_bytes"]["all"]
                 total += allocated["current"]
-                self._job.writer.emit(
+                self._writer.emit(
                     events.DeviceMemory(
                         device,
                         allocated["current"],
@@ -177,17 +198,4 @@ class _MemoryProbe:
         return total
 
 
-def install(job: Job, probe: Probe) -> None:
-    memory, recorder = _MemoryProbe(job), job.recorder
-    job.steps.listeners.append((probe.name, memory.after_step))
-    job.after_fetch.append((probe.name, memory.after_fetch))
-    job.before_forward.append((probe.name, memory.on_forward))
-    recorder.failures.on_out_of_memory = lambda: recorder.attempt(probe.name, memory.post_mortem)
-    probe.after_calls(memory.after_batch, events.Batch)
-    if recorder.settings.full_window:
-        job.before_forward.append((probe.name, memory.record_inventory))
-        probe.after_calls(memory.record_inventory)
-    for name in ("start", "is_tracing"):
-        probe.patch(tracemalloc, name, memory.on_tracemalloc)
-    probe.at_exit(memory.at_exit)
-    probe.at_fork(memory.reset)
+install = MemoryProbe

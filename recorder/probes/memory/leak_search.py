@@ -17,9 +17,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ....traces.records import events
-from ...tracking.job import Job
-from ...tracking.live_storages import Allocation
-from . import referrers
+from ...core import notices
+from ...core.guard import Recorder
+from ...tracking.live_storages import Allocation, AllocationTracker
+from ...tracking.patching import Probe
+from . import host_tracer, referrers
 
 # Memory is growing if it rose in most of the last samples, and by a minimum amount in all.
 _GROWTH_SAMPLES = 7
@@ -37,7 +39,6 @@ _TRACED_ITERATIONS = 2
 # last.
 _MAX_SEARCHES = 3
 
-_TRACEBACK_FRAMES = 12
 _MAX_SITES = 4
 _MIN_SITE_BYTES = 1 << 10  # in each iteration
 
@@ -52,14 +53,21 @@ class _LeakSite(NamedTuple):
 class LeakSearch:
     """Watches memory samples for growth, and runs one search at a time."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, probe: Probe, recorder: Recorder, allocations: AllocationTracker) -> None:
+        self._recorder = recorder
+        self._allocations = allocations
+        self.tracer = host_tracer.HostTracer(probe)
+        self.reset()
+
+    def reset(self) -> None:
+        self.tracer.stop()
+        self._allocations.watching = False
         self._recent: dict[str, deque[int]] = {}
         self._searches = 0
         self._thresholds: dict[str, int] = {}
         self._iterations: int | None = None  # since the search began
         self._leak_examples: dict[int, Allocation] = {}  # one leaked allocation for each stack
-        self._wants_tracing = self._started_tracing = False
+        self._is_host_memory = False
         self._traced_baseline: Counter[tracemalloc.Traceback] = Counter()
 
     @property
@@ -87,60 +95,42 @@ class LeakSearch:
         if self._iterations is None:
             return
         self._iterations += 1
+        self.tracer.end_iteration()
         if self._iterations == _WINDOW_ITERATIONS:
-            self._job.allocations.watching = False
-            self._job.watch_allocations(False)
-            self._start_tracing()
+            self._allocations.watching = False
+            self._recorder.publish(notices.AllocationsSeen())
+            if self._is_host_memory:
+                self.tracer.start()
         elif self._iterations == _WINDOW_ITERATIONS + _WARMUP_ITERATIONS:
-            self._traced_baseline = self._traced()
+            self._traced_baseline = self.tracer.traced()
         elif self._iterations == _WINDOW_ITERATIONS + _WARMUP_ITERATIONS + _TRACED_ITERATIONS:
-            grown = self._traced() - self._traced_baseline
+            grown = self.tracer.traced() - self._traced_baseline
             self.stop()
             self._report(grown)
 
     def stop(self) -> None:
-        self._iterations, self._job.allocations.watching = None, False
+        self._iterations, self._allocations.watching = None, False
         self._recent.clear()
         self._traced_baseline = Counter()
-        self.stop_tracing()
-
-    def stop_tracing(self) -> None:
-        self._wants_tracing = False
-        if self._started_tracing:
-            self._started_tracing = False
-            tracemalloc.stop()
+        self.tracer.stop()
 
     def _record_releases(self) -> None:
         """Record reported allocations that were freed after all, as by a buffer that filled."""
         for stack in [stack for stack, one in self._leak_examples.items() if one.storage() is None]:
             del self._leak_examples[stack]
-            self._job.writer.emit(events.LeakReleased(stack))
+            self._recorder.writer.emit(events.LeakReleased(stack))
 
     def _begin(self, device: str) -> None:
-        job = self._job
         self._searches += 1
-        self._iterations, job.allocations.watching = 0, True
-        job.allocations.pop_live_allocations()
-        job.watch_allocations(True)
-        job.recorder.notify(job.on_memory_growth)
-        self._wants_tracing = device == "cpu"
-
-    def _start_tracing(self) -> None:
-        if self._wants_tracing and not tracemalloc.is_tracing():  # if it is, it is the job's own
-            self._started_tracing = True
-            tracemalloc.start(_TRACEBACK_FRAMES)
-
-    def _traced(self) -> Counter[tracemalloc.Traceback]:
-        """Return the bytes that tracemalloc attributes to each traceback."""
-        if not self._started_tracing or not tracemalloc.is_tracing():
-            return Counter()
-        sites = tracemalloc.take_snapshot().statistics("traceback")
-        return Counter({site.traceback: site.size for site in sites})
+        self._iterations, self._allocations.watching = 0, True
+        self._allocations.pop_live_allocations()
+        self._recorder.publish(notices.LeakSearchStarted())
+        self._is_host_memory = device == "cpu"
+        self.tracer.begin_timing()
 
     def _report(self, grown: Counter[tracemalloc.Traceback]) -> None:
         """Record the sites that leak most, with a referrer for the largest."""
-        job = self._job
-        leaked = job.allocations.pop_live_allocations()
+        leaked = self._allocations.pop_live_allocations()
         found = [
             _LeakSite(
                 sum(a.size for a in alive) // _WINDOW_ITERATIONS,
@@ -153,7 +143,7 @@ class LeakSearch:
         for traceback, size in grown.most_common(_MAX_SITES):
             if size // _TRACED_ITERATIONS >= _MIN_SITE_BYTES and not _is_ours(traceback):
                 lines = [(frame.filename, frame.lineno) for frame in reversed(traceback)]
-                stack = job.recorder.stacks.of_lines(lines)
+                stack = self._recorder.stacks.of_lines(lines)
                 found.append(_LeakSite(size // _TRACED_ITERATIONS, stack, "cpu", set()))
         found.sort(key=lambda site: -site.size)
         for number, (size, stack, device, addresses) in enumerate(found[:_MAX_SITES]):
@@ -164,8 +154,8 @@ class LeakSearch:
                 )
             if addresses:
                 self._leak_examples[stack] = leaked[stack, device][0]
-            job.writer.emit(events.LeakedAllocations(stack, device, size, *referrer))
+            self._recorder.writer.emit(events.LeakedAllocations(stack, device, size, *referrer))
 
 
 def _is_ours(traceback: tracemalloc.Traceback) -> bool:
-    return any(frame.filename == __file__ for frame in traceback)
+    return any(frame.filename in (__file__, host_tracer.__file__) for frame in traceback)

@@ -9,10 +9,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ....traces.records import events
+from ...core import limits, notices
+from ...core.guard import Recorder
+from ...core.plans import Flags
+from ...core.python_core import Call
+from ...schedule import STEPS_BETWEEN_GRAPH_ROUNDS, Schedule
 from ...torch_compat import in_functorch_transform
 from ...tracking import safe_inspect
-from ...tracking.job import Job
 from ...tracking.patching import Probe
+from ...tracking.planner import Phase
 
 _METADATA_KEY = "tracerec"
 _MAX_OUTPUTS = 4
@@ -22,9 +27,6 @@ _MAX_OUTPUTS = 4
 # since a job may keep its last few graphs on purpose.
 _MARKED_CALLS = {True: 5, False: 3}
 _COUNT_AT_CALL = {True: 10, False: 4}
-
-_STEPS_BETWEEN_ROUNDS = 512
-_MAX_ROUNDS = 256
 
 
 class _Token:
@@ -39,35 +41,41 @@ class _Round:
     tokens: list["weakref.ref[_Token]"] = field(default_factory=list)
 
 
-class _GraphLifetimeProbe:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+class GraphLifetimeProbe:
+    def __init__(self, probe: Probe, recorder: Recorder, schedule: Schedule) -> None:
+        self._core = recorder.core
+        self._writer = recorder.writer
+        self._schedule = schedule
         self._rounds: dict[tuple[int, bool], _Round] = {}
         self._quiet_until: dict[int, int] = {}  # by stack, once its round across steps is over
         self._passes = 0
+        probe.listen(Phase.ENDING, self._after_forward, events.Forward)
+        probe.listen(Phase.BEGUN, self._before_backward, events.Backward)
+        probe.subscribe(notices.LeakSearchStarted, self._start_over)
 
-    def start_over(self) -> None:
+    def _start_over(self, notice: notices.LeakSearchStarted) -> None:
         """Allow new rounds at once, because memory has begun to grow."""
         self._rounds = {
             key: r for key, r in self._rounds.items() if r.calls < _COUNT_AT_CALL[key[1]]
         }
         self._quiet_until.clear()
 
-    def on_forward(self, call: events.Forward, result: Any) -> None:
-        if call.grad_enabled and self._is_watched(call.stack):
-            self._advance_round(call.stack, result, across_steps=True)
-            self._advance_round(call.stack, result, across_steps=False)
+    def _after_forward(self, call: Call) -> None:
+        stack = call.event.stack
+        if call.event.grad_enabled and self._is_watched(stack):
+            self._advance_round(stack, call.result, across_steps=True)
+            self._advance_round(stack, call.result, across_steps=False)
 
-    def on_backward(self, call: events.Backward, roots: Any) -> None:
-        self._passes += 1
-        if self._is_watched(call.stack):
-            self._advance_round(call.stack, roots, across_steps=True)
+    def _before_backward(self, call: Call) -> None:
+        if call.plan.flags & Flags.BACKWARD:
+            self._passes += 1
+            if self._is_watched(call.event.stack):
+                self._advance_round(call.event.stack, call.args[0], across_steps=True)
 
     def _is_watched(self, stack: int) -> bool:
-        job = self._job
-        if job.steps.step < self._quiet_until.get(stack, 0) or job.backward_passes:
+        if self._core.step < self._quiet_until.get(stack, 0) or self._core.backward_passes:
             return False
-        has_room = len(self._rounds) < _MAX_ROUNDS or (stack, True) in self._rounds
+        has_room = len(self._rounds) < limits.MAX_GRAPH_ROUNDS or (stack, True) in self._rounds
         return has_room and not in_functorch_transform()
 
     def _advance_round(self, stack: int, result: Any, across_steps: bool) -> None:
@@ -76,27 +84,25 @@ class _GraphLifetimeProbe:
         A round across steps takes one call from each step. A round within a step starts again at
         each backward pass.
         """
-        self._job.routines.pause()
-        step, key = self._job.steps.step, (stack, across_steps)
+        step, key = self._core.step, (stack, across_steps)
         now, current = (step, self._passes), self._rounds.get(key)
         if current is not None and across_steps and current.last[0] == step:
             return
         is_over = current is not None and current.calls >= _COUNT_AT_CALL[across_steps]
-        if current is not None and is_over and step < current.began + _STEPS_BETWEEN_ROUNDS:
+        if current is not None and is_over and step < current.began + STEPS_BETWEEN_GRAPH_ROUNDS:
             return
         if current is None or is_over or (not across_steps and current.last != now):
             current = self._rounds[key] = _Round(step)
         current.last = now
         current.calls += 1
+        self._schedule.inspect(1)
         if current.calls <= _MARKED_CALLS[across_steps]:
             current.tokens += _mark(result)
         elif current.calls == _COUNT_AT_CALL[across_steps]:
             alive = sum(token() is not None for token in current.tokens)
-            self._job.writer.emit(
-                events.GraphsAlive(stack, len(current.tokens), alive, across_steps)
-            )
+            self._writer.emit(events.GraphsAlive(stack, len(current.tokens), alive, across_steps))
             if across_steps:
-                self._quiet_until[stack] = current.began + _STEPS_BETWEEN_ROUNDS
+                self._quiet_until[stack] = current.began + STEPS_BETWEEN_GRAPH_ROUNDS
 
 
 def _mark(result: Any) -> list["weakref.ref[_Token]"]:
@@ -115,8 +121,4 @@ def _mark(result: Any) -> list["weakref.ref[_Token]"]:
     return [weakref.ref(token)] if nodes else []
 
 
-def install(job: Job, probe: Probe) -> None:
-    lifetimes = _GraphLifetimeProbe(job)
-    job.after_forward.append((probe.name, lifetimes.on_forward))
-    job.before_backward.append((probe.name, lifetimes.on_backward))
-    job.on_memory_growth.append((probe.name, lifetimes.start_over))
+install = GraphLifetimeProbe

@@ -1,156 +1,171 @@
 """Records backward passes: `backward`, `autograd.grad`, and those of reentrant checkpoints."""
 
+import functools
+import operator
 from typing import Any
 
 import torch
 
 from ....traces.records import events
 from ....traces.records.ops import Roots
+from ...core.guard import Recorder
+from ...core.plans import Action, Flags, Plan, ScanGradients, argument, result_of
+from ...core.python_core import Call
 from ...schedule import Backoff
-from ...torch_compat import RUN_BACKWARD, current_backward_id, in_functorch_transform
+from ...torch_compat import RUN_BACKWARD, current_backward_id, in_functorch_transform, require
 from ...tracking import safe_inspect
-from ...tracking.job import Job
-from ...tracking.patching import Handling, Invocation, Probe
-from ...tracking.routines import Arguments, Keywords, Routine
+from ...tracking.autograd_sequence import AutogradSequence
+from ...tracking.gradients import GradientTracker
+from ...tracking.model_registry import ModelRegistry
+from ...tracking.op_log import CurrentWindow
+from ...tracking.patching import Probe
+from ...tracking.planner import Description, Phase, given
+from ...tracking.tensor_reader import TensorReader
 from . import saved_tensors
-from .graph_walk import GraphWalk
+from .graph_walk import GraphWalk, WalkServices
 
 # A stack whose walk found an overwritten tensor is walked again, up to this many times in all.
 _MAX_REPEATED_WALKS = 1000
 
-# `backward` passes the engine these by position: outputs, their gradients, two flags, and inputs.
-_ENGINE_ARGUMENT_COUNT = 5
+# The outputs are tensors or gradient edges.
+_OUTPUTS = argument(0, "t_outputs")
+_OUTPUT_TYPES = _OUTPUTS.then(functools.partial(map, type), tuple)
+_OUTPUTS_REQUIRE_GRAD = _OUTPUTS.then(
+    functools.partial(map, operator.attrgetter("requires_grad")), all
+)
+_IS_NESTED = result_of(current_backward_id).then((-1).__ne__)
 
 
-class _BackwardProbe:
-    def __init__(self, job: Job, saved: saved_tensors.SavedTensors) -> None:
-        self._job = job
-        self._saved = saved
+class BackwardProbe:
+    def __init__(
+        self,
+        probe: Probe,
+        recorder: Recorder,
+        models: ModelRegistry,
+        gradients: GradientTracker,
+        sequences: AutogradSequence,
+        tensor_reader: TensorReader,
+        window: CurrentWindow,
+    ) -> None:
+        require(current_backward_id, in_functorch_transform)
+        self._core = recorder.core
+        self._writer = recorder.writer
+        self._models = models
+        self._gradients = gradients
+        self._sequences = sequences
+        self._tensor_reader = tensor_reader
+        self._window = window
+        self._walk_services = WalkServices(
+            recorder.writer, models, sequences, tensor_reader, window, saved_tensors.reader(probe)
+        )
+        self._loss_fallback = probe.callback(self._read_unusual_loss)
         self._backoff = Backoff()
-        self._calls_since_backward: set[int] = (
-            set()
-        )  # the forwards and steps since the last backward
+        self._calls_since_backward: set[int] = set()  # the stacks of forwards and steps
         self._stacks_with_findings: set[int] = set()  # in their last graph walk
         self._repeated_walks = 0
 
-    def record_call(self, call: events.CallEvent) -> None:
-        # Repeats are not counted: a recurrent cell is called a different number of times in every
-        # batch.
-        if not self._job.backward_passes:
-            self._calls_since_backward.add(call.stack)
+        probe.patch(*RUN_BACKWARD, self._describe, cached=True)
+        probe.listen(Phase.BEFORE, self._note_call, events.Forward, events.Step)
+        probe.listen(Phase.BEFORE, self._inspect_gradients, events.Backward)
+        probe.listen(Phase.BEGUN, self._inspect_graph, events.Backward)
+        probe.listen(Phase.ENDING, self._inspect_result, events.Backward)
 
-    def on_backward(self, invocation: Invocation) -> Handling:
-        job = self._job
-        outputs = invocation.args[0]
-        roots = [output for output in outputs if safe_inspect.is_a(output, torch.Tensor)]
-        inputs = invocation.argument(4, "inputs") or ()
+    def _describe(self, description: Description) -> Plan:
+        read, roots = description.read, _roots(description.call)
+        read(_OUTPUT_TYPES)
+        read(_OUTPUTS_REQUIRE_GRAD)
         call = events.Backward(
-            stack=job.current_stack(),
-            accumulates=bool(invocation.argument(6, "accumulate_grad")),
-            retain_graph=bool(invocation.argument(2, "keep_graph")),
-            create_graph=bool(invocation.argument(3, "create_graph")),
-            limited=bool(inputs),
+            stack=description.stack,
+            accumulates=bool(read(argument(6, "accumulate_grad"))),
+            retain_graph=bool(read(argument(2, "keep_graph"))),
+            create_graph=bool(read(argument(3, "create_graph"))),
+            limited=bool(read(argument(4, "inputs").then(bool))),
             requires_grad=all(root.requires_grad for root in roots),
         )
-        if in_functorch_transform() or _inside_backward():
-            invocation.begin(call)
-            yield
-            return
-        if call.accumulates:
-            job.models.update()
-            job.gradients.scan_before_backward(call.stack)
-        invocation.begin(call)
-        self._before_backward(call, roots, GraphWalk(job, self._saved, outputs, inputs))
-        is_plain = (
-            call.accumulates and not call.limited and call.stack not in self._stacks_with_findings
-        )
-        if is_plain and len(invocation.args) == _ENGINE_ARGUMENT_COUNT:
-            invocation.routine = _RoutineBackward(call, job, self)
-        job.backward_passes += 1
-        try:
-            yield
-        finally:
-            if job.backward_passes:  # a fork or an interrupt may have reset the count
-                job.backward_passes -= 1
-        self.after_backward(call, outputs, inputs, invocation.error)
+        if read(result_of(in_functorch_transform)) or read(_IS_NESTED):
+            return Plan(call)
+        description.is_cacheable &= not self._walks_again(call.stack)
+        if call.create_graph and not all(root.is_cpu for root in roots):
+            self._sequences.has_nodes_from_device = True
 
-    def read_loss(self, loss: torch.Tensor) -> None:
+        before: tuple[Action, ...] = ()
+        begun: tuple[Action, ...] = ()
+        ended: tuple[Action, ...] = ()
+        if not call.retain_graph:
+            ended = (self._sequences.mark_backward(call.stack),)
+        if call.accumulates:
+            self._models.update()
+            self._gradients.guard_used(description)
+            parameters = self._models.all_lists(read)
+            before = (ScanGradients(parameters, by_call=False),)
+            ended += (ScanGradients(parameters, by_call=True, accumulating=True),)
+            if len(roots) == len(description.args[0]) == 1:
+                loss = _OUTPUTS.then(operator.itemgetter(0))
+                begun = self._tensor_reader.read_scalar(loss, events.LOSS, self._loss_fallback)
+        return Plan(call, before, begun, ended, (self._examine_failure, *ended), Flags.BACKWARD)
+
+    def _read_unusual_loss(self, loss: torch.Tensor) -> None:
         """Record the loss, and if it is not finite, search the graph for where that began."""
-        job = self._job
-        non_finite_count = job.tensor_reader.non_finite_count
-        job.tensor_reader.scalar(events.LOSS, loss)
-        if job.tensor_reader.non_finite_count > non_finite_count and self._backoff.is_due(
-            "non-finite"
-        ):
-            GraphWalk(job, self._saved, [loss], ()).find_non_finite()
+        reader = self._tensor_reader
+        non_finite_count = reader.non_finite_count
+        reader.scalar(events.LOSS, loss)
+        if reader.non_finite_count > non_finite_count and self._backoff.is_due("non-finite"):
+            GraphWalk(self._walk_services, [loss], ()).find_non_finite()
 
-    def after_backward(
-        self, call: events.Backward, outputs: Any, inputs: Any, error: BaseException | None
-    ) -> None:
-        """Record the gradients that a backward pass wrote, and examine its graph if it failed."""
-        job = self._job
-        if error is not None and isinstance(error, RuntimeError):
-            GraphWalk(job, self._saved, outputs, inputs).post_mortem()
-        on_device = call.create_graph and not all(getattr(o, "is_cpu", True) for o in outputs)
-        job.sequences.record_backward(call.stack, job.steps.step, not call.retain_graph, on_device)
-        if call.accumulates:
-            parameters = job.gradients.scan_all(call.stack, by_call=True, accumulating=True)
-            if job.window is not None:
-                job.window.record_gradient_ids(parameters)
+    def _examine_failure(self, call: Call) -> None:
+        if isinstance(call.error, RuntimeError):
+            self._walk(call).post_mortem()
 
-    def _before_backward(
-        self, call: events.Backward, roots: list[torch.Tensor], walk: GraphWalk
-    ) -> None:
-        job = self._job
-        job.recorder.notify(job.before_backward, call, roots)
-        if job.window is not None:
-            job.writer.emit(Roots(tuple(map(job.window.use, roots))))
-        if call.accumulates and len(roots) == 1:
-            self.read_loss(roots[0])
+    def _note_call(self, call: Call) -> None:
+        # Repeats are not counted: a recurrent cell is called a different number of times in every
+        # batch.
+        if not self._core.backward_passes:
+            self._calls_since_backward.add(call.event.stack)
+
+    def _inspect_gradients(self, call: Call) -> None:
+        if _is_outermost(call) and call.event.accumulates:
+            self._gradients.rescan_attachments()
+            if self._core.used_gradients:
+                self._gradients.sample_carried(self._models.all_parameters(), call.event.stack)
+
+    def _inspect_graph(self, call: Call) -> None:
+        if not _is_outermost(call):
+            return
+        stack, log = call.event.stack, self._window.log
+        if log is not None:
+            self._writer.emit(Roots(tuple(map(log.use, _roots(call)))))
         # A walk costs microseconds a node, so only a new order of calls is sure to get one.
-        due = self._backoff.is_due((call.stack, *self._calls_since_backward), job.steps.step)
+        due = self._backoff.is_due((stack, *self._calls_since_backward), self._core.step)
         self._calls_since_backward.clear()
-        if call.stack in self._stacks_with_findings and self._repeated_walks < _MAX_REPEATED_WALKS:
+        if self._walks_again(stack):
             self._repeated_walks += 1
-            due = True
-        if due or job.window is not None:
-            if walk.record_graph():
-                self._stacks_with_findings.add(call.stack)
-            else:
-                self._stacks_with_findings.discard(call.stack)
+        elif not due and log is None:
+            return
+        if self._walk(call).record_graph():
+            self._stacks_with_findings.add(stack)
+            self._core.plans.clear()
+        else:
+            self._stacks_with_findings.discard(stack)
+
+    def _inspect_result(self, call: Call) -> None:
+        if _is_outermost(call) and call.event.accumulates:
+            self._gradients.rescan_attachments()
+            if self._window.log is not None:
+                self._window.log.record_gradient_ids(self._models.all_parameters())
+
+    def _walks_again(self, stack: int) -> bool:
+        return stack in self._stacks_with_findings and self._repeated_walks < _MAX_REPEATED_WALKS
+
+    def _walk(self, call: Call) -> GraphWalk:
+        return GraphWalk(self._walk_services, call.args[0], given(call, 4, "inputs") or ())
 
 
-class _RoutineBackward(Routine):
-    def __init__(self, call: events.Backward, job: Job, backward_probe: _BackwardProbe) -> None:
-        super().__init__(call)
-        self._job, self._backward_probe = job, backward_probe
-        self._options = (call.retain_graph, call.create_graph, ())
-
-    def fits(self, args: Arguments, kwargs: Keywords) -> bool:
-        outputs, job = args[0], self._job
-        if len(outputs) != 1 or type(outputs[0]) is not torch.Tensor or args[2:] != self._options:
-            return False
-        if outputs[0].requires_grad != self.call.requires_grad:
-            return False
-        job.tensor_reader.collect()
-        job.gradients.scan_before_backward(self.call.stack)
-        return True
-
-    def begin(self, args: Arguments, kwargs: Keywords) -> None:
-        self._backward_probe.read_loss(args[0][0])
-        self._job.backward_passes += 1
-
-    def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
-        if self._job.backward_passes:
-            self._job.backward_passes -= 1
-        self._backward_probe.after_backward(self.call, args[0], (), error)
+def _roots(call: Call) -> list[Any]:
+    return [output for output in call.args[0] if safe_inspect.is_a(output, torch.Tensor)]
 
 
-def _inside_backward() -> bool:
-    return current_backward_id() != -1
+def _is_outermost(call: Call) -> bool:
+    return bool(call.plan.flags & Flags.BACKWARD)
 
 
-def install(job: Job, probe: Probe) -> None:
-    backward_probe = _BackwardProbe(job, saved_tensors.reader(probe))
-    probe.patch(*RUN_BACKWARD, backward_probe.on_backward)
-    probe.before_calls(backward_probe.record_call, events.Forward, events.Step)
+install = BackwardProbe

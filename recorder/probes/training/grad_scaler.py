@@ -1,48 +1,61 @@
 """Records the calls of an enabled `GradScaler`, and the steps that it skips."""
 
+import functools
+
 import torch
 
 from ....traces.records import events
+from ...core.guard import Recorder
+from ...core.plans import Action, Flags, Plan, ScanGradients, argument
 from ...tracking import safe_inspect
-from ...tracking.job import Job
-from ...tracking.patching import Handler, Handling, Invocation, Probe
+from ...tracking.model_registry import ModelRegistry
+from ...tracking.patching import Probe
+from ...tracking.planner import Description, given, own_field
 from ...tracking.safe_inspect import IdentityMap
+from ...tracking.step_counter import StepCounter
+from ...tracking.tensor_reader import TensorReader
 
 _METHODS = ("scale", "unscale_", "step", "update", "get_scale")
 
 
-def install(job: Job, probe: Probe) -> None:
+def install(
+    probe: Probe,
+    recorder: Recorder,
+    models: ModelRegistry,
+    steps: StepCounter,
+    tensor_reader: TensorReader,
+) -> None:
     scalers: IdentityMap[int] = IdentityMap()
 
-    def handler(method: str) -> Handler:
-        def on_call(invocation: Invocation) -> Handling:
-            scaler = invocation.args[0]
-            if not safe_inspect.attributes(scaler).get("_enabled"):
-                return
-            scaler_id = scalers.get(scaler) or scalers.add(scaler, job.writer.new_id())
-            optimizer = (
-                invocation.argument(1, "optimizer") if method in ("unscale_", "step") else None
-            )
-            if not safe_inspect.is_a(optimizer, torch.optim.Optimizer):
-                optimizer = None
-            known = job.models.optimizer(optimizer) if optimizer is not None else None
-            stack = job.current_stack()
-            place = (stack, id(optimizer))
-            if optimizer is not None:
-                job.gradients.scan(job.models.parameters_of(optimizer), place, by_call=False)
-            invocation.begin(events.ScalerCall(stack, scaler_id, method, known.id if known else 0))
-            updates = job.steps.updates
-            yield
-            if invocation.error is not None:
-                return
-            if method == "scale" and safe_inspect.is_a(scaler._scale, torch.Tensor):
-                job.tensor_reader.scalar(events.LOSS_SCALE, scaler._scale)
-            if optimizer is not None:
-                parameters = job.models.parameters_of(optimizer)
-                job.gradients.scan(parameters, place, by_call=True, accumulating=True)
-            if known is not None and method == "step" and job.steps.updates == updates:
-                job.steps.record_update(job.models.innermost(known))  # skipped, on overflow
+    def describe(method: str, description: Description) -> Plan:
+        if not description.read(own_field("_enabled")):
+            return Plan()
+        scaler = description.args[0]
+        scaler_id = scalers.get(scaler) or scalers.add(scaler, recorder.writer.new_id())
+        call = events.ScalerCall(description.stack, scaler_id, method, 0)
+        if method == "scale":
+            scale = tensor_reader.read_scalar(own_field("_scale"), events.LOSS_SCALE)
+            return Plan(call, returned=scale)
+        if method not in ("unscale_", "step"):
+            return Plan(call)
 
-        return on_call
+        flags = Flags.STEP if method == "step" else Flags.NONE
+        optimizer = given(description.call, 1, "optimizer")
+        if not safe_inspect.is_a(optimizer, torch.optim.Optimizer):
+            description.is_cacheable = False
+            return Plan(call, flags=flags)
+        description.read(argument(1, "optimizer").then(id))
+        known, parameters = models.optimizer(optimizer), models.claim(optimizer, description.read)
+        returned: list[Action] = [ScanGradients((parameters,), by_call=True, accumulating=True)]
+        if method == "step":  # it skips the optimizer's step after an overflow
+            returned.append(steps.count_update(models.innermost(known), unless_nested=True))
+        return Plan(
+            call._replace(optimizer=known.id),
+            before=(ScanGradients((parameters,), by_call=False),),
+            returned=tuple(returned),
+            flags=flags,
+        )
 
-    probe.patch_subclasses(torch.amp.GradScaler, {method: handler(method) for method in _METHODS})
+    probe.patch_subclasses(
+        torch.amp.GradScaler, {m: functools.partial(describe, m) for m in _METHODS}, cached=True
+    )

@@ -2,13 +2,17 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ....traces.records import events
+from ...core.event_writer import EventWriter
 from ...tracking import safe_inspect
-from ...tracking.job import Job
+from ...tracking.autograd_sequence import AutogradSequence
+from ...tracking.model_registry import ModelRegistry
+from ...tracking.op_log import CurrentWindow
+from ...tracking.tensor_reader import TensorReader
 from .saved_tensors import Node, Saved, SavedTensors
 
 _MAX_NODES = 200_000
@@ -16,14 +20,26 @@ _MAX_REPORTED = 64
 _ELEMENTS_SEARCHED = 4096
 
 
+class WalkServices(NamedTuple):
+    writer: EventWriter
+    models: ModelRegistry
+    sequences: AutogradSequence
+    tensor_reader: TensorReader
+    window: CurrentWindow
+    saved: SavedTensors
+
+
 class GraphWalk:
     """The graph behind the `outputs` of one backward pass, which `inputs` may limit."""
 
     def __init__(
-        self, job: Job, saved: SavedTensors, outputs: Sequence[Any], inputs: Sequence[Any]
+        self, services: WalkServices, outputs: Sequence[Any], inputs: Sequence[Any]
     ) -> None:
-        self._job = job
-        self._saved = saved
+        self._writer, self._models, self._sequences, self._tensor_reader, window, self._saved = (
+            services
+        )
+        self._log = window.log
+        self._last_steps = self._sequences.last_steps
         self._outputs = outputs
         self._inputs = inputs
 
@@ -33,23 +49,20 @@ class GraphWalk:
         A fused optimizer or a write through `.data` bumps no version counter, so the backward pass
         silently uses the new values. Return whether there was such a tensor.
         """
-        job = self._job
         nodes = self._nodes()
         leaves = [node.variable for node in nodes if _is_leaf(node)]
         leaves += [o for o in self._outputs if _node_of(o) is None and o.requires_grad]
-        ids = [job.models.parameter_id(leaf) for leaf in leaves]
+        ids = [self._models.parameter_id(leaf) for leaf in leaves]
         weights = sum(
             known is not None or isinstance(leaf, torch.nn.Parameter)
             for leaf, known in zip(leaves, ids, strict=True)
         )
-        reached = job.writer.parameter_set(sorted(known for known in ids if known is not None))
+        reached = self._writer.parameter_set(sorted(known for known in ids if known is not None))
         if len(nodes) < _MAX_NODES:
-            job.writer.emit(events.Graph(len(nodes), reached, weights, len(leaves) - weights))
+            self._writer.emit(events.Graph(len(nodes), reached, weights, len(leaves) - weights))
 
-        last_step = (
-            max(job.sequences.last_steps.values(), default=0) if job.sequences.is_reliable else 0
-        )
-        hidden = job.window.hidden_writes if job.window is not None else set()
+        last_step = max(self._last_steps.values(), default=0) if self._sequences.is_reliable else 0
+        hidden = self._log.hidden_writes if self._log is not None else set()
         suspects = [node for node in nodes if hidden or node._sequence_nr() < last_step]
         if suspects and self._inputs:
             needed = self._needed(nodes)
@@ -66,7 +79,7 @@ class GraphWalk:
         nodes = self._nodes()
         outdated = self._saved.outdated(nodes)
         self._report([(s, self._describe(s)._replace(outdated=True)) for s in outdated])
-        sequences = self._job.sequences
+        sequences = self._sequences
         earlier = sequences.last_backward
         if earlier is None or not sequences.is_reliable:
             return
@@ -79,16 +92,16 @@ class GraphWalk:
         for node in old:
             if node in freed:
                 origin = sequences.origin(node._sequence_nr())
-                forwards = sequences.forwards - earlier.forwards
+                forwards = sequences.forwards_since(earlier.sequence)
                 carried = events.CarriedNode(node.name(), origin.stack, origin.step, forwards)
-                self._job.writer.emit(carried)
+                self._writer.emit(carried)
                 return
 
     def find_non_finite(self) -> None:
         """Record the earliest node that saved a NaN or an infinity."""
         nodes = sorted(self._nodes(), key=lambda node: node._sequence_nr())
         for saved in self._saved.of(nodes):
-            if self._job.tensor_reader.is_non_finite(saved.tensor, _ELEMENTS_SEARCHED):
+            if self._tensor_reader.is_non_finite(saved.tensor, _ELEMENTS_SEARCHED):
                 self._report([(saved, self._describe(saved)._replace(non_finite=True))])
                 return
 
@@ -127,24 +140,23 @@ class GraphWalk:
         return needed
 
     def _report(self, found: list[tuple[Saved, events.SavedTensor]]) -> bool:
-        window = self._job.window
+        window = self._log
         for saved, described in found[:_MAX_REPORTED]:
             if window is not None:
                 op = window.node_ops.get(saved.node._sequence_nr())
                 described = described._replace(op=op, tensor=window.tensor_id(saved.tensor))
-            self._job.writer.emit(described)
+            self._writer.emit(described)
         return bool(found)
 
     def _describe(self, saved: Saved) -> events.SavedTensor:
-        sequences, sequence = self._job.sequences, saved.node._sequence_nr()
+        sequences, sequence = self._sequences, saved.node._sequence_nr()
         parameter = self._parameter_in(saved.tensor)
         stepped: tuple[int, ...] = ()
         if parameter is not None and sequences.is_reliable:
             stepped = tuple(
                 known.id
-                for _, known in self._job.models.optimizers.items()
-                if sequences.last_steps.get(known.id, 0) > sequence
-                and parameter in known.parameters
+                for _, known in self._models.optimizers.items()
+                if self._last_steps.get(known.id, 0) > sequence and parameter in known.parameters
             )
         stack, shape = sequences.origin(sequence).stack, safe_inspect.shape_of(saved.tensor)
         return events.SavedTensor(saved.node.name(), stack, shape, parameter, stepped)
@@ -152,7 +164,7 @@ class GraphWalk:
     def _parameter_in(self, tensor: torch.Tensor) -> int | None:
         """Return the id of the parameter that a saved tensor is, or is a view of."""
         if not safe_inspect.has_own_storage(tensor):
-            return self._job.models.parameter_id(tensor)
+            return self._models.parameter_id(tensor)
         sharing = self._parameters_by_storage.get(tensor.untyped_storage()._cdata, [])
         inside = [(start, p) for start, p in sharing if start <= tensor.storage_offset()]
         return max(inside)[1] if inside else None
@@ -160,14 +172,14 @@ class GraphWalk:
     @functools.cached_property
     def _parameters_by_storage(self) -> dict[int, list[tuple[int, int]]]:
         found: dict[int, list[tuple[int, int]]] = {}
-        for parameter, tensor in self._job.models.all_parameters().pairs():
+        for parameter, tensor in self._models.all_parameters().pairs():
             if safe_inspect.has_own_storage(tensor):
                 place = (int(tensor.storage_offset()), parameter)
                 found.setdefault(tensor.untyped_storage()._cdata, []).append(place)
         return found
 
     def _storage_id(self, tensor: torch.Tensor) -> int | None:
-        return self._job.window.storage_id(tensor) if self._job.window is not None else None
+        return self._log.storage_id(tensor) if self._log is not None else None
 
 
 def _node_of(output: Any) -> Node | None:

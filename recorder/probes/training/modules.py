@@ -5,7 +5,7 @@ global forward hooks are slow and make torch.compile warn.
 """
 
 import functools
-import threading
+import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,174 +17,169 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.nn.modules import module as module_hooks
 
 from ....traces.records import events
+from ...core import notices
+from ...core.guard import Recorder
+from ...core.plans import (
+    Action,
+    Flags,
+    Plan,
+    ScanGradients,
+    WriteIfChanged,
+    argument,
+    result_of,
+    row_start,
+)
+from ...core.python_core import Call, Site
+from ...schedule import MIN_STEPS_BETWEEN_MODE_SCANS
 from ...torch_compat import DropoutBase, NormBase, never_compile, require
 from ...tracking import model_structure, safe_inspect
-from ...tracking.job import Job
-from ...tracking.patching import Handling, Invocation, Probe
-from ...tracking.routines import Arguments, Keywords, Routine
+from ...tracking.autograd_sequence import AutogradSequence
+from ...tracking.input_sizes import InputSizes
+from ...tracking.model_registry import ModelRegistry
+from ...tracking.op_log import CurrentWindow
+from ...tracking.patching import Probe, after
+from ...tracking.planner import Description, given, own_field
 from ...tracking.safe_inspect import IdentityMap
+from ...tracking.wrappers import wrap
 
-# Layers in training mode are counted after each `train` or `eval`, and this often in case the job
-# assigns to `training` itself.
-_FORWARDS_PER_COUNT = 16
-
-# Some training loops call `train` in every step, so it cannot always cause a model scan. The gap
-# between such scans starts at this many steps, and grows.
-_MIN_STEPS_BETWEEN_SCANS = 4
+_TRAINING = argument(0).then(operator.attrgetter("training"))
+_COUNT_TRAINING = (functools.partial(map, operator.attrgetter("training")), sum)
 
 
 @dataclass
 class _ModuleContents:
     """What was under a module at one model scan, and what has been recorded about it.
 
-    `parameters` is the id of a parameter set. `mode_sensitive` holds the layers that act
-    differently in training mode, and `active` counts those that are in it. `syncs` is False under
-    DDP's `no_sync`.
+    `parameters` is the id of the set of `ids`. `mode_sensitive` holds the layers that act
+    differently in training mode.
     """
 
     generation: int = -1
     parameters: int = 0
+    ids: list[int] = field(default_factory=list)
     mode_sensitive: list["weakref.ref[nn.Module]"] = field(default_factory=list)
-    active: int = 0
-    counted_for: tuple[int, bool, int] | None = None
-    forwards: int = 0
     recorded_parameters: int = 0
-    syncs: bool = True
-    was_routine: bool = False
 
 
-class _ForwardState(threading.local):
-    skip_submodules = False  # inside an outermost forward, with no window open
-
-
-class _ModuleProbe:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._models = job.models
+class ModuleProbe:
+    def __init__(
+        self,
+        probe: Probe,
+        recorder: Recorder,
+        models: ModelRegistry,
+        sequences: AutogradSequence,
+        input_sizes: InputSizes,
+        window: CurrentWindow,
+    ) -> None:
+        require(DropoutBase, NormBase)
+        self._recorder = recorder
+        self._core = recorder.core
+        self._writer = recorder.writer
+        self._models = models
+        self._sequences = sequences
+        self._input_sizes = input_sizes
         self._contents: IdentityMap[_ModuleContents] = IdentityMap()
-        self.mode_changes = 0
-        self._next_scan_step = _MIN_STEPS_BETWEEN_SCANS
-        self.forward_state = _ForwardState()
+        self._next_scan_step = MIN_STEPS_BETWEEN_MODE_SCANS
 
-    def reset(self) -> None:
+        on_parameter = _registration_hook(probe, self._parameter_registered)
+        module_hooks.register_module_parameter_registration_hook(on_parameter)
+        on_child = _registration_hook(probe, self._child_registered)
+        module_hooks.register_module_module_registration_hook(on_child)
+        site = probe.site(self._describe_forward, is_method=True, cached=True)
+        nn.Module.__call__ = call = _module_call(nn.Module.__call__, site)  # type: ignore[method-assign]
+        window.module_call = call.__code__
+        probe.patch(nn.Module, "__setstate__", after(self._after_copy))
+        probe.patch(nn.Module, "train", self._describe_train)
+        probe.patch(nn.Module, "zero_grad", self._describe_zero_grad, cached=True)
+        probe.patch(nn.Module, "load_state_dict", self._describe_load)
+        probe.subscribe(notices.Forked, self._after_fork)
+
+    def _after_fork(self, notice: notices.Forked) -> None:
         self._contents = IdentityMap()
-        self.forward_state.skip_submodules = False
 
-    def parameter_registered(self, module: nn.Module, name: str) -> None:
-        self._models.module(module).registration_stacks[name] = self._job.current_stack()
-        self._models.outdated = True
+    def _parameter_registered(self, module: nn.Module, name: str, parameter: object) -> None:
+        stack = self._recorder.stacks.current_stack()
+        self._models.module(module).registration_stacks[name] = stack
+        self._models.invalidate()
 
-    def child_registered(self, module: nn.Module, child: nn.Module | None) -> None:
+    def _child_registered(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
         self._models.module(module)
         if child is not None and not model_structure.has_no_parameters(child):
-            self._models.outdated = True
+            self._models.invalidate()
 
-    def on_setstate(self, invocation: Invocation) -> Handling:
-        yield
-        if not model_structure.has_no_parameters(invocation.args[0]):
-            self._models.module(invocation.args[0], copied=True)
-            self._models.outdated = True
+    def _after_copy(self, call: Call) -> None:
+        if not model_structure.has_no_parameters(call.args[0]):
+            self._models.module(call.args[0], copied=True)
+            self._models.invalidate()
 
-    def on_call(self, invocation: Invocation) -> Handling:
-        job, module = self._job, invocation.args[0]
-        if model_structure.has_no_parameters(module):
-            return
-        if not job.thread.inside(events.Forward):
-            self._begin_forward(invocation)
-        window, call = job.window, invocation.call
-        if window is not None:
-            window.modules.append(self._models.module(module).path)
-        self.forward_state.skip_submodules = window is None and call is not None
-        yield
-        self.forward_state.skip_submodules = False
-        if window is not None:
-            window.modules.pop()
-        if call is not None:
-            job.recorder.notify(job.after_forward, call, invocation.result)
-
-    def on_train(self, invocation: Invocation) -> Handling:
-        module = invocation.args[0]
-        invocation.ignore_nested()
-        yield
-        self.mode_changes += 1
-        # Layers are frozen and unfrozen between epochs, and give no notice.
-        if self._job.steps.step >= self._next_scan_step:
-            self._models.outdated = True
-            self._next_scan_step = self._job.steps.step * 5 // 4 + _MIN_STEPS_BETWEEN_SCANS
-        # Before the first event, `train` only confirms the mode that every module starts in.
-        if invocation.error is None and (self._job.writer.is_open or not module.training):
-            parameters = (
-                0
-                if model_structure.has_no_parameters(module)
-                else self._contents_of(module).parameters
-            )
-            module_id = self._models.module_id(module)
-            training = bool(module.training)
-            self._job.writer.emit(
-                events.SetMode(self._job.current_stack(), module_id, parameters, training)
-            )
-
-    def on_zero_grad(self, invocation: Invocation) -> Handling:
-        job, module = self._job, invocation.args[0]
-        self._record_parameters(module, self._contents_of(module))
-        stack = job.current_stack()
-        invocation.begin(events.ZeroGrad(stack, 0, self._models.module_id(module)))
-        yield
-        job.gradients.scan_all(stack, by_call=True)
-
-    def on_load(self, invocation: Invocation) -> Handling:
-        module = invocation.args[0]
-        parameters = self._contents_of(module).parameters
-        assign = invocation.argument(3, "assign") is True
-        module_id = self._models.module_id(module)
-        invocation.begin(
-            events.LoadWeights(self._job.current_stack(), module_id, parameters, assign)
-        )
-        yield
-
-    def _begin_forward(self, invocation: Invocation) -> None:
-        job, module = self._job, invocation.args[0]
+    def _describe_forward(self, description: Description) -> Plan | None:
+        module, read = description.args[0], description.read
         contents = self._contents_of(module)
         if not contents.parameters:
             # DataParallel runs each of its replicas on a thread of its own.
             if safe_inspect.attributes(module).get("_is_replica"):
-                job.sequences.record_thread()
-            return
-        module_id = self._record_parameters(module, contents)
+                self._sequences.record_thread()
+            return Plan()
+        module_id, stack = self._record_parameters(module, contents), description.stack
+        before: list[Action] = []
         if safe_inspect.is_a(module, nn.parallel.DistributedDataParallel):
-            syncs = bool(module.require_backward_grad_sync)
-            if syncs != contents.syncs:
-                contents.syncs = syncs
-                job.writer.emit(events.GradientSync(module_id, syncs))
-        stack, grad_enabled = job.current_stack(), torch.is_grad_enabled()
-        if grad_enabled and not job.backward_passes:
-            job.sequences.record_forward(stack, job.steps.step)
-        training = bool(getattr(module, "training", False))
-        active = self._count_active(contents, training)
-        invocation.begin(call := events.Forward(stack, module_id, grad_enabled, training, active))
-        invocation.routine = _RoutineForward(call, job, self, module, contents)
-        job.recorder.notify(
-            job.before_forward, invocation.call, (invocation.args[1:], invocation.kwargs)
-        )
+            fields = row_start(events.GradientSync, module_id)
+            self._core.last_values.setdefault(fields, True)
+            before.append(
+                WriteIfChanged(fields, bool(read(own_field("require_backward_grad_sync"))))
+            )
+        if grad_enabled := read(result_of(torch.is_grad_enabled)):
+            self._models.claims.claim(contents.ids)
+            self._input_sizes.guard(description)
+            if not self._core.backward_passes:
+                before.append(self._sequences.mark_forward(stack))
+        training = bool(read(_TRAINING))
+        active = self._count_active(contents, description)
+        call = events.Forward(stack, module_id, grad_enabled, training, active)
+        return Plan(call, before=tuple(before), flags=Flags.IGNORES_NESTED)
 
-    def _count_active(self, contents: _ModuleContents, training: bool) -> int:
-        """Return how many mode-sensitive layers are in training mode, recounting when due."""
-        contents.forwards += 1
-        mode_key = (self.mode_changes, training, contents.generation)
-        is_due = contents.forwards % _FORWARDS_PER_COUNT == 0 or contents.was_routine
-        contents.was_routine = False
-        if mode_key != contents.counted_for or is_due:
-            layers = [reference() for reference in contents.mode_sensitive]
-            contents.active = sum(1 for layer in layers if layer is not None and layer.training)
-            contents.counted_for = mode_key
-        return contents.active
+    def _count_active(self, contents: _ModuleContents, description: Description) -> int:
+        """Return how many mode-sensitive layers are in training mode."""
+        alive = [layer for layer in contents.mode_sensitive if layer() is not None]
+        layers = result_of(functools.partial(map, weakref.ref.__call__, alive))
+        return int(description.read(layers.then(*_COUNT_TRAINING)) or 0) if alive else 0
+
+    def _describe_train(self, description: Description) -> Plan:
+        return Plan(returned=(self._after_train,), flags=Flags.IGNORES_NESTED)
+
+    def _after_train(self, call: Call) -> None:
+        module, step = call.args[0], self._core.step
+        # Layers are frozen and unfrozen between epochs, and give no notice.
+        if step >= self._next_scan_step:
+            self._models.invalidate()
+            self._next_scan_step = step * 5 // 4 + MIN_STEPS_BETWEEN_MODE_SCANS
+        # Before the first event, `train` only confirms the mode that every module starts in.
+        if self._writer.is_open or not module.training:
+            is_empty = model_structure.has_no_parameters(module)
+            parameters = 0 if is_empty else self._contents_of(module).parameters
+            stack, module_id = self._recorder.stacks.current_stack(), self._models.module_id(module)
+            self._writer.emit(events.SetMode(stack, module_id, parameters, bool(module.training)))
+
+    def _describe_zero_grad(self, description: Description) -> Plan:
+        module = description.args[0]
+        contents = self._contents_of(module)
+        module_id = self._record_parameters(module, contents)
+        self._models.claims.claim(contents.ids)
+        scan = (ScanGradients(self._models.all_lists(description.read), by_call=True),)
+        return Plan(events.ZeroGrad(description.stack, 0, module_id), returned=scan, raised=scan)
+
+    def _describe_load(self, description: Description) -> Plan:
+        module = description.args[0]
+        parameters, module_id = self._contents_of(module).parameters, self._models.module_id(module)
+        assign = given(description.call, 3, "assign") is True
+        return Plan(events.LoadWeights(description.stack, module_id, parameters, assign))
 
     def _record_parameters(self, module: nn.Module, contents: _ModuleContents) -> int:
         """Record a module's parameter set if it has changed, and return the module's id."""
         module_id = self._models.module_id(module)
         if contents.recorded_parameters != contents.parameters:
             contents.recorded_parameters = contents.parameters
-            self._job.writer.emit(events.ModuleParameters(module_id, contents.parameters))
+            self._writer.emit(events.ModuleParameters(module_id, contents.parameters))
         return module_id
 
     def _contents_of(self, module: nn.Module) -> _ModuleContents:
@@ -193,58 +188,20 @@ class _ModuleProbe:
             contents = self._contents.add(module, _ModuleContents())
             if self._models.modules.get(module) is None:
                 self._models.module(module)
-                self._models.outdated = True
+                self._models.invalidate()
         # Inside a forward or backward, sharding engines have stand-ins in the parameters' places.
-        if not self._job.backward_passes and not self._job.thread.inside(events.Forward):
+        if not self._core.backward_passes and not self._recorder.is_inside(events.Forward):
             self._models.update()
         if contents.generation != self._models.generation:
             contents.generation = self._models.generation
-            parameters = self._models.parameters_under(module)
-            contents.parameters = self._job.writer.parameter_set(parameters)
+            contents.ids = self._models.parameters_under(module)
+            contents.parameters = self._writer.parameter_set(contents.ids)
             contents.mode_sensitive = [
                 weakref.ref(layer)
                 for _, layer in model_structure.walk(module)
                 if _is_mode_sensitive(layer)
             ]
         return contents
-
-
-class _RoutineForward(Routine):
-    def __init__(
-        self,
-        call: events.Forward,
-        job: Job,
-        modules: _ModuleProbe,
-        module: nn.Module,
-        contents: _ModuleContents,
-    ) -> None:
-        super().__init__(call)
-        self._job, self._modules, self._contents = job, modules, contents
-        self._module: Callable[[], Any] = weakref.ref(module)
-        self._counted_for = contents.counted_for
-        self._is_replicated = safe_inspect.is_a(module, nn.parallel.DistributedDataParallel)
-
-    def fits(self, args: Arguments, kwargs: Keywords) -> bool:
-        job, call, module, contents = self._job, self.call, args[0], self._contents
-        if self._module() is not module or torch.is_grad_enabled() != call.grad_enabled:
-            return False
-        if self._counted_for != (
-            self._modules.mode_changes,
-            module.training,
-            job.models.generation,
-        ):
-            return False
-        if self._is_replicated and module.require_backward_grad_sync != contents.syncs:
-            return False
-        if call.grad_enabled:
-            if (
-                sum(map(torch.numel, safe_inspect.inputs_of(args[1:], kwargs)))
-                > job.large_input_threshold
-            ):
-                return False
-            job.sequences.record_forward(call.stack, job.steps.step)
-        self._modules.forward_state.skip_submodules = contents.was_routine = True
-        return True
 
 
 def _is_mode_sensitive(layer: Any) -> bool:
@@ -257,26 +214,33 @@ def _is_mode_sensitive(layer: Any) -> bool:
     return safe_inspect.is_a(layer, nn.MultiheadAttention) and bool(layer.dropout)
 
 
-def _module_call(
-    original: Callable[..., Any], watched: Callable[..., Any], forward_state: _ForwardState
-) -> Callable[..., Any]:
-    """Return the replacement for `nn.Module.__call__`.
+def _registration_hook(probe: Probe, action: Callable[..., None]) -> Callable[..., None]:
+    def hook(module: nn.Module, name: str, member: object) -> None:
+        if not is_dynamo_compiling() and not is_compiling():
+            probe.guard(action, module, name, member)
 
-    A model calls hundreds of layers, and one more frame for each costs 1% of a fast step. So inside
-    a recorded forward pass, the replacement does the work of torch's `__call__` itself and does not
-    call it, provided that torch's still has the body that we know.
+    never_compile(hook, skip_callees=True)
+    return hook
+
+
+def _module_call(original: Callable[..., Any], site: Site) -> Callable[..., Any]:
+    """Return the replacement for `nn.Module.__call__`, which records the outermost call.
+
+    A model calls hundreds of layers. One more frame for each would cost 1% of a fast step, and would
+    take recursion depth from a recursive model. So for the calls that it does not record, the
+    replacement does the work of torch's `__call__` itself, if that has the body that we know.
     """
     is_known = original.__code__.co_names == ("_compiled_call_impl", "_call_impl")
+    recorded = wrap(original, site)
 
     @functools.wraps(original)
     def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
-        if not forward_state.skip_submodules:
-            try:
-                return watched(self, *args, **kwargs)
-            finally:
-                forward_state.skip_submodules = False  # even if an interrupt lands in the recorder
+        if not site.is_ignoring:
+            fields = self.__dict__  # `has_no_parameters`, without its frame
+            if fields.get("_modules") or fields.get("_parameters"):
+                return recorded(self, *args, **kwargs)
         if is_known and self._compiled_call_impl is None:
             return self._call_impl(*args, **kwargs)
         return original(self, *args, **kwargs)
@@ -285,27 +249,4 @@ def _module_call(
     return __call__
 
 
-def install(job: Job, probe: Probe) -> None:
-    require(DropoutBase, NormBase)
-    modules = _ModuleProbe(job)
-
-    def on_parameter(module: nn.Module, name: str, parameter: object) -> None:
-        if not is_dynamo_compiling() and not is_compiling():
-            probe.guard(modules.parameter_registered, module, name)
-
-    def on_child(module: nn.Module, name: str, child: nn.Module | None) -> None:
-        if not is_dynamo_compiling() and not is_compiling():
-            probe.guard(modules.child_registered, module, child)
-
-    never_compile(on_parameter, skip_callees=True)
-    never_compile(on_child, skip_callees=True)
-    module_hooks.register_module_parameter_registration_hook(on_parameter)
-    module_hooks.register_module_module_registration_hook(on_child)
-    probe.patch(nn.Module, "__setstate__", modules.on_setstate)
-    call = nn.Module.__call__
-    quick = _module_call(call, probe.wrap(call, modules.on_call), modules.forward_state)
-    nn.Module.__call__ = quick  # type: ignore[method-assign]
-    probe.patch(nn.Module, "train", modules.on_train)
-    probe.patch(nn.Module, "zero_grad", modules.on_zero_grad)
-    probe.patch(nn.Module, "load_state_dict", modules.on_load)
-    probe.at_fork(modules.reset)
+install = ModuleProbe

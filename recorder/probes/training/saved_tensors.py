@@ -12,7 +12,7 @@ import torch
 
 from ...torch_compat import PUSH_SAVED_TENSOR_HOOKS, SavedTensor, no_modes
 from ...tracking import safe_inspect
-from ...tracking.patching import Handling, Invocation, Probe
+from ...tracking.patching import Probe, before
 
 _RAW_PREFIX = "_raw_saved_"
 _OVERWRITE_ERROR_TEXT = "inplace operation"
@@ -59,12 +59,11 @@ class _UnpackingSavedTensors(SavedTensors):
 
     def __init__(self, probe: Probe) -> None:
         self._is_safe = True
-        probe.patch(*PUSH_SAVED_TENSOR_HOOKS, self._on_hooks)
-        probe.patch(SavedTensor, "register_hooks", self._on_hooks)
+        probe.patch(*PUSH_SAVED_TENSOR_HOOKS, before(self._on_hooks))
+        probe.patch(SavedTensor, "register_hooks", before(self._on_hooks))
 
-    def _on_hooks(self, invocation: Invocation) -> Handling:
+    def _on_hooks(self, call: object) -> None:
         self._is_safe = False
-        yield
 
     def outdated(self, nodes: Iterable[Node]) -> list[Saved]:
         return [

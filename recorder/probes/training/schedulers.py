@@ -1,89 +1,77 @@
 """Records learning-rate schedulers and their steps."""
 
-import weakref
 from typing import Any
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from ....traces.records import definitions, events
 from ... import libraries
 from ...core.exceptions import type_name
+from ...core.guard import Recorder
+from ...core.plans import Flags, Plan, argument
+from ...core.python_core import Call
 from ...tracking import safe_inspect
-from ...tracking.job import Job
-from ...tracking.patching import Handling, Invocation, Probe
-from ...tracking.routines import Arguments, Keywords, Routine
+from ...tracking.learning_rates import read_rates
+from ...tracking.model_registry import ModelRegistry
+from ...tracking.patching import Probe
+from ...tracking.planner import Description, own_field
 from ...tracking.safe_inspect import IdentityMap
 
 # What torch's schedulers call the number of steps that they are sized for.
 _TOTAL_STEPS_FIELDS = ("T_max", "total_steps", "total_iters")
 
 
-class _SchedulerProbe:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+class SchedulerProbe:
+    def __init__(self, probe: Probe, recorder: Recorder, models: ModelRegistry) -> None:
+        self._probe = probe
+        self._recorder = recorder
+        self._models = models
         self._ids: IdentityMap[int] = IdentityMap()
-        self._under_construction = 0
+        self._init_site: object = None
+        probe.patch_subclasses(LRScheduler, {"__init__": self._describe_init})
+        probe.patch_subclasses(LRScheduler, {"step": self._describe_step}, cached=True)
 
-    def on_init(self, invocation: Invocation) -> Handling:
-        """Define the scheduler. The `step` that its constructor calls is not recorded."""
-        self._under_construction += 1
-        yield
-        self._under_construction -= 1
-        if invocation.error is None:
-            self._id(invocation.args[0], self._job.current_stack())
+    def _describe_init(self, description: Description) -> Plan:
+        self._init_site = description.call.site
+        return Plan(returned=(self._after_init,))
 
-    def on_step(self, invocation: Invocation) -> Handling:
-        job, scheduler = self._job, invocation.args[0]
+    def _after_init(self, call: Call) -> None:
+        self._id(call.args[0], self._recorder.stacks.current_stack())
+
+    def _describe_step(self, description: Description) -> Plan | None:
+        """Describe a step, unless a constructor or another scheduler's step calls it."""
+        scheduler = description.args[0]
         optimizer = safe_inspect.attributes(scheduler).get("optimizer")
         if not safe_inspect.is_a(optimizer, torch.optim.Optimizer):
-            return
-        if self._under_construction or job.thread.inside(events.SchedulerStep):
-            return
-        known = job.models.innermost(job.models.optimizer(optimizer))
-        plateau = safe_inspect.is_a(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
-        explicit = invocation.argument(2 if plateau else 1, "epoch") is not None
-        job.learning_rates.scan(optimizer, known.id)
-        call = events.SchedulerStep(job.current_stack(), self._id(scheduler), known.id, explicit)
-        invocation.begin(call)
-        if len(invocation.args) == 1 and not invocation.kwargs:
-            invocation.routine = _RoutineSchedulerStep(call, job, scheduler, optimizer)
-        yield
-        job.learning_rates.scan(optimizer, known.id)
+            return None
+        if any(call.site is self._init_site for call in self._recorder.core.thread.calls):
+            return None
+        description.read(own_field("optimizer").then(id))
+        known = self._models.innermost(self._models.optimizer(optimizer))
+        epoch = argument(2 if safe_inspect.is_a(scheduler, ReduceLROnPlateau) else 1, "epoch")
+        explicit = description.read(epoch.then(type)) is not type(None)
+        rates = (read_rates(self._probe, self._models.param_groups_reader(optimizer), known.id),)
+        return Plan(
+            events.SchedulerStep(description.stack, self._id(scheduler), known.id, explicit),
+            before=rates,
+            returned=rates,
+            raised=rates,
+            flags=Flags.IGNORES_NESTED,
+        )
 
     def _id(self, scheduler: Any, built_at: int = 0) -> int:
         if (known := self._ids.get(scheduler)) is not None:
             return known
-        known = self._ids.add(scheduler, self._job.writer.new_id())
+        known = self._ids.add(scheduler, self._recorder.writer.new_id())
         fields = safe_inspect.attributes(scheduler)
         name = type_name(type(scheduler))
-        self._job.writer.define(
+        self._recorder.writer.define(
             definitions.Scheduler(
                 known, built_at, name, _total_steps(fields), safe_inspect.settings(fields)
             )
         )
         return known
-
-
-class _RoutineSchedulerStep(Routine):
-    def __init__(
-        self, call: events.SchedulerStep, job: Job, scheduler: Any, optimizer: Any
-    ) -> None:
-        super().__init__(call)
-        self._scan = job.learning_rates.scan
-        self._scheduler, self._optimizer = weakref.ref(scheduler), weakref.ref(optimizer)
-
-    def fits(self, args: Arguments, kwargs: Keywords) -> bool:
-        scheduler, optimizer = self._scheduler(), self._optimizer()
-        if len(args) > 1 or kwargs or scheduler is not args[0]:
-            return False
-        if vars(scheduler).get("optimizer") is not optimizer:
-            return False
-        self._scan(optimizer, self.call.optimizer)
-        return True
-
-    def end(self, args: Arguments, kwargs: Keywords, error: BaseException | None) -> None:
-        self._scan(self._optimizer(), self.call.optimizer)
 
 
 def _total_steps(fields: dict[str, Any]) -> int:
@@ -95,8 +83,4 @@ def _total_steps(fields: dict[str, Any]) -> int:
     return max(safe_inspect.integer(length) or 0 for length in lengths)
 
 
-def install(job: Job, probe: Probe) -> None:
-    schedulers = _SchedulerProbe(job)
-    probe.patch_subclasses(
-        LRScheduler, {"__init__": schedulers.on_init, "step": schedulers.on_step}
-    )
+install = SchedulerProbe

@@ -3,15 +3,22 @@
 import random
 import sys
 import zlib
+from collections.abc import Iterable
 
 import torch
 
 from ....traces.records import definitions, events
 from ... import libraries
-from ...schedule import Backoff, is_due
+from ...core import notices
+from ...core.guard import Recorder
+from ...core.plans import Plan
+from ...core.python_core import Call
+from ...schedule import Backoff, Schedule, is_due
 from ...torch_compat import is_profiling, no_dispatch
-from ...tracking.job import Job
-from ...tracking.patching import Handling, Invocation, Probe
+from ...tracking.model_registry import ModelRegistry
+from ...tracking.patching import Probe
+from ...tracking.planner import Phase
+from ...tracking.tensor_reader import TensorReader
 
 # Between full samples, this many weights show when replicas diverge or values become non-finite.
 _SMALL_SAMPLE_SIZE = 3
@@ -20,9 +27,20 @@ _MAX_PARAMETERS = 4096
 _SAMPLES_OF_NEW_PARAMETERS = 3
 
 
-class _SampleProbe:
-    def __init__(self, job: Job) -> None:
-        self._job = job
+class SampleProbe:
+    def __init__(
+        self,
+        probe: Probe,
+        recorder: Recorder,
+        schedule: Schedule,
+        models: ModelRegistry,
+        tensor_reader: TensorReader,
+    ) -> None:
+        self._core = recorder.core
+        self._writer = recorder.writer
+        self._schedule = schedule
+        self._models = models
+        self._reader = tensor_reader
         self._backoff = Backoff()
         self._libraries: set[str] = set()
         self._trained = False
@@ -31,104 +49,106 @@ class _SampleProbe:
         self._non_finite_before_step = 0
         self._non_finite_after_step = 0
 
-    def before_call(self, call: events.CallEvent) -> None:
-        if self._job.backward_passes:
+        self._record_libraries()
+        probe.listen(Phase.BEFORE, self._before_call, events.Backward, events.Step)
+        probe.subscribe(notices.StepEnded, self._after_step)
+        probe.subscribe(notices.Exiting, self._at_exit)
+        begin, end = (self._begin_capture,), (self._end_capture,)
+        probe.patch(torch.cuda.CUDAGraph, "capture_begin", lambda d: Plan(before=begin, raised=end))
+        probe.patch(torch.cuda.CUDAGraph, "capture_end", lambda d: Plan(returned=end, raised=end))
+
+    def _before_call(self, call: Call) -> None:
+        if self._core.backward_passes:
             return
-        self._job.tensor_reader.collect()
+        self._reader.collect()
         if not self._trained:
             self._trained = True
-            self._trainable_changes = self._job.models.trainable_changes
+            self._trainable_changes = self._models.trainable_changes
             self._sample()
-        elif not self._job.steps.updates and self._backoff.is_due("no update"):
+        elif not self._core.updates and self._backoff.is_due("no update"):
             self._sample_weights()  # the job may be updating them by hand
         # A non-finite loss or norm is followed by samples on both sides of the step.
-        non_finite_count = self._job.tensor_reader.non_finite_count
-        if type(call) is events.Step and non_finite_count > self._non_finite_before_step:
+        non_finite_count = self._reader.non_finite_count
+        if type(call.event) is events.Step and non_finite_count > self._non_finite_before_step:
             self._non_finite_before_step = non_finite_count
             if self._backoff.is_due("before"):
-                self._sample_weights()
+                self._sample_weights(self._models.optimizer(call.args[0]).parameters)
 
-    def after_step(self) -> None:
-        job = self._job
-        if is_due(job.steps.step):
-            job.models.outdated = True  # some changes, such as freezing a layer, give no notice
-            self._sample()
+    def _after_step(self, notice: notices.StepEnded) -> None:
+        if is_due(notice.step):
+            self._models.invalidate()  # some changes, such as freezing a layer, give no notice
+            self._sample(self._just_updated())
         else:
-            if events.is_scheduled(job.steps.step):
+            if events.is_scheduled(notice.step):
                 self._sample_few_weights()
             if self._follows_new_parameters():
-                self._sample_weights()
-        if job.tensor_reader.non_finite_count > self._non_finite_after_step:
-            self._non_finite_after_step = job.tensor_reader.non_finite_count
+                self._sample_weights(self._just_updated())
+        if self._reader.non_finite_count > self._non_finite_after_step:
+            self._non_finite_after_step = self._reader.non_finite_count
             if self._backoff.is_due("after"):
-                self._sample_weights()
+                self._sample_weights(self._just_updated())
+
+    def _just_updated(self) -> list[int]:
+        """Return the parameters of the optimizer whose step has just ended."""
+        optimizers = (known for _, known in self._models.optimizers.items())
+        return next(
+            (known.parameters for known in optimizers if known.id == self._core.primary), []
+        )
 
     def _follows_new_parameters(self) -> bool:
         """Return whether this is one of the first steps since parameters were added.
 
         Samples after a few steps in a row show whether anything updates the new parameters.
         """
-        changes = self._job.models.trainable_changes
+        changes = self._models.trainable_changes
         if changes != self._trainable_changes and self._backoff.is_due("new parameters"):
             self._extra_samples = _SAMPLES_OF_NEW_PARAMETERS
         self._trainable_changes = changes
         self._extra_samples = max(-1, self._extra_samples - 1)
         if self._extra_samples > 0:
-            self._job.routines.pause(0)
+            self._schedule.inspect()
         return self._extra_samples >= 0
 
-    def on_capture_begin(self, invocation: Invocation) -> Handling:
-        self._job.tensor_reader.captures += 1
-        yield
-        if invocation.error is not None:
-            self._job.tensor_reader.captures -= 1
+    def _begin_capture(self, call: Call) -> None:
+        self._reader.captures += 1
 
-    def on_capture_end(self, invocation: Invocation) -> Handling:
-        yield
-        self._job.tensor_reader.captures = max(0, self._job.tensor_reader.captures - 1)
+    def _end_capture(self, call: Call) -> None:
+        self._reader.captures = max(0, self._reader.captures - 1)
 
-    def at_exit(self) -> None:
-        self.record_libraries()
+    def _at_exit(self, notice: notices.Exiting) -> None:
+        self._record_libraries()
         if self._trained:
             self._sample_weights()
-            self._job.tensor_reader.collect()
+            self._reader.collect()
 
-    def record_libraries(self) -> None:
+    def _record_libraries(self) -> None:
         for name in libraries.VERSIONED:
             version = getattr(sys.modules.get(name), "__dict__", {}).get("__version__")
             if version is not None and name not in self._libraries:
                 self._libraries.add(name)
-                self._job.writer.define(definitions.Library(name, str(version)))
+                self._writer.define(definitions.Library(name, str(version)))
 
-    def _sample(self) -> None:
-        self.record_libraries()
-        self._sample_weights()
+    def _sample(self, in_use: Iterable[int] = ()) -> None:
+        self._record_libraries()
+        self._sample_weights(in_use)
         if not is_profiling():
             with no_dispatch():
                 generator = zlib.crc32(bytes(torch.get_rng_state().tolist()))
             python = zlib.crc32(repr(random.getstate()).encode())
-            self._job.writer.emit(events.RandomState(generator, python))
+            self._writer.emit(events.RandomState(generator, python))
 
     def _sample_few_weights(self) -> None:
-        parameters = self._job.models.all_parameters()
+        parameters = self._models.all_parameters()
         count = len(parameters.ids)
         positions = list(range(0, count, count // _SMALL_SAMPLE_SIZE + 1))
         ids = [parameters.ids[position] for position in positions]
-        self._job.tensor_reader.values(
-            events.WEIGHTS, zip(ids, parameters.at(positions), strict=False)
-        )
+        sampled = zip(ids, parameters.at(positions), strict=False)
+        self._reader.values(events.WEIGHTS, sampled, self._just_updated())
 
-    def _sample_weights(self) -> None:
-        parameters = list(dict(self._job.models.all_parameters().pairs()).items())
+    def _sample_weights(self, in_use: Iterable[int] = ()) -> None:
+        parameters = list(dict(self._models.all_parameters().pairs()).items())
         spacing = len(parameters) // _MAX_PARAMETERS + 1
-        self._job.tensor_reader.values(events.WEIGHTS, parameters[::spacing])
+        self._reader.values(events.WEIGHTS, parameters[::spacing], set(in_use))
 
 
-def install(job: Job, probe: Probe) -> None:
-    samples = _SampleProbe(job)
-    samples.record_libraries()
-    probe.before_calls(samples.before_call, events.Backward, events.Step)
-    job.steps.listeners.append((probe.name, samples.after_step))
-    probe.patch(torch.cuda.CUDAGraph, "capture_begin", samples.on_capture_begin)
-    probe.patch(torch.cuda.CUDAGraph, "capture_end", samples.on_capture_end)
-    probe.at_exit(samples.at_exit)
+install = SampleProbe

@@ -144,11 +144,11 @@ def test_a_job_without_proc(recorder, tmp_path, weights):
 # the seconds that importing torch takes.
 JOB = """
     import os, time
-    from tracerec.recorder.core.event_writer import EventWriter
+    from tracerec.recorder.core.guard import Recorder
     from tracerec.recorder.settings import PROBES, Settings
     from tracerec.traces.records import definitions, events
 
-    writer = EventWriter(Settings.from_environment().buffer_dir)
+    writer = Recorder(Settings.from_environment()).writer
     for probe in (*PROBES, "ledger"):
         writer.define(definitions.ProbeOn(probe))
     for step in range(1, 41):

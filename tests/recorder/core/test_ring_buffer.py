@@ -1,11 +1,19 @@
 import stat
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tracerec.recorder.core.choice import new_core
 from tracerec.recorder.core.event_writer import EventWriter
 from tracerec.recorder.core.ring_buffer import Ring, RingBuffer
 from tracerec.traces.format import codec
 from tracerec.traces.records import events
+
+
+@pytest.fixture(params=["c", "python"])
+def core(request, monkeypatch):
+    monkeypatch.setenv("TRACEREC_CORE", request.param)
+    return new_core()
 
 
 @given(st.lists(st.binary(min_size=1, max_size=20) | st.none()))
@@ -23,8 +31,8 @@ def test_a_ring_gives_back_exactly_what_it_accepted(actions):
             waiting += rows if fits else b""
 
 
-def test_a_full_ring_buffer_drops_events_and_records_one_gap(tmp_path):
-    writer = EventWriter(str(tmp_path))
+def test_a_full_ring_buffer_drops_events_and_records_one_gap(tmp_path, core):
+    writer = EventWriter(core, str(tmp_path))
     for _ in range(100):
         writer.emit(events.ProbeOff("probe", "x" * 100_000))
     buffer = RingBuffer(next(tmp_path.glob("*.journal")))

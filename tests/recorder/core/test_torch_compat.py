@@ -67,7 +67,7 @@ def weights(bare, tmp_path_factory):
 @pytest.mark.parametrize(
     ("owner", "name", "probe"),
     [
-        ("torch._C", "_ForceDispatchKeyGuard", "windows"),  # used outside the guard
+        ("torch._C", "_ExcludeDispatchKeyGuard", "windows"),  # used outside the guard
         ("torch._C", "_current_graph_task_id", "backward"),  # used inside it
         ("torch.nn.utils.clip_grad", "_clip_grads_with_norm_", "clipping"),  # patched
         ("torch.nn.modules.dropout", "_DropoutNd", "modules"),  # a class

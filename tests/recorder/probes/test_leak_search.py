@@ -4,6 +4,7 @@ import _tracemalloc
 
 import torch
 from harness.models import batches, fit, trainable
+from harness.recorder_internals import is_in_window
 
 MIB = 1 << 18  # float32 elements
 
@@ -14,7 +15,7 @@ def train_and_keep(sizes):
     for size, pair in zip(sizes, batches(len(sizes)), strict=True):
         kept.append(torch.ones(size))
         fit(model, optimizer, [pair])
-        in_window = torch._C._len_torch_dispatch_stack() > 0
+        in_window = is_in_window()
         print(end=".wtB"[in_window + 2 * _tracemalloc.is_tracing()])
 
 

@@ -1,6 +1,7 @@
 import os
 import signal
 import sys
+import time
 
 from harness.expect import finds, passes
 from harness.models import batch, fit, trainable
@@ -20,6 +21,7 @@ def test_killed_inside_backward():
     model, optimizer = trainable()
     fit(model, optimizer)
     loss = model(batch()[0]).sum()
+    time.sleep(0.5)  # for the supervisor to read the process's memory
     loss.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))
     loss.backward()  # here
 

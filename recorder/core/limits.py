@@ -1,0 +1,34 @@
+"""The size of every table that would otherwise grow for as long as the job runs."""
+
+from typing import TypeVar
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+# Caches. What is evicted is worked out again, so these limits cost time and lose nothing.
+MAX_PLAN_KEYS = 4096
+MAX_PLANS_PER_KEY = 32  # DDP reduces buckets of many sizes from one stack
+MAX_SIGHTINGS = 16_384
+MAX_PARAMETER_SETS = 1024  # a mixture of experts makes new ones at every step
+MAX_GRADIENT_CHANGES = 1024
+MAX_LAST_VALUES = 4096
+MAX_RECENT_FAILURES = 32
+
+# Beyond this many stacks, as in a job that generates code at every step, events have no stack.
+MAX_STACKS = 50_000
+
+# Beyond these, the recorder takes fewer samples or gives less evidence.
+MAX_BACKOFF_KEYS = 4096
+MAX_TRANSITIONS = 4096
+MAX_LOADERS = 256
+MAX_GRAPH_ROUNDS = 256
+MAX_SEQUENCE_MARKS = 256
+MAX_OP_STACKS = 50_000
+MAX_PENDING_READS = 256
+
+
+def put_bounded(cache: dict[_Key, _Value], key: _Key, value: _Value, limit: int) -> None:
+    """Store an entry, first dropping the oldest if a new one would exceed `limit`."""
+    if len(cache) >= limit and key not in cache:
+        del cache[next(iter(cache))]
+    cache[key] = value

@@ -1,0 +1,51 @@
+"""What one part of the recorder can tell the others, through `Recorder.publish`."""
+
+from typing import NamedTuple
+
+
+class Forked(NamedTuple):
+    """This process is a new child, and has a stream of its own."""
+
+
+class Exiting(NamedTuple):
+    """The program has ended. The job's memory may already be unmapped."""
+
+
+class Stalled(NamedTuple):
+    """The supervisor has asked why nothing moves."""
+
+
+class OutOfMemory(NamedTuple):
+    """An allocation has failed."""
+
+
+class StepEnded(NamedTuple):
+    """Step number `step` now begins. `schedule` says after which steps this is published."""
+
+    step: int
+
+
+class LongStep(NamedTuple):
+    """Batches are being loaded while no step ends, as in evaluation."""
+
+
+class BatchesFetched(NamedTuple):
+    """This DataLoader worker has fetched `count` batches."""
+
+    count: int
+
+
+class OptimizerReady(NamedTuple):
+    """An optimizer's constructor has returned."""
+
+
+class CompileRequested(NamedTuple):
+    """The job has called `torch.compile`."""
+
+
+class LeakSearchStarted(NamedTuple):
+    """Memory keeps growing, and allocations are now being watched."""
+
+
+class AllocationsSeen(NamedTuple):
+    """The leak search needs no more allocations."""

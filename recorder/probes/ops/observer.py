@@ -1,0 +1,208 @@
+"""Shows a thread's dispatcher ops to a function, without changing how they are dispatched.
+
+A `TorchDispatchMode` would be the usual tool, but torch behaves differently while one is active: many
+ops choose another algorithm, and everything below the mode runs with autograd off. So this observer
+uses a dispatch key that torch sets aside for tests, and gives no meaning. While a thread includes
+that key, each op first reaches our kernel, which passes it on with the very keys that it came with.
+Nothing in torch asks whether the key is set.
+
+Composite ops have no kernel here, so they run as ever, and the ops that they call are seen. The key
+is excluded while an observed op runs, which hides that op's own insides.
+
+One effect remains: a tensor that has passed through Python has a Python object, whose class is then
+fixed. That matters to the three functions that return a new tensor as an instance of a subclass.
+`as_subclass` and `_make_subclass` run `alias` and `detach`, so those two ops have no kernel here.
+`Tensor.__new__` may run several, so it is wrapped to run unobserved. The job's own detaching calls
+are seen through descriptors on `Tensor` instead. Missing one loses evidence, and changes nothing.
+"""
+
+import ctypes
+import functools
+import threading
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+
+from ...torch_compat import (
+    DispatchKeySet,
+    TensorBase,
+    all_op_names,
+    dispatch_library,
+    exclude_keys,
+    is_key_excluded,
+    is_key_included,
+    keys_after,
+    never_compile,
+    ops_with_kernel,
+    parse_key,
+    require,
+    set_key_included,
+)
+from .redispatch import Redispatcher
+
+# Runs an op for the window: (qualified name, args, kwargs, run) -> what `run()` returned.
+OnOp = Callable[[str, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
+
+_KEY_NAME = "TESTING_ONLY_GenericMode"
+_DETACH = "aten::detach"
+_WITHOUT_KERNEL = {_DETACH, "aten::alias"}
+
+# These layers lie below our key. Each changes the arguments and dispatches the op afresh, and that
+# second call is the one to record.
+_REWRITING_KEYS = (
+    *(f"Autocast{device}" for device in ("CPU", "CUDA", "XPU", "MPS", "HPU", "PrivateUse1")),
+    "FuncTorchDynamicLayerFrontMode",
+    "FuncTorchDynamicLayerBackMode",
+)
+
+_ABSENT = object()
+
+
+class OpObserver:
+    """Observes one thread at a time, from `start` to `stop`, except between `pause` and `resume`."""
+
+    def __init__(self, on_op: OnOp) -> None:
+        # These are used outside the guard, where an exception would reach the job.
+        require(exclude_keys, is_key_included, is_key_excluded, set_key_included)
+        self._on_op = on_op
+        self._redispatcher = Redispatcher()
+        self._key = parse_key(_KEY_NAME)
+        self._own_keys = DispatchKeySet(self._key)
+        self._keys_below = keys_after(self._key)
+        self._rewriting_keys = functools.reduce(
+            DispatchKeySet.__or__, (DispatchKeySet(parse_key(name)) for name in _REWRITING_KEYS)
+        )
+        self._seen_ops = set(_WITHOUT_KERNEL)
+        self._libraries: dict[str, Any] = {}
+        self._replaced: list[tuple[type, str, Any]] = []
+        self.thread: int | None = None
+
+    @property
+    def is_paused(self) -> bool:
+        return not is_key_included(self._key)
+
+    def start(self) -> None:
+        self._register_new_ops()
+        if not self._replaced:
+            self._replace_attributes()
+        self.thread = threading.get_ident()
+        self.resume()
+
+    def pause(self) -> None:
+        set_key_included(self._key, False)
+
+    def resume(self) -> None:
+        set_key_included(self._key, True)
+
+    def stop(self, at_once: bool = False) -> None:
+        """Stop observing. If that is another thread, it must call this too, at its next op.
+
+        `Tensor` keeps its replaced attributes until then, unless `at_once` is set.
+        """
+        self.pause()
+        if at_once or self.thread == threading.get_ident():
+            self.thread = None
+            while self._replaced:
+                owner, name, original = self._replaced.pop()
+                delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
+
+    def _register_new_ops(self) -> None:
+        if not self._libraries:
+            self._library("_").fallback(_KEY_NAME, torch.library.fallthrough_kernel, False)
+        if not (new := set(all_op_names()) - self._seen_ops):
+            return
+        self._seen_ops |= new
+        with_own_kernel = {*ops_with_kernel("CPU"), *ops_with_kernel("CUDA")}
+        for name in new - (set(ops_with_kernel("CompositeImplicitAutograd")) - with_own_kernel):
+            namespace, _, rest = name.partition("::")
+            self._library(namespace).impl(rest, _KEY_NAME, MethodType(self._kernel, name), True)
+
+    def _library(self, namespace: str) -> Any:
+        if namespace not in self._libraries:
+            library = self._libraries[namespace] = dispatch_library(
+                "IMPL", namespace, "", __file__, 0
+            )
+            # Never freed: unregistering a kernel is not safe while another thread runs ops.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+        return self._libraries[namespace]
+
+    def _kernel(self, name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+        run = self._redispatcher.bind(name, keys & self._keys_below, args, kwargs)
+        if (keys & self._rewriting_keys).raw_repr():
+            return run()
+        with exclude_keys(self._own_keys):
+            return self._on_op(name, args, kwargs, run)
+
+    def _replace_attributes(self) -> None:
+        variable = torch.autograd.Variable
+        for owner, name, replacement in (
+            (torch.Tensor, "__new__", staticmethod(self._new_tensor)),
+            (torch.Tensor, "data", _DetachingProperty(torch.Tensor.data, self._detach)),
+            (torch.Tensor, "detach", _DetachingMethod(torch.Tensor.detach, self._detach)),
+            (torch.Tensor, "numpy", _DetachingMethod(torch.Tensor.numpy, self._detach)),
+            (
+                variable,
+                "__new__",
+                staticmethod(functools.partial(self._new_variable, variable.__new__)),
+            ),
+        ):
+            self._replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
+            setattr(owner, name, replacement)
+
+    def _new_tensor(self, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        if cls is torch.Tensor:
+            return TensorBase.__new__(cls, *args, **kwargs)
+        with exclude_keys(self._own_keys):
+            return TensorBase.__new__(cls, *args, **kwargs)
+
+    def _new_variable(
+        self, new: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        run = functools.partial(new, cls, *args, **kwargs)
+        return self._detach(args[0], run) if args and isinstance(args[0], torch.Tensor) else run()
+
+    def _detach(self, tensor: torch.Tensor, run: Callable[[], Any]) -> Any:
+        is_hidden = self.is_paused or is_key_excluded(self._key)
+        return run() if is_hidden else self._on_op(_DETACH, (tensor,), {}, run)
+
+
+class _DetachingMethod:
+    """Stands in for a method of `Tensor` that detaches.
+
+    Read from the class, it gives torch's own, by whose identity `__torch_function__` overrides
+    recognise the call.
+    """
+
+    def __init__(self, original: Any, detach: Callable[[Any, Callable[[], Any]], Any]) -> None:
+        self._original = original
+        self._detach = detach
+
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        return self._original if tensor is None else MethodType(self._call, tensor)
+
+    def _call(self, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._detach(tensor, functools.partial(self._original, tensor, *args, **kwargs))
+
+
+class _DetachingProperty(_DetachingMethod):
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        if tensor is None:
+            return self._original
+        return self._detach(tensor, functools.partial(self._original.__get__, tensor))
+
+    def __set__(self, tensor: Any, value: Any) -> None:
+        self._original.__set__(tensor, value)
+
+
+for _entry in (
+    OpObserver._kernel,
+    OpObserver._new_tensor,
+    OpObserver._new_variable,
+    _DetachingMethod.__get__,
+    _DetachingMethod._call,
+    _DetachingProperty.__get__,
+    _DetachingProperty.__set__,
+):
+    never_compile(_entry, skip_callees=True)
