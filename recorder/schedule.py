@@ -28,9 +28,6 @@ SECONDS_BETWEEN_MEMORY_SAMPLES_IN_LONG_STEP = 0.05
 # From here on, an op window opens whenever the step count doubles.
 FIRST_PERIODIC_WINDOW_STEP = 1024
 
-# How often the graphs from one stack are checked for being kept alive.
-STEPS_BETWEEN_GRAPH_ROUNDS = 512
-
 # Some loops call `train` in every step, so that cannot always cause a model scan. The gap between
 # such scans starts at this many steps, and grows.
 MIN_STEPS_BETWEEN_MODE_SCANS = 4
@@ -45,6 +42,14 @@ _LAST_DENSE_STEP = max(DENSE_STEPS)
 def is_due(count: int) -> bool:
     """Return whether an occurrence is checked: numbers 0 to 4, 8, 16, 128 and every 1,024th."""
     return count in DENSE_STEPS or count % _STEPS_BETWEEN_FULL_SAMPLES == 0
+
+
+def next_graph_round(step: int) -> int:
+    """Return when the graphs from a stack are next checked for being kept alive.
+
+    Each round inspects ten steps, so the gaps grow. Growing memory starts a round at once.
+    """
+    return 4 * max(step, _LAST_DENSE_STEP)
 
 
 class Backoff:

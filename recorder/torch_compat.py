@@ -64,7 +64,12 @@ is_functorch_wrapper: Callable[[Any], bool] = _find(
 # Autograd. `next_sequence` returns the number that this thread's next node will get.
 next_sequence: Callable[[], int] = _find("torch.autograd:_get_sequence_nr")
 TENSOR_ACCESS = TensorAccess(
-    torch.Tensor, torch.float32, torch.Tensor.grad, torch.Tensor._version, next_sequence
+    torch.Tensor,
+    torch.float32,
+    *operator.attrgetter("grad", "_version", "dtype", "is_cpu", "ndim")(torch.Tensor),
+    torch.Tensor.storage_offset,
+    torch.Tensor.data_ptr,
+    next_sequence,
 )
 SavedTensor = _find("torch._C:_autograd.SavedTensor")
 
@@ -93,6 +98,7 @@ dispatch_library = _find("torch._C:_dispatch_library")
 DropoutBase = _find("torch.nn.modules.dropout:_DropoutNd")
 NormBase = _find("torch.nn.modules.batchnorm:_NormBase")
 LoaderIterator = _find("torch.utils.data.dataloader:_BaseDataLoaderIter")
+FetcherBase = _find("torch.utils.data._utils.fetch:_BaseDatasetFetcher")
 MapFetcher = _find("torch.utils.data._utils.fetch:_MapDatasetFetcher")
 IterableFetcher = _find("torch.utils.data._utils.fetch:_IterableDatasetFetcher")
 

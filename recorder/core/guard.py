@@ -23,6 +23,7 @@ from . import notices
 from .choice import new_core
 from .event_writer import EventWriter
 from .exceptions import FailureRecorder
+from .interface import TensorAccess
 from .interrupts import is_the_jobs
 from .stacks import StackTable
 
@@ -44,16 +45,17 @@ class Recorder:
         self.failures = FailureRecorder(self.writer, self.stacks, self.publish)
         self.off = dict.fromkeys(settings.disabled, "disabled")
         self._subscribers: dict[type, list[tuple[str, Callable[[Any], None]]]] = defaultdict(list)
-        self._lock = threading.RLock()
+        self._lock = self.core.lock = threading.RLock()
         self._warned = False
-        self.isolate_with(contextlib.nullcontext)
+        self._isolation: Callable[[], Any] = contextlib.nullcontext
+        self.core.catch_up = self.callback(WRITER_PROBE, self.writer.catch_up)
         self.core.on_raise = self.callback(WRITER_PROBE, self._record_raise)
         os.register_at_fork(after_in_child=self._after_fork)
 
-    def isolate_with(self, isolation: Callable[[], Any]) -> None:
-        """Set the class of the context manager around all recorder code."""
+    def use_torch(self, tensors: TensorAccess, isolation: Callable[[], Any]) -> None:
+        """Set what needs torch, including the context manager around all recorder code."""
         self._isolation = isolation
-        self.core.protect(self._lock, isolation())
+        self.core.use_torch(tensors, isolation)
 
     def is_on(self, probe: str) -> bool:
         return probe not in self.off and WRITER_PROBE not in self.off
@@ -80,13 +82,16 @@ class Recorder:
             return None
         try:
             thread.in_recorder = True
-            with self._lock, self._isolation():
-                return self.attempt(probe, function, *args)
+            return self.locked(probe, function, *args)
         except RecursionError:
             # The job is at the recursion limit, and its own next call will raise.
             return None
         finally:
             thread.in_recorder = False
+
+    def locked(self, probe: str, function: Callable[..., _Result], *args: Any) -> _Result | None:
+        with self._lock, self._isolation():
+            return self.attempt(probe, function, *args)
 
     def attempt(self, probe: str, function: Callable[..., _Result], *args: Any) -> _Result | None:
         """Run `function` inside the recorder, for a probe that is switched off if it raises."""
@@ -100,7 +105,7 @@ class Recorder:
 
     def callback(self, probe: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return `function` in the form in which the core may call it."""
-        return functools.partial(self.attempt, probe, function)
+        return functools.partial(self.locked, probe, function)
 
     def fail(self, probe: str, error: BaseException) -> None:
         """Handle an exception from a probe's work, inside the recorder."""
@@ -108,7 +113,8 @@ class Recorder:
             raise error
         if probe not in self.off:
             first_line = str(error).strip().partition("\n")[0]
-            self._switch_off(probe, f"{type(error).__name__}: {first_line}")
+            with self._lock:
+                self._switch_off(probe, f"{type(error).__name__}: {first_line}")
 
     def subscribe(self, probe: str, kind: type[_Notice], action: Callable[[_Notice], None]) -> None:
         self._subscribers[kind].append((probe, action))
@@ -126,11 +132,11 @@ class Recorder:
 
     def _switch_off(self, probe: str, reason: str) -> None:
         self.off[probe] = reason
-        self.core.plans.clear()
-        try:
-            self.writer.emit(ProbeOff(probe, reason))
-        except Exception:
-            self.off[WRITER_PROBE] = reason
+        self.core.forget_plans()
+        # The core's own way to catch up is closed if it is the writer that has failed.
+        with contextlib.suppress(Exception):
+            if self.writer.catch_up():
+                self.writer.emit(ProbeOff(probe, reason))
         if not self._warned:
             self._warned = True
             what = "recording" if WRITER_PROBE in self.off else f"the {probe} probe"
@@ -139,8 +145,7 @@ class Recorder:
                 os.write(2, warning.encode(errors="replace"))
 
     def _after_fork(self) -> None:
-        self._lock = threading.RLock()
-        self.isolate_with(self._isolation)
+        self._lock = self.core.lock = threading.RLock()
         self.core.reset()
         self.writer.start_process()
         self.failures.reset()

@@ -27,12 +27,17 @@ class GradientState(enum.IntEnum):
 
 
 class TensorAccess(NamedTuple):
-    """The parts of torch that the core uses. `grad` and `version` are `Tensor`'s descriptors."""
+    """The parts of torch that the core uses. Most are attributes of the class `Tensor`."""
 
     tensor_type: type
     float32: Any
     grad: Any
     version: Any
+    dtype: Any
+    is_cpu: Any
+    ndim: Any
+    storage_offset: Callable[[Any], int]
+    data_ptr: Callable[[Any], int]
     next_sequence: Callable[[], int]
 
 
@@ -41,8 +46,8 @@ class CoreSettings(NamedTuple):
 
     pack: Callable[[Any], bytes]
     return_row: bytes
-    clock_fields: tuple[int, ...]
-    step_end_fields: tuple[int, ...]
+    clock_start: bytes
+    step_end_start: bytes
     action_types: tuple[type, ...]
     tick_microseconds: int
     ticks_between_clocks: int

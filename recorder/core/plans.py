@@ -4,32 +4,38 @@ A probe describes a call once, in Python, and the result is a `Plan`. The core c
 for every later call from the same stack whose guards hold. A plan is data, so running it needs no
 Python code. It outlives the job's tensors, modules and optimizers, and so must hold none of them.
 
-The C core reads these tuples by position. `native/core.h` names the same positions.
+`native/plans.c` reads these tuples by position.
 """
 
 import enum
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from ...traces.format.codec import Encoder
 from ...traces.records.kinds import NUMBERS
 
 NO_ARGUMENT = -1
 
 
-class Reader(NamedTuple):
-    """Reads a value by passing an argument of the call through `functions`, in order.
+# An attribute's name, an index, or a function of one value.
+Step = str | int | Callable[..., Any]
 
-    With `NO_ARGUMENT`, the first function is called with nothing. An argument that was not passed
-    is None. The functions should be written in C, as those of `operator` are.
+
+class Reader(NamedTuple):
+    """Reads a value by passing an argument of the call through `steps`, in order.
+
+    With `NO_ARGUMENT`, the first step is called with nothing. An argument that was not passed is
+    None. Functions should be written in C, as those of `operator` are.
     """
 
     position: int
     name: str
-    functions: tuple[Callable[..., Any], ...]
+    steps: tuple[Step, ...]
 
-    def then(self, *functions: Callable[[Any], Any]) -> "Reader":
-        return self._replace(functions=self.functions + functions)
+    def then(self, *steps: Step) -> "Reader":
+        return Reader(self.position, self.name, self.steps + steps)
 
 
 def argument(position: int, name: str = "") -> Reader:
@@ -41,9 +47,10 @@ def result_of(function: Callable[[], Any]) -> Reader:
     return Reader(NO_ARGUMENT, "", (function,))
 
 
-def row_start(kind: type, *fields: Any) -> tuple[Any, ...]:
-    """Return the row of an untimed event up to its last field, which the core adds."""
-    return (NUMBERS[kind], 0, *fields)
+@functools.lru_cache(256)
+def row_start(kind: type, *fields: Any) -> bytes:
+    """Encode the row of an untimed event up to its last field, which the core adds."""
+    return Encoder().pack((NUMBERS[kind], 0, *fields, None))[:-1]
 
 
 class Guard(NamedTuple):
@@ -87,38 +94,42 @@ class MarkUsed(NamedTuple):
 
 
 class ReadScalar(NamedTuple):
-    """Writes the row `(*fields, value)` for a finite float32 scalar on the host.
+    """Writes a row that ends in a scalar's value, if that is a finite float32 on the host.
 
     Any other tensor is passed to `fallback`.
     """
 
     reader: Reader
-    fields: tuple[Any, ...]
+    row_start: bytes
     fallback: Callable[[Any], Any]
 
 
 class ReadRates(NamedTuple):
-    """Writes the row `(*fields, rates)` if an optimizer's learning rates have changed.
+    """Writes a row that ends in an optimizer's learning rates, if they have changed.
 
     The reader gives its `param_groups`. A rate that is not a float goes through `convert`.
     """
 
     reader: Reader
-    fields: tuple[Any, ...]
+    row_start: bytes
     convert: Callable[[Any], float | None]
 
 
 class WriteIfChanged(NamedTuple):
-    """Writes the row `(*fields, value)`, unless that is the last value written with these fields."""
+    """Writes a row that ends in `value`, unless the last one with this start did too."""
 
-    fields: tuple[Any, ...]
+    row_start: bytes
     value: Any
 
 
 class MarkSequence(NamedTuple):
-    """Calls `append` with autograd's next sequence number, `stack` and the current step."""
+    """Stores autograd's next sequence number, `stack` and the current step.
 
-    append: Callable[[tuple[int, int, int]], Any]
+    `marks` is a view of an array of 64-bit integers: the number of marks so far, and then a ring of
+    such triples.
+    """
+
+    marks: memoryview
     stack: int
 
 
@@ -197,3 +208,8 @@ class Plan(NamedTuple):
     row: bytes | None = None
     guards: tuple[Guard, ...] = ()
     receiver: "weakref.ref[Any] | None" = None
+
+    @property
+    def source(self) -> "Plan":
+        """The plan that `Core.compile` was given. In the Python core, that is its result too."""
+        return self

@@ -1,7 +1,7 @@
 """The core in Python. `native/` implements the same classes in C, and a test compares the two.
 
-A wrapper makes a `Call` from its `Site`, and calls `begin`, then the patched function, then `end` or
-`fail`. `begin` looks for a cached plan under a key made of the site, the stack, the receiver and the
+A wrapper calls its site's `begin`, then the patched function, and then the site's `end` or `fail`.
+ `begin` looks for a cached plan under a key made of the site, the stack, the receiver and the
 previous transition. If it finds none whose guards hold, it asks the site to describe the call.
 """
 
@@ -48,8 +48,8 @@ class Core:
     """The state that every call touches. Its owners set the callbacks.
 
     - `plans` maps a call's key to a tuple of plans. While `inspecting` is set, it is not read.
-    - `changes` maps a change of gradients to its row. `describe_change` is asked for a new one.
-    - `last_values` maps the fields of `WriteIfChanged` and `ReadRates` to what was last written.
+    - `describe_change` returns the row for a change of gradients. `changes_found` counts those.
+    - `last_values` maps the `row_start` of `WriteIfChanged` and `ReadRates` to the last value.
     - `claims` flags the parameters that any thread has claimed. A scan skips those that its own
       thread has not.
     - `catch_up` is called before a write if `has_backlog` is set or the thread has changed, and
@@ -64,23 +64,23 @@ class Core:
     def __init__(self, settings: CoreSettings) -> None:
         self._settings = settings
         self.plans: dict[Hashable, tuple[Plan, ...]] = {}
-        self.changes: dict[bytes, bytes] = {}
-        self.last_values: dict[tuple[Any, ...], Any] = {}
+        self.last_values: dict[bytes, Any] = {}
         self.catch_up: Callable[[], bool] = _do_nothing
         self.on_full: Callable[[], Any] = _do_nothing
         self.on_raise: Callable[[BaseException], Any] = _do_nothing
         self.on_step: Callable[[int], Any] = _do_nothing
         self.on_close: Callable[[Call], Any] = _do_nothing
         self.describe_change: Callable[[bytes], bytes | None] = _do_nothing
-        self.tensors: TensorAccess
+        self.lock: Any = contextlib.nullcontext()
+        self._isolation: Callable[[], Any] = contextlib.nullcontext
         self.claims = b""
         self.inspecting = self.is_ending = False
         self.step = self.wake_step = self.updates = self.primary = self.previous = 0
+        self.changes_found = 0
         self._updates_since_primary: Counter[int] = Counter()
         self._wake_tick = self._step_tick = 0
         self._local = threading.local()
         self._serials = itertools.count(1)
-        self.protect(contextlib.nullcontext(), contextlib.nullcontext())
         self.reset()
 
     def reset(self) -> None:
@@ -92,12 +92,19 @@ class Core:
         self.has_backlog = True
         self.last_thread: ThreadState | None = None
         self.backward_passes = 0  # open now, on any thread
-        for table in (self.plans, self.changes, self.last_values, self.thread.calls):
+        for table in (self.plans, self.last_values, self.thread.calls):
             table.clear()
 
-    def protect(self, lock: Any, isolation: Any) -> None:
-        """Set the two context managers that are entered, in this order, around the core's work."""
-        self._lock, self._isolation = lock, isolation
+    def use_torch(self, tensors: TensorAccess, isolation: Callable[[], Any]) -> None:
+        """Give the core its access to tensors, and a class of context managers to touch them in."""
+        self._tensors, self._isolation = tensors, isolation
+
+    def compile(self, plan: Plan) -> Plan:
+        """Return a plan in the form that `plans` holds. Store it before the next call begins."""
+        return plan
+
+    def forget_plans(self) -> None:
+        self.plans.clear()
 
     @property
     def thread(self) -> ThreadState:
@@ -109,10 +116,10 @@ class Core:
     def site(
         self,
         describe: Callable[["Call"], Plan | None],
-        fail: Callable[[BaseException], Any],
+        on_error: Callable[[BaseException], Any],
         is_method: bool,
     ) -> "Site":
-        return Site(self, describe, fail, is_method)
+        return Site(self, describe, on_error, is_method)
 
     @staticmethod
     def stack_key() -> Hashable:
@@ -143,8 +150,8 @@ class Core:
         if not self.append(row, is_timed):
             self.on_full()
 
-    def _write_value(self, fields: tuple[Any, ...], value: Any) -> None:
-        self.write(self._settings.pack((*fields, value)), False)
+    def _write_value(self, row_start: bytes, value: Any) -> None:
+        self.write(row_start + self._settings.pack(value), False)
 
     # Gradients
 
@@ -164,7 +171,7 @@ class Core:
 
     def _scan_gradients(self, action: plans.ScanGradients, call: "Call") -> None:
         """Run the action. A change is a list of ids, `~id` for a removal, and then `by_call`."""
-        get_grad, get_version = self.tensors.grad.__get__, self.tensors.version.__get__
+        get_grad, get_version = self._tensors.grad.__get__, self._tensors.version.__get__
         stamps, used, change, has_any = self._stamps, self._used, array("i"), False
         claims, own_claims = self.claims, self.thread.claims
         has_foreign = claims != own_claims
@@ -195,8 +202,8 @@ class Core:
                         used.discard(parameter)
         if change:
             change.append(action.by_call)
-            key = change.tobytes()
-            if row := self.changes.get(key) or self.describe_change(key):
+            self.changes_found += 1
+            if row := self.describe_change(change.tobytes()):
                 self.write(row, False)
         if not has_any and action.if_none is not None:
             action.if_none(call)
@@ -210,15 +217,15 @@ class Core:
         tensor = call.read(action.reader)
         value = self._host_float(tensor)
         if math.isfinite(value):
-            self._write_value(action.fields, value)
+            self._write_value(action.row_start, value)
         else:
             action.fallback(tensor)
 
     def _host_float(self, tensor: Any) -> float:
         """Read a float32 scalar on the CPU from memory, without an op. Return NaN for any other."""
-        if type(tensor) is not self.tensors.tensor_type:
+        if type(tensor) is not self._tensors.tensor_type:
             return math.nan
-        if tensor.dtype is not self.tensors.float32 or not tensor.is_cpu or tensor.ndim:
+        if tensor.dtype is not self._tensors.float32 or not tensor.is_cpu or tensor.ndim:
             return math.nan
         try:
             # A storage that was freed, or never had memory, has the address 0.
@@ -232,15 +239,18 @@ class Core:
     def _read_rates(self, action: plans.ReadRates, call: "Call") -> None:
         given = [dict.get(group, "lr") for group in call.try_read(action.reader) or ()]
         rates = tuple([rate if type(rate) is float else action.convert(rate) for rate in given])
-        self._write_if_changed(plans.WriteIfChanged(action.fields, rates), call)
+        self._write_if_changed(plans.WriteIfChanged(action.row_start, rates), call)
 
     def _write_if_changed(self, action: plans.WriteIfChanged, call: "Call") -> None:
-        if action.value != self.last_values.get(action.fields):
-            self.last_values[action.fields] = action.value
+        if action.value != self.last_values.get(action.row_start):
+            self.last_values[action.row_start] = action.value
             self._write_value(*action)
 
     def _mark_sequence(self, action: plans.MarkSequence, call: "Call") -> None:
-        action.append((self.tensors.next_sequence(), action.stack, self.step))
+        marks = action.marks
+        start = 1 + 3 * (marks[0] % (len(marks) // 3))
+        marks[start : start + 3] = array("q", (self._tensors.next_sequence(), action.stack, self.step))
+        marks[0] += 1
 
     def _count_update(self, action: plans.CountUpdate, call: "Call") -> None:
         if action.unless_nested and self.updates != call.updates_at_start:
@@ -261,7 +271,7 @@ class Core:
     def _end_step(self) -> None:
         self.is_ending = False
         self.step += 1
-        self._write_value(self._settings.step_end_fields, self.step)
+        self._write_value(self._settings.step_end_start, self.step)
         tick = self._step_tick = self._encoder.tick
         if self.inspecting or self.step >= self.wake_step or tick >= self._wake_tick:
             self._wake_tick = tick + self._settings.wake_ticks
@@ -300,7 +310,7 @@ def _flatten(tensors: Any) -> list[Any]:
 class Site:
     """A patched function, or a method with all its overrides.
 
-    `describe` returns a call's plan, or None to ignore it. `fail` is given any exception in the
+    `describe` returns a call's plan, or None to ignore it. `on_error` is given any exception in the
     core's work, and raises it again if it is the job's own.
     """
 
@@ -308,10 +318,11 @@ class Site:
         self,
         core: Core,
         describe: Callable[["Call"], Plan | None],
-        fail: Callable[[BaseException], Any],
+        on_error: Callable[[BaseException], Any],
         is_method: bool,
     ) -> None:
-        self.core, self.describe, self.fail, self.is_method = core, describe, fail, is_method
+        self.core, self.describe, self.on_error = core, describe, on_error
+        self.is_method = is_method
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """Pickle as None. cloudpickle copies a script's classes with their patched methods."""
@@ -325,12 +336,43 @@ class Site:
                 return True
         return False
 
-    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
-        return Call(self, args, kwargs)
+    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> "Call | None":
+        """Record the start of a call and return it, unless it is ignored."""
+        thread, receiver = self.core.thread, args[0] if self.is_method and args else None
+        for outer in thread.calls:
+            if outer.site is self and (
+                outer.plan.flags & _IGNORES_NESTED
+                or (receiver is not None and outer.args[0] is receiver)  # through `super()`
+            ):
+                return None
+        call = Call(self, args, {} if kwargs is None else kwargs, id(sys._getframe(1)))
+        call.protected(call.begin, thread, receiver)
+        return call if thread.calls and thread.calls[-1] is call else None
+
+    def end(self, result: Any) -> Any:
+        """Record that the patched function returned, and return its result."""
+        return self._finish(result, None)
+
+    def fail(self, error: BaseException) -> None:
+        """Record an exception, which may also have interrupted `begin` or `end`."""
+        self._finish(None, error)
+
+    def _finish(self, result: Any, error: BaseException | None) -> Any:
+        """Close the call that the wrapper's frame began, if there is one."""
+        thread, frame = self.core.thread, id(sys._getframe(2))
+        for call in reversed(thread.calls):
+            if call.site is self and call.frame == frame:
+                call.result, call.error = result, error
+                try:
+                    call.protected(call.close, thread)
+                    return call.result
+                finally:
+                    call.result = call.error = None  # a traceback may lead back to the call
+        return result
 
 
 class Call:
-    """One call of a patched function. An action may replace `args`, `kwargs` or `result`."""
+    """One call of a patched function. An action may replace `args` or `result`."""
 
     plan = Plan()
     key: Hashable = None
@@ -339,21 +381,30 @@ class Call:
     updates_at_start = 0
     _is_counted = _is_closing = False
 
-    def __init__(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.site, self.args, self.kwargs = site, args, kwargs
+    def __init__(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], frame: int) -> None:
+        self.site, self.args, self.kwargs, self.frame = site, args, kwargs, frame
 
     @property
     def event(self) -> Any:
         return self.plan.event
 
+    @property
+    def flags(self) -> int:
+        return self.plan.flags
+
     def read(self, reader: Reader) -> Any:
-        position, name, functions = reader
+        position, name, steps = reader
+        step: Any
         if position == NO_ARGUMENT:
-            value, functions = functions[0](), functions[1:]
+            step, steps = steps[0], steps[1:]
+            value = step()
         else:
             value = self.args[position] if position < len(self.args) else self.kwargs.get(name)
-        for function in functions:
-            value = function(value)
+        for step in steps:
+            if type(step) is str:
+                value = getattr(value, step)
+            else:
+                value = value[step] if type(step) is int else step(value)
         return value
 
     def try_read(self, reader: Reader, default: Any = None) -> Any:
@@ -364,47 +415,13 @@ class Call:
                 raise
             return default
 
-    def begin(self) -> None:
-        """Record the start of the call, unless it is nested in one that covers it."""
-        site, receiver = self.site, self.args[0] if self.site.is_method and self.args else None
-        thread = site.core.thread
-        for outer in thread.calls:
-            if outer.site is site and (
-                outer.plan.flags & _IGNORES_NESTED
-                or (receiver is not None and outer.args[0] is receiver)  # through `super()`
-            ):
-                return
-        self._protected(self._begin, thread, receiver)
-
-    def end(self, result: Any) -> Any:
-        """Record that the patched function returned, and return its result."""
-        self.result = result
-        try:
-            self._finish()
-            return self.result
-        finally:
-            self.result = None
-
-    def fail(self, error: BaseException) -> None:
-        """Record an exception, which may also have interrupted `begin` or `end`."""
-        self.error = error
-        try:
-            self._finish()
-        finally:
-            self.error = None  # its traceback leads back to this call
-
-    def _finish(self) -> None:
-        thread = self.site.core.thread
-        if self in thread.calls:
-            self._protected(self._close, thread)
-
-    def _protected(self, function: Callable[..., None], thread: ThreadState, *args: Any) -> None:
+    def protected(self, function: Callable[..., None], thread: ThreadState, *args: Any) -> None:
         if thread.in_recorder:
             return
         core = self.site.core
         try:
             thread.in_recorder = True
-            with core._lock, core._isolation:
+            with core.lock, core._isolation():
                 function(thread, *args)
         except RecursionError:
             pass  # the job is at the recursion limit, and its own next call will raise
@@ -415,11 +432,12 @@ class Call:
         try:
             return function(*args)
         except Exception as error:
-            return self.site.fail(error)
+            return self.site.on_error(error)
 
-    def _begin(self, thread: ThreadState, receiver: Any) -> None:
+    def begin(self, thread: ThreadState, receiver: Any) -> None:
         site, core = self.site, self.site.core
-        context = (thread.serial, len(thread.calls), core.backward_passes > 0, core.previous)
+        context: tuple[int, ...] = (thread.serial, len(thread.calls), core.previous)
+        context += (core.backward_passes > 0, bool(core._used))
         self.key = (site, id(receiver), context, core.stack_key())
         plan = self._cached_plan() or self._attempt(site.describe, self)
         if plan is None:
@@ -457,7 +475,7 @@ class Call:
             else:
                 self._attempt(action, self)
 
-    def _close(self, thread: ThreadState) -> None:
+    def close(self, thread: ThreadState) -> None:
         core, plan = self.site.core, self.plan
         while thread.calls[-1] is not self:  # left open by an interrupt
             thread.calls[-1]._pop(thread)
@@ -493,4 +511,4 @@ class Call:
 
 
 # Where the job's code enters the twin. Dynamo must be told to skip these.
-ENTRY_POINTS = (Site.call, Site.is_ignoring.fget, Call.begin, Call.end, Call.fail)  # type: ignore[attr-defined]
+ENTRY_POINTS = (Site.begin, Site.end, Site.fail, Site.is_ignoring.fget)  # type: ignore[attr-defined]

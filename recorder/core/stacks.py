@@ -38,7 +38,7 @@ class StackTable:
         self.reset()
 
     def reset(self) -> None:
-        self._core.plans.clear()  # their keys rely on `_code` too
+        self._core.forget_plans()  # their keys rely on `_code` too
         self._by_instructions: dict[Hashable, int] = {}
         self._by_sites: dict[tuple[int, ...], int] = {}
         self._sites: dict[tuple[int, int], int] = {}

@@ -32,9 +32,8 @@ from ..tracking.tensor_reader import TensorReader
 _ENTRY_POINTS = (
     *python_core.ENTRY_POINTS,
     Recorder.guard,
-    Recorder.attempt,
+    Recorder.locked,
     Recorder.fail,
-    EventWriter.catch_up,
     EventWriter.start_dropping,
 )
 
@@ -42,8 +41,7 @@ _ENTRY_POINTS = (
 def install(recorder: Recorder, stall_listener: StallListener) -> None:
     for function in _ENTRY_POINTS:
         never_compile(function, skip_callees=True)
-    recorder.isolate_with(isolation)
-    recorder.core.tensors = TENSOR_ACCESS
+    recorder.use_torch(TENSOR_ACCESS, isolation)
     services = _services(recorder, stall_listener)
     planner = Planner(recorder, services["schedule"], services["models"])
     for name in PROBES:

@@ -1,7 +1,8 @@
 """Tells where and when an autograd node was made, from its sequence number."""
 
 import threading
-from collections import deque
+from array import array
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..core import limits
@@ -16,7 +17,18 @@ class SequenceMark(NamedTuple):
     step: int
 
 
-_Marks = deque[tuple[int, int, int]]
+class _Marks:
+    """The most recent marks of one kind, which the core writes."""
+
+    def __init__(self, capacity: int) -> None:
+        self._capacity = capacity
+        self.view = memoryview(array("q", [0] * (1 + 3 * capacity)))
+
+    def newest_first(self) -> Iterator[SequenceMark]:
+        count = self.view[0]
+        numbers = reversed(range(max(0, count - self._capacity), count))
+        starts = (1 + 3 * (number % self._capacity) for number in numbers)
+        return (SequenceMark(*self.view[start : start + 3]) for start in starts)
 
 
 class AutogradSequence:
@@ -27,8 +39,8 @@ class AutogradSequence:
     """
 
     def __init__(self) -> None:
-        self._forwards: _Marks = deque(maxlen=limits.MAX_SEQUENCE_MARKS)
-        self._backwards: _Marks = deque(maxlen=1)
+        self._forwards = _Marks(limits.MAX_SEQUENCE_MARKS)
+        self._backwards = _Marks(1)
         self._steps: dict[int, _Marks] = {}  # by optimizer
         self._op_stacks: dict[int, int] = {}
         self._threads: set[int] = set()
@@ -38,12 +50,12 @@ class AutogradSequence:
     @property
     def last_backward(self) -> SequenceMark | None:
         """The last backward pass that freed its graph."""
-        return SequenceMark(*self._backwards[0]) if self._backwards else None
+        return next(self._backwards.newest_first(), None)
 
     @property
     def last_steps(self) -> dict[int, int]:
         """The sequence number at each optimizer's last step."""
-        return {optimizer: marks[0][0] for optimizer, marks in self._steps.items() if marks}
+        return {optimizer: mark.sequence for optimizer, marks in self._steps.items() for mark in marks.newest_first()}
 
     @property
     def is_reliable(self) -> bool:
@@ -51,7 +63,7 @@ class AutogradSequence:
         return len(self._threads) <= 1 and not self.has_nodes_from_device
 
     def forwards_since(self, sequence: int) -> int:
-        return sum(mark[0] >= sequence for mark in self._forwards)
+        return sum(mark.sequence >= sequence for mark in self._forwards.newest_first())
 
     def record_thread(self) -> None:
         if len(self._threads) <= 1:
@@ -59,16 +71,16 @@ class AutogradSequence:
 
     def mark_forward(self, stack: int) -> MarkSequence:
         self.record_thread()
-        return MarkSequence(self._forwards.append, stack)
+        return MarkSequence(self._forwards.view, stack)
 
     def mark_backward(self, stack: int) -> MarkSequence:
-        return MarkSequence(self._backwards.append, stack)
+        return MarkSequence(self._backwards.view, stack)
 
     def mark_step(self, stack: int, optimizer: int) -> MarkSequence:
         self.record_thread()
-        marks = self._steps.pop(optimizer, deque(maxlen=1))
+        marks = self._steps.pop(optimizer, None) or _Marks(1)
         limits.put_bounded(self._steps, optimizer, marks, limits.MAX_SEQUENCE_MARKS)
-        return MarkSequence(marks.append, stack)
+        return MarkSequence(marks.view, stack)
 
     def record_op(self, sequence: int, stack: int) -> None:
         if len(self._op_stacks) >= limits.MAX_OP_STACKS:
@@ -77,6 +89,6 @@ class AutogradSequence:
 
     def origin(self, sequence: int) -> SequenceMark:
         """Return the forward pass that made a node, with the stack of its op if a window saw it."""
-        earlier = (mark for mark in reversed(self._forwards) if mark[0] <= sequence)
-        forward = SequenceMark(*next(earlier, (sequence, 0, 0)))
+        earlier = (mark for mark in self._forwards.newest_first() if mark.sequence <= sequence)
+        forward = next(earlier, SequenceMark(sequence, 0, 0))
         return forward._replace(stack=self._op_stacks.get(sequence, forward.stack))

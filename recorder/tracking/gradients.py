@@ -4,7 +4,6 @@ Recording calls alone would mislead: wrappers swallow `zero_grad`, and users wri
 So the core reads every gradient on both sides of each call that may use or change them.
 """
 
-import functools
 from typing import Any
 
 import torch
@@ -13,12 +12,10 @@ from ...traces.records import events
 from ..core import limits, notices
 from ..core.guard import WRITER_PROBE, Recorder
 from ..core.interface import GradientState
-from ..core.plans import result_of
 from ..schedule import Backoff, Schedule
 from . import safe_inspect
 from .model_registry import ModelRegistry
 from .parameters import Parameters
-from .planner import Description
 from .tensor_reader import TensorReader
 
 _Gradients = list[tuple[int, torch.Tensor]]
@@ -51,22 +48,15 @@ class GradientTracker:
         self._models = models
         self._tensor_reader = tensor_reader
         self._backoff = Backoff()
-        self._any_used = result_of(functools.partial(getattr, self._core, "used_gradients"))
         self._core.describe_change = recorder.callback(WRITER_PROBE, self._describe_change)
         recorder.subscribe(WRITER_PROBE, notices.Forked, lambda notice: self._reset())
         self._reset()
 
     def _reset(self) -> None:
+        self._rows: dict[bytes, bytes] = {}  # by change
         self._sampled: set[int] = set()
         self._comparison_steps_left = _COMPARISON_STEPS
         self._attachments: dict[int, tuple[str, ...]] = {}
-
-    def guard_used(self, description: Description) -> None:
-        """Have a call inspected afresh once used gradients begin to reach it."""
-        description.read(self._any_used.then(bool))
-
-    def any_present(self, parameters: list[int]) -> bool:
-        return any(map(self._core.gradient_state, parameters))
 
     def scan_attachments(self, optimizer: Any) -> None:
         """Record the names of the first trainable parameter's attachments, if they changed."""
@@ -115,11 +105,13 @@ class GradientTracker:
         return [(parameter, grad) for parameter, grad in used.items() if grad is not None]
 
     def _describe_change(self, change: bytes) -> bytes:
+        if (known := self._rows.get(change)) is not None:
+            return known
         *changed, by_call = memoryview(change).cast("i")
         written = self._writer.parameter_set(p for p in changed if p >= 0)
         removed = self._writer.parameter_set(~p for p in changed if p < 0)
         row = self._writer.encode(events.Gradients(written, removed, bool(by_call)))
-        limits.put_bounded(self._core.changes, change, row, limits.MAX_GRADIENT_CHANGES)
+        limits.put_bounded(self._rows, change, row, limits.MAX_GRADIENT_CHANGES)
         return row
 
 

@@ -72,4 +72,4 @@ def _members(reader: Reader, value: Any) -> list[Reader]:
         length = len(value)
     else:
         return []
-    return [reader.then(operator.itemgetter(n)) for n in range(min(length, _MAX_INPUTS))]
+    return [reader.then(n) for n in range(min(length, _MAX_INPUTS))]

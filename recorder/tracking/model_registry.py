@@ -69,6 +69,7 @@ class KnownOptimizer:
     parameters: list[int] = field(default_factory=list)
     param_groups: events.ParamGroups | None = None
     has_stepped: bool = False
+    steps_that_only_read: float = 0  # the gradients; minus infinity once one has written any
     listed: ParameterList | None = None
 
     @property
@@ -130,7 +131,7 @@ class ModelRegistry:
 
     def invalidate(self) -> None:
         self._outdated = True
-        self._core.plans.clear()
+        self._core.forget_plans()
 
     def _after_fork(self, notice: notices.Forked) -> None:
         """Have the next scan write everything again, for the child's new stream."""
@@ -207,7 +208,7 @@ class ModelRegistry:
         shared = safe_inspect.attributes(inner.reference()).get("param_groups")
         is_shared = shared is getattr(optimizer, "param_groups", None)
         owner = inner if is_shared else self.optimizer(optimizer)
-        return result_of(owner.reference).then(operator.attrgetter("param_groups"))
+        return result_of(owner.reference).then("param_groups")
 
     def claim(self, optimizer: Any, read: _Read) -> ParameterList:
         """Claim an optimizer's parameters for this thread, and return them for a plan."""
@@ -294,7 +295,7 @@ class ModelRegistry:
         )
         if param_groups != known.param_groups:
             known.param_groups = param_groups
-            self._core.plans.clear()
+            self._core.forget_plans()
             self._writer.emit(param_groups)
         self._write_trainable()
 
@@ -334,7 +335,7 @@ class ModelRegistry:
         self._trainable &= {known.id for known in self._parameters.values()}
         self._write_trainable()
         self._outdated = False
-        self._core.plans.clear()
+        self._core.forget_plans()
 
     def _define_layout(self, root: nn.Module, seen: dict[int, _KnownParameter]) -> int:
         """Return the id of a model's layout, or 0 if it has no parameters. Add those to `seen`."""
@@ -421,7 +422,7 @@ class ModelRegistry:
 
 def _one_parameter(parameter: int, owner: KnownModule, name: str, address: int) -> ParameterList:
     # With two keys, `itemgetter` returns a tuple.
-    getters = (vars, operator.itemgetter("_parameters"), operator.itemgetter(name, name))
+    getters = ("_parameters", operator.itemgetter(name, name))
     reader = result_of(owner.reference).then(*getters)
     return ParameterList(reader, array("Q", [address]).tobytes(), array("i", [parameter]).tobytes())
 

@@ -51,12 +51,12 @@ class Probe:
         return self._planner.site(self.name, describe, is_method, cached)
 
     def patch(
-        self, owner: Any, name: str, describe: Describe, *aliases: Any, cached: bool = False
+        self, owner: Any, name: str, describe: Describe, *aliases: Any, cached: bool = False, replaces_arguments: bool = False
     ) -> None:
         """Replace `owner.name`, and the same function where `aliases` export it too."""
         original = getattr(owner, name)
         site = self.site(describe, is_method=isinstance(owner, type), cached=cached)
-        wrapper = wrap(original, site)
+        wrapper = wrap(original, site, replaces_arguments)
         if inspect.isbuiltin(original):
             wrapper = BuiltinStandIn(original, wrapper, owner.__name__)
         for exporter in (owner, *aliases):

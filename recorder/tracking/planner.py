@@ -2,13 +2,12 @@
 
 A cached plan is wrong if its description depended on something that the core does not check. The
 core's key covers the patched function, the stack, the thread, the receiver's identity, the previous
-transition, and whether a backward pass is open. A change to models or optimizers empties the cache.
+transition, whether a backward pass is open, and whether any gradient is left from a step. A change to models or optimizers empties the cache.
 A probe must get everything else through `Description.read`, which makes a guard of it.
 """
 
 import enum
 import functools
-import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Hashable
@@ -21,7 +20,7 @@ from ...traces.records import events
 from ..core import limits
 from ..core.guard import WRITER_PROBE, Recorder
 from ..core.interrupts import is_the_jobs
-from ..core.plans import NATIVE_ACTIONS, Action, Flags, Guard, Plan, Reader, argument
+from ..core.plans import NATIVE_ACTIONS, Action, Flags, Guard, Plan, Reader
 from ..core.python_core import Call, Site
 from ..schedule import WARMUP_CALLS, Schedule
 from ..torch_compat import is_jit_tracing
@@ -46,11 +45,6 @@ class Phase(enum.Enum):
 def given(call: Call, position: int, name: str) -> Any:
     """Return an argument of a call, whether it was passed by position or by name."""
     return call.args[position] if position < len(call.args) else call.kwargs.get(name)
-
-
-def own_field(name: str) -> Reader:
-    """Return a reader for an instance attribute of the receiver, which gives None if it has none."""
-    return argument(0).then(vars, operator.methodcaller("get", name))
 
 
 class Description:
@@ -149,7 +143,7 @@ class Planner:
         """Count a sighting of a plan, and return whether it has been inspected often enough."""
         if plan.event is None:
             return True
-        key = (self._core.previous, plan.row, _expectations(plan))
+        key = (self._core.previous, self._core.used_gradients > 0, plan.row, _expectations(plan))
         count = self._sightings.get(key, 0) + 1
         limits.put_bounded(self._sightings, key, count, limits.MAX_SIGHTINGS)
         if count == 1 and plan.flags & int(Flags.TRANSITION):
@@ -165,8 +159,8 @@ class Planner:
                 return
             plan = plan._replace(receiver=weakref.ref(description.args[0]))
         plans, key, expected = self._core.plans, description.call.key, _expectations(plan)
-        others = [other for other in plans.get(key, ()) if _expectations(other) != expected]
-        variants = (plan, *others)[: limits.MAX_PLANS_PER_KEY]
+        others = [other for other in plans.get(key, ()) if _expectations(other.source) != expected]
+        variants = (self._core.compile(plan), *others)[: limits.MAX_PLANS_PER_KEY]
         limits.put_bounded(plans, key, variants, limits.MAX_PLAN_KEYS)
 
     def _with_listeners(self, plan: Plan) -> Plan:

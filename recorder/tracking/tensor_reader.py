@@ -38,15 +38,13 @@ PROBE = "samples"
 # Enough to tell whether a tensor has changed, and far too few to rebuild it.
 _SAMPLED_ELEMENTS = 32
 
-_READABLE_DTYPES = (
-    torch.float32,
-    torch.float16,
-    torch.bfloat16,
-    torch.float64,
-    torch.int64,
-    torch.int32,
-)
-
+_C_TYPES: dict[torch.dtype, Any] = {
+    torch.float32: ctypes.c_float,
+    torch.float64: ctypes.c_double,
+    torch.int32: ctypes.c_int32,
+    torch.int64: ctypes.c_int64,
+}
+_READABLE_DTYPES = {*_C_TYPES, torch.float16, torch.bfloat16}
 
 _MakeEvent = Callable[[int, list[float]], Record]  # from a ticket and the elements
 
@@ -56,6 +54,26 @@ class _PendingRead(NamedTuple):
     host: torch.Tensor
     copied: Any  # a CUDA event
     make_event: _MakeEvent
+
+
+class _Sample(NamedTuple):
+    """`length` elements of a tensor's storage, `step` apart, from its first on."""
+
+    tensor: torch.Tensor
+    length: int
+    step: int
+
+    def view(self) -> torch.Tensor:
+        return self.tensor.detach().as_strided((self.length,), (self.step,))
+
+    def read_on_host(self) -> list[float]:
+        """Return the elements, straight from memory if possible, which is quicker than ops."""
+        tensor, c_type = self.tensor, _C_TYPES.get(self.tensor.dtype)
+        if c_type is None or not self.step or tensor.is_neg() or not tensor.data_ptr():
+            with no_dispatch():
+                return self.view().tolist()
+        memory: Any = ctypes.POINTER(c_type)(c_type.from_address(tensor.data_ptr()))
+        return list(memory[0 : self.length * self.step : self.step])
 
 
 class TensorReader:
@@ -110,9 +128,8 @@ class TensorReader:
 
     def is_non_finite(self, tensor: torch.Tensor, elements: int) -> bool:
         """Return whether a sample of a tensor in use has a NaN or an infinity. False on a device."""
-        with no_dispatch():
-            part = _sample_view(tensor, elements, True) if tensor.is_cpu else None
-            return part is not None and not all(map(math.isfinite, part.tolist()))
+        sample = _sample_of(tensor, elements, True) if tensor.is_cpu else None
+        return sample is not None and not all(map(math.isfinite, sample.read_on_host()))
 
     def collect(self) -> None:
         """Record the pending reads that have arrived, in order."""
@@ -145,10 +162,9 @@ class TensorReader:
 
     def _scalar(self, subject: str, tensor: Any) -> None:
         self.collect()
-        if safe_inspect.is_a(tensor, torch.Tensor) and tensor.numel() == 1 and self.may_read():
-            with no_dispatch():
-                if (part := _sample_view(tensor, 1, True)) is not None:
-                    self._read(part, functools.partial(self._scalar_event, subject))
+        is_scalar = safe_inspect.is_a(tensor, torch.Tensor) and tensor.numel() == 1
+        if is_scalar and self.may_read() and (sample := _sample_of(tensor, 1, True)) is not None:
+            self._read([sample], functools.partial(self._scalar_event, subject))
 
     def _scalar_event(self, subject: str, ticket: int, elements: Sequence[Any]) -> Record:
         if not math.isfinite(elements[0]):
@@ -161,23 +177,26 @@ class TensorReader:
     ) -> None:
         if not self.may_read():
             return
-        with no_dispatch():
-            by_device_and_dtype: dict[
-                tuple[torch.device, torch.dtype], dict[int, torch.Tensor]
-            ] = {}
-            for key, tensor in tensors:
-                if (part := _sample_view(tensor, _SAMPLED_ELEMENTS, key in in_use)) is not None:
-                    by_device_and_dtype.setdefault((part.device, part.dtype), {})[key] = part
-            for parts in by_device_and_dtype.values():
-                lengths = {key: len(part) for key, part in parts.items()}
-                self._read(torch.cat(list(parts.values())), _digests(subject, lengths))
+        by_device_and_dtype: dict[tuple[torch.device, torch.dtype], dict[int, _Sample]] = {}
+        for key, tensor in tensors:
+            if (sample := _sample_of(tensor, _SAMPLED_ELEMENTS, key in in_use)) is not None:
+                kind = (sample.tensor.device, sample.tensor.dtype)
+                by_device_and_dtype.setdefault(kind, {})[key] = sample
+        for samples in by_device_and_dtype.values():
+            lengths = {key: sample.length for key, sample in samples.items()}
+            self._read(list(samples.values()), _digests(subject, lengths))
 
-    def _read(self, flat: torch.Tensor, make_event: _MakeEvent) -> None:
-        if not on_device(flat):
-            self._recorder.writer.emit(make_event(0, flat.tolist()))
+    def _read(self, samples: list[_Sample], make_event: _MakeEvent) -> None:
+        """Record samples of one device and dtype, in one event."""
+        if not on_device(samples[0].tensor):
+            elements = [element for sample in samples for element in sample.read_on_host()]
+            self._recorder.writer.emit(make_event(0, elements))
         elif len(self._pending) < limits.MAX_PENDING_READS:
+            with no_dispatch():
+                views = [sample.view() for sample in samples]
+                copy = copy_to_host(torch.cat(views) if len(views) > 1 else views[0])
             self._tickets += 1
-            self._pending.append(_PendingRead(self._tickets, *copy_to_host(flat), make_event))
+            self._pending.append(_PendingRead(self._tickets, *copy, make_event))
             self._recorder.writer.emit(Placeholder(self._tickets))
 
 
@@ -196,12 +215,13 @@ def copy_to_host(flat: torch.Tensor) -> tuple[torch.Tensor, Any]:
     return host, copied
 
 
-def _sample_view(tensor: torch.Tensor, elements: int, is_in_use: bool) -> torch.Tensor | None:
-    """Return a view of evenly spaced elements of the local shard, or None if unreadable."""
+def _sample_of(tensor: torch.Tensor, elements: int, is_in_use: bool) -> _Sample | None:
+    """Choose evenly spaced elements of the local shard, or None if unreadable."""
     if type(tensor).__name__ == "DTensor":
         tensor = tensor._local_tensor  # type: ignore[attr-defined]
     if tensor.is_sparse:
-        tensor = tensor._values()
+        with no_dispatch():
+            tensor = tensor._values()
     if not safe_inspect.has_own_storage(tensor) or tensor.dtype not in _READABLE_DTYPES:
         return None
     if not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
@@ -221,7 +241,7 @@ def _sample_view(tensor: torch.Tensor, elements: int, is_in_use: bool) -> torch.
     # Only memory from torch's allocator is resizable. torch also owns what it has shared.
     if not (is_in_use or storage.resizable() or (tensor.is_cpu and storage.is_shared())):
         return None
-    return tensor.detach().as_strided((count,), (spacing * stride,))
+    return _Sample(tensor, count, spacing * stride)
 
 
 def _digests(subject: str, lengths: dict[int, int]) -> _MakeEvent:

@@ -28,7 +28,8 @@ class ThreadClaims:
         own.update(parameters)
         if self._drop_ended_threads() or len(own) > count:
             thread.claims = _flags(own)
-            self._core.claims = _flags(set().union(*(ids for _, ids in self._claims.values())))
+            claimed = set().union(*(ids for _, ids in self._claims.values()))
+            self._core.claims = thread.claims if claimed == own else _flags(claimed)
 
     def of_other_threads(self, with_shared: bool) -> set[int]:
         """Return the parameters that other threads have claimed, perhaps along with this one."""

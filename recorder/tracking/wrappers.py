@@ -31,15 +31,12 @@ _SOURCE = f"""
 def build(_tracerec_original, {WRAPPER_VARIABLE}, _tracerec_is_traced):
     def wrapper{{parameters}}:
         if _tracerec_is_traced() or {WRAPPER_VARIABLE} is None:
-            return _tracerec_original({{positional}} {{keywords}})
-        _tracerec_call = {WRAPPER_VARIABLE}.call(({{positional}}), {{{{{{entries}}}}}})
+            return _tracerec_original({{arguments}})
         try:
-            _tracerec_call.begin()
-            return _tracerec_call.end(
-                _tracerec_original(*_tracerec_call.args, **_tracerec_call.kwargs)
-            )
+            {{assignment}}{WRAPPER_VARIABLE}.begin({{args}}, {{kwargs}})
+            return {WRAPPER_VARIABLE}.end(_tracerec_original({{passed_on}}))
         except BaseException as _tracerec_error:
-            _tracerec_call.fail(_tracerec_error)
+            {WRAPPER_VARIABLE}.fail(_tracerec_error)
             raise
     return wrapper
 """
@@ -51,10 +48,13 @@ def is_wrapped(function: object) -> bool:
     return hasattr(function, _MARKER)
 
 
-def wrap(original: Callable[..., Any], site: Site) -> Callable[..., Any]:
-    """Return a function that records its call at `site`, and runs `original`."""
+def wrap(original: Callable[..., Any], site: Site, replaces_arguments: bool = False) -> Callable[..., Any]:
+    """Return a function that records its call at `site`, and runs `original`.
+
+    Only with `replaces_arguments`, which is slower, does a change to the call's `args` take effect.
+    """
     model = original if isinstance(original, FunctionType) else _takes_anything
-    built = _builder(_signature(model.__code__))(original, site, is_dynamo_compiling)
+    built = _builder(_signature(model.__code__), replaces_arguments)(original, site, is_dynamo_compiling)
     place = {
         name: getattr(model.__code__, name)
         for name in ("co_filename", "co_firstlineno", "co_name", "co_qualname")
@@ -80,20 +80,27 @@ def _signature(code: CodeType) -> inspect.Signature:
 
 
 @functools.cache
-def _builder(signature: inspect.Signature) -> Callable[..., FunctionType]:
-    positional = keywords = entries = ""
+def _builder(signature: inspect.Signature, replaces_arguments: bool) -> Callable[..., FunctionType]:
+    positional, keywords, entries = [], [], []
     for name, parameter in signature.parameters.items():
         if parameter.kind is _Kind.KEYWORD_ONLY:
-            keywords += f"{name}={name}, "
-            entries += f"{name!r}: {name}, "
+            keywords.append(f"{name}={name}")
+            entries.append(f"{name!r}: {name}")
         elif parameter.kind is _Kind.VAR_KEYWORD:
-            keywords += f"**{name}"
-            entries += f"**{name}"
+            keywords.append(f"**{name}")
+            entries.append(f"**{name}")
         else:
-            positional += f"*{name}, " if parameter.kind is _Kind.VAR_POSITIONAL else f"{name}, "
+            positional.append(f"*{name}" if parameter.kind is _Kind.VAR_POSITIONAL else name)
+    args, arguments = _display(positional, "({},)") or "()", ", ".join(positional + keywords)
+    replaced = ", ".join([f"*(_tracerec_call.args if _tracerec_call else {args})", *keywords])
     tree = ast.parse(
         _SOURCE.format(
-            parameters=signature, positional=positional, keywords=keywords, entries=entries
+            parameters=signature,
+            arguments=arguments,
+            args=args,
+            kwargs=_display(entries, "{{{}}}"),
+            assignment="_tracerec_call = " if replaces_arguments else "",
+            passed_on=replaced if replaces_arguments else arguments,
         )
     )
     # A traceback then shows the wrapper as the first line of the original.
@@ -102,3 +109,10 @@ def _builder(signature: inspect.Signature) -> Callable[..., FunctionType]:
     names: dict[str, Callable[..., FunctionType]] = {}
     exec(compile(tree, __file__, "exec"), names)
     return names["build"]
+
+
+def _display(items: list[str], brackets: str) -> str | None:
+    """Return the source of a tuple or a dictionary, which copies nothing if it is one variable."""
+    if len(items) == 1 and items[0].startswith("*"):
+        return items[0].lstrip("*")
+    return brackets.format(", ".join(items)) if items else None

@@ -45,7 +45,7 @@ def break_probe(name):
     copy = types.FunctionType(method.__code__, method.__globals__)
     vars(recorder).update(working_attempt=copy.__get__(recorder), broken=broken, victim=name)
     method.__code__ = attempt.__code__
-    recorder.core.plans.clear()
+    recorder.core.forget_plans()
 
 
 def disable_plan_cache():
@@ -71,8 +71,8 @@ def recorder_frames(function):
 
 def read_as_if_on_a_device(make_event):
     """Send every tensor read the way of a CUDA tensor, with a stand-in for the CUDA event."""
-    reader, core = _module("tracking.tensor_reader"), _recorder().core
-    core.tensors = core.tensors._replace(float32=None)
+    reader, compat = _module("tracking.tensor_reader"), _module("torch_compat")
+    _recorder().use_torch(compat.TENSOR_ACCESS._replace(float32=None), compat.isolation)
     reader.on_device = lambda _: True
     reader.copy_to_host = lambda flat: (flat.clone(), make_event())
 

@@ -1,56 +1,24 @@
-/* Runs the readers and actions of plans.py. */
+/* Runs the actions of plans.py, except those on gradients. */
 #include "core.h"
 
 #include <math.h>
 
-static PyObject *argument(Call *call, Py_ssize_t position, PyObject *name)
+/* msgpack starts an array of up to 15 items with this byte plus their number. */
+enum { SHORT_ARRAY = 0x90, MAX_SHORT_ARRAY = 15 };
+
+int call_function(Call *call, Action *action)
 {
-    if (!PyTuple_Check(call->args) || !PyDict_Check(call->kwargs)) {
-        PyErr_SetString(PyExc_TypeError, "a call's arguments must be a tuple and a dict");
-        return NULL;
-    }
-    if (position < PyTuple_Size(call->args))
-        return Py_XNewRef(PyTuple_GetItem(call->args, position));
-    PyObject *value = PyDict_GetItem(call->kwargs, name);
-    return Py_NewRef(value ? value : Py_None);
+    return discard(call_with(action->callback, (PyObject *)call));
 }
 
-PyObject *read_value(Call *call, PyObject *reader)
-{
-    PyObject *functions = PyTuple_GetItem(reader, 2);
-    Py_ssize_t count = functions ? PyTuple_Size(functions) : -1, next = 0;
-    if (count < 0)
-        return NULL;
-    Py_ssize_t position = PyLong_AsSsize_t(PyTuple_GetItem(reader, 0));
-    PyObject *value;
-    if (position == NO_ARGUMENT) {
-        PyObject *first = PyErr_Occurred() ? NULL : PyTuple_GetItem(functions, next++);
-        value = first ? PyObject_CallNoArgs(first) : NULL;
-    } else {
-        value = argument(call, position, PyTuple_GetItem(reader, 1));
-    }
-    while (value && next < count)
-        replace(&value, call_with(PyTuple_GetItem(functions, next++), value));
-    return value;
-}
+/* These two consume a value, which may be NULL after a failure. */
 
-PyObject *try_read(Call *call, PyObject *reader)
+static bool is(PyObject *value, PyObject *expected)
 {
-    PyObject *value = read_value(call, reader);
-    if (value || !PyErr_ExceptionMatches(PyExc_Exception))
-        return value;
-    PyErr_Clear();
-    Py_RETURN_NONE;
-}
-
-static bool has_attribute(PyObject *object, PyObject *name, PyObject *expected)
-{
-    PyObject *value = PyObject_GetAttr(object, name);
     Py_XDECREF(value);
     return value && value == expected;
 }
 
-/* Returns an integer attribute or a method's integer result, or -1. */
 static long long integer(PyObject *value)
 {
     long long number = value ? PyLong_AsLongLong(value) : -1;
@@ -59,171 +27,164 @@ static long long integer(PyObject *value)
 }
 
 /* Reads a float32 scalar on the CPU from memory. Returns NaN for any other tensor. */
-static double host_float(Core *core, PyObject *tensor)
+static double host_float(const Tensors *tensors, PyObject *tensor)
 {
     long long address = 0;
-    if ((PyObject *)Py_TYPE(tensor) == PyTuple_GetItem(core->tensors, TENSOR_TYPE) &&
-        has_attribute(tensor, names.dtype, PyTuple_GetItem(core->tensors, TENSOR_FLOAT32)) &&
-        has_attribute(tensor, names.is_cpu, Py_True) &&
-        integer(PyObject_GetAttr(tensor, names.ndim)) == 0 &&
-        integer(PyObject_CallMethodObjArgs(tensor, names.storage_offset, NULL)) == 0)
-        address = integer(PyObject_CallMethodObjArgs(tensor, names.data_ptr, NULL));
-    PyErr_Clear(); /* a transform's wrapper or a sparse tensor has no address */
-    if (address <= 0) /* 0 if its storage was freed */
+    if (Py_TYPE(tensor) == tensors->type && is(get(tensors->dtype, tensor), tensors->float32) &&
+        is(get(tensors->is_cpu, tensor), Py_True) && integer(get(tensors->ndim, tensor)) == 0 &&
+        integer(call_with(tensors->storage_offset, tensor)) == 0)
+        address = integer(call_with(tensors->data_ptr, tensor));
+    if (address <= 0) { /* its storage was freed, or it is sparse or a transform's wrapper */
+        PyErr_Clear();
         return NAN;
+    }
     float value;
     memcpy(&value, (void *)(uintptr_t)address, sizeof value);
     return value;
 }
 
-static int read_scalar(Call *call, PyObject *action)
+int read_scalar(Call *call, Action *action)
 {
-    PyObject *reader, *fields, *fallback;
-    if (!PyArg_UnpackTuple(action, "ReadScalar", 3, 3, &reader, &fields, &fallback))
+    PyObject *tensor = isolate(call) < 0 ? NULL : read_value(call, &action->reader);
+    if (!tensor)
         return -1;
-    PyObject *value = read_value(call, reader);
-    if (!value)
-        return -1;
-    int status;
-    double number = host_float(call->site->core, value);
-    if (isfinite(number)) {
-        replace(&value, PyFloat_FromDouble(number));
-        status = value ? write_value(call->site->core, fields, value) : -1;
-    } else {
-        status = discard(call_with(fallback, value));
-    }
-    Py_XDECREF(value);
+    char buffer[9];
+    double value = host_float(&call->core->tensors, tensor);
+    int status = isfinite(value) ? write_row(call->core, call->thread, action->row_start,
+                                             encode_float(buffer, value), false)
+                                 : discard(call_with(action->callback, tensor));
+    Py_DECREF(tensor);
     return status;
 }
 
-static PyObject *rates_of(PyObject *param_groups, PyObject *convert)
+/* Encodes a short tuple of floats, as learning rates are. Returns no bytes for any other value. */
+static Bytes encode_floats(char buffer[1 + 9 * MAX_SHORT_ARRAY], PyObject *value)
 {
-    PyObject *groups = param_groups == Py_None ? PyTuple_New(0) : PySequence_Tuple(param_groups);
-    PyObject *rates = groups ? PyTuple_New(PyTuple_Size(groups)) : NULL;
-    for (Py_ssize_t i = 0; rates && i < PyTuple_Size(groups); i++) {
-        PyObject *group = PyTuple_GetItem(groups, i);
-        PyObject *rate = PyDict_Check(group) ? PyDict_GetItem(group, names.lr) : NULL;
-        rate = Py_NewRef(rate ? rate : Py_None);
-        if (!PyFloat_CheckExact(rate))
+    if (!PyTuple_CheckExact(value) || Py_SIZE(value) > MAX_SHORT_ARRAY)
+        return NO_BYTES;
+    buffer[0] = (char)(SHORT_ARRAY + Py_SIZE(value));
+    for (Py_ssize_t i = 0; i < Py_SIZE(value); i++) {
+        PyObject *item = PyTuple_GetItem(value, i);
+        if (!PyFloat_CheckExact(item))
+            return NO_BYTES;
+        encode_float(buffer + 1 + 9 * i, PyFloat_AsDouble(item));
+    }
+    return (Bytes){buffer, 1 + 9 * Py_SIZE(value)};
+}
+
+static int write_new_value(Call *call, Action *action, PyObject *value)
+{
+    Core *core = call->core;
+    PyObject *last = Py_XNewRef(PyDict_GetItem(core->last_values, action->fields));
+    int is_same = last ? PyObject_RichCompareBool(value, last, Py_EQ) : 0;
+    Py_XDECREF(last);
+    if (is_same || PyDict_SetItem(core->last_values, action->fields, value) < 0)
+        return is_same > 0 ? 0 : -1;
+
+    char buffer[1 + 9 * MAX_SHORT_ARRAY];
+    Bytes encoded = encode_floats(buffer, value);
+    PyObject *packed = encoded.size ? Py_NewRef(Py_None) : call_with(core->pack, value);
+    if (packed && !encoded.size)
+        encoded = bytes_of(packed);
+    int status = packed && encoded.data
+                     ? write_row(core, call->thread, action->row_start, encoded, false)
+                     : -1;
+    Py_XDECREF(packed);
+    return status;
+}
+
+int write_if_changed(Call *call, Action *action)
+{
+    return write_new_value(call, action, action->value);
+}
+
+static PyObject *rates_of(PyObject *groups, PyObject *convert)
+{
+    Py_ssize_t count = groups == Py_None ? 0 : PySequence_Size(groups);
+    PyObject *rates = count < 0 ? NULL : PyTuple_New(count);
+    for (Py_ssize_t i = 0; rates && i < count; i++) {
+        PyObject *group = PySequence_GetItem(groups, i), *rate = NULL;
+        if (group) {
+            rate = PyDict_GetItem(group, names.lr);
+            rate = Py_NewRef(rate ? rate : Py_None);
+            Py_DECREF(group);
+        }
+        if (rate && !PyFloat_CheckExact(rate))
             replace(&rate, call_with(convert, rate));
         if (!rate || PyTuple_SetItem(rates, i, rate) < 0)
             Py_CLEAR(rates);
     }
-    Py_XDECREF(groups);
     return rates;
 }
 
-static int write_new_value(Core *core, PyObject *fields, PyObject *value)
+int read_rates(Call *call, Action *action)
 {
-    PyObject *last = Py_XNewRef(PyDict_GetItem(core->last_values, fields));
-    int is_same = last ? PyObject_RichCompareBool(value, last, Py_EQ) : 0;
-    Py_XDECREF(last);
-    if (is_same)
-        return is_same < 0 ? -1 : 0;
-    return PyDict_SetItem(core->last_values, fields, value) < 0 ? -1
-                                                                : write_value(core, fields, value);
-}
-
-static int read_rates(Call *call, PyObject *action)
-{
-    PyObject *reader, *fields, *convert;
-    if (!PyArg_UnpackTuple(action, "ReadRates", 3, 3, &reader, &fields, &convert))
-        return -1;
-    PyObject *rates = try_read(call, reader);
+    PyObject *rates = try_read(call, &action->reader);
     if (rates)
-        replace(&rates, rates_of(rates, convert));
-    int status = rates ? write_new_value(call->site->core, fields, rates) : -1;
+        replace(&rates, rates_of(rates, action->callback));
+    int status = rates ? write_new_value(call, action, rates) : -1;
     Py_XDECREF(rates);
     return status;
 }
 
-static int write_if_changed(Call *call, PyObject *action)
+int mark_sequence(Call *call, Action *action)
 {
-    PyObject *fields, *value;
-    if (!PyArg_UnpackTuple(action, "WriteIfChanged", 2, 2, &fields, &value))
-        return -1;
-    return write_new_value(call->site->core, fields, value);
+    Core *core = call->core;
+    if (!core->tensors.source)
+        return type_error("the core has no access to tensors");
+    long long sequence = integer(PyObject_CallNoArgs(core->tensors.next_sequence));
+    if (sequence < 0)
+        return PyErr_Occurred() ? -1 : 0;
+    /* The first word counts the marks, which follow it in a ring. */
+    int64_t *mark = action->marks + 1 + 3 * ((uint64_t)action->marks[0]++ % action->limit);
+    mark[0] = sequence;
+    mark[1] = action->number;
+    mark[2] = core->step;
+    return 0;
 }
 
-static int mark_sequence(Call *call, PyObject *action)
+int count_update(Call *call, Action *action)
 {
-    Core *core = call->site->core;
-    PyObject *append, *stack, *next_sequence = PyTuple_GetItem(core->tensors, TENSOR_NEXT_SEQUENCE);
-    if (!next_sequence || !PyArg_UnpackTuple(action, "MarkSequence", 2, 2, &append, &stack))
-        return -1;
-    PyObject *mark = Py_BuildValue("NOL", PyObject_CallNoArgs(next_sequence), stack, core->step);
-    int status = mark ? discard(call_with(append, mark)) : -1;
-    Py_XDECREF(mark);
-    return status;
-}
-
-static int count_update(Call *call, PyObject *action)
-{
-    Core *core = call->site->core;
-    long long optimizer, handover;
-    int unless_nested;
-    if (!PyArg_ParseTuple(action, "LLp", &optimizer, &handover, &unless_nested))
-        return -1;
-    if (unless_nested && core->updates != call->updates_at_start)
+    Core *core = call->core;
+    if (action->unless_nested && core->updates != call->updates_at_start)
         return 0;
     core->updates++;
-    if (optimizer != core->primary) {
-        PyObject *key = PyTuple_GetItem(action, 0);
-        PyObject *earlier = PyDict_GetItem(core->updates_since_primary, key);
+    if (action->number != core->primary) {
+        PyObject *earlier = PyDict_GetItem(core->updates_since_primary, action->value);
         long long count = (earlier ? PyLong_AsLongLong(earlier) : 0) + 1;
-        if (count < handover) {
+        if (count < action->limit) {
             PyObject *number = PyLong_FromLongLong(count);
-            int status = number ? PyDict_SetItem(core->updates_since_primary, key, number) : -1;
+            int status = number ? PyDict_SetItem(core->updates_since_primary, action->value, number) : -1;
             Py_XDECREF(number);
             return status;
         }
     }
-    core->primary = optimizer;
+    core->primary = action->number;
     core->is_ending = true;
     PyDict_Clear(core->updates_since_primary);
     return 0;
 }
 
-static int if_step_is_long(Call *call, PyObject *action)
+int if_step_is_long(Call *call, Action *action)
 {
-    Core *core = call->site->core;
-    long long ticks;
-    PyObject *callback;
-    if (!PyArg_ParseTuple(action, "LO", &ticks, &callback))
-        return -1;
-    if (core->tick - core->step_tick < ticks)
+    Core *core = call->core;
+    if (core->tick - core->step_tick < action->limit)
         return 0;
     core->step_tick = core->tick;
-    return discard(call_with(callback, (PyObject *)call));
+    return call_function(call, action);
 }
 
-/* In the order of NATIVE_ACTIONS. */
-static int (*const runners[])(Call *, PyObject *) = {
-    scan_gradients, mark_used, read_scalar, read_rates, write_if_changed,
-    mark_sequence, count_update, if_step_is_long,
-};
-
-int run_action(Call *call, PyObject *action)
+int end_step(Call *call)
 {
-    PyObject *types = call->site->core->action_types;
-    Py_ssize_t count = Py_MIN(PyTuple_Size(types), (Py_ssize_t)(sizeof runners / sizeof *runners));
-    for (Py_ssize_t i = 0; i < count; i++)
-        if ((PyObject *)Py_TYPE(action) == PyTuple_GetItem(types, i))
-            return runners[i](call, action);
-    return discard(call_with(action, (PyObject *)call));
-}
-
-int end_step(Core *core)
-{
+    Core *core = call->core;
+    char buffer[9];
     core->is_ending = false;
-    PyObject *step = PyLong_FromLongLong(++core->step);
-    int status = step ? write_value(core, core->step_end_fields, step) : -1;
+    Bytes encoded = encode_integer(buffer, ++core->step);
+    if (write_row(core, call->thread, core->step_end_start, encoded, false) < 0)
+        return -1;
     core->step_tick = core->tick;
-    bool is_due = core->inspecting || core->step >= core->wake_step || core->tick >= core->wake_tick;
-    if (status == 0 && is_due) {
-        core->wake_tick = core->tick + core->wake_ticks;
-        status = discard(call_with(core->on_step, step));
-    }
-    Py_XDECREF(step);
-    return status;
+    if (!core->inspecting && core->step < core->wake_step && core->tick < core->wake_tick)
+        return 0;
+    core->wake_tick = core->tick + core->wake_ticks;
+    return discard(PyObject_CallFunction(core->on_step, "L", core->step));
 }

@@ -1,62 +1,104 @@
 /* Scans gradients. No reference to a parameter or a gradient is kept. */
 #include "core.h"
 
+/* Is shown an item of a list and its position, and returns nonzero to stop. */
+typedef int (*Visitor)(void *context, PyObject *item, Py_ssize_t position);
+
+static bool is_list(PyObject *value)
+{
+    return PyList_CheckExact(value) || PyList_Check(value);
+}
+
 static bool is_sequence(PyObject *value)
 {
-    return value && (PyList_Check(value) || PyTuple_Check(value));
+    return value && (is_list(value) || PyTuple_Check(value));
 }
 
-static PyObject *as_tuple(PyObject *sequence)
+/* Returns an item, borrowed, or NULL past the end. A list may shrink while it is being visited. */
+static PyObject *item_at(PyObject *sequence, Py_ssize_t index)
 {
-    return PyList_Check(sequence) ? PyList_AsTuple(sequence) : Py_NewRef(sequence);
-}
-
-/* Returns a tuple of the items. A parameter group gives its tensors, and then None. */
-static PyObject *flatten(PyObject *tensors)
-{
-    if (!is_sequence(tensors)) {
-        PyErr_SetString(PyExc_TypeError, "expected a list or a tuple");
+    if (index >= Py_SIZE(sequence))
         return NULL;
+    return is_list(sequence) ? PyList_GetItem(sequence, index) : PyTuple_GetItem(sequence, index);
+}
+
+static int visit_items(PyObject *sequence, Visitor visit, void *context, Py_ssize_t *position)
+{
+    int status = 0;
+    PyObject *item;
+    Py_INCREF(sequence);
+    for (Py_ssize_t i = 0; !status && (item = item_at(sequence, i)); i++)
+        status = visit(context, item, (*position)++);
+    Py_DECREF(sequence);
+    return status;
+}
+
+/* Visits the items of a list or tuple, and counts them. A parameter group gives its tensors, and
+ * then None. Returns the visitor's last result. */
+static int visit_tensors(PyObject *tensors, Visitor visit, void *context, Py_ssize_t *count)
+{
+    if (!is_sequence(tensors))
+        return type_error("expected a list or a tuple");
+    PyObject *group = item_at(tensors, 0);
+    if (!group || !PyDict_Check(group))
+        return visit_items(tensors, visit, context, count);
+    int status = 0;
+    for (Py_ssize_t i = 0; !status && (group = item_at(tensors, i)); i++) {
+        PyObject *members = PyDict_GetItem(group, names.params);
+        if (is_sequence(members))
+            status = visit_items(members, visit, context, count);
+        if (!status)
+            status = visit(context, Py_None, (*count)++);
     }
-    PyObject *items = as_tuple(tensors);
-    if (!items || PyTuple_Size(items) == 0 || !PyDict_Check(PyTuple_GetItem(items, 0)))
-        return items;
-    PyObject *flat = PyList_New(0);
-    for (Py_ssize_t i = 0; flat && i < PyTuple_Size(items); i++) {
-        PyObject *group = PyTuple_GetItem(items, i);
-        PyObject *members = PyDict_Check(group) ? PyDict_GetItem(group, names.params) : NULL;
-        Py_XINCREF(members);
-        Py_ssize_t end = PyList_Size(flat);
-        if ((is_sequence(members) && PyList_SetSlice(flat, end, end, members) < 0) ||
-            PyList_Append(flat, Py_None) < 0)
-            Py_CLEAR(flat);
-        Py_XDECREF(members);
-    }
-    replace(&items, flat ? PyList_AsTuple(flat) : NULL);
-    Py_XDECREF(flat);
-    return items;
+    return status;
+}
+
+static bool is_at(Bytes addresses, Py_ssize_t position, PyObject *item)
+{
+    uint64_t address = (uintptr_t)item;
+    return (position + 1) * 8 <= addresses.size &&
+           memcmp(addresses.data + position * 8, &address, 8) == 0;
+}
+
+static int store_address(void *out, PyObject *item, Py_ssize_t position)
+{
+    uint64_t address = (uintptr_t)item;
+    Bytes *addresses = out;
+    if ((position + 1) * 8 <= addresses->size)
+        memcpy((char *)addresses->data + position * 8, &address, 8);
+    return 0;
 }
 
 PyObject *addresses_of(PyObject *tensors)
 {
-    PyObject *flat = flatten(tensors);
-    if (!flat)
+    Py_ssize_t count = 0, stored = 0;
+    if (visit_tensors(tensors, store_address, &(Bytes){NULL, 0}, &count) < 0)
         return NULL;
-    Py_ssize_t count = PyTuple_Size(flat);
-    PyObject *result = PyBytes_FromStringAndSize(NULL, count * sizeof(uint64_t));
-    char *out = result ? PyBytes_AsString(result) : NULL;
-    for (Py_ssize_t i = 0; out && i < count; i++) {
-        uint64_t address = (uintptr_t)PyTuple_GetItem(flat, i);
-        memcpy(out + i * sizeof address, &address, sizeof address);
+    PyObject *result = PyBytes_FromStringAndSize(NULL, count * 8);
+    if (result) {
+        Bytes addresses = bytes_of(result);
+        visit_tensors(tensors, store_address, &addresses, &stored);
     }
-    Py_DECREF(flat);
     return result;
 }
 
-static int32_t id_at(const char *ids, Py_ssize_t index)
+static int differs(void *addresses, PyObject *item, Py_ssize_t position)
+{
+    return !is_at(*(Bytes *)addresses, position, item);
+}
+
+int has_addresses(PyObject *tensors, PyObject *expected)
+{
+    Py_ssize_t count = 0;
+    Bytes addresses = bytes_of(expected);
+    int status = visit_tensors(tensors, differs, &addresses, &count);
+    return status < 0 ? -1 : status == 0 && count * 8 == addresses.size;
+}
+
+static int32_t id_at(Bytes ids, Py_ssize_t position)
 {
     int32_t id;
-    memcpy(&id, ids + index * sizeof id, sizeof id);
+    memcpy(&id, ids.data + position * sizeof id, sizeof id);
     return id;
 }
 
@@ -81,159 +123,117 @@ static void set_state(Core *core, Stamp *stamp, int state)
     stamp->state = state;
 }
 
-/* One byte for each parameter id, which is set if the parameter is claimed. */
-typedef struct {
-    const char *flags;
-    Py_ssize_t count;
-} Claims;
-
-static Claims claims_in(PyObject *bytes)
+static bool is_claimed(PyObject *claims, int32_t parameter)
 {
-    bool is_bytes = bytes && PyBytes_Check(bytes);
-    return is_bytes ? (Claims){PyBytes_AsString(bytes), PyBytes_Size(bytes)} : (Claims){NULL, 0};
-}
-
-static bool is_claimed(Claims claims, int32_t parameter)
-{
-    return parameter < claims.count && claims.flags[parameter];
+    return claims && PyBytes_CheckExact(claims) && parameter < Py_SIZE(claims) &&
+           PyBytes_AsString(claims)[parameter];
 }
 
 typedef struct {
-    Core *core;
-    Claims by_any_thread, by_this_thread;
-    PyObject *grad, *version; /* descriptors, which are quicker than a lookup by name */
-    descrgetfunc get_grad, get_version;
-    bool accumulating, has_any;
-    int32_t *change;
+    Call *call;
+    Action *action;
+    const ParameterList *list;
     Py_ssize_t changed;
+    bool has_any;
 } Scan;
 
-static int scan_tensor(Scan *scan, PyObject *tensor, int32_t parameter)
+/* Reads a gradient's address and version. Both stay zero if there is no gradient. */
+static int read_stamp(const Tensors *tensors, PyObject *tensor, Stamp *found)
 {
-    PyObject *gradient = scan->get_grad(scan->grad, tensor, NULL);
-    if (!gradient)
-        return -1;
-    const void *address = gradient == Py_None ? NULL : gradient;
-    PyObject *number = address ? scan->get_version(scan->version, gradient, NULL) : NULL;
-    long long version = number ? PyLong_AsLongLong(number) : 0;
-    if (address && !number)
-        PyErr_Clear(); /* a gradient that was made in inference mode has no version */
-    Py_XDECREF(number);
-    Py_DECREF(gradient);
+    Py_INCREF(tensor);
+    PyObject *gradient = get(tensors->grad, tensor);
+    Py_DECREF(tensor);
+    if (gradient && gradient != Py_None) {
+        PyObject *version = get(tensors->version, gradient);
+        found->address = gradient;
+        found->version = version ? PyLong_AsLongLong(version) : 0;
+        if (discard(version) < 0)
+            PyErr_Clear(); /* a gradient that was made in inference mode has no version */
+    }
+    return discard(gradient);
+}
 
-    Stamp *stamp = stamp_of(scan->core, parameter);
-    if (!stamp)
-        return -1;
-    scan->has_any |= address != NULL;
-    if (stamp->address == address && stamp->version == version)
+static int scan_tensor(void *context, PyObject *tensor, Py_ssize_t position)
+{
+    Scan *scan = context;
+    Core *core = scan->call->core;
+    if (!is_at(scan->list->addresses, position, tensor))
         return 0;
-    stamp->address = address;
-    stamp->version = version;
-    scan->change[scan->changed++] = address ? parameter : ~parameter;
-    if (!address)
-        set_state(scan->core, stamp, GRADIENT_NONE);
-    else if (!scan->accumulating || stamp->state == GRADIENT_NONE)
-        set_state(scan->core, stamp, GRADIENT_FRESH);
+    int32_t parameter = id_at(scan->list->ids, position);
+    PyObject *own_claims = scan->call->thread->claims;
+    if (parameter < 0 || (own_claims != core->claims && is_claimed(core->claims, parameter) &&
+                          !is_claimed(own_claims, parameter)))
+        return 0;
+
+    Stamp found = {0}, *stamp;
+    if (read_stamp(&core->tensors, tensor, &found) < 0 || !(stamp = stamp_of(core, parameter)))
+        return -1;
+    scan->has_any |= found.address != NULL;
+    if (stamp->address == found.address && stamp->version == found.version)
+        return 0;
+    stamp->address = found.address;
+    stamp->version = found.version;
+    scan->action->change[scan->changed++] = found.address ? parameter : ~parameter;
+    if (!found.address)
+        set_state(core, stamp, GRADIENT_NONE);
+    else if (!scan->action->accumulating || stamp->state == GRADIENT_NONE)
+        set_state(core, stamp, GRADIENT_FRESH);
     return 0;
 }
 
-static int scan_list(Scan *scan, Call *call, PyObject *list)
+/* Asks for the row of a change, and keeps both in the action. Returns 0 if there is no row. */
+static int describe_change(Core *core, Action *action, Py_ssize_t length)
 {
-    PyObject *reader;
-    const char *addresses, *ids;
-    Py_ssize_t addresses_size, ids_size;
-    if (!PyArg_ParseTuple(list, "Oy#y#", &reader, &addresses, &addresses_size, &ids, &ids_size))
-        return -1;
-    Py_ssize_t count = Py_MIN(addresses_size / 8, ids_size / 4);
-    /* One more entry is left for `by_call`. */
-    int32_t *change = PyMem_Realloc(scan->change, (scan->changed + count + 1) * sizeof *change);
-    if (!change)
-        return discard(PyErr_NoMemory());
-    scan->change = change;
+    action->last_change_length = 0;
+    PyObject *row = PyBytes_FromStringAndSize((char *)action->change, length * sizeof(int32_t));
+    if (row)
+        replace(&row, call_with(core->describe_change, row));
+    if (!row || !PyBytes_Check(row) || Py_SIZE(row) > MAX_GRADIENTS_ROW)
+        return discard(row);
+    action->last_row.size = Py_SIZE(row);
+    memcpy((char *)action->last_row.data, PyBytes_AsString(row), action->last_row.size);
+    memcpy(action->last_change, action->change, length * sizeof(int32_t));
+    action->last_change_length = length;
+    Py_DECREF(row);
+    return 1;
+}
 
-    PyObject *tensors = try_read(call, reader);
-    if (!tensors || tensors == Py_None)
-        return discard(tensors);
-    replace(&tensors, flatten(tensors));
-    if (!tensors)
-        return -1;
-    count = Py_MIN(count, PyTuple_Size(tensors));
-    int status = 0;
-    for (Py_ssize_t i = 0; status == 0 && i < count; i++) {
-        PyObject *tensor = PyTuple_GetItem(tensors, i);
-        uint64_t address = (uintptr_t)tensor;
-        int32_t id = id_at(ids, i);
-        if (id >= 0 && memcmp(&address, addresses + 8 * i, 8) == 0 &&
-            (is_claimed(scan->by_this_thread, id) || !is_claimed(scan->by_any_thread, id)))
-            status = scan_tensor(scan, tensor, id);
+static int write_change(Call *call, Action *action, Py_ssize_t length)
+{
+    call->core->changes_found++;
+    action->change[length++] = action->by_call;
+    bool is_same = length == action->last_change_length &&
+                   memcmp(action->change, action->last_change, length * sizeof(int32_t)) == 0;
+    int has_row = is_same ? 1 : describe_change(call->core, action, length);
+    return has_row <= 0 ? has_row
+                        : write_row(call->core, call->thread, action->last_row, NO_BYTES, false);
+}
+
+int scan_gradients(Call *call, Action *action)
+{
+    if (!call->core->tensors.source)
+        return type_error("the core has no access to tensors");
+    Scan scan = {call, action, NULL, 0, false};
+    int status = isolate(call);
+    for (Py_ssize_t i = 0; status == 0 && i < action->list_count; i++) {
+        scan.list = &action->lists[i];
+        Py_ssize_t count = 0;
+        PyObject *tensors = try_read(call, &scan.list->reader);
+        status = !tensors ? -1 : tensors == Py_None ? 0 : visit_tensors(tensors, scan_tensor, &scan, &count);
+        Py_XDECREF(tensors);
     }
-    Py_DECREF(tensors);
-    return status;
-}
-
-static int write_change(Scan *scan, bool by_call)
-{
-    Core *core = scan->core;
-    scan->change[scan->changed++] = by_call;
-    PyObject *key = PyBytes_FromStringAndSize((char *)scan->change, scan->changed * sizeof(int32_t));
-    if (!key)
-        return -1;
-    PyObject *row = PyDict_GetItem(core->changes, key);
-    row = row ? Py_NewRef(row) : call_with(core->describe_change, key);
-    int status = !row ? -1 : row == Py_None ? 0 : write_row(core, row, false);
-    Py_XDECREF(row);
-    Py_DECREF(key);
-    return status;
-}
-
-static descrgetfunc getter_of(PyObject *descriptor)
-{
-    return descriptor ? PyType_GetSlot(Py_TYPE(descriptor), Py_tp_descr_get) : NULL;
-}
-
-int scan_gradients(Call *call, PyObject *action)
-{
-    PyObject *lists, *by_call, *accumulating, *if_none;
-    if (!PyArg_UnpackTuple(action, "ScanGradients", 4, 4, &lists, &by_call, &accumulating, &if_none))
-        return -1;
-    Scan scan = {.core = call->site->core, .accumulating = accumulating == Py_True};
-    ThreadState *thread = current_thread(scan.core);
-    if (!thread)
-        return -1;
-    PyObject *all_claims = Py_XNewRef(scan.core->claims), *own_claims = Py_XNewRef(thread->claims);
-    scan.by_any_thread = claims_in(all_claims);
-    scan.by_this_thread = claims_in(own_claims);
-    PyObject *access = Py_NewRef(scan.core->tensors);
-    scan.get_grad = getter_of(scan.grad = PyTuple_GetItem(access, TENSOR_GRAD));
-    scan.get_version = getter_of(scan.version = PyTuple_GetItem(access, TENSOR_VERSION));
-
-    int status = 0;
-    if (!scan.get_grad || !scan.get_version || !PyTuple_Check(lists)) {
-        PyErr_SetString(PyExc_TypeError, "gradients cannot be scanned");
-        status = -1;
-    }
-    for (Py_ssize_t i = 0; status == 0 && i < PyTuple_Size(lists); i++)
-        status = scan_list(&scan, call, PyTuple_GetItem(lists, i));
     if (status == 0 && scan.changed)
-        status = write_change(&scan, by_call == Py_True);
-    if (status == 0 && !scan.has_any && if_none != Py_None)
-        status = discard(call_with(if_none, (PyObject *)call));
-    PyMem_Free(scan.change);
-    Py_DECREF(access);
-    Py_XDECREF(all_claims);
-    Py_XDECREF(own_claims);
+        status = write_change(call, action, scan.changed);
+    if (status == 0 && !scan.has_any && action->callback != Py_None)
+        status = call_function(call, action);
     return status;
 }
 
-int mark_used(Call *call, PyObject *action)
+int mark_used(Call *call, Action *action)
 {
-    Core *core = call->site->core;
-    const char *ids;
-    Py_ssize_t size;
-    if (!PyArg_ParseTuple(action, "y#", &ids, &size))
-        return -1;
-    for (Py_ssize_t i = 0; i < size / 4; i++) {
-        int32_t id = id_at(ids, i);
+    Core *core = call->core;
+    for (Py_ssize_t i = 0; i < action->ids.size / (Py_ssize_t)sizeof(int32_t); i++) {
+        int32_t id = id_at(action->ids, i);
         if (id >= 0 && id < core->stamp_count && core->stamps[id].state != GRADIENT_NONE)
             set_state(core, &core->stamps[id], GRADIENT_USED);
     }

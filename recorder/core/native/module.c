@@ -2,7 +2,7 @@
 #include "core.h"
 
 struct Names names;
-PyTypeObject *thread_type, *site_type, *call_type;
+PyTypeObject *thread_type, *site_type, *call_type, *plan_type;
 
 void free_object(PyObject *self)
 {
@@ -28,31 +28,47 @@ static PyObject *core_reset(Core *self, PyObject *Py_UNUSED(unused))
     self->stamp_count = self->used_gradients = self->backward_passes = 0;
     self->has_backlog = true;
     Py_CLEAR(self->last_thread);
+    Py_CLEAR(thread->innermost);
+    self->generation++;
     PyDict_Clear(self->plans);
-    PyDict_Clear(self->changes);
     PyDict_Clear(self->last_values);
-    return none_unless_failed(PyList_SetSlice(thread->calls, 0, PY_SSIZE_T_MAX, NULL));
+    Py_RETURN_NONE;
 }
 
-static int bind(Context *context, PyObject *manager)
+/* A converter for PyArg_ParseTuple. */
+static int to_getter(PyObject *descriptor, Getter *getter)
 {
-    PyObject *enter = PyObject_GetAttrString(manager, "__enter__");
-    PyObject *exit = enter ? PyObject_GetAttrString(manager, "__exit__") : NULL;
-    if (!exit) {
-        Py_XDECREF(enter);
-        return -1;
-    }
-    replace(&context->enter, enter);
-    replace(&context->exit, exit);
-    return 0;
+    *getter = (Getter){descriptor, PyType_GetSlot(Py_TYPE(descriptor), Py_tp_descr_get)};
+    return getter->get ? 1 : type_error("expected a descriptor") + 1;
 }
 
-static PyObject *core_protect(Core *self, PyObject *args)
+static PyObject *core_use_torch(Core *self, PyObject *args)
 {
-    PyObject *lock, *isolation;
-    if (!PyArg_ParseTuple(args, "OO", &lock, &isolation) || bind(&self->lock, lock) < 0)
+    Tensors t = {0};
+    PyObject *isolation, *earlier = self->tensors.source;
+    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &t.source, &isolation) ||
+        !PyArg_ParseTuple(t.source, "O!OO&O&O&O&O&OOO", &PyType_Type, &t.type, &t.float32, to_getter,
+                          &t.grad, to_getter, &t.version, to_getter, &t.dtype, to_getter, &t.is_cpu,
+                          to_getter, &t.ndim, &t.storage_offset, &t.data_ptr, &t.next_sequence))
         return NULL;
-    return none_unless_failed(bind(&self->isolation, isolation));
+    Py_INCREF(t.source);
+    self->tensors = t;
+    Py_XDECREF(earlier);
+    replace(&self->isolation, Py_NewRef(isolation));
+    Py_RETURN_NONE;
+}
+
+static PyObject *core_compile(Core *self, PyObject *plan)
+{
+    self->generation++; /* the caller is about to store it */
+    return compile_plan(self, plan);
+}
+
+static PyObject *core_forget_plans(Core *self, PyObject *Py_UNUSED(unused))
+{
+    self->generation++;
+    PyDict_Clear(self->plans);
+    Py_RETURN_NONE;
 }
 
 static PyObject *core_site(Core *self, PyObject *args)
@@ -61,10 +77,6 @@ static PyObject *core_site(Core *self, PyObject *args)
     int is_method;
     if (!PyArg_ParseTuple(args, "OOp", &describe, &fail, &is_method))
         return NULL;
-    if (!self->isolation.exit) {
-        PyErr_SetString(PyExc_RuntimeError, "protect() must be called first");
-        return NULL;
-    }
     Site *site = (Site *)PyType_GenericAlloc(site_type, 0);
     if (site) {
         site->core = (Core *)Py_NewRef((PyObject *)self);
@@ -77,7 +89,8 @@ static PyObject *core_site(Core *self, PyObject *args)
 
 static PyObject *core_stack_key(Core *Py_UNUSED(self), PyObject *Py_UNUSED(unused))
 {
-    return stack_key(NULL, 0);
+    uint64_t hash = 0;
+    return hash_stack((PyObject *)PyEval_GetFrame(), &hash) < 0 ? NULL : PyLong_FromUnsignedLongLong(hash);
 }
 
 static PyObject *core_attach(Core *self, PyObject *ring)
@@ -93,22 +106,24 @@ static PyObject *core_restart_clock(Core *self, PyObject *Py_UNUSED(unused))
 
 static PyObject *core_append(Core *self, PyObject *args)
 {
-    PyObject *row;
+    Bytes row;
     int is_timed;
-    int fitted = PyArg_ParseTuple(args, "Sp", &row, &is_timed) ? append_row(self, row, is_timed) : -1;
-    return fitted < 0 ? NULL : PyBool_FromLong(fitted);
+    if (!PyArg_ParseTuple(args, "y#p", &row.data, &row.size, &is_timed))
+        return NULL;
+    return PyBool_FromLong(append_row(self, row, NO_BYTES, is_timed));
 }
 
 static PyObject *core_write(Core *self, PyObject *args)
 {
-    PyObject *row;
+    Bytes row;
     int is_timed;
-    if (!PyArg_ParseTuple(args, "Sp", &row, &is_timed))
+    ThreadState *thread = current_thread(self);
+    if (!thread || !PyArg_ParseTuple(args, "y#p", &row.data, &row.size, &is_timed))
         return NULL;
-    return none_unless_failed(write_row(self, row, is_timed));
+    return none_unless_failed(write_row(self, thread, row, NO_BYTES, is_timed));
 }
 
-static PyObject *core_addresses(Core *Py_UNUSED(self), PyObject *tensors)
+PyObject *core_addresses(PyObject *Py_UNUSED(self), PyObject *tensors)
 {
     return addresses_of(tensors);
 }
@@ -131,16 +146,17 @@ static PyObject *core_name(Core *Py_UNUSED(self), void *Py_UNUSED(unused))
     return PyUnicode_FromString("c");
 }
 
-#define OBJECT_FIELDS(X)                                                                       \
-    X(catch_up) X(on_full) X(on_raise) X(on_step) X(on_close) X(describe_change) X(tensors) X(claims)
+/* The attributes that the core's owners set. Only the twin uses `lock`. */
+#define OBJECT_FIELDS(X) \
+    X(catch_up) X(on_full) X(on_raise) X(on_step) X(on_close) X(describe_change) X(claims) X(lock)
 
 static void core_dealloc(Core *self)
 {
-#define RELEASE(field) Py_XDECREF(self->field);
+#define RELEASE(field) Py_XDECREF((PyObject *)self->field);
     OBJECT_FIELDS(RELEASE)
-    RELEASE(settings) RELEASE(plans) RELEASE(changes) RELEASE(last_values)
-    RELEASE(updates_since_primary) RELEASE(last_thread) RELEASE(ring.owner)
-    RELEASE(lock.enter) RELEASE(lock.exit) RELEASE(isolation.enter) RELEASE(isolation.exit)
+    RELEASE(settings) RELEASE(plans) RELEASE(last_values) RELEASE(updates_since_primary)
+    RELEASE(isolation) RELEASE(no_exception) RELEASE(tensors.source)
+    RELEASE(last_thread) RELEASE(recent_thread) RELEASE(ring.owner)
     PyMem_Free(self->stamps);
     free_object((PyObject *)self);
 }
@@ -156,13 +172,15 @@ static PyObject *core_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     self->settings = Py_NewRef(settings);
 #define SET_TO_NONE(field) self->field = Py_NewRef(Py_None);
     OBJECT_FIELDS(SET_TO_NONE)
+    self->isolation = Py_NewRef(Py_None);
     bool is_ready =
-        PyArg_ParseTuple(settings, "OSO!O!O!LLL", &self->pack, &self->return_row, &PyTuple_Type,
-                         &self->clock_fields, &PyTuple_Type, &self->step_end_fields, &PyTuple_Type,
+        PyArg_ParseTuple(settings, "Oy#y#y#O!LLL", &self->pack, BYTES(self->return_row),
+                         BYTES(self->clock_start), BYTES(self->step_end_start), &PyTuple_Type,
                          &self->action_types, &self->tick_microseconds,
                          &self->ticks_between_clocks, &self->wake_ticks) &&
-        (self->plans = PyDict_New()) && (self->changes = PyDict_New()) &&
-        (self->last_values = PyDict_New()) && (self->updates_since_primary = PyDict_New()) &&
+        (self->plans = PyDict_New()) && (self->last_values = PyDict_New()) &&
+        (self->updates_since_primary = PyDict_New()) &&
+        (self->no_exception = PyTuple_Pack(3, Py_None, Py_None, Py_None)) &&
         discard(core_reset(self, NULL)) == 0;
     if (!is_ready)
         Py_CLEAR(self);
@@ -171,14 +189,16 @@ static PyObject *core_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
 
 static PyMethodDef core_methods[] = {
     {"reset", (PyCFunction)core_reset, METH_NOARGS, NULL},
-    {"protect", (PyCFunction)core_protect, METH_VARARGS, NULL},
+    {"use_torch", (PyCFunction)core_use_torch, METH_VARARGS, NULL},
+    {"compile", (PyCFunction)core_compile, METH_O, NULL},
+    {"forget_plans", (PyCFunction)core_forget_plans, METH_NOARGS, NULL},
     {"site", (PyCFunction)core_site, METH_VARARGS, NULL},
     {"stack_key", (PyCFunction)core_stack_key, METH_NOARGS, NULL},
     {"attach", (PyCFunction)core_attach, METH_O, NULL},
     {"restart_clock", (PyCFunction)core_restart_clock, METH_NOARGS, NULL},
     {"append", (PyCFunction)core_append, METH_VARARGS, NULL},
     {"write", (PyCFunction)core_write, METH_VARARGS, NULL},
-    {"addresses", (PyCFunction)core_addresses, METH_O, NULL},
+    {"addresses", core_addresses, METH_O, NULL},
     {"gradient_state", (PyCFunction)core_gradient_state, METH_O, NULL},
     {0},
 };
@@ -190,7 +210,6 @@ static PyMemberDef core_members[] = {
     OBJECT_FIELDS(OBJECT_MEMBER)
     MEMBER(last_thread, T_OBJECT, 0)
     MEMBER(plans, T_OBJECT, READONLY)
-    MEMBER(changes, T_OBJECT, READONLY)
     MEMBER(last_values, T_OBJECT, READONLY)
     MEMBER(inspecting, T_BOOL, 0)
     MEMBER(has_backlog, T_BOOL, 0)
@@ -201,6 +220,7 @@ static PyMemberDef core_members[] = {
     MEMBER(primary, T_LONGLONG, 0)
     MEMBER(previous, T_LONGLONG, READONLY)
     MEMBER(backward_passes, T_LONGLONG, READONLY)
+    MEMBER(changes_found, T_LONGLONG, READONLY)
     MEMBER(used_gradients, T_PYSSIZET, READONLY)
     {0},
 };
@@ -230,7 +250,8 @@ static int execute(PyObject *module)
 #define INTERN(name) (names.name || (names.name = PyUnicode_InternFromString(#name))) &&
     bool is_ready = NAMES(INTERN) make_type(&thread_type, &thread_spec) &&
                     make_type(&site_type, &site_spec) && make_type(&call_type, &call_spec) &&
-                    make_type(&core_type, &core_spec);
+                    make_type(&plan_type, &plan_spec) && make_type(&core_type, &core_spec);
+    find_frame_functions();
     return is_ready ? PyModule_AddType(module, core_type) : -1;
 }
 

@@ -53,17 +53,27 @@ class _EpochDigest:
 
     def __init__(self, loader: int, number: int, may_run_ops: Callable[[], bool]) -> None:
         self.waiting: list[Any] = []
-        self.digest_at = 1  # the length of `waiting` at which to digest it
+        self.room = 0  # for so many more lists of plain integers in `waiting`
+        self._digest_at = 1  # the length of `waiting` at which to digest it
         self.summary = events.Indices(loader, number, 0, 0, 0, True, -1, (), False)
         self.is_numeric = True
         self._may_run_ops = may_run_ops
         self._sketch: list[int] = []
 
-    def digest(self) -> bool:
+    def add(self, batch: Any) -> bool:
+        """Queue a batch or digest it. Return whether the summary is now due to be written."""
+        is_short_list = type(batch) is list and 0 < len(batch) <= _MAX_WAITING_LENGTH
+        self.waiting.append(batch[:] if is_short_list else batch)
+        may_wait = type(batch[0] if is_short_list else batch) is int
+        is_due = (not may_wait or len(self.waiting) >= self._digest_at) and self._digest()
+        self.room = self._digest_at - len(self.waiting) - 1 if may_wait and self.is_numeric else 0
+        return is_due
+
+    def _digest(self) -> bool:
         """Digest the waiting batches. Return whether the batch count is now a power of two."""
         waiting, self.waiting = self.waiting, []
         batches = self.summary.batches + len(waiting)
-        self.digest_at = min(_MAX_WAITING, (1 << batches.bit_length()) - batches)
+        self._digest_at = min(_MAX_WAITING, (1 << batches.bit_length()) - batches)
         self.summary = self.summary._replace(batches=batches)
         if (indices := _flatten(waiting)) is None:
             self.is_numeric = False
@@ -73,7 +83,8 @@ class _EpochDigest:
         return batches & (batches - 1) == 0
 
     def final(self, done: bool) -> events.Indices:
-        self.digest()
+        self._digest()
+        self.room = 0
         return self.summary._replace(sketch=tuple(self._sketch), done=done)
 
     def _add(self, indices: "array[int]") -> None:
@@ -141,6 +152,8 @@ class IndexProbe:
         self._loader_ids = samplers.loader_ids
         self._may_run_ops = tensor_reader.may_read
         self._epochs: dict[int, _EpochDigest] = {}  # by loader
+        # The same by the address of an iterator, from its first batch until a pass begins.
+        self._by_iterator: dict[int, _EpochDigest] = {}
         self._epoch_counts: Counter[int] = Counter()
         # A loader prefetches inside `__iter__`, before its iterator is known to belong to it.
         self._starting_loader = 0
@@ -148,10 +161,15 @@ class IndexProbe:
         setattr(*NEXT_INDEX, self._watch(getattr(*NEXT_INDEX)))
         probe.listen(Phase.BEFORE, self._before_pass, events.LoaderPass)
         probe.subscribe(notices.Exiting, self._finish_all)
-        probe.subscribe(notices.Forked, lambda notice: self._epochs.clear())
+        probe.subscribe(notices.Forked, self._after_fork)
+
+    def _after_fork(self, notice: notices.Forked) -> None:
+        self._epochs.clear()
+        self._by_iterator.clear()
 
     def _before_pass(self, call: Call) -> None:
         loader = self._starting_loader = call.event.loader
+        self._by_iterator.clear()
         self._finish(loader, done=False)
         if len(self._epochs) >= limits.MAX_LOADERS:
             self._finish(next(iter(self._epochs)), done=False)
@@ -163,28 +181,23 @@ class IndexProbe:
         """Wrap the method by which a loader's iterator draws a batch of indices.
 
         Every batch comes through the wrapper, so it enters the recorder only when a digest is due.
+        If torch's method has the one line that we know, the wrapper runs that line itself.
         """
+        is_known, by_iterator = next_index.__code__.co_names == ("next", "_sampler_iter"), self._by_iterator
 
         @functools.wraps(next_index)
         def watched(iterator: Any) -> Any:
-            loader = self._loader_ids.get(iterator) or self._starting_loader
             try:
-                batch = next_index(iterator)
+                batch = next(iterator._sampler_iter) if is_known else next_index(iterator)
             except StopIteration:
-                self._probe.guard(self._finish, loader, True)
+                self._probe.guard(self._finish, self._loader_of(iterator), True)
                 raise
-            current = self._epochs.get(loader)
-            if current is None or not current.is_numeric:
-                return batch
-            if type(batch) is list and 0 < len(batch) <= _MAX_WAITING_LENGTH:
+            current = by_iterator.get(id(iterator))
+            if current is not None and current.room and type(batch) is list and len(batch) <= _MAX_WAITING_LENGTH:
+                current.room -= 1
                 current.waiting.append(batch[:])  # a sampler may fill the same list again
-                may_wait = type(batch[0]) is int
-            else:
-                current.waiting.append(batch)
-                may_wait = type(batch) is int
-            if not may_wait or len(current.waiting) >= current.digest_at:
-                self._probe.guard(self._digest, current)
-                current.is_numeric &= not current.waiting
+            elif current is None or current.is_numeric:
+                self._probe.guard(self._digest, iterator, batch)
             return batch
 
         never_compile(watched, skip_callees=False)
@@ -200,8 +213,15 @@ class IndexProbe:
         for loader in list(self._epochs):
             self._finish(loader, done=False)
 
-    def _digest(self, current: _EpochDigest) -> None:
-        if current.digest():
+    def _loader_of(self, iterator: Any) -> int:
+        return self._loader_ids.get(iterator) or self._starting_loader
+
+    def _digest(self, iterator: Any, batch: Any) -> None:
+        """Take a batch that cannot simply be queued, along with those that were."""
+        if (current := self._epochs.get(self._loader_of(iterator))) is None:
+            return
+        self._by_iterator[id(iterator)] = current
+        if current.add(batch):
             self._writer.emit(current.summary)
 
 

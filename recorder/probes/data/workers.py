@@ -17,7 +17,7 @@ from ...core.guard import WRITER_PROBE, Recorder
 from ...core.python_core import Call
 from ...schedule import Backoff
 from ...settings import PROBES
-from ...torch_compat import IterableFetcher, MapFetcher
+from ...torch_compat import FetcherBase, IterableFetcher, MapFetcher, require
 from ...tracking import safe_inspect
 from ...tracking.patching import Probe
 from ...tracking.planner import Phase
@@ -30,6 +30,7 @@ _MAX_MEMBERS = 16
 
 class WorkerProbe:
     def __init__(self, probe: Probe, recorder: Recorder) -> None:
+        require(FetcherBase, MapFetcher, IterableFetcher)
         self._recorder = recorder
         self._probe = probe
         self._backoff = Backoff()
@@ -37,18 +38,29 @@ class WorkerProbe:
         # Workers are started anew for every epoch, and only some epochs are recorded. A forked
         # worker inherits this decision.
         self._should_record = True
-        for fetcher in (MapFetcher, IterableFetcher):
-            fetcher.fetch = self._watch(fetcher.fetch)
+        self._is_watching = False
+        FetcherBase.__init__ = self._watch_construction(FetcherBase.__init__)
         probe.listen(Phase.BEFORE, self._before_pass, events.LoaderPass)
 
     def _before_pass(self, call: Call) -> None:
         self._should_record = self._backoff.is_due(call.event.stack)
 
+    def _watch_construction(self, original: Callable[..., None]) -> Callable[..., None]:
+        """Patch `fetch` once a worker makes its fetcher, so that the main process pays nothing."""
+
+        @functools.wraps(original)
+        def __init__(*args: Any, **kwargs: Any) -> None:
+            if get_worker_info() is not None and self._should_record and not self._is_watching:
+                self._is_watching = True
+                for fetcher in (MapFetcher, IterableFetcher):
+                    fetcher.fetch = self._watch(fetcher.fetch)
+            original(*args, **kwargs)
+
+        return __init__
+
     def _watch(self, original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
         @functools.wraps(original)
         def watched_fetch(fetcher: Any, index: Any) -> Any:
-            if get_worker_info() is None or not self._should_record:
-                return original(fetcher, index)
             before = None if self._fetches else self._probe.guard(self._begin, fetcher.dataset)
             batch = original(fetcher, index)
             self._fetches += 1

@@ -44,7 +44,7 @@ _MAX_SHAPES = 8
 _GLOO_WAIT_SECONDS = 0.1
 
 _METADATA = operator.attrgetter("shape", "dtype")
-_HANDLED_TYPE = result_of(sys.exc_info).then(operator.itemgetter(0))
+_HANDLED_TYPE = result_of(sys.exc_info).then(0)
 
 
 class CollectiveProbe:
@@ -87,7 +87,7 @@ class CollectiveProbe:
         tensors = safe_inspect.tensors_in(description.call.read(inputs), _MAX_SHAPES)
         read(_metadata_reader(inputs, description.call.read(inputs)))
         group = readers["process_group"].then(dist.ProcessGroup.unbox)
-        read(group.then(operator.attrgetter("group_name")))
+        read(group.then("group_name"))
         group_id = self._group(description.call.read(group))
         # The dispatcher leaves out an argument that has its default value.
         peer = next((read(readers[a]) or 0 for a in _PEER_ARGUMENTS if a in readers), None)
@@ -119,7 +119,7 @@ class CollectiveProbe:
     def _before_destroy(self, call: Call) -> None:
         if self._has_issued:
             self._has_issued = False
-            self._recorder.core.plans.clear()  # so that the next collective sets it again
+            self._recorder.core.forget_plans()  # so that the next collective sets it again
             self._wait_for_gloo()
 
     def _after_ddp(self, call: Call) -> None:
@@ -138,7 +138,7 @@ class CollectiveProbe:
 
     def _forget_groups(self) -> None:
         self._groups.clear()
-        self._recorder.core.plans.clear()
+        self._recorder.core.forget_plans()
 
     def _wait_for_gloo(self) -> None:
         if self._uses_gloo:

@@ -13,7 +13,7 @@ from ...core import limits, notices
 from ...core.guard import Recorder
 from ...core.plans import Flags
 from ...core.python_core import Call
-from ...schedule import STEPS_BETWEEN_GRAPH_ROUNDS, Schedule
+from ...schedule import Schedule, next_graph_round
 from ...torch_compat import in_functorch_transform
 from ...tracking import safe_inspect
 from ...tracking.patching import Probe
@@ -67,7 +67,7 @@ class GraphLifetimeProbe:
             self._advance_round(stack, call.result, across_steps=False)
 
     def _before_backward(self, call: Call) -> None:
-        if call.plan.flags & Flags.BACKWARD:
+        if call.flags & Flags.BACKWARD:
             self._passes += 1
             if self._is_watched(call.event.stack):
                 self._advance_round(call.event.stack, call.args[0], across_steps=True)
@@ -89,7 +89,7 @@ class GraphLifetimeProbe:
         if current is not None and across_steps and current.last[0] == step:
             return
         is_over = current is not None and current.calls >= _COUNT_AT_CALL[across_steps]
-        if current is not None and is_over and step < current.began + STEPS_BETWEEN_GRAPH_ROUNDS:
+        if current is not None and is_over and step < next_graph_round(current.began):
             return
         if current is None or is_over or (not across_steps and current.last != now):
             current = self._rounds[key] = _Round(step)
@@ -102,7 +102,7 @@ class GraphLifetimeProbe:
             alive = sum(token() is not None for token in current.tokens)
             self._writer.emit(events.GraphsAlive(stack, len(current.tokens), alive, across_steps))
             if across_steps:
-                self._quiet_until[stack] = current.began + STEPS_BETWEEN_GRAPH_ROUNDS
+                self._quiet_until[stack] = next_graph_round(current.began)
 
 
 def _mark(result: Any) -> list["weakref.ref[_Token]"]:

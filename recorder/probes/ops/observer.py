@@ -18,6 +18,7 @@ are seen through descriptors on `Tensor` instead. Missing one loses evidence, an
 
 import ctypes
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from types import MethodType
@@ -75,6 +76,7 @@ class OpObserver:
             DispatchKeySet.__or__, (DispatchKeySet(parse_key(name)) for name in _REWRITING_KEYS)
         )
         self._seen_ops = set(_WITHOUT_KERNEL)
+        self._module_count = 0
         self._libraries: dict[str, Any] = {}
         self._replaced: list[tuple[type, str, Any]] = []
         self.thread: int | None = None
@@ -111,8 +113,11 @@ class OpObserver:
     def _register_new_ops(self) -> None:
         if not self._libraries:
             self._library("_").fallback(_KEY_NAME, torch.library.fallthrough_kernel, False)
-        if not (new := set(all_op_names()) - self._seen_ops):
+        # Listing the ops takes milliseconds. New ones nearly always come with an import.
+        if len(sys.modules) == self._module_count:
             return
+        self._module_count = len(sys.modules)
+        new = set(all_op_names()) - self._seen_ops
         self._seen_ops |= new
         with_own_kernel = {*ops_with_kernel("CPU"), *ops_with_kernel("CUDA")}
         for name in new - (set(ops_with_kernel("CompositeImplicitAutograd")) - with_own_kernel):

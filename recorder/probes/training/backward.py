@@ -1,7 +1,5 @@
 """Records backward passes: `backward`, `autograd.grad`, and those of reentrant checkpoints."""
 
-import functools
-import operator
 from typing import Any
 
 import torch
@@ -9,7 +7,7 @@ import torch
 from ....traces.records import events
 from ....traces.records.ops import Roots
 from ...core.guard import Recorder
-from ...core.plans import Action, Flags, Plan, ScanGradients, argument, result_of
+from ...core.plans import Action, Flags, Plan, ScanGradients, argument
 from ...core.python_core import Call
 from ...schedule import Backoff
 from ...torch_compat import RUN_BACKWARD, current_backward_id, in_functorch_transform, require
@@ -27,13 +25,7 @@ from .graph_walk import GraphWalk, WalkServices
 # A stack whose walk found an overwritten tensor is walked again, up to this many times in all.
 _MAX_REPEATED_WALKS = 1000
 
-# The outputs are tensors or gradient edges.
-_OUTPUTS = argument(0, "t_outputs")
-_OUTPUT_TYPES = _OUTPUTS.then(functools.partial(map, type), tuple)
-_OUTPUTS_REQUIRE_GRAD = _OUTPUTS.then(
-    functools.partial(map, operator.attrgetter("requires_grad")), all
-)
-_IS_NESTED = result_of(current_backward_id).then((-1).__ne__)
+_OUTPUTS = argument(0, "t_outputs")  # tensors or gradient edges
 
 
 class BackwardProbe:
@@ -72,8 +64,8 @@ class BackwardProbe:
 
     def _describe(self, description: Description) -> Plan:
         read, roots = description.read, _roots(description.call)
-        read(_OUTPUT_TYPES)
-        read(_OUTPUTS_REQUIRE_GRAD)
+        for position in range(read(_OUTPUTS.then(len)) or 0):
+            read(_OUTPUTS.then(position, "requires_grad"))
         call = events.Backward(
             stack=description.stack,
             accumulates=bool(read(argument(6, "accumulate_grad"))),
@@ -82,7 +74,8 @@ class BackwardProbe:
             limited=bool(read(argument(4, "inputs").then(bool))),
             requires_grad=all(root.requires_grad for root in roots),
         )
-        if read(result_of(in_functorch_transform)) or read(_IS_NESTED):
+        # The stack shows both of these, so they need no guard.
+        if in_functorch_transform() or current_backward_id() != -1:
             return Plan(call)
         description.is_cacheable &= not self._walks_again(call.stack)
         if call.create_graph and not all(root.is_cpu for root in roots):
@@ -95,12 +88,11 @@ class BackwardProbe:
             ended = (self._sequences.mark_backward(call.stack),)
         if call.accumulates:
             self._models.update()
-            self._gradients.guard_used(description)
             parameters = self._models.all_lists(read)
             before = (ScanGradients(parameters, by_call=False),)
             ended += (ScanGradients(parameters, by_call=True, accumulating=True),)
             if len(roots) == len(description.args[0]) == 1:
-                loss = _OUTPUTS.then(operator.itemgetter(0))
+                loss = _OUTPUTS.then(0)
                 begun = self._tensor_reader.read_scalar(loss, events.LOSS, self._loss_fallback)
         return Plan(call, before, begun, ended, (self._examine_failure, *ended), Flags.BACKWARD)
 
@@ -143,7 +135,7 @@ class BackwardProbe:
             return
         if self._walk(call).record_graph():
             self._stacks_with_findings.add(stack)
-            self._core.plans.clear()
+            self._core.forget_plans()
         else:
             self._stacks_with_findings.discard(stack)
 
@@ -165,7 +157,7 @@ def _roots(call: Call) -> list[Any]:
 
 
 def _is_outermost(call: Call) -> bool:
-    return bool(call.plan.flags & Flags.BACKWARD)
+    return bool(call.flags & Flags.BACKWARD)
 
 
 install = BackwardProbe

@@ -50,9 +50,10 @@ def install(
             raised=scan,
         )
 
+    options = {"cached": True, "replaces_arguments": True}
     # `clip_grad_norm_` looks this helper up on every call, so it is seen however it was imported.
     by_norm = getattr(*CLIP_WITH_NORM)
-    probe.patch(*CLIP_WITH_NORM, lambda d: describe(d, "max_norm", False), cached=True)
+    probe.patch(*CLIP_WITH_NORM, lambda d: describe(d, "max_norm", False), **options)
     if getattr(torch.nn.utils, "clip_grads_with_norm_", None) is by_norm:
         torch.nn.utils.clip_grads_with_norm_ = getattr(*CLIP_WITH_NORM)
     probe.patch(
@@ -60,7 +61,7 @@ def install(
         "clip_grad_value_",
         lambda d: describe(d, "clip_value", True),
         torch.nn.utils,
-        cached=True,
+        **options,
     )
 
 
@@ -93,7 +94,7 @@ def _listed(call: Call, iterable: Any) -> list[Any]:
     if call.args:
         call.args = (replacement, *call.args[1:])
     else:
-        call.kwargs = {**call.kwargs, "parameters": replacement}
+        call.kwargs["parameters"] = replacement  # the wrapper's own dictionary
     return items
 
 

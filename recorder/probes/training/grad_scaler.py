@@ -10,7 +10,7 @@ from ...core.plans import Action, Flags, Plan, ScanGradients, argument
 from ...tracking import safe_inspect
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.patching import Probe
-from ...tracking.planner import Description, given, own_field
+from ...tracking.planner import Description, given
 from ...tracking.safe_inspect import IdentityMap
 from ...tracking.step_counter import StepCounter
 from ...tracking.tensor_reader import TensorReader
@@ -28,13 +28,13 @@ def install(
     scalers: IdentityMap[int] = IdentityMap()
 
     def describe(method: str, description: Description) -> Plan:
-        if not description.read(own_field("_enabled")):
+        if not description.read(argument(0).then("_enabled")):
             return Plan()
         scaler = description.args[0]
         scaler_id = scalers.get(scaler) or scalers.add(scaler, recorder.writer.new_id())
         call = events.ScalerCall(description.stack, scaler_id, method, 0)
         if method == "scale":
-            scale = tensor_reader.read_scalar(own_field("_scale"), events.LOSS_SCALE)
+            scale = tensor_reader.read_scalar(argument(0).then("_scale"), events.LOSS_SCALE)
             return Plan(call, returned=scale)
         if method not in ("unscale_", "step"):
             return Plan(call)

@@ -9,6 +9,7 @@ import operator
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import MethodType
 from typing import Any
 
 import torch
@@ -38,11 +39,11 @@ from ...tracking.input_sizes import InputSizes
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.op_log import CurrentWindow
 from ...tracking.patching import Probe, after
-from ...tracking.planner import Description, given, own_field
+from ...tracking.planner import Description, given
 from ...tracking.safe_inspect import IdentityMap
-from ...tracking.wrappers import wrap
 
-_TRAINING = argument(0).then(operator.attrgetter("training"))
+_TRAINING = argument(0).then("training")
+_SYNCS = argument(0).then("require_backward_grad_sync")
 _COUNT_TRAINING = (functools.partial(map, operator.attrgetter("training")), sum)
 
 
@@ -126,7 +127,7 @@ class ModuleProbe:
             fields = row_start(events.GradientSync, module_id)
             self._core.last_values.setdefault(fields, True)
             before.append(
-                WriteIfChanged(fields, bool(read(own_field("require_backward_grad_sync"))))
+                WriteIfChanged(fields, bool(read(_SYNCS)))
             )
         if grad_enabled := read(result_of(torch.is_grad_enabled)):
             self._models.claims.claim(contents.ids)
@@ -227,23 +228,26 @@ def _module_call(original: Callable[..., Any], site: Site) -> Callable[..., Any]
     """Return the replacement for `nn.Module.__call__`, which records the outermost call.
 
     A model calls hundreds of layers. One more frame for each would cost 1% of a fast step, and would
-    take recursion depth from a recursive model. So for the calls that it does not record, the
+    take recursion depth from a recursive model. So the
     replacement does the work of torch's `__call__` itself, if that has the body that we know.
     """
     is_known = original.__code__.co_names == ("_compiled_call_impl", "_call_impl")
-    recorded = wrap(original, site)
 
     @functools.wraps(original)
     def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
-        if not site.is_ignoring:
-            fields = self.__dict__  # `has_no_parameters`, without its frame
-            if fields.get("_modules") or fields.get("_parameters"):
-                return recorded(self, *args, **kwargs)
-        if is_known and self._compiled_call_impl is None:
-            return self._call_impl(*args, **kwargs)
-        return original(self, *args, **kwargs)
+        call = self._call_impl if is_known and self._compiled_call_impl is None else None
+        call = call or MethodType(original, self)
+        # The second test is `has_no_parameters`, without its frame.
+        if site.is_ignoring or not (self.__dict__.get("_modules") or self.__dict__.get("_parameters")):
+            return call(*args, **kwargs)
+        try:
+            site.begin((self, *args), kwargs)
+            return site.end(call(*args, **kwargs))
+        except BaseException as error:
+            site.fail(error)
+            raise
 
     never_compile(__call__, skip_callees=False)
     return __call__

@@ -4,6 +4,7 @@ torch's global step hooks are not enough: they miss a step that raises, and ever
 skips `Optimizer.__init__`, as most wrappers do.
 """
 
+import math
 from itertools import islice
 from typing import Any
 
@@ -30,6 +31,8 @@ from . import failed_step
 # That shows whether the next optimizer continues from them.
 _TRACKED_WEIGHTS = 4
 
+_STEPS_TO_TRUST = 8
+
 _HAS_CLOSURE = argument(1, "closure").then(callable)
 
 
@@ -55,6 +58,7 @@ class OptimizerProbe:
         self._tensor_reader = tensor_reader
         self._backoff = Backoff()
         self._seen_parameter_lists: dict[tuple[int, int], None] = {}
+        self._changes_before_step = 0
         self._rebuilt = 0  # the id of the last optimizer built over an earlier one's parameters
 
         base = torch.optim.Optimizer
@@ -68,6 +72,7 @@ class OptimizerProbe:
             probe.patch_subclasses(base, {"load_state_dict": self._describe_load}),
         )
         probe.listen(Phase.BEFORE, self._inspect_before_step, events.Step)
+        probe.listen(Phase.BEGUN, self._note_changes, events.Step)
         probe.listen(Phase.ENDING, self._inspect_after_step, events.Step)
         probe.listen(Phase.ENDING, self._inspect_after_zero_grad, events.ZeroGrad)
 
@@ -100,12 +105,13 @@ class OptimizerProbe:
             self._models.update()
         parameters = self._models.claim(optimizer, description.read)
         has_closure = bool(description.read(_HAS_CLOSURE))
-        self._gradients.guard_used(description)
 
         # A step without gradients is expected if its parameters were frozen a moment ago.
         if_none = None if has_closure or known.wraps else self._probe.callback(self._refresh)
         before: list[Action] = [ScanGradients((parameters,), by_call=False, if_none=if_none)]
-        returned: list[Action] = [ScanGradients((parameters,), by_call=True)]
+        returned: list[Action] = []
+        if has_closure or not self._is_known_to_only_read(optimizer, known):
+            returned.append(ScanGradients((parameters,), by_call=True))
         if not known.wraps:
             before.append(read_rates(self._probe, parameters.reader, known.id))
             returned += [
@@ -122,6 +128,15 @@ class OptimizerProbe:
             raised=(self._examine_failure,),
             flags=Flags.STEP,
         )
+
+    def _is_known_to_only_read(self, optimizer: Any, known: KnownOptimizer) -> bool:
+        """Return whether a step leaves the gradients alone, which saves a scan after it.
+
+        Whether one of torch's optimizers writes to them depends on its settings, and not on the data,
+        so its first steps show it. If that changes, the next scan still finds the write.
+        """
+        is_builtin = type(optimizer).__module__.startswith("torch.optim.") and not known.wraps
+        return is_builtin and known.steps_that_only_read >= _STEPS_TO_TRUST
 
     def _describe_load(self, description: Description) -> Plan:
         known = self._models.optimizer(description.args[0])
@@ -156,12 +171,18 @@ class OptimizerProbe:
                 self._track_weights(call)
         self._gradients.sample_carried(self._models.parameters_of(optimizer), call.event.stack)
 
+    def _note_changes(self, call: Call) -> None:
+        self._changes_before_step = self._core.changes_found
+
     def _inspect_after_step(self, call: Call) -> None:
         if call.error is not None:
             return
         optimizer = call.args[0]
         known = self._models.optimizer(optimizer)
         self._gradients.scan_attachments(optimizer)
+        if self._core.changes_found != self._changes_before_step:
+            known.steps_that_only_read = -math.inf
+        known.steps_that_only_read += 1
         if not known.wraps:
             self._gradients.sample_used(self._models.parameters_of(optimizer))
             if self._backoff.is_due(("state", known.id), self._core.step):

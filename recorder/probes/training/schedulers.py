@@ -15,7 +15,7 @@ from ...tracking import safe_inspect
 from ...tracking.learning_rates import read_rates
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.patching import Probe
-from ...tracking.planner import Description, own_field
+from ...tracking.planner import Description
 from ...tracking.safe_inspect import IdentityMap
 
 # What torch's schedulers call the number of steps that they are sized for.
@@ -47,7 +47,7 @@ class SchedulerProbe:
             return None
         if any(call.site is self._init_site for call in self._recorder.core.thread.calls):
             return None
-        description.read(own_field("optimizer").then(id))
+        description.read(argument(0).then("optimizer", id))
         known = self._models.innermost(self._models.optimizer(optimizer))
         epoch = argument(2 if safe_inspect.is_a(scheduler, ReduceLROnPlateau) else 1, "epoch")
         explicit = description.read(epoch.then(type)) is not type(None)
