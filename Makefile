@@ -10,7 +10,7 @@ INSTALLED := .venv/.installed
 TESTABLE := .venv/.installed-test
 LINTABLE := .venv/.installed-lint
 
-.PHONY: demo install test test-slow snapshots lint docs proof compatibility benchmark
+.PHONY: demo install test test-slow test-asan snapshots lint docs proof compatibility benchmark
 
 demo: $(INSTALLED)
 	@mkdir -p build && rm -f build/demo.zst
@@ -27,6 +27,22 @@ test: $(TESTABLE)
 # Installs, the browser, Dask, launchers and most mutants.
 test-slow: $(TESTABLE)
 	$(PYTEST) -m slow
+
+# The C core's tests, against a copy of the package that is built with AddressSanitizer.
+ASAN := $(CURDIR)/build/asan
+ASAN_TESTS := tests/recorder/tracking tests/recorder/harmless tests/recorder/core/test_cores.py \
+	tests/recorder/core/test_ring_buffer.py tests/recorder/core/test_threads.py
+test-asan: $(TESTABLE)
+	rm -rf $(ASAN) && mkdir -p $(ASAN)/tracerec
+	cp -r traces recorder $(ASAN)/tracerec
+	$(CC) -shared -fPIC -g -O1 -Wall -Wextra -Werror -fsanitize=address,undefined \
+		-fno-sanitize-recover=all -DPy_LIMITED_API=0x030A0000 recorder/core/native/*.c \
+		-I$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))") \
+		-o $(ASAN)/tracerec/recorder/core/_core.abi3.so
+	export PYTHONPATH=$(ASAN) PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6" && \
+		$(BIN)/python -c "import tracerec.recorder.core._core as c; assert '/asan/' in c.__file__" && \
+		$(BIN)/pytest -n 2 -m "not slow" -k "not python-" $(ASAN_TESTS)
 
 # Rewrites the expected reports. Narrow it with ONLY=tests/analyzers/rules/memory, and read the diff.
 ONLY ?= tests/analyzers/rules tests/recorder/probes tests/recorder/tracking
@@ -66,7 +82,7 @@ benchmark: $(INSTALLED)
 	$(BIN)/pip install -q -r requirements/benchmarks.txt
 	$(BIN)/python benchmarks/everything.py
 
-$(INSTALLED): pyproject.toml requirements/base.txt
+$(INSTALLED): pyproject.toml setup.py requirements/base.txt $(wildcard recorder/core/native/*)
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -r requirements/base.txt
 	$(BIN)/pip install -q --no-deps --no-build-isolation -e .

@@ -17,6 +17,8 @@ CORE = setuptools.Extension(
     sources=sorted(glob("recorder/core/native/*.c")),
     depends=["recorder/core/native/core.h"],
     define_macros=[("Py_LIMITED_API", "0x030A0000")],
+    extra_compile_args=["-O2", "-flto", "-fno-plt"],  # less code for a step to touch
+    extra_link_args=["-O2", "-flto"],
     py_limited_api=True,
     optional=True,
 )

@@ -2,8 +2,8 @@
 
 Facts, such as calls and changes to gradients, are in every plan and need no schedule. Samples and
 searches cost more, so they hang on *inspected* calls, which bypass the cache of plans and are shown
-to the probes' listeners. A call is inspected while it is new, whenever no cached plan fits it, in the
-steps that `is_due` names, and for as long as a probe asks.
+to the probes' listeners. A call is inspected while it is new, whenever no cached plan fits it, in
+the steps that `is_due` names, and for as long as a probe asks.
 
 `StepEnded` is published after each of the first steps, after an inspected step, when a small sample
 of weights is due, and otherwise a few times a second.
@@ -38,6 +38,10 @@ _MAX_INSPECTED_CALLS = 256
 _STEPS_BETWEEN_FULL_SAMPLES = 1024
 _LAST_DENSE_STEP = max(DENSE_STEPS)
 
+# Small samples of weights show when ranks diverge. A process with no peers needs fewer, once it has
+# had its first full one.
+_STEPS_BETWEEN_SMALL_SAMPLES_ALONE = 256
+
 
 def is_due(count: int) -> bool:
     """Return whether an occurrence is checked: numbers 0 to 4, 8, 16, 128 and every 1,024th."""
@@ -62,8 +66,8 @@ class Backoff:
     def is_due(self, key: Hashable, step: int = 0) -> bool:
         """Count an occurrence of `key`, and return whether to check it.
 
-        A listener misses the calls that are not inspected, so its count soon stops. If it passes the
-        current `step`, the first occurrence in each later due step is checked as well.
+        A listener misses the calls that are not inspected, so its count soon stops. If it passes
+        the current `step`, the first occurrence in each later due step is checked as well.
         """
         if len(self._counts) >= limits.MAX_BACKOFF_KEYS and key not in self._counts:
             key = None
@@ -84,8 +88,14 @@ class Schedule:
         self._last_inspected_step = self._wake_step = 0
         self._calls_left = _MAX_INSPECTED_CALLS
         self._holders: set[str] = set()
+        self.has_peers = False
         self._core.on_step = recorder.callback(WRITER_PROBE, self._begin_step)
         self._update()
+
+    @property
+    def small_sample_interval(self) -> int:
+        is_dense = self.has_peers or self._core.step < _STEPS_BETWEEN_FULL_SAMPLES
+        return STEPS_BETWEEN_SMALL_SAMPLES if is_dense else _STEPS_BETWEEN_SMALL_SAMPLES_ALONE
 
     def inspect(self, steps: int = 0) -> None:
         """Inspect the rest of this step, and `steps` more."""
@@ -119,7 +129,7 @@ class Schedule:
         is_requested = step <= self._last_inspected_step
         is_held = not self._holders.issubset(self._recorder.off)
         core.inspecting = is_held or (is_requested and self._calls_left > 0)
-        interval = 1 if is_requested or step < FIRST_STEPS else STEPS_BETWEEN_SMALL_SAMPLES
+        interval = 1 if is_requested or step < FIRST_STEPS else self.small_sample_interval
         core.wake_step = (step // interval + 1) * interval
         if step < self._wake_step < core.wake_step:
             core.wake_step = self._wake_step

@@ -66,7 +66,11 @@ next_sequence: Callable[[], int] = _find("torch.autograd:_get_sequence_nr")
 TENSOR_ACCESS = TensorAccess(
     torch.Tensor,
     torch.float32,
-    *operator.attrgetter("grad", "_version", "dtype", "is_cpu", "ndim")(torch.Tensor),
+    torch.Tensor.grad,
+    torch.Tensor._version,
+    torch.Tensor.dtype,
+    torch.Tensor.is_cpu,
+    torch.Tensor.ndim,
     torch.Tensor.storage_offset,
     torch.Tensor.data_ptr,
     next_sequence,

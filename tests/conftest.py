@@ -34,6 +34,18 @@ def recorder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def python_recorder(tmp_path_factory):
+    """Runs a program under the recorder with its Python core."""
+    with ProgramRunner(tmp_path_factory.mktemp("journals"), core="python") as runner:
+        yield runner
+
+
+@pytest.fixture(params=["recorder", "python_recorder"], ids=["c", "python"])
+def either_recorder(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
 def bare():
     """Runs a program without the recorder."""
     with ProgramRunner() as runner:

@@ -1,6 +1,7 @@
 """The `tracerec run` command."""
 
 import importlib.metadata
+import os
 import re
 import shlex
 from collections.abc import Callable
@@ -8,7 +9,7 @@ from pathlib import Path
 
 import click
 
-from ...recorder.settings import PROBES
+from ...recorder.settings import CORE_VARIABLE, CORES, PROBES
 from ...recorder.supervisor import size_cap
 from ...recorder.supervisor.output import trace_path
 from ...recorder.supervisor.supervise import STALL_SECONDS, Outcome, Request, supervise
@@ -107,6 +108,8 @@ def run(
         raise TracerecError(
             "no command to record; give one, as in: tracerec run -- python train.py"
         )
+    if (core := os.environ.get(CORE_VARIABLE)) and core not in CORES:
+        raise TracerecError(f"{CORE_VARIABLE} is {core!r}; set it to c or python, or unset it")
     request = Request(
         command,
         trace_path(output),

@@ -1,8 +1,8 @@
 """The types and settings that the two cores share.
 
 The core is the part of the recorder that runs in every training step. It finds a call's plan, runs
-it, and appends events to the ring buffer. `_core` is written in C, and `python_core` is its twin for
-where that is not built. The twin is also the reference: its docstrings describe both.
+it, and appends events to the ring buffer. `_core` is written in C, and `python_core` is its twin
+for where that is not built. The twin is also the reference: its docstrings describe both.
 """
 
 import enum
@@ -29,7 +29,7 @@ class GradientState(enum.IntEnum):
 class TensorAccess(NamedTuple):
     """The parts of torch that the core uses. Most are attributes of the class `Tensor`."""
 
-    tensor_type: type
+    tensor_type: Any
     float32: Any
     grad: Any
     version: Any

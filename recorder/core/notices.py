@@ -30,9 +30,9 @@ class LongStep(NamedTuple):
 
 
 class BatchesFetched(NamedTuple):
-    """This DataLoader worker has fetched `count` batches."""
+    """This DataLoader worker has fetched so many batches."""
 
-    count: int
+    batches: int
 
 
 class OptimizerReady(NamedTuple):

@@ -1,8 +1,9 @@
 """Plans: what the core does for one call of a patched function.
 
-A probe describes a call once, in Python, and the result is a `Plan`. The core caches it, and runs it
-for every later call from the same stack whose guards hold. A plan is data, so running it needs no
-Python code. It outlives the job's tensors, modules and optimizers, and so must hold none of them.
+A probe describes a call once, in Python, and the result is a `Plan`. The core caches it, and runs
+it for every later call from the same stack whose guards hold. A plan is data, so running it needs
+no Python code. It outlives the job's tensors, modules and optimizers, and so must hold none of
+them.
 
 `native/plans.c` reads these tuples by position.
 """
@@ -194,9 +195,9 @@ class Flags(enum.IntFlag):
 class Plan(NamedTuple):
     """A call's event, and the actions around it. With no event, only the actions run.
 
-    `before` runs before the event is written, and `begun` after it. Then comes the patched function,
-    then `returned` or `raised`, and then the `Return` or `Raise` event. The planner fills in the
-    last three fields: the encoded event, the guards, and the object whose method this is.
+    `before` runs before the event is written, and `begun` after it. Then comes the patched
+    function, then `returned` or `raised`, and then the `Return` or `Raise` event. The planner fills
+    in the last three fields: the encoded event, the guards, and the object whose method this is.
     """
 
     event: Any = None

@@ -32,9 +32,12 @@ ALLOWED_VARIABLES = (
     "OMP_NUM_THREADS",
 )
 
-# `token` must end its word, so that --tokenizer and --max-tokens keep their values.
+# `token` must end its word, so that --tokenizer and --max-tokens keep their values. The short words
+# must begin theirs too, so that --bypass does.
 _SECRET_NAME = (
-    r"[\w.-]{0,64}(?:token|secret|passw(?:or)?d|passphrase|pwd|credentials?|auth|authorization|key)"
+    r"[\w.-]{0,64}"
+    r"(?:token|secret|passw(?:or)?d|passphrase|pwd|credentials?|auth|authorization|key|signature"
+    r"|cookie|(?<![a-z])(?:pass|pw|sig|dbpass))"
     r"(?![a-z])[\w.-]{0,64}"
 )
 _VALUE = r"""(?:"[^"]*"|'[^']*'|\S+)"""
@@ -44,9 +47,13 @@ _SECRETS = [
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
         r"(\bbearer\s+)\S+",
+        # A header's value has a scheme before its secret, or several secrets.
+        r"""((?:authorization|cookie)["']?\s*:\s*["']?)[^"'\n]+""",
         rf"""({_SECRET_NAME}["']?\s*[=:]\s*){_VALUE}""",
         rf"((?<!\S)--?{_SECRET_NAME}\s+)(?!-){_VALUE}",
-        r"(://)[^/\s@]+(?=@)",
+        # A URL's user and password end at the last @, since people do not escape a password. After
+        # a port and a slash, an @ is part of the path.
+        r"(://)(?:[^/\s:]*:(?!\d{1,5}/)\S{0,512}|[^/\s]{1,512})(?=@)",
         r"()\b(?:hf_|sk-|gh[opsu]_|github_pat_|glpat-|xox[abp]-|AKIA|eyJ)(?=[\w-]*[a-z0-9]{12})"
         r"[\w.-]+",
         r"()(?<![a-z0-9])(?=[a-z]*[0-9])[a-z0-9]{32,}",

@@ -249,7 +249,9 @@ class Core:
     def _mark_sequence(self, action: plans.MarkSequence, call: "Call") -> None:
         marks = action.marks
         start = 1 + 3 * (marks[0] % (len(marks) // 3))
-        marks[start : start + 3] = array("q", (self._tensors.next_sequence(), action.stack, self.step))
+        marks[start : start + 3] = array(
+            "q", (self._tensors.next_sequence(), action.stack, self.step)
+        )
         marks[0] += 1
 
     def _count_update(self, action: plans.CountUpdate, call: "Call") -> None:
@@ -300,9 +302,9 @@ def _flatten(tensors: Any) -> list[Any]:
         raise TypeError("expected a list or a tuple")
     if not tensors or not issubclass(type(tensors[0]), dict):
         return list(tensors)
-    flat = []
+    flat: list[Any] = []
     for group in tensors:
-        members = dict.get(group, "params")
+        members: Any = dict.get(group, "params")
         flat += [*members, None] if issubclass(type(members), list | tuple) else [None]
     return flat
 
@@ -381,7 +383,9 @@ class Call:
     updates_at_start = 0
     _is_counted = _is_closing = False
 
-    def __init__(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], frame: int) -> None:
+    def __init__(
+        self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any], frame: int
+    ) -> None:
         self.site, self.args, self.kwargs, self.frame = site, args, kwargs, frame
 
     @property

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def start_hidden_thread(function: Callable[..., None], *args: Any) -> None:
-    """Run `function` on a thread that gets no signal, is not listed, and does not delay the exit."""
+    """Run `function` on a thread that gets no signal, is not listed, and delays no exit."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())  # it is inherited
     try:
         _thread.start_new_thread(function, args)

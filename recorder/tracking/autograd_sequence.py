@@ -55,7 +55,11 @@ class AutogradSequence:
     @property
     def last_steps(self) -> dict[int, int]:
         """The sequence number at each optimizer's last step."""
-        return {optimizer: mark.sequence for optimizer, marks in self._steps.items() for mark in marks.newest_first()}
+        return {
+            optimizer: mark.sequence
+            for optimizer, marks in self._steps.items()
+            for mark in marks.newest_first()
+        }
 
     @property
     def is_reliable(self) -> bool:

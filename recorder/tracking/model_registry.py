@@ -7,8 +7,8 @@ parameter is known by its `id()`, and is reached through its owner, a module or 
 can be weakly referenced. Python reuses addresses, so an `id()` is trusted only for as long as an
 owner still holds a parameter at that address.
 
-Probes call `invalidate` when a model may have changed, and the next `update` scans all modules. Plans
-hold ids and addresses from here, so every change empties the core's cache.
+Probes call `invalidate` when a model may have changed, and the next `update` scans all modules.
+Plans hold ids and addresses from here, so every change empties the core's cache.
 """
 
 import operator

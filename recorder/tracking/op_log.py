@@ -4,8 +4,9 @@ No tensor is referenced, even weakly; `model_registry` says why. A tensor is rec
 address of its `TensorImpl` together with its storage and shape. Addresses are reused, so the output
 of an op that is not in-place always gets a new id.
 
-The observer cannot see every `alias` and `detach`. When an unknown tensor turns out to cover the very
-memory of a known one, the op that must have made it is written then, just before its first use.
+The observer cannot see every `alias` and `detach`. When an unknown tensor turns out to cover the
+very memory of a known one, the op that must have made it is written then, just before its first
+use.
 """
 
 import sys

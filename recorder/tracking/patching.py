@@ -51,7 +51,13 @@ class Probe:
         return self._planner.site(self.name, describe, is_method, cached)
 
     def patch(
-        self, owner: Any, name: str, describe: Describe, *aliases: Any, cached: bool = False, replaces_arguments: bool = False
+        self,
+        owner: Any,
+        name: str,
+        describe: Describe,
+        *aliases: Any,
+        cached: bool = False,
+        replaces_arguments: bool = False,
     ) -> None:
         """Replace `owner.name`, and the same function where `aliases` export it too."""
         original = getattr(owner, name)
@@ -101,8 +107,8 @@ class Probe:
     def listen(self, phase: Phase, listener: Listener, *kinds: type) -> None:
         """Show `listener` the inspected calls with these event types, or any if none is given.
 
-        `schedule` says which calls are inspected. What must be recorded of every call belongs in its
-        plan.
+        `schedule` says which calls are inspected. What must be recorded of every call belongs in
+        its plan.
         """
         self._planner.listen(self.name, phase, listener, kinds)
 

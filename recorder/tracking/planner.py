@@ -2,8 +2,9 @@
 
 A cached plan is wrong if its description depended on something that the core does not check. The
 core's key covers the patched function, the stack, the thread, the receiver's identity, the previous
-transition, whether a backward pass is open, and whether any gradient is left from a step. A change to models or optimizers empties the cache.
-A probe must get everything else through `Description.read`, which makes a guard of it.
+transition, whether a backward pass is open, and whether any gradient is left from a step. A change
+to models or optimizers empties the cache. A probe must get everything else through
+`Description.read`, which makes a guard of it.
 """
 
 import enum
@@ -109,7 +110,8 @@ class Planner:
     def _plan(
         self, probe: str, describe: Describe, is_method: bool, is_cached: bool, call: Call
     ) -> Plan | None:
-        # Compilers and tracers run the job's code on stand-ins, and loader workers only prepare data.
+        # Compilers and tracers run the job's code on stand-ins, and loader workers only prepare
+        # data.
         if is_compiling() or is_jit_tracing() or get_worker_info() is not None:
             return None
         description = Description(call, self._recorder.stacks.current_stack)

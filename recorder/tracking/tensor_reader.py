@@ -127,7 +127,7 @@ class TensorReader:
         self._recorder.attempt(PROBE, self._values, subject, tensors, in_use)
 
     def is_non_finite(self, tensor: torch.Tensor, elements: int) -> bool:
-        """Return whether a sample of a tensor in use has a NaN or an infinity. False on a device."""
+        """Return whether a host tensor in use has a NaN or an infinity in a sample."""
         sample = _sample_of(tensor, elements, True) if tensor.is_cpu else None
         return sample is not None and not all(map(math.isfinite, sample.read_on_host()))
 

@@ -1,12 +1,14 @@
 """Builds the function that replaces a patched one.
 
 Programs look at functions in ways that ignore `__wrapped__`: they filter a config by
-`getfullargspec`, or look for a name in `co_varnames`. So each wrapper is compiled with the original's
-own parameters. It also takes the original's globals, file and first line. Dynamo decides by the file
-whether to trace a function, warning filters go by the module, and cloudpickle and dill, which copy a
-script's classes with their methods, then find nothing of the recorder's to copy but the site.
+`getfullargspec`, or look for a name in `co_varnames`. So each wrapper is compiled with the
+original's own parameters. It also takes the original's globals, file and first line. Dynamo decides
+by the file whether to trace a function, warning filters go by the module, and cloudpickle and dill,
+which copy a script's classes with their methods, then find nothing of the recorder's to copy but
+the site.
 
-The wrapper must be a Python function. One written in C would be quicker, but dynamo cannot trace it.
+The wrapper must be a Python function. One written in C would be quicker, but dynamo cannot trace
+it.
 """
 
 import ast
@@ -25,8 +27,8 @@ from ..torch_compat import never_compile
 # `functools.wraps` copies this on, so a decorator around a wrapper is not wrapped again.
 _MARKER = "_tracerec_wrapped"
 
-# Dynamo traces the first branch, and must find nothing there but the original. The site is None in a
-# copy that was pickled.
+# Dynamo traces the first branch, and must find nothing there but the original. The site is None in
+# a copy that was pickled.
 _SOURCE = f"""
 def build(_tracerec_original, {WRAPPER_VARIABLE}, _tracerec_is_traced):
     def wrapper{{parameters}}:
@@ -48,13 +50,17 @@ def is_wrapped(function: object) -> bool:
     return hasattr(function, _MARKER)
 
 
-def wrap(original: Callable[..., Any], site: Site, replaces_arguments: bool = False) -> Callable[..., Any]:
+def wrap(
+    original: Callable[..., Any], site: Site, replaces_arguments: bool = False
+) -> Callable[..., Any]:
     """Return a function that records its call at `site`, and runs `original`.
 
     Only with `replaces_arguments`, which is slower, does a change to the call's `args` take effect.
     """
     model = original if isinstance(original, FunctionType) else _takes_anything
-    built = _builder(_signature(model.__code__), replaces_arguments)(original, site, is_dynamo_compiling)
+    built = _builder(_signature(model.__code__), replaces_arguments)(
+        original, site, is_dynamo_compiling
+    )
     place = {
         name: getattr(model.__code__, name)
         for name in ("co_filename", "co_firstlineno", "co_name", "co_qualname")

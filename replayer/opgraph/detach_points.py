@@ -218,8 +218,8 @@ def _first_order(feeding: set[Op], window: Window) -> DetachPoint | None:
 def _copied_losses(constructor: Op, window: Window) -> DetachPoint | None:
     """Return the detach point if `constructor` is a `torch.tensor([a, b])` of attached scalars.
 
-    In older traces that call reads its items without any op. The sign is that as many attached scalars as it has
-    elements are left with no reader at all.
+    In older traces that call reads its items without any op. The sign is that as many attached
+    scalars as it has elements are left with no reader at all.
     """
     since = max(
         (p.call.order for p in window.passes if p.call.order < constructor.order), default=0

@@ -55,11 +55,13 @@ def disable_plan_cache():
 
 def recorder_frames(function):
     """Call `function`, and return the names of the recorder's Python functions that ran."""
-    is_hidden, names = _module("core.stacks")._is_hidden, []
+    stacks, names = _module("core.stacks"), []
 
     def on_event(frame, event, argument):
-        if event == "call" and frame.f_code.co_name != "_wrapped_call_impl":
-            names.extend([frame.f_code.co_name] * is_hidden(frame.f_code))
+        if event == "call" and stacks.WRAPPER_VARIABLE in frame.f_code.co_freevars:
+            names.append("wrapper")
+        elif event == "call" and frame.f_code.co_filename.startswith(stacks.OWN_FILES):
+            names.append(frame.f_code.co_name)
 
     sys.setprofile(on_event)
     try:

@@ -73,14 +73,17 @@ class ProgramRun:
 class ProgramRunner:
     """Runs programs in forks of one server. With no folder for `journals`, they are not recorded.
 
-    `preload` names what the server imports first, and `options` are those of `tracerec run`.
+    `preload` names what the server imports first, `core` chooses the recorder's core, and
+    `options` are those of `tracerec run`.
     """
 
-    def __init__(self, journals=None, preload=(), **options):
+    def __init__(self, journals=None, preload=(), core=None, **options):
         self._journals = journals
         environment = dict(os.environ)
         if journals is not None:
             environment = job_environment(Request((), Path(), "test", **options), str(journals))
+        if core is not None:
+            environment["TRACEREC_CORE"] = core
         search_path = filter(None, [environment.get("PYTHONPATH"), str(TESTS)])
         self._server = subprocess.Popen(
             [sys.executable, "-m", "harness.fork_server", *preload],

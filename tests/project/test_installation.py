@@ -8,7 +8,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from harness.commands import ROOT, call, places, tracerec, write
+from harness.commands import ROOT, as_json, call, places, tracerec, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("installation")]
 
@@ -34,7 +34,9 @@ TRAIN = """
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
     for name in ("analyzers", "cli", "recorder", "replayer", "traces"):
-        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(
+            ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.so")
+        )
     for name in ("pyproject.toml", "setup.py", "README.md"):
         shutil.copy(ROOT / name, folder)
     author = ("-c", "user.name=test", "-c", "user.email=test@example.org")
@@ -51,7 +53,7 @@ def wheel(repository, tmp_path_factory):
     return next(folder.glob("*.whl"))
 
 
-def environment(folder, source, libraries):
+def environment(folder, source, libraries, **variables):
     """A new virtual environment, with links to some libraries, and tracerec from `source`."""
     call(folder.parent, sys.executable, "-m", "venv", "--without-pip", folder, check=True)
     packages = next(folder.glob("lib/*/site-packages"))
@@ -59,7 +61,7 @@ def environment(folder, source, libraries):
         if "tracerec" not in library.name and library.name != "__pycache__":
             (packages / library.name).symlink_to(library)
     python = folder / "bin" / "python"
-    call(folder, *PIP, "--python", python, "install", *OFFLINE, source, check=True)
+    call(folder, *PIP, "--python", python, "install", *OFFLINE, source, check=True, env=variables)
     return folder / "bin"
 
 
@@ -87,6 +89,21 @@ def test_both_commands_work_beside_the_users_own_modules(tmp_path, installations
     assert call(tmp_path, command, "run", "--", "sh", "-c", job).stdout == "mine also mine\n"
     report = json.loads(call(tmp_path, command, "analyze", "trace.zst", "--format=json").stdout)
     assert places(report) == [("optimizer/stale-gradient", "train.py", line)]
+    assert as_json(tmp_path, "info")["core"] == "c"
+
+
+def test_the_wheel_serves_every_python(wheel):
+    assert "-cp310-abi3-" in wheel.name
+
+
+def test_without_a_compiler_the_python_core_records(tmp_path, repository):
+    source = f"git+{repository.as_uri()}"
+    installed = environment(tmp_path / "venv", source, DEVELOPMENT.iterdir(), CC="/nowhere/cc")
+    line = project(tmp_path)
+    run = call(tmp_path, installed / "tracerec", "run", "--", installed / "python", "train.py")
+    assert run.stdout == "mine also mine\n"
+    assert as_json(tmp_path, "info")["core"] == "python"
+    assert places(as_json(tmp_path, "analyze")) == [("optimizer/stale-gradient", "train.py", line)]
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git"])

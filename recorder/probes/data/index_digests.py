@@ -7,6 +7,7 @@ MinHash sketch, the smallest hashes of the indices, estimates how far two ranks 
 import ctypes
 import functools
 import heapq
+import itertools
 import zlib
 from array import array
 from collections import Counter
@@ -116,6 +117,8 @@ def _flatten(batches: list[Any]) -> "array[int] | None":
     """
     indices = array("q")
     try:
+        if set(map(type, batches)) == {list}:
+            return array("q", list(itertools.chain.from_iterable(batches)))
         for batch in batches:
             if type(batch) in (list, tuple):
                 indices.extend(batch)
@@ -183,7 +186,10 @@ class IndexProbe:
         Every batch comes through the wrapper, so it enters the recorder only when a digest is due.
         If torch's method has the one line that we know, the wrapper runs that line itself.
         """
-        is_known, by_iterator = next_index.__code__.co_names == ("next", "_sampler_iter"), self._by_iterator
+        is_known, by_iterator = (
+            next_index.__code__.co_names == ("next", "_sampler_iter"),
+            self._by_iterator,
+        )
 
         @functools.wraps(next_index)
         def watched(iterator: Any) -> Any:
@@ -193,7 +199,12 @@ class IndexProbe:
                 self._probe.guard(self._finish, self._loader_of(iterator), True)
                 raise
             current = by_iterator.get(id(iterator))
-            if current is not None and current.room and type(batch) is list and len(batch) <= _MAX_WAITING_LENGTH:
+            if (
+                current is not None
+                and current.room
+                and type(batch) is list
+                and len(batch) <= _MAX_WAITING_LENGTH
+            ):
                 current.room -= 1
                 current.waiting.append(batch[:])  # a sampler may fill the same list again
             elif current is None or current.is_numeric:

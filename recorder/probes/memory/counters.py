@@ -96,9 +96,9 @@ class MemoryProbe:
         self.sample()
 
     def _after_fetch(self, notice: notices.BatchesFetched) -> None:
-        if self._is_time(notice.count <= FIRST_STEPS):
-            self._writer.emit(events.Fetched(notice.count))
-        self._end_iteration(notice.count <= FIRST_STEPS)
+        if self._is_time(notice.batches <= FIRST_STEPS):
+            self._writer.emit(events.Fetched(notice.batches))
+        self._end_iteration(notice.batches <= FIRST_STEPS)
 
     def _record_large_input(self, call: Call) -> None:
         """Record the input shapes of an unusually large batch, and of the two steps after it."""

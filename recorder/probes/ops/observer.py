@@ -1,10 +1,10 @@
 """Shows a thread's dispatcher ops to a function, without changing how they are dispatched.
 
-A `TorchDispatchMode` would be the usual tool, but torch behaves differently while one is active: many
-ops choose another algorithm, and everything below the mode runs with autograd off. So this observer
-uses a dispatch key that torch sets aside for tests, and gives no meaning. While a thread includes
-that key, each op first reaches our kernel, which passes it on with the very keys that it came with.
-Nothing in torch asks whether the key is set.
+A `TorchDispatchMode` would be the usual tool, but torch behaves differently while one is active:
+many ops choose another algorithm, and everything below the mode runs with autograd off. So this
+observer uses a dispatch key that torch sets aside for tests, and gives no meaning. While a thread
+includes that key, each op first reaches our kernel, which passes it on with the very keys that it
+came with. Nothing in torch asks whether the key is set.
 
 Composite ops have no kernel here, so they run as ever, and the ops that they call are seen. The key
 is excluded while an observed op runs, which hides that op's own insides.
@@ -62,7 +62,7 @@ _ABSENT = object()
 
 
 class OpObserver:
-    """Observes one thread at a time, from `start` to `stop`, except between `pause` and `resume`."""
+    """Observes one thread at a time, from `start` to `stop`, except while it is paused."""
 
     def __init__(self, on_op: OnOp) -> None:
         # These are used outside the guard, where an exception would reach the job.

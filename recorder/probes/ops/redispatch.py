@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ...torch_compat import find_op, find_overload, isolation, never_compile, require
+from ...torch_compat import DispatchKey, find_op, find_overload, isolation, never_compile, require
 
 _NUMBERS = (bool, int, float, complex)
 _SCOPE_OP = "tracerec_allow_numbers"
@@ -29,8 +29,10 @@ class Redispatcher:
         self._pending = _Pending()
         self._library = torch.library.Library("prims", "FRAGMENT")
         self._library.define(f"{_SCOPE_OP}() -> ()")
-        self._library.impl(_SCOPE_OP, self._run_pending, "CompositeImplicitAutograd")
-        self._scope = find_overload(f"prims::{_SCOPE_OP}", "")[0]
+        self._library.impl(_SCOPE_OP, self._run_pending, "CPU")
+        # This calls the op's kernel directly, so that no transform or tracer sees it.
+        _, call_for_key, _ = find_overload(f"prims::{_SCOPE_OP}", "")
+        self._scope = functools.partial(call_for_key, DispatchKey.CPU)
 
     def bind(
         self, name: str, keys: Any, args: tuple[Any, ...], kwargs: dict[str, Any]

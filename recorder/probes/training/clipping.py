@@ -1,5 +1,6 @@
 """Records gradient clipping, by norm and by value."""
 
+import functools
 import itertools
 import math
 import numbers
@@ -50,19 +51,13 @@ def install(
             raised=scan,
         )
 
-    options = {"cached": True, "replaces_arguments": True}
+    patch = functools.partial(probe.patch, cached=True, replaces_arguments=True)
     # `clip_grad_norm_` looks this helper up on every call, so it is seen however it was imported.
     by_norm = getattr(*CLIP_WITH_NORM)
-    probe.patch(*CLIP_WITH_NORM, lambda d: describe(d, "max_norm", False), **options)
+    patch(*CLIP_WITH_NORM, lambda d: describe(d, "max_norm", False))
     if getattr(torch.nn.utils, "clip_grads_with_norm_", None) is by_norm:
         torch.nn.utils.clip_grads_with_norm_ = getattr(*CLIP_WITH_NORM)
-    probe.patch(
-        clip_grad,
-        "clip_grad_value_",
-        lambda d: describe(d, "clip_value", True),
-        torch.nn.utils,
-        **options,
-    )
+    patch(clip_grad, "clip_grad_value_", lambda d: describe(d, "clip_value", True), torch.nn.utils)
 
 
 def _tensors_reader(description: Description) -> Reader:

@@ -19,7 +19,8 @@ def install(probe: Probe, recorder: Recorder) -> None:
         recorder.writer.emit(Compiled(recorder.stacks.current_stack()))
 
     def patch_tracing() -> None:
-        # `probe.patch` would not do: it ignores calls while a compiler runs, and this runs only then.
+        # `probe.patch` would not do: it ignores calls while a compiler runs, and this runs only
+        # then.
         graph = sys.modules[DYNAMO_OUTPUT_GRAPH].OutputGraph
         original = graph.__init__
 

@@ -126,9 +126,7 @@ class ModuleProbe:
         if safe_inspect.is_a(module, nn.parallel.DistributedDataParallel):
             fields = row_start(events.GradientSync, module_id)
             self._core.last_values.setdefault(fields, True)
-            before.append(
-                WriteIfChanged(fields, bool(read(_SYNCS)))
-            )
+            before.append(WriteIfChanged(fields, bool(read(_SYNCS))))
         if grad_enabled := read(result_of(torch.is_grad_enabled)):
             self._models.claims.claim(contents.ids)
             self._input_sizes.guard(description)
@@ -227,9 +225,9 @@ def _registration_hook(probe: Probe, action: Callable[..., None]) -> Callable[..
 def _module_call(original: Callable[..., Any], site: Site) -> Callable[..., Any]:
     """Return the replacement for `nn.Module.__call__`, which records the outermost call.
 
-    A model calls hundreds of layers. One more frame for each would cost 1% of a fast step, and would
-    take recursion depth from a recursive model. So the
-    replacement does the work of torch's `__call__` itself, if that has the body that we know.
+    A model calls hundreds of layers. One more frame for each would cost 1% of a fast step, and
+    would take recursion depth from a recursive model. So the replacement does the work of torch's
+    `__call__` itself, if that has the body that we know.
     """
     is_known = original.__code__.co_names == ("_compiled_call_impl", "_call_impl")
 
@@ -237,10 +235,12 @@ def _module_call(original: Callable[..., Any], site: Site) -> Callable[..., Any]
     def __call__(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
-        call = self._call_impl if is_known and self._compiled_call_impl is None else None
-        call = call or MethodType(original, self)
-        # The second test is `has_no_parameters`, without its frame.
-        if site.is_ignoring or not (self.__dict__.get("_modules") or self.__dict__.get("_parameters")):
+        if is_known and site.is_ignoring and self._compiled_call_impl is None:
+            return self._call_impl(*args, **kwargs)
+        is_plain = is_known and self._compiled_call_impl is None
+        call: Any = self._call_impl if is_plain else MethodType(original, self)
+        fields = self.__dict__  # for `has_no_parameters`, without its frame
+        if not fields.get("_modules") and not fields.get("_parameters"):
             return call(*args, **kwargs)
         try:
             site.begin((self, *args), kwargs)

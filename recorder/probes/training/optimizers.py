@@ -132,8 +132,8 @@ class OptimizerProbe:
     def _is_known_to_only_read(self, optimizer: Any, known: KnownOptimizer) -> bool:
         """Return whether a step leaves the gradients alone, which saves a scan after it.
 
-        Whether one of torch's optimizers writes to them depends on its settings, and not on the data,
-        so its first steps show it. If that changes, the next scan still finds the write.
+        Whether one of torch's optimizers writes to them depends on its settings, and not on the
+        data, so its first steps show it. If that changes, the next scan still finds the write.
         """
         is_builtin = type(optimizer).__module__.startswith("torch.optim.") and not known.wraps
         return is_builtin and known.steps_that_only_read >= _STEPS_TO_TRUST

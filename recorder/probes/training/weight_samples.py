@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterable
 
 import torch
+import torch.distributed as dist
 
 from ....traces.records import definitions, events
 from ... import libraries
@@ -75,11 +76,12 @@ class SampleProbe:
                 self._sample_weights(self._models.optimizer(call.args[0]).parameters)
 
     def _after_step(self, notice: notices.StepEnded) -> None:
+        self._schedule.has_peers = dist.is_available() and dist.is_initialized()
         if is_due(notice.step):
             self._models.invalidate()  # some changes, such as freezing a layer, give no notice
             self._sample(self._just_updated())
         else:
-            if events.is_scheduled(notice.step):
+            if notice.step % self._schedule.small_sample_interval == 0:
                 self._sample_few_weights()
             if self._follows_new_parameters():
                 self._sample_weights(self._just_updated())

@@ -13,6 +13,16 @@ from tracerec.recorder.core.privacy import allowed_environment, redact
         ["--data", "https://me:swordfish@example.org/set"],
         ["hf_swordfish0123456789abc"],
         ["--config", '{"auth": "swordfish"}'],
+        ["--db-pass", "swordfish"],
+        ["--db_pw=swordfish"],
+        ["env", "DB_PASS=swordfish", "python"],
+        ["curl", "-H", "Authorization: Basic swordfish"],
+        ["sh", "-c", "curl -H 'Cookie: a=1; session=swordfish' host"],
+        ["https://example.org/set?sv=1&sig=swordfish"],
+        ["https://example.org/set?X-Amz-Signature=swordfish"],
+        ["postgres://me:a@swordfish@example.org/set"],
+        ["postgres://me:a/swordfish@example.org/set"],
+        ["postgres://me:swordfish/a@example.org/set"],
     ],
 )
 def test_secrets_are_redacted(arguments):
@@ -21,6 +31,7 @@ def test_secrets_are_redacted(arguments):
 
 def test_ordinary_arguments_are_kept():
     arguments = ("train.py", "--tokenizer", "gpt2", "--max-tokens", "512", "--lr=3e-4")
+    arguments += ("--bypass", "1", "--passes", "2", "--sigma=0.1", "http://host:8000/models/a@v2")
     assert redact(arguments) == arguments
 
 

@@ -1,109 +1,113 @@
 """The recorded changes to gradients, against what really happened to `.grad`."""
 
 import json
+import random
+import threading
 
 import pytest
 import torch
-from harness.models import batch, deep, mse, sgd
+from harness.effort import THOROUGH
+from harness.models import batch, clip, deep, fit, mse, sgd, trainable
 from harness.recorder_internals import call_with
-from tracerec.recorder.tracking.gradient_changes import Change, ChangeFinder
-from tracerec.recorder.tracking.parameters import Parameters
+from tracerec.replayer.state.definitions import DefinitionTable, members
 from tracerec.traces.records import definitions, events
 from tracerec.traces.sources.trace import Trace
 
-IDS = tuple(range(200))
+STEPS = 120
 
 
-class Loop:
-    def __init__(self):
-        self.tensors = [torch.zeros(1, requires_grad=True) for _ in IDS]
-        self.finder = ChangeFinder()
+def layers_come_and_go(seed):
+    """Before each step, print which parameters have a gradient, and which the backward wrote.
 
-    def scan(self, place):
-        return self.finder.find(
-            Parameters(list(IDS), [self.tensors[:50], self.tensors[50:]]), place
-        )
+    Most steps are alike, so that the changes come while plans are cached.
+    """
+    chance = random.Random(seed)
+    model = deep(chance.randint(33, 60))
+    parameters, skipped = dict(model.named_parameters()), set()
+    # The last few parameters are in no optimizer.
+    optimizer = torch.optim.SGD(list(parameters.values())[: chance.choice([None, -3])], lr=1e-3)
 
-    def write(self, ids=IDS):
-        for parameter in ids:
-            self.tensors[parameter].grad = torch.ones(1)
-        return self.scan("backward")
+    def happens():
+        return chance.random() < 0.06
 
-    def clear(self):
-        for tensor in self.tensors:
-            tensor.grad = None
-        return self.scan("zero_grad")
+    def versions():
+        return {name: p.grad._version for name, p in parameters.items() if p.grad is not None}
 
-
-def test_a_habit_reports_what_a_full_scan_would():
-    loop = Loop()
-    for _ in range(100):
-        assert loop.write() == Change(IDS, ())
-        assert loop.scan("step") == Change((), ())
-        assert loop.clear() == Change((), IDS)
-
-
-def test_a_change_that_a_witness_shares_is_seen_at_once():
-    loop = Loop()
-    for _ in range(100):
-        loop.write()
-        loop.clear()
-    assert loop.write(IDS[:100]) == Change(IDS[:100], ())
-
-
-def test_an_audit_finds_what_no_witness_showed():
-    loop, others = Loop(), IDS[:5] + IDS[6:]
-    for _ in range(100):
-        loop.write()
-        loop.clear()
-    changes = [(loop.write(others), loop.clear())[0] for _ in range(600)]
-    assert changes[-1] == Change(others, ())
-
-
-def skips_a_layer_for_a_while(layers):
-    """Print the names of the parameters that have a gradient, before each optimizer step."""
-    model = deep(layers)
-    optimizer, forward = sgd(model, lr=1e-3), model[2].forward
-    for step in range(90):
-        # The layer stays in the model, and its parameters stay trainable.
-        model[2].forward = torch.clone if 70 <= step < 80 else forward
+    for _ in range(STEPS):
+        if happens():
+            skipped ^= {chance.choice(model[:-1])}
+            for layer in model[:-1]:
+                vars(layer).pop("forward", None)
+                vars(layer).update({"forward": torch.clone} if layer in skipped else {})
+        if happens():
+            (layer := chance.choice(model[:-1])).requires_grad_(not layer.bias.requires_grad)
+        if not happens():
+            optimizer.zero_grad(set_to_none=not happens())
+        victim = chance.choice(list(parameters.values()))
+        if happens():
+            victim.grad = torch.ones_like(victim)
         x, y = batch()
-        optimizer.zero_grad()
+        before = versions()
         mse(model(x), y).backward()
-        print(json.dumps(sorted(n for n, p in model.named_parameters() if p.grad is not None)))
+        written = [name for name, version in versions().items() if version != before.get(name)]
+        if happens():
+            victim.grad = None
+        clip(model)
+        print(json.dumps([sorted(versions()), sorted(written)]))
         optimizer.step()
 
 
-def gradients_at_each_step(run):
-    """Return the same lists of names, from the trace."""
-    sets, names = {0: set()}, {}
-    for stream in Trace([run.path]).streams:
-        for record in stream.definitions():
-            if isinstance(record, definitions.ParameterSet):
-                sets[record.id] = {p for start, end in record.ranges for p in range(start, end)}
-            elif isinstance(record, definitions.Layout):
-                names.update(zip(record.parameters, record.paths, strict=True))
-    present, steps = set(), []
-    for event in run.events(events.Gradients, events.Step):
+def recorded_gradients(run):
+    """Return the same pairs of lists, from the trace."""
+    stream = Trace([run.path]).streams[-1]
+    table = DefinitionTable(stream.definitions())
+    layout = max(table.all(definitions.Layout), key=lambda layout: len(layout.paths))
+    names = dict(zip(layout.parameters, layout.paths, strict=True))
+    present, written, call, steps = 0, 0, None, []
+    for event in run.events(events.Gradients, events.CallEvent):
+        if isinstance(event, events.Gradients):
+            present = (present | table.mask(event.written)) & ~table.mask(event.removed)
+            if event.by_call and isinstance(call, events.Backward):
+                written = table.mask(event.written)
+            continue
+        call = event
         if isinstance(event, events.Step):
-            steps.append(sorted(names[parameter] for parameter in present))
-        else:
-            present = (present | sets[event.written]) - sets[event.removed]
+            steps.append([sorted(names[p] for p in members(mask)) for mask in (present, written)])
+            written = 0
     return steps
 
 
-SAMPLED = pytest.mark.xfail(
-    strict=True,
-    raises=AssertionError,
-    reason="with 64 or more parameter tensors the recorder reads only some gradients in most "
-    "steps, and reports the others as written even when they were not",
-)
-
-
-@pytest.mark.parametrize("layers", [19, pytest.param(39, marks=SAMPLED)])
-def test_the_trace_matches_the_real_gradients(recorder, tmp_path, layers):
-    run = call_with(recorder, skips_a_layer_for_a_while, tmp_path, layers)
+@pytest.mark.parametrize("seed", range(40 if THOROUGH else 4))
+def test_the_trace_matches_the_real_gradients(either_recorder, tmp_path, seed):
+    run = call_with(either_recorder, layers_come_and_go, tmp_path, seed)
+    assert run.stderr == ""
     real = list(map(json.loads, run.stdout.splitlines()))
-    if len(real) != 90 or len(real[69]) - len(real[70]) != 2:
-        pytest.fail(f"the program did not skip its layer: {run.stderr}")
-    assert gradients_at_each_step(run) == real
+    assert len(real) == STEPS
+    assert len(real[0][0]) > 64
+    assert len({str(step) for step in real[40:]}) > 2
+    assert recorded_gradients(run) == real
+
+
+def a_backward_overlaps_another_threads_training():
+    (model, _), other = trainable(), deep(2)
+    thread = threading.Thread(target=fit, args=(other, sgd(other)))
+    loss = model(batch()[0]).sum()
+    trained, may_end = threading.Event(), threading.Event()
+    thread.run = lambda run=thread.run: (run(), trained.set(), may_end.wait())
+
+    def train_meanwhile(gradient):
+        thread.start()
+        trained.wait()
+        other[0].weight.grad.add_(1)
+
+    loss.register_hook(train_meanwhile)
+    loss.backward()
+    may_end.set()
+
+
+def test_a_scan_leaves_another_threads_gradients_alone(either_recorder, tmp_path):
+    run = either_recorder.call(a_backward_overlaps_another_threads_training, tmp_path)
+    assert run.stderr == ""
+    stream = Trace([run.path]).streams[-1]
+    written = DefinitionTable(stream.definitions()).mask(run.events(events.Gradients)[-1].written)
+    assert list(members(written)) == [0, 1, 2, 3]

@@ -1,88 +1,67 @@
-"""A routine writes what its handler would have, and leaves anything new to the handler."""
+"""A cached plan writes what a fresh description would, in either core, and runs no probe code."""
 
+import json
 import signal
 
 import pytest
 import torch
 from harness.expect import finds
-from harness.models import adam, batch, clip, deep, fit, loader, mlp, mse, sgd
-from harness.recorder_internals import after_each_routine, call_with, disable_routines
+from harness.loops import LOOPS, steady_loops
+from harness.models import batch, fit, mlp, mse, sgd
+from harness.recorder_internals import call_with, disable_plan_cache, recorder_frames
+from harness.traces import comparable_facts
 from tracerec.traces.records import events
 
-CALLS = (events.CallEvent, events.Return, events.Raise, events.StepEnd, events.LoaderEnd)
-EFFECTS = (events.Gradients, events.Scalar, events.LearningRates, events.GradientSync)
 LATE = 60
 
 
-def count_routines(use_routines):
-    """Print a dot for each call that takes its routine."""
-    if not use_routines:
-        disable_routines()
-    after_each_routine(lambda: print(end="."))
+def run_loop(name, is_cached):
+    if not is_cached:
+        disable_plan_cache()
+    frames = recorder_frames(LOOPS[name])
+    print(frames.count("_plan"))
 
 
-def epochs_with_accumulation(use_routines):
-    count_routines(use_routines)
-    model, data = mlp(dropout=0.1), loader(20, shuffle=True)
-    optimizer = adam(model)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 80)
-    for _ in range(8):
-        model.train()
-        for number, (x, y) in enumerate(data):
-            mse(model(x), y).backward()
-            if number % 2:
-                clip(model)
-                optimizer.step()
-                schedule.step()
-                optimizer.zero_grad()
-        with torch.no_grad():
-            for x, _ in data:
-                model.eval()(x)
+@pytest.mark.parametrize("loop", LOOPS)
+def test_the_cache_and_the_core_change_no_fact(recorder, python_recorder, tmp_path, loop):
+    fresh = call_with(recorder, run_loop, tmp_path / "fresh", loop, False)
+    in_c = call_with(recorder, run_loop, tmp_path / "c", loop, True)
+    in_python = call_with(python_recorder, run_loop, tmp_path / "python", loop, True)
+    assert (fresh.stderr, in_c.stderr, in_python.stderr) == ("", "", "")
+    described = [int(run.stdout) for run in (fresh, in_c, in_python)]
+    assert described[1] == described[2] < described[0] - 100
+    assert comparable_facts(in_c) == comparable_facts(fresh)
+    assert comparable_facts(in_python) == comparable_facts(fresh)
 
 
-def occasional_changes(use_routines):
-    count_routines(use_routines)
-    models = deep(), mlp()
-    optimizers = [sgd(model, lr=1e-3) for model in models]
-    for step in range(100):
-        for model, optimizer in zip(models, optimizers, strict=True):
-            x, y = batch()
-            optimizer.zero_grad(set_to_none=step != 50)
-            mse(model(x), y).backward(retain_graph=step == 55)
-            clip(model, 0.5 if step == 60 else 1.0)
-            if step == 65:
-                optimizer.param_groups[0]["lr"] = 1e-4
-            if step == 70:
-                models[1].head.bias.grad = None
-            optimizer.step()
-        try:
-            models[1](torch.ones(5 if step == 80 else 4))
-        except RuntimeError:
-            print("caught")
+def count_steady_frames():
+    counts = {}
+    for name, step in steady_loops():
+        # The first steps are inspected, and a few in each second are followed by samples.
+        counts[name] = min((recorder_frames(step) for _ in range(LATE)), key=len)
+    print(json.dumps(counts))
 
 
-@pytest.mark.parametrize("program", [epochs_with_accumulation, occasional_changes])
-def test_routines_write_the_same_events(recorder, tmp_path, program):
-    fast = call_with(recorder, program, tmp_path / "routines", True)
-    slow = call_with(recorder, program, tmp_path / "handlers", False)
-    assert fast.stdout.count(".") > 300
-    assert slow.stdout.count(".") == 0
-
-    def comparable_events(run):
-        """Ids are numbered by first use, since samples take some too."""
-        ids = {0: 0}
-        named = ("stack", "written", "removed", "failure", "parameters")
-        return [
-            (type(event), *(ids.setdefault(v, len(ids)) if k in named else v for k, v in fields))
-            for event in run.events(*CALLS, *EFFECTS)
-            for fields in [event._asdict().items()]
-        ]
-
-    assert comparable_events(fast) == comparable_events(slow)
+def test_a_steady_step_runs_only_the_wrappers(recorder, tmp_path):
+    run = recorder.call(count_steady_frames, tmp_path)
+    assert run.stderr == ""
+    frames = json.loads(run.stdout)
+    # A batch and its indices, zero_grad, the model and its three layers, and then four more calls.
+    assert frames.pop("plain") == [
+        "wrapper",
+        "watched",
+        "wrapper",
+        *["__call__"] * 4,
+        *["wrapper"] * 4,
+    ]
+    assert {name: set(names) - {"kernel"} for name, names in frames.items()} == {
+        name: {"wrapper", "__call__"}
+        for name in ("scaler", "closure", "wrapped", "two optimizers", "distributed")
+    }
 
 
 @finds("autograd/freed-graph-reused", crashes=True)
-def test_a_routine_backward_fails():
+def test_a_cached_backward_fails():
     model = torch.nn.Linear(4, 4)
     optimizer, state = sgd(model), torch.zeros(4)
     for step in range(LATE + 5):
@@ -93,7 +72,7 @@ def test_a_routine_backward_fails():
 
 
 @finds("autograd/non-finite", step=LATE)
-def test_a_routine_loss_is_not_finite():
+def test_a_cached_loss_is_not_finite():
     model = mlp()
     optimizer = sgd(model)
     for step in range(LATE + 5):
@@ -120,8 +99,8 @@ def interrupted_again_and_again():
     fit(model, optimizer, data[:20])
 
 
-def test_recording_goes_on_after_interrupts(recorder, tmp_path):
-    run = recorder.call(interrupted_again_and_again, tmp_path)
+def test_recording_goes_on_after_interrupts(either_recorder, tmp_path):
+    run = either_recorder.call(interrupted_again_and_again, tmp_path)
     assert (run.status, run.stderr) == (0, "")
     iteration = [events.ZeroGrad, events.Forward, events.Backward, events.Step, events.StepEnd]
     assert list(map(type, run.events(*iteration)))[-50:] == iteration * 10

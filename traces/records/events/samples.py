@@ -5,13 +5,13 @@ from typing import Final, NamedTuple
 from ..kinds import kind
 
 # All parameters are sampled at the dense steps and at every 1,024th step. In between, a few
-# parameters are sampled at a fixed interval.
+# parameters are sampled at a fixed interval, which a process without peers lengthens.
 DENSE_STEPS: Final = frozenset({0, 1, 2, 3, 4, 8, 16, 128})
 STEPS_BETWEEN_SMALL_SAMPLES: Final = 32
 
 
 def is_scheduled(step: int) -> bool:
-    """Return whether every rank of every run samples its weights at the start of this step."""
+    """Return whether every rank of a distributed run samples its weights as this step begins."""
     return step in DENSE_STEPS or step % STEPS_BETWEEN_SMALL_SAMPLES == 0
 
 
