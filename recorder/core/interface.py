@@ -36,7 +36,7 @@ class TensorAccess(NamedTuple):
     dtype: Any
     is_cpu: Any
     ndim: Any
-    storage_offset: Callable[[Any], int]
+    storage_offset: Callable[[Any], Any]
     data_ptr: Callable[[Any], int]
     next_sequence: Callable[[], int]
 

@@ -48,7 +48,8 @@ class Core:
     """The state that every call touches. Its owners set the callbacks.
 
     - `plans` maps a call's key to a tuple of plans. While `inspecting` is set, it is not read.
-    - `describe_change` returns the row for a change of gradients. `changes_found` counts those.
+    - `changes` maps a change of gradients to its row, and `describe_change` is asked for a new one.
+      `changes_found` counts the scans that found any.
     - `last_values` maps the `row_start` of `WriteIfChanged` and `ReadRates` to the last value.
     - `claims` flags the parameters that any thread has claimed. A scan skips those that its own
       thread has not.
@@ -64,6 +65,7 @@ class Core:
     def __init__(self, settings: CoreSettings) -> None:
         self._settings = settings
         self.plans: dict[Hashable, tuple[Plan, ...]] = {}
+        self.changes: dict[bytes, bytes] = {}
         self.last_values: dict[bytes, Any] = {}
         self.catch_up: Callable[[], bool] = _do_nothing
         self.on_full: Callable[[], Any] = _do_nothing
@@ -92,7 +94,7 @@ class Core:
         self.has_backlog = True
         self.last_thread: ThreadState | None = None
         self.backward_passes = 0  # open now, on any thread
-        for table in (self.plans, self.last_values, self.thread.calls):
+        for table in (self.plans, self.changes, self.last_values, self.thread.calls):
             table.clear()
 
     def use_torch(self, tensors: TensorAccess, isolation: Callable[[], Any]) -> None:
@@ -203,7 +205,8 @@ class Core:
         if change:
             change.append(action.by_call)
             self.changes_found += 1
-            if row := self.describe_change(change.tobytes()):
+            key = change.tobytes()
+            if row := self.changes.get(key) or self.describe_change(key):
                 self.write(row, False)
         if not has_any and action.if_none is not None:
             action.if_none(call)

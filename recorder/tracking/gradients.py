@@ -53,7 +53,6 @@ class GradientTracker:
         self._reset()
 
     def _reset(self) -> None:
-        self._rows: dict[bytes, bytes] = {}  # by change
         self._sampled: set[int] = set()
         self._comparison_steps_left = _COMPARISON_STEPS
         self._attachments: dict[int, tuple[str, ...]] = {}
@@ -105,13 +104,11 @@ class GradientTracker:
         return [(parameter, grad) for parameter, grad in used.items() if grad is not None]
 
     def _describe_change(self, change: bytes) -> bytes:
-        if (known := self._rows.get(change)) is not None:
-            return known
         *changed, by_call = memoryview(change).cast("i")
         written = self._writer.parameter_set(p for p in changed if p >= 0)
         removed = self._writer.parameter_set(~p for p in changed if p < 0)
         row = self._writer.encode(events.Gradients(written, removed, bool(by_call)))
-        limits.put_bounded(self._rows, change, row, limits.MAX_GRADIENT_CHANGES)
+        limits.put_bounded(self._core.changes, change, row, limits.MAX_GRADIENT_CHANGES)
         return row
 
 

@@ -322,18 +322,30 @@ class OpLog:
         return ""
 
     def _write_unseen_alias(self, source: int, alias: int, autograd_state: int) -> None:
-        keeps_history = autograd_state == ops.HAS_HISTORY
-        operator = self._services.operators.describe(
-            "aten::alias" if keeps_history else "aten::detach"
-        )
-        source_state = (
-            ops.HAS_HISTORY if keeps_history else self._autograd_states.get(source, ops.NO_GRAD)
-        )
+        if autograd_state == ops.HAS_HISTORY:
+            self._write_unseen_op("aten::alias", source, ops.HAS_HISTORY, alias)
+        else:
+            source_state = self._autograd_states.get(source, ops.NO_GRAD)
+            self._write_unseen_op("aten::detach", source, source_state, alias)
+        if autograd_state != ops.HAS_HISTORY or source in self._detached:
+            self._detached.add(alias)
+
+    def _write_saved_copy(self, written: torch.Tensor) -> None:
+        """Write the copy that autograd has made of a tensor, if it needs the overwritten value."""
+        entry = None if written._is_view() else getattr(written.grad_fn, "_raw_saved_self", None)
+        has_no_hook = getattr(entry, "unpack_hook", True) is None
+        if has_no_hook and (copy := getattr(entry, "data", None)) is not None:
+            storages = self._storage_count
+            if self.storage_id(copy) == storages:
+                source, clone = self.tensor_id(written), self.tensor_id(copy, new=True)
+                self._write_unseen_op("aten::clone", source, ops.HAS_HISTORY, clone)
+
+    def _write_unseen_op(self, name: str, source: int, source_state: int, result: int) -> None:
         self.count += 1
         self._writer.emit(
             ops.Op(
                 self._services.recorder.stacks.current_stack(),
-                operator.id,
+                self._services.operators.describe(name).id,
                 self._module_path(),
                 torch.is_grad_enabled(),
                 (("tensor", source),),
@@ -342,9 +354,7 @@ class OpLog:
                 (),
             )
         )
-        self._writer.emit(ops.OpResult((alias,)))
-        if not keeps_history or source in self._detached:
-            self._detached.add(alias)
+        self._writer.emit(ops.OpResult((result,)))
 
     def _argument(self, value: Any, inputs: list[tuple[int, int]]) -> Any:
         """Encode an op's argument for the trace, and add its tensors to `inputs`."""

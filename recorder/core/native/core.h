@@ -147,7 +147,7 @@ typedef struct {
     long long tick_microseconds, ticks_between_clocks, wake_ticks;
 
     PyObject *catch_up, *on_full, *on_raise, *on_step, *on_close, *describe_change;
-    PyObject *plans, *last_values, *updates_since_primary, *claims, *lock, *last_thread;
+    PyObject *plans, *changes, *last_values, *updates_since_primary, *claims, *lock, *last_thread;
     PyObject *isolation, *no_exception; /* a class of context managers, and what `__exit__` gets */
     Tensors tensors;
     char inspecting, is_ending, has_backlog;

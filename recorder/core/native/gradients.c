@@ -181,13 +181,14 @@ static int scan_tensor(void *context, PyObject *tensor, Py_ssize_t position)
     return 0;
 }
 
-/* Asks for the row of a change, and keeps both in the action. Returns 0 if there is no row. */
+/* Finds the row of a change, and keeps both in the action. Returns 0 if there is no row. */
 static int describe_change(Core *core, Action *action, Py_ssize_t length)
 {
     action->last_change_length = 0;
     PyObject *row = PyBytes_FromStringAndSize((char *)action->change, length * sizeof(int32_t));
+    PyObject *known = row ? Py_XNewRef(PyDict_GetItem(core->changes, row)) : NULL;
     if (row)
-        replace(&row, call_with(core->describe_change, row));
+        replace(&row, known ? known : call_with(core->describe_change, row));
     if (!row || !PyBytes_Check(row) || Py_SIZE(row) > MAX_GRADIENTS_ROW)
         return discard(row);
     action->last_row.size = Py_SIZE(row);

@@ -31,6 +31,7 @@ static PyObject *core_reset(Core *self, PyObject *Py_UNUSED(unused))
     Py_CLEAR(thread->innermost);
     self->generation++;
     PyDict_Clear(self->plans);
+    PyDict_Clear(self->changes);
     PyDict_Clear(self->last_values);
     Py_RETURN_NONE;
 }
@@ -154,8 +155,8 @@ static void core_dealloc(Core *self)
 {
 #define RELEASE(field) Py_XDECREF((PyObject *)self->field);
     OBJECT_FIELDS(RELEASE)
-    RELEASE(settings) RELEASE(plans) RELEASE(last_values) RELEASE(updates_since_primary)
-    RELEASE(isolation) RELEASE(no_exception) RELEASE(tensors.source)
+    RELEASE(settings) RELEASE(plans) RELEASE(changes) RELEASE(last_values)
+    RELEASE(updates_since_primary) RELEASE(isolation) RELEASE(no_exception) RELEASE(tensors.source)
     RELEASE(last_thread) RELEASE(recent_thread) RELEASE(ring.owner)
     PyMem_Free(self->stamps);
     free_object((PyObject *)self);
@@ -179,7 +180,7 @@ static PyObject *core_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
                          &self->action_types, &self->tick_microseconds,
                          &self->ticks_between_clocks, &self->wake_ticks) &&
         (self->plans = PyDict_New()) && (self->last_values = PyDict_New()) &&
-        (self->updates_since_primary = PyDict_New()) &&
+        (self->changes = PyDict_New()) && (self->updates_since_primary = PyDict_New()) &&
         (self->no_exception = PyTuple_Pack(3, Py_None, Py_None, Py_None)) &&
         discard(core_reset(self, NULL)) == 0;
     if (!is_ready)
@@ -210,6 +211,7 @@ static PyMemberDef core_members[] = {
     OBJECT_FIELDS(OBJECT_MEMBER)
     MEMBER(last_thread, T_OBJECT, 0)
     MEMBER(plans, T_OBJECT, READONLY)
+    MEMBER(changes, T_OBJECT, READONLY)
     MEMBER(last_values, T_OBJECT, READONLY)
     MEMBER(inspecting, T_BOOL, 0)
     MEMBER(has_backlog, T_BOOL, 0)
