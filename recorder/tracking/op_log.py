@@ -6,7 +6,8 @@ of an op that is not in-place always gets a new id.
 
 The observer cannot see every `alias` and `detach`. When an unknown tensor turns out to cover the
 very memory of a known one, the op that must have made it is written then, just before its first
-use.
+use. Nor can it see autograd copy a tensor that an op overwrites, so a full window writes that copy
+after the op.
 """
 
 import sys
@@ -118,7 +119,8 @@ class CurrentWindow:
 class OpLog:
     """The state of an open window. Ids of ops, tensors and storages count from 0 in each."""
 
-    def __init__(self, services: OpServices) -> None:
+    def __init__(self, services: OpServices, is_full: bool) -> None:
+        self._is_full = is_full
         self._services = services
         self._writer = services.recorder.writer
         self.count = 0
@@ -183,6 +185,8 @@ class OpLog:
             self._detached.update(outputs)
         value = result if op.reads_graph and type(result) is float else None
         self._writer.emit(ops.OpResult(outputs, value))
+        if self._is_full and in_place and op.reads_graph and len(tensors) == 1:
+            self._write_saved_copy(tensors[0])
         if op.sampled is not None:
             self._services.tensor_reader.values(
                 events.AFTER_WRITE, [(op.number, op.sampled)], [op.number]

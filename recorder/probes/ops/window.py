@@ -193,7 +193,7 @@ class WindowProbe:
         if self._observer.thread not in (None, threading.get_ident()) or _is_busy():
             return
         self._observer.start()
-        log = self._window.log = OpLog(self._services)
+        log = self._window.log = OpLog(self._services, full)
         self._full, self._ops_at_last_call = full, 0
         self._policy.opened()
         self._schedule.hold(self._probe.name)
