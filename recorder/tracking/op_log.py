@@ -1,8 +1,4 @@
-"""Writes the ops and tensors of one op window.
-
-No tensor is referenced, even weakly; `model_registry` says why. A tensor is recognised by the
-address of its `TensorImpl` together with its storage and shape. Addresses are reused, so the output
-of an op that is not in-place always gets a new id.
+"""Writes the ops of one op window.
 
 The observer cannot see every `alias` and `detach`. When an unknown tensor turns out to cover the
 very memory of a known one, the op that must have made it is written then, just before its first
@@ -11,7 +7,6 @@ after the op.
 """
 
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -29,6 +24,7 @@ from .model_registry import ModelRegistry
 from .model_structure import has_no_parameters
 from .parameters import Parameters
 from .tensor_reader import TensorReader
+from .tensor_table import TensorTable
 
 # At most this many writes through `.data` in a window have their tensor sampled before and after.
 _MAX_SAMPLED_WRITES = 128
@@ -38,10 +34,6 @@ _MAX_NODES_OF_AN_OP = 64
 
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _WRITING_COLLECTIVES = ("allreduce_", "allreduce_coalesced_", "broadcast_", "reduce_", "recv_")
-
-
-# A tensor's storage id, shape, strides, offset and dtype.
-_Layout = tuple[int | None, tuple[int, ...], tuple[int, ...], int, torch.dtype]
 
 
 class OperatorInfo(NamedTuple):
@@ -98,12 +90,6 @@ class RunningOp(NamedTuple):
     reads_graph: bool
 
 
-class _StorageRef(weakref.ref[Any]):
-    __slots__ = ("address", "id")
-    address: int
-    id: int
-
-
 class CurrentWindow:
     """The log of the open op window, if there is one, for the probes that add to it.
 
@@ -117,49 +103,41 @@ class CurrentWindow:
 
 
 class OpLog:
-    """The state of an open window. Ids of ops, tensors and storages count from 0 in each."""
+    """The state of an open window. Its ops are numbered from 0."""
 
     def __init__(self, services: OpServices, is_full: bool) -> None:
         self._is_full = is_full
         self._services = services
         self._writer = services.recorder.writer
+        self.tensors = TensorTable(self._writer, services.models, services.allocations)
         self.count = 0
         self.node_ops: dict[int, int] = {}  # a node's sequence number to the op that made it
         self.hidden_writes: set[int] = set()  # storages written through a detached alias
-        self._tensors: dict[int, tuple[int, _Layout]] = {}
-        self._storages: dict[int, _StorageRef] = {}  # by address
-        self._by_layout: dict[_Layout, int] = {}  # the newest tensor with each
         self._autograd_states: dict[int, int] = {}  # of each tensor, when it was last seen
         self._detached: set[int] = set()
-        self._freed: list[Any] = []
-        self._tensor_count = 0
-        self._storage_count = 0
         self._sampled_writes = 0
         self._sequence = next_sequence()
 
     def resume(self) -> None:
-        """Skip the autograd nodes made while the window was paused, since none of its ops made
-        them.
-        """
+        """Skip the autograd nodes made while the window was paused."""
         self._sequence = next_sequence()
 
     def begin(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> RunningOp:
         """Write an op and its inputs before it runs, so that it is recorded even if it crashes."""
         recorder = self._services.recorder
         operator = self._services.operators.describe(name)
-        self.write_frees()
+        self.tensors.write_frees()
         inputs: list[tuple[int, int]] = []
         arguments = tuple([self._argument(value, inputs) for value in args])
         keywords = tuple([(key, self._argument(value, inputs)) for key, value in kwargs.items()])
         stack, number = recorder.stacks.current_stack(), self.count
         self.count += 1
         self._attribute_new_nodes(number, stack)
-        written = [
-            tensor
-            for position, key in operator.written
-            for tensor in _tensors(args[position] if position < len(args) else kwargs.get(key))
-        ]
-        writes = tuple(map(self.tensor_id, written))
+        writes: tuple[int, ...] = ()
+        sampled = None
+        for position, key in operator.written:
+            encoded = arguments[position] if position < len(args) else dict(keywords).get(key)
+            writes += tuple(_tensor_ids(encoded))
         module = self._module_path()
         grad_enabled = torch.is_grad_enabled()
         self._writer.emit(
@@ -167,19 +145,22 @@ class OpLog:
                 stack, operator.id, module, grad_enabled, arguments, keywords, tuple(inputs), writes
             )
         )
-        sampled = self._sample_hidden_write(number, written[0]) if len(written) == 1 else None
+        if len(writes) == 1 and writes[0] in self._detached:
+            given = zip(_tensors([*args, *kwargs.values()]), inputs, strict=True)
+            written = next(tensor for tensor, (tensor_id, _) in given if tensor_id == writes[0])
+            sampled = self._sample_hidden_write(number, written)
         reads_graph = any(autograd_state == ops.HAS_HISTORY for _, autograd_state in inputs)
         return RunningOp(number, stack, operator, inputs, sampled, reads_graph)
 
     def end(self, op: RunningOp, result: Any) -> None:
         self._attribute_new_nodes(op.number, op.stack)
         in_place = bool(op.operator.written)
-        storages = self._storage_count
+        storages = self.tensors.storage_count
         tensors = list(_tensors(result))
-        outputs = tuple([self.tensor_id(tensor, new=not in_place) for tensor in tensors])
+        outputs = tuple([self.tensors.id(tensor, new=not in_place) for tensor in tensors])
         self._autograd_states.update(zip(outputs, map(_autograd_state, tensors), strict=True))
-        if self._services.allocations.watching and self._storage_count > storages:
-            made = [t for t in tensors if (self.storage_id(t) or 0) >= storages]
+        if self._services.allocations.watching and self.tensors.storage_count > storages:
+            made = [t for t in tensors if (self.tensors.storage_id(t) or 0) >= storages]
             self._services.allocations.record(op.stack, made)
         if op.operator.detaches or (op.operator.is_view and op.inputs[0][0] in self._detached):
             self._detached.update(outputs)
@@ -195,92 +176,21 @@ class OpLog:
     def fail(self, error: BaseException) -> None:
         self._writer.emit(ops.OpFailure(self._services.recorder.failures.record(error)))
 
-    def write_frees(self) -> None:
-        """Write the storages that have been freed since the last call."""
-        if count := len(self._freed):
-            freed: list[_StorageRef] = self._freed[:count]
-            del self._freed[:count]
-            self._writer.emit(ops.Free(tuple([storage.id for storage in freed])))
-            for storage in freed:
-                if self._storages.get(storage.address) is storage:
-                    del self._storages[storage.address]
-
     def record_gradient_ids(self, parameters: Parameters) -> None:
         """Record which tensor is the gradient of which parameter."""
-        gradients = {p: self.tensor_id(t.grad) for p, t in parameters.pairs() if t.grad is not None}
+        gradients = {
+            p: self.tensors.id(t.grad) for p, t in parameters.pairs() if t.grad is not None
+        }
         if gradients:
             self._writer.emit(ops.GradientTensors(tuple(gradients.items())))
 
     def use(self, tensor: torch.Tensor) -> tuple[int, int]:
         """Return a tensor's id, and whether it needs no gradient, is a leaf, or has a history."""
-        layout, autograd_state = self._layout(tensor), _autograd_state(tensor)
-        if (tensor_id := self._known_id(tensor, layout)) is None:
-            source = self._by_layout.get(layout) if layout[0] is not None else None
-            tensor_id = self._define(tensor, layout, self._services.models.parameter_id(tensor))
-            if source is not None and not safe_inspect.is_a(tensor, torch.nn.Parameter):
-                self._write_unseen_alias(source, tensor_id, autograd_state)
+        (tensor_id, twin), autograd_state = self.tensors.find(tensor), _autograd_state(tensor)
+        if twin is not None and not safe_inspect.is_a(tensor, torch.nn.Parameter):
+            self._write_unseen_alias(twin, tensor_id, autograd_state)
         self._autograd_states[tensor_id] = autograd_state
         return tensor_id, autograd_state
-
-    def tensor_id(self, tensor: torch.Tensor, new: bool = False) -> int:
-        """Return a tensor's id, defining it if it is `new`, unknown, or has another layout now."""
-        layout = self._layout(tensor)
-        if new:
-            return self._define(tensor, layout, None)
-        if (known := self._known_id(tensor, layout)) is not None:
-            return known
-        return self._define(tensor, layout, self._services.models.parameter_id(tensor))
-
-    def _layout(self, tensor: torch.Tensor) -> _Layout:
-        storage, shape = self.storage_id(tensor), safe_inspect.shape_of(tensor)
-        if storage is None:
-            return None, shape, (), 0, tensor.dtype
-        return storage, shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype
-
-    def _known_id(self, tensor: torch.Tensor, layout: _Layout) -> int | None:
-        known = self._tensors.get(tensor._cdata)
-        return known[0] if known is not None and known[1] == layout else None
-
-    def _define(self, tensor: torch.Tensor, layout: _Layout, parameter: int | None) -> int:
-        storage, shape, stride, offset, _ = layout
-        tensor_id = self._by_layout[layout] = self._tensor_count
-        self._tensor_count += 1
-        self._tensors[tensor._cdata] = (tensor_id, layout)
-        self._writer.emit(
-            ops.Tensor(
-                tensor_id,
-                storage,
-                tensor.untyped_storage().nbytes() if storage is not None else 0,
-                shape,
-                stride,
-                offset,
-                safe_inspect.dtype_of(tensor),
-                str(tensor.device),
-                type(tensor).__name__,
-                parameter,
-            )
-        )
-        return tensor_id
-
-    def storage_id(self, tensor: torch.Tensor) -> int | None:
-        if not safe_inspect.has_own_storage(tensor):
-            return None
-        storage = tensor.untyped_storage()
-        address = storage._cdata
-        if (known := self._storages.get(address)) is not None and known() is not None:
-            return known.id
-        self._services.allocations.record_use(address)
-        # The callback is a C method. Python discards what a weakref callback raises, so one written
-        # in Python would swallow a Ctrl-C, or the exception of any signal handler that ran inside
-        # it.
-        known = self._storages[address] = _StorageRef(storage, self._freed.append)
-        known.address, known.id = address, self._storage_count
-        self._storage_count += 1
-        return known.id
-
-    def close(self) -> None:
-        self.write_frees()
-        self._storages.clear()
 
     def _attribute_new_nodes(self, number: int, stack: int) -> None:
         """Attribute the autograd nodes made since the last call to op `number`.
@@ -298,13 +208,11 @@ class OpLog:
         """Sample a tensor that is about to be written through `.data`, and return it.
 
         Such a write escapes autograd's version check, so only samples from before and after show
-        whether it changed anything. Return None for any other write.
+        whether it changed anything. Return None if it is not sampled.
         """
-        if self.tensor_id(tensor) not in self._detached:
-            return None
         if self._sampled_writes >= _MAX_SAMPLED_WRITES or self._is_optimizers_write():
             return None
-        if (storage := self.storage_id(tensor)) is not None:
+        if (storage := self.tensors.storage_id(tensor)) is not None:
             self.hidden_writes.add(storage)
         self._sampled_writes += 1
         self._services.tensor_reader.values(events.BEFORE_WRITE, [(number, tensor)], [number])
@@ -339,9 +247,9 @@ class OpLog:
         entry = None if written._is_view() else getattr(written.grad_fn, "_raw_saved_self", None)
         has_no_hook = getattr(entry, "unpack_hook", True) is None
         if has_no_hook and (copy := getattr(entry, "data", None)) is not None:
-            storages = self._storage_count
-            if self.storage_id(copy) == storages:
-                source, clone = self.tensor_id(written), self.tensor_id(copy, new=True)
+            storages = self.tensors.storage_count
+            if self.tensors.storage_id(copy) == storages:
+                source, clone = self.tensors.id(written), self.tensors.id(copy, new=True)
                 self._write_unseen_op("aten::clone", source, ops.HAS_HISTORY, clone)
 
     def _write_unseen_op(self, name: str, source: int, source_state: int, result: int) -> None:
@@ -362,12 +270,12 @@ class OpLog:
 
     def _argument(self, value: Any, inputs: list[tuple[int, int]]) -> Any:
         """Encode an op's argument for the trace, and add its tensors to `inputs`."""
-        if value is None or safe_inspect.is_plain_number(value) or type(value) is str:
-            return value
-        if safe_inspect.is_a(value, torch.Tensor):
+        if issubclass(type(value), torch.Tensor):
             inputs.append(self.use(value))
             return ("tensor", inputs[-1][0])
-        if safe_inspect.is_a(value, (list, tuple)):
+        if value is None or safe_inspect.is_plain_number(value) or type(value) is str:
+            return value
+        if issubclass(type(value), (list, tuple)):
             return ("list", *[self._argument(item, inputs) for item in value])
         if type(value) is complex:
             return ("complex", value.real, value.imag)
@@ -384,6 +292,15 @@ def _tensors(value: Any) -> Iterator[torch.Tensor]:
     elif safe_inspect.is_a(value, (list, tuple)):
         for item in value:
             yield from _tensors(item)
+
+
+def _tensor_ids(encoded: Any) -> Iterator[int]:
+    """Yield the ids of the tensors in an encoded argument."""
+    if type(encoded) is tuple and encoded[0] == "tensor":
+        yield encoded[1]
+    elif type(encoded) is tuple and encoded[0] == "list":
+        for item in encoded[1:]:
+            yield from _tensor_ids(item)
 
 
 def _autograd_state(tensor: torch.Tensor) -> int:

@@ -86,7 +86,7 @@ def record_live_storages(
         if position >= _MAX_LISTED_STORAGES or address in idle:
             unlisted[device] += size
         elif size:
-            storage, shape = window.storage_id(tensor), safe_inspect.shape_of(tensor)
+            storage, shape = window.tensors.storage_id(tensor), safe_inspect.shape_of(tensor)
             role, parameter = roles.get(address, ("", None))
             writer.emit(events.LiveStorage(storage, size, device, shape, role, parameter))
     for device, size in unlisted.items():

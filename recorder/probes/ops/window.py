@@ -119,7 +119,7 @@ class WindowProbe:
         self._open_or_close(call.event)
         if (log := self._window.log) is None:
             return
-        log.write_frees()
+        log.tensors.write_frees()
         self._ops_at_last_call = log.count
         # A leak search covers fetching a batch, which may be what allocates. It never covers the
         # start of a pass over a loader, which forks workers.
@@ -204,7 +204,7 @@ class WindowProbe:
         log = self._window.log
         self._drop(at_once)
         if log is not None:
-            log.close()
+            log.tensors.close()
             self._policy.closed(0 if self._full else log.count)
             self._recorder.writer.emit(ops.WindowClose(reason))
 

@@ -144,7 +144,7 @@ class GraphWalk:
         for saved, described in found[:_MAX_REPORTED]:
             if window is not None:
                 op = window.node_ops.get(saved.node._sequence_nr())
-                described = described._replace(op=op, tensor=window.tensor_id(saved.tensor))
+                described = described._replace(op=op, tensor=window.tensors.id(saved.tensor))
             self._writer.emit(described)
         return bool(found)
 
@@ -179,7 +179,7 @@ class GraphWalk:
         return found
 
     def _storage_id(self, tensor: torch.Tensor) -> int | None:
-        return self._log.storage_id(tensor) if self._log is not None else None
+        return self._log.tensors.storage_id(tensor) if self._log is not None else None
 
 
 def _node_of(output: Any) -> Node | None:
