@@ -22,8 +22,7 @@ from ...replayer.timeline.labels import CallLabels
 from ...traces.records import events
 from .compared_call import ComparedCall, DifferenceKind, Digest, MeasurementKey
 
-# After this many backward passes the recorder checks only a sample of the gradients, so the point
-# at which it notices a change may depend on timing.
+# A recorder that names no core read only some gradients after this many backward passes.
 _FULLY_SCANNED_PASSES = 4
 
 # These probes only add measurements. If one fails, the sequence of calls is still complete.
@@ -113,18 +112,22 @@ class CallSequence(Observer):
             self._measure_parameter_count(optimizer)
 
     def on_backward(self, backward: BackwardPass) -> None:
-        if self.state.backward_passes <= _FULLY_SCANNED_PASSES:
+        if self._has_exact_gradients():
             key = MeasurementKey(DifferenceKind.GRADIENTS, "how many gradients backward wrote")
             self._measure(key, backward.written.bit_count(), backward.call)
 
     def on_update(self, update: Update) -> None:
         optimizer = update.optimizer
         self._measure_learning_rates(optimizer, update.call)
-        if self.state.backward_passes <= _FULLY_SCANNED_PASSES:
+        if self._has_exact_gradients():
             key = MeasurementKey(
                 DifferenceKind.GRADIENTS, f"how many gradients {optimizer.name} used"
             )
             self._measure(key, update.parameters.bit_count(), update.call)
+
+    def _has_exact_gradients(self) -> bool:
+        process = self.state.definitions.process
+        return bool(process and process.core) or self.state.backward_passes <= _FULLY_SCANNED_PASSES
 
     def on_schedule(self, schedule: Schedule, call: Call[Any]) -> None:
         self._measure_learning_rates(schedule.optimizer, call)

@@ -84,7 +84,7 @@ class EventWriter:
         self._core.has_backlog = True
 
     def forget(self, kind: type, id: int) -> None:
-        """Stop keeping a definition that no later event can refer to."""
+        """Stop keeping a definition that a forked child will not refer to."""
         self._definitions.pop((kind, id), None)
 
     def parameter_set(self, parameters: Iterable[int]) -> int:
@@ -95,7 +95,9 @@ class EventWriter:
         if (known := self._sets.get(members)) is not None:
             return known
         new = self.new_id()
-        limits.put_bounded(self._sets, members, new, limits.MAX_PARAMETER_SETS)
+        if len(self._sets) >= limits.MAX_PARAMETER_SETS:
+            self.forget(ParameterSet, self._sets.pop(next(iter(self._sets))))
+        self._sets[members] = new
         self.define(ParameterSet(new, _ranges(members)))
         return new
 

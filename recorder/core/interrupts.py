@@ -6,13 +6,14 @@ to be. If that is in the recorder, it must pass through, since swallowing it wou
 
 import os
 import signal
+import sys
 import traceback
 from types import CodeType, FrameType
 
 OWN_FILES = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 # The packages whose exception classes the recorder's own code can raise.
-_OWN_EXCEPTIONS = ("builtins", "torch", "msgpack", "struct", "_pickle", "tokenize")
+_OWN_EXCEPTIONS = {*sys.stdlib_module_names, "torch", "msgpack", "numpy"}
 
 
 def is_the_jobs(error: BaseException) -> bool:

@@ -11,7 +11,7 @@ import enum
 import functools
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, get_args
 
 from torch.compiler import is_compiling
@@ -95,7 +95,7 @@ class Planner:
         self._schedule = schedule
         self._models = models
         self._listeners: dict[tuple[Phase, type], tuple[Action, ...]] = defaultdict(tuple)
-        self._sightings: dict[Hashable, int] = {}
+        self._sightings: dict[int, int] = {}
         self._core.on_close = recorder.callback(WRITER_PROBE, self._on_close)
 
     def site(self, probe: str, describe: Describe, is_method: bool, is_cached: bool) -> Site:
@@ -145,7 +145,9 @@ class Planner:
         """Count a sighting of a plan, and return whether it has been inspected often enough."""
         if plan.event is None:
             return True
-        key = (self._core.previous, self._core.used_gradients > 0, plan.row, _expectations(plan))
+        key = hash(
+            (self._core.previous, self._core.used_gradients > 0, plan.row, _expectations(plan))
+        )
         count = self._sightings.get(key, 0) + 1
         limits.put_bounded(self._sightings, key, count, limits.MAX_SIGHTINGS)
         if count == 1 and plan.flags & int(Flags.TRANSITION):

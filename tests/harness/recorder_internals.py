@@ -79,6 +79,10 @@ def read_as_if_on_a_device(make_event):
     reader.copy_to_host = lambda flat: (flat.clone(), make_event())
 
 
+def kept_definitions():
+    return len(_recorder().writer._definitions)
+
+
 def is_in_window():
     key = torch._C._dispatch_key_parse(_module("probes.ops.observer")._KEY_NAME)
     return torch._C._dispatch_tls_is_dispatch_key_included(key)

@@ -69,7 +69,7 @@ class WindowProbe:
         )
         self._full_steps = range(*recorder.settings.full_window or (0,))
         self._full = self._uses_compile = False
-        self._paused_by: Call | None = None
+        self._paused_by: int | None = None  # the address of a call
         self._ops_at_last_call = 0
 
         probe.listen(Phase.BEFORE, self._before_call)
@@ -128,14 +128,14 @@ class WindowProbe:
         if (kind in LOADING_CALLS and not is_covered) or (
             kind is events.Backward and not self._full
         ):
-            self._paused_by = call
+            self._paused_by = id(call)
             self._observer.pause()
 
     def _after_call(self, call: Call) -> None:
         if (log := self._window.log) is None or not self._is_owner:
             return
         self._ops_at_last_call = log.count
-        if call is self._paused_by:
+        if id(call) == self._paused_by:
             self._paused_by = None
             log.resume()
             self._observer.resume()

@@ -182,3 +182,15 @@ def test_what_is_missing_is_no_difference(tmp_path, damage):
     assert result.returncode == 2
     assert result.stdout.startswith("No difference in the intact part")
     assert "rank 0 is compared only up to step" in result.stderr
+
+
+def test_a_gradient_that_goes_missing_late(recorder, tmp_path):
+    source = PROGRAM.replace("model(x), y)", "model(x), y); model.head.bias.requires_grad_(WANTED)")
+    traces = [
+        record(recorder, tmp_path / name, source.replace("WANTED", wanted))
+        for name, wanted in (("good", "True"), ("bad", "epoch < 2"))
+    ]
+    result = tracerec(tmp_path, "diff", *traces)
+    assert result.returncode == 1
+    assert "step 8" in result.stdout
+    assert "how many gradients backward wrote" in result.stdout
