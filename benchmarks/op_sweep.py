@@ -33,7 +33,7 @@ def _on_op(name: str, args: Any, kwargs: Any, run: _Run) -> Any:
     return run()
 
 
-_OBSERVER = OpObserver(_on_op)
+_OBSERVER = OpObserver(_on_op, lambda reason: None)
 
 
 @contextlib.contextmanager
@@ -95,7 +95,7 @@ def _forward_mode(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 def _traced(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     traced = torch.jit.trace(lambda x: function(x, *args[1:], **kwargs), args[0], check_trace=False)
-    return [node.kind() for node in traced.graph.nodes()]
+    return str(traced.graph).count("observer.py"), [node.kind() for node in traced.graph.nodes()]
 
 
 def _on_subclass(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -105,6 +105,13 @@ def _on_subclass(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 def _vmapped(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return torch.vmap(lambda x: function(x, *args[1:], **kwargs))(torch.stack([args[0]] * 2))
+
+
+def _func_grad(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def loss(x: torch.Tensor) -> Any:
+        return 1 - _tensors(function(x * 2, *args[1:], **kwargs))[0].sum()
+
+    return torch.func.grad(loss)(args[0])
 
 
 def _inside(context: Callable[[], Any]) -> Callable[..., Any]:
@@ -125,6 +132,7 @@ _WAYS: dict[str, tuple[Callable[..., Any], torch.dtype]] = {
     "forward AD": (_forward_mode, torch.float32),
     "trace": (_traced, torch.float32),
     "subclass": (_on_subclass, torch.float32),
+    "func.grad": (_func_grad, torch.float32),
     "vmap": (_vmapped, torch.float32),
     "autocast": (_inside(functools.partial(torch.autocast, "cpu")), torch.float32),
     "inference": (_inside(torch.inference_mode), torch.float32),

@@ -55,7 +55,7 @@ in_functorch_transform: Callable[[], bool] = _find("torch._C:_are_functorch_tran
 current_backward_id: Callable[[], int] = _find("torch._C:_current_graph_task_id")  # -1 if none
 
 # Tensors.
-TensorBase = _find("torch._C:TensorBase")
+no_torch_function = _find("torch._C:DisableTorchFunction")  # a context manager
 has_storage: Callable[[Any], bool] = _find("torch._C:_has_storage")
 is_functorch_wrapper: Callable[[Any], bool] = _find(
     "torch._C:_functorch.is_functorch_wrapped_tensor"
@@ -74,6 +74,7 @@ TENSOR_ACCESS = TensorAccess(
     torch.Tensor.storage_offset,
     torch.Tensor.data_ptr,
     next_sequence,
+    no_torch_function,
 )
 SavedTensor = _find("torch._C:_autograd.SavedTensor")
 
@@ -113,6 +114,21 @@ NEXT_INDEX = (LoaderIterator, "_next_index")
 PUSH_SAVED_TENSOR_HOOKS = (_find("torch._C:_autograd"), "_push_saved_tensors_default_hooks")
 START_PROFILER = (_find("torch.autograd.profiler:profile"), "_start_trace")
 
+# Where a `torch.func` transform or a TorchScript trace begins. Newer releases have no TorchScript.
+TRANSFORM_STARTS = (
+    *(
+        (_find("torch._functorch:eager_transforms"), f"_{transform}_increment_nesting")
+        for transform in ("grad", "jvp", "func")
+    ),
+    (_find("torch._functorch:vmap"), "_vmap_increment_nesting"),
+)
+TRACE_STARTS = tuple(
+    (owner, name)
+    for owner in (torch._C, getattr(torch._C, "ScriptModule", None))
+    for name in dir(owner)
+    if name.startswith("_create_") and ("_from_trace" in name or "_by_tracing" in name)
+)
+
 # Dynamo's modules take seconds to import, so they are patched only once the job has imported them.
 DYNAMO = "torch._dynamo"
 DYNAMO_EVAL_FRAME = "torch._dynamo.eval_frame"
@@ -128,8 +144,7 @@ FLIGHT_RECORDER_DUMPS = {
 # Every probe needs these two. Without them the recorder's own code would be compiled and would
 # reach the job's `__torch_function__` overrides, so it is better not to record at all.
 _eval_frame = _find("torch._C:_dynamo.eval_frame")
-_no_torch_function = _find("torch._C:DisableTorchFunction")
-require(_eval_frame, _no_torch_function)
+require(_eval_frame, no_torch_function)
 
 # Torch 2.6 can tell dynamo to skip a frame, but not the frames that it calls.
 _CAN_SKIP_CALLEES = hasattr(_eval_frame, "set_code_exec_strategy")
@@ -154,7 +169,7 @@ class _WithoutDynamo:
 
     def __enter__(self) -> None:
         self._callback = _eval_frame.set_eval_frame(None)
-        self._overrides = _no_torch_function()
+        self._overrides = no_torch_function()
         self._overrides.__enter__()
 
     def __exit__(self, *error: object) -> None:
@@ -165,4 +180,4 @@ class _WithoutDynamo:
 never_compile(_WithoutDynamo.__enter__, skip_callees=False)
 
 # The context manager that the guard enters around all recorder code.
-isolation: Callable[[], Any] = _no_torch_function if _CAN_SKIP_CALLEES else _WithoutDynamo
+isolation: Callable[[], Any] = no_torch_function if _CAN_SKIP_CALLEES else _WithoutDynamo

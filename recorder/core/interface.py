@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ...traces.format import clock
 from ...traces.format.codec import TICK_MICROSECONDS, Encoder
 from ...traces.records.events import Clock, Return, StepEnd
+from .interrupts import is_the_jobs
 from .plans import NATIVE_ACTIONS, row_start
 
 # `on_step` is called at least this often, if steps end at all.
@@ -39,10 +40,11 @@ class TensorAccess(NamedTuple):
     storage_offset: Callable[[Any], Any]
     data_ptr: Callable[[Any], int]
     next_sequence: Callable[[], int]
+    no_overrides: Callable[[], Any]  # makes a context manager that turns off `__torch_function__`
 
 
 class CoreSettings(NamedTuple):
-    """The trace format's constants, so that the C core repeats none of them."""
+    """What the C core takes from Python, so that it repeats none of it."""
 
     pack: Callable[[Any], bytes]
     return_row: bytes
@@ -52,6 +54,7 @@ class CoreSettings(NamedTuple):
     tick_microseconds: int
     ticks_between_clocks: int
     wake_ticks: int
+    is_the_jobs: Callable[[BaseException], bool]
 
 
 def ticks(seconds: float) -> int:
@@ -69,4 +72,5 @@ def core_settings() -> CoreSettings:
         TICK_MICROSECONDS,
         clock.TICKS_BETWEEN_CLOCKS,
         ticks(_WAKE_SECONDS),
+        is_the_jobs,
     )

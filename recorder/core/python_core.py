@@ -98,7 +98,10 @@ class Core:
             table.clear()
 
     def use_torch(self, tensors: TensorAccess, isolation: Callable[[], Any]) -> None:
-        """Give the core its access to tensors, and a class of context managers to touch them in."""
+        """Give the core its access to tensors, and the recorder's isolation.
+
+        The C core does without that, since dynamo cannot see it, and uses `tensors.no_overrides`.
+        """
         self._tensors, self._isolation = tensors, isolation
 
     def compile(self, plan: Plan) -> Plan:

@@ -12,6 +12,7 @@ from ...traces.records.definitions import ProbeOn
 from ..core import python_core
 from ..core.event_writer import EventWriter
 from ..core.guard import WRITER_PROBE, Recorder
+from ..core.stand_ins import BuiltinStandIn
 from ..process.stall_listener import StallListener
 from ..schedule import Schedule
 from ..settings import PROBES
@@ -41,6 +42,7 @@ _ENTRY_POINTS = (
 def install(recorder: Recorder, stall_listener: StallListener) -> None:
     for function in _ENTRY_POINTS:
         never_compile(function, skip_callees=True)
+    never_compile(BuiltinStandIn.__call__, skip_callees=False)
     recorder.use_torch(TENSOR_ACCESS, isolation)
     services = _services(recorder, stall_listener)
     planner = Planner(recorder, services["schedule"], services["models"])

@@ -54,6 +54,7 @@ class KnownModule:
     copied: bool = False
     id: int = 0  # given when an event first names it
     registration_stacks: dict[str, int] = field(default_factory=dict)  # parameter name to stack
+    is_scanned: bool = False
     path: str = ""
     layout: definitions.Layout | None = None
 
@@ -343,7 +344,7 @@ class ModelRegistry:
         classes: set[type] = set()
         for path, module in walk(root):
             owner = self.module(module)
-            owner.path = path
+            owner.path, owner.is_scanned = path, True
             classes.add(type(module))
             if safe_inspect.is_a(module, _CONTAINERS):
                 containers.append(path)

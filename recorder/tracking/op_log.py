@@ -162,7 +162,8 @@ class OpLog:
         if self._services.allocations.watching and self.tensors.storage_count > storages:
             made = [t for t in tensors if (self.tensors.storage_id(t) or 0) >= storages]
             self._services.allocations.record(op.stack, made)
-        if op.operator.detaches or (op.operator.is_view and op.inputs[0][0] in self._detached):
+        views_detached = op.operator.is_view and op.inputs and op.inputs[0][0] in self._detached
+        if op.operator.detaches or views_detached:
             self._detached.update(outputs)
         value = result if op.reads_graph and type(result) is float else None
         self._writer.emit(ops.OpResult(outputs, value))

@@ -85,10 +85,13 @@ class TensorTable:
         self._storages.clear()
 
     def _layout(self, tensor: torch.Tensor) -> Layout:
-        if (storage := self.storage_id(tensor)) is None:
-            return None, safe_inspect.shape_of(tensor), (), 0, tensor.dtype
+        storage = self.storage_id(tensor)
+        is_plain = storage is not None and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        shape = tuple(tensor.shape) if is_plain else safe_inspect.shape_of(tensor)
+        if storage is None:
+            return None, shape, (), 0, tensor.dtype
         offset: Any = tensor.storage_offset()
-        return storage, tuple(tensor.shape), tensor.stride(), offset, tensor.dtype
+        return storage, shape, tensor.stride(), offset, tensor.dtype
 
     def _define(self, tensor: torch.Tensor, layout: Layout, parameter: int | None) -> int:
         storage, shape, stride, offset, dtype = layout

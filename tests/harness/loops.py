@@ -59,6 +59,8 @@ def occasional_changes():
     for step in range(110):
         if step == 75:
             models[1].drop.training = False
+        if step in (35, 40):
+            models[1].drop.p = 0.1 * (step == 40)
         if step == 85:
             optimizers[1].add_param_group({"params": [extra], "lr": torch.tensor(0.1)})
         for model, optimizer in zip(models, optimizers, strict=True):

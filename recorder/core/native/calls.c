@@ -16,20 +16,27 @@ static bool is_covered(ThreadState *thread, Site *site, const void *receiver)
     return false;
 }
 
-/* Gives a failure to the site. Returns -1 only if the site raises it again, as the job's own. */
-static int handle(Call *call, int status)
+/* Clears the current exception and returns it, with its traceback. */
+PyObject *take_exception(void)
 {
-    if (status >= 0)
-        return 0;
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     PyErr_NormalizeException(&type, &error, &traceback);
     if (error && traceback)
         PyException_SetTraceback(error, traceback);
-    status = discard(call_with(call->site->fail, error));
     Py_XDECREF(type);
-    Py_XDECREF(error);
     Py_XDECREF(traceback);
+    return error ? error : Py_NewRef(Py_None);
+}
+
+/* Gives a failure to the site. Returns -1 only if the site raises it again, as the job's own. */
+static int handle(Call *call, int status)
+{
+    if (status >= 0)
+        return 0;
+    PyObject *error = take_exception();
+    status = discard(call_with(call->site->fail, error));
+    Py_DECREF(error);
     return status;
 }
 

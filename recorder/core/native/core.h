@@ -125,7 +125,7 @@ typedef struct {
 typedef struct {
     PyObject *source;
     PyTypeObject *type;
-    PyObject *float32, *storage_offset, *data_ptr, *next_sequence;
+    PyObject *float32, *storage_offset, *data_ptr, *next_sequence, *no_overrides;
     Getter grad, version, dtype, is_cpu, ndim;
 } Tensors;
 
@@ -136,19 +136,19 @@ typedef struct {
     Call *innermost; /* owned, as is each call's `outer` */
     Call *spare;     /* an ended call, kept to save an allocation */
     PyObject *claims;
-    PyObject *isolate, *restore; /* the `__enter__` and `__exit__` of its own isolation */
+    PyObject *isolate, *restore; /* the `__enter__` and `__exit__` of its `no_overrides` */
 } ThreadState;
 
 typedef struct {
     PyObject_HEAD
     PyObject *settings; /* owns what the next two lines refer to */
-    PyObject *pack, *action_types;
+    PyObject *pack, *action_types, *is_the_jobs;
     Bytes return_row, clock_start, step_end_start;
     long long tick_microseconds, ticks_between_clocks, wake_ticks;
 
     PyObject *catch_up, *on_full, *on_raise, *on_step, *on_close, *describe_change;
     PyObject *plans, *changes, *last_values, *updates_since_primary, *claims, *lock, *last_thread;
-    PyObject *isolation, *no_exception; /* a class of context managers, and what `__exit__` gets */
+    PyObject *no_exception; /* the arguments for an `__exit__` */
     Tensors tensors;
     char inspecting, is_ending, has_backlog;
     long long step, wake_step, updates, primary, previous, backward_passes;
@@ -235,6 +235,9 @@ static inline int type_error(const char *message)
     return -1;
 }
 
+/* calls.c */
+PyObject *take_exception(void);
+
 /* module.c */
 void free_object(PyObject *self);
 PyObject *core_addresses(PyObject *self, PyObject *tensors);
@@ -260,7 +263,7 @@ PyObject *compile_plan(Core *core, PyObject *source);
 /* readers.c */
 int compile_reader(Plan *plan, Reader *reader, PyObject *source);
 PyObject *read_value(Call *call, const Reader *reader);
-PyObject *try_read(Call *call, const Reader *reader); /* None if it raises an Exception */
+PyObject *try_read(Call *call, const Reader *reader); /* None if the reader raises */
 int guard_holds(Call *call, const Guard *guard);
 int isolate(Call *call);
 

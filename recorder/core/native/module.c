@@ -46,16 +46,16 @@ static int to_getter(PyObject *descriptor, Getter *getter)
 static PyObject *core_use_torch(Core *self, PyObject *args)
 {
     Tensors t = {0};
-    PyObject *isolation, *earlier = self->tensors.source;
-    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &t.source, &isolation) ||
-        !PyArg_ParseTuple(t.source, "O!OO&O&O&O&O&OOO", &PyType_Type, &t.type, &t.float32, to_getter,
+    PyObject *unused_isolation, *earlier = self->tensors.source;
+    if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &t.source, &unused_isolation) ||
+        !PyArg_ParseTuple(t.source, "O!OO&O&O&O&O&OOOO", &PyType_Type, &t.type, &t.float32, to_getter,
                           &t.grad, to_getter, &t.version, to_getter, &t.dtype, to_getter, &t.is_cpu,
-                          to_getter, &t.ndim, &t.storage_offset, &t.data_ptr, &t.next_sequence))
+                          to_getter, &t.ndim, &t.storage_offset, &t.data_ptr, &t.next_sequence,
+                          &t.no_overrides))
         return NULL;
     Py_INCREF(t.source);
     self->tensors = t;
     Py_XDECREF(earlier);
-    replace(&self->isolation, Py_NewRef(isolation));
     Py_RETURN_NONE;
 }
 
@@ -156,7 +156,7 @@ static void core_dealloc(Core *self)
 #define RELEASE(field) Py_XDECREF((PyObject *)self->field);
     OBJECT_FIELDS(RELEASE)
     RELEASE(settings) RELEASE(plans) RELEASE(changes) RELEASE(last_values)
-    RELEASE(updates_since_primary) RELEASE(isolation) RELEASE(no_exception) RELEASE(tensors.source)
+    RELEASE(updates_since_primary) RELEASE(no_exception) RELEASE(tensors.source)
     RELEASE(last_thread) RELEASE(recent_thread) RELEASE(ring.owner)
     PyMem_Free(self->stamps);
     free_object((PyObject *)self);
@@ -173,12 +173,11 @@ static PyObject *core_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     self->settings = Py_NewRef(settings);
 #define SET_TO_NONE(field) self->field = Py_NewRef(Py_None);
     OBJECT_FIELDS(SET_TO_NONE)
-    self->isolation = Py_NewRef(Py_None);
     bool is_ready =
-        PyArg_ParseTuple(settings, "Oy#y#y#O!LLL", &self->pack, BYTES(self->return_row),
+        PyArg_ParseTuple(settings, "Oy#y#y#O!LLLO", &self->pack, BYTES(self->return_row),
                          BYTES(self->clock_start), BYTES(self->step_end_start), &PyTuple_Type,
                          &self->action_types, &self->tick_microseconds,
-                         &self->ticks_between_clocks, &self->wake_ticks) &&
+                         &self->ticks_between_clocks, &self->wake_ticks, &self->is_the_jobs) &&
         (self->plans = PyDict_New()) && (self->last_values = PyDict_New()) &&
         (self->changes = PyDict_New()) && (self->updates_since_primary = PyDict_New()) &&
         (self->no_exception = PyTuple_Pack(3, Py_None, Py_None, Py_None)) &&

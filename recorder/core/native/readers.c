@@ -43,14 +43,16 @@ int compile_reader(Plan *plan, Reader *reader, PyObject *source)
 
 static int make_isolation(Core *core, ThreadState *thread)
 {
-    PyObject *manager = PyObject_CallNoArgs(core->isolation);
+    if (!core->tensors.source)
+        return type_error("the core has no access to tensors");
+    PyObject *manager = PyObject_CallNoArgs(core->tensors.no_overrides);
     replace(&thread->restore, manager ? PyObject_GetAttrString(manager, "__exit__") : NULL);
     thread->isolate = thread->restore ? PyObject_GetAttrString(manager, "__enter__") : NULL;
     Py_XDECREF(manager);
     return thread->isolate ? 0 : -1;
 }
 
-/* Enters the isolation, which is needed before touching a tensor. `protected` leaves it. */
+/* Turns off `__torch_function__`, before a tensor is touched. `protected` turns it on again. */
 int isolate(Call *call)
 {
     ThreadState *thread = call->thread;
@@ -118,16 +120,30 @@ PyObject *read_value(Call *call, const Reader *reader)
     return read_steps(call, reader, reader->step_count);
 }
 
+/* Clears a reader's exception, unless it is the job's own. That can happen in a property. */
+static int forgive(Core *core)
+{
+    PyObject *error = take_exception(), *traceback = NULL;
+    if (PyExceptionInstance_Check(error))
+        traceback = PyException_GetTraceback(error);
+    /* One that passed through no Python code is the reader's. */
+    PyObject *answer = traceback ? call_with(core->is_the_jobs, error) : Py_NewRef(Py_False);
+    bool is_the_jobs = answer == Py_True;
+    int status = discard(answer);
+    if (is_the_jobs)
+        PyErr_SetObject((PyObject *)Py_TYPE(error), error);
+    Py_XDECREF(traceback);
+    Py_DECREF(error);
+    return is_the_jobs ? -1 : status;
+}
+
 PyObject *try_read(Call *call, const Reader *reader)
 {
     PyObject *value = read_value(call, reader);
-    if (value || !PyErr_ExceptionMatches(PyExc_Exception))
-        return value;
-    PyErr_Clear();
-    Py_RETURN_NONE;
+    return value || forgive(call->core) < 0 ? value : Py_NewRef(Py_None);
 }
 
-/* Returns 1 if the guard holds. A reader that raises an Exception only fails the guard. */
+/* Returns 1 if the guard holds. A reader that raises only fails the guard. */
 int guard_holds(Call *call, const Guard *guard)
 {
     const Reader *reader = &guard->reader;
@@ -143,9 +159,5 @@ int guard_holds(Call *call, const Guard *guard)
                     ? PyObject_RichCompareBool(value, guard->expected, Py_EQ)
                     : 0;
     Py_XDECREF(value);
-    if (holds < 0 && PyErr_ExceptionMatches(PyExc_Exception)) {
-        PyErr_Clear();
-        return 0;
-    }
-    return holds;
+    return holds < 0 ? forgive(call->core) : holds;
 }

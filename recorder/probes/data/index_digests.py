@@ -7,6 +7,7 @@ MinHash sketch, the smallest hashes of the indices, estimates how far two ranks 
 import ctypes
 import functools
 import heapq
+import inspect
 import itertools
 import zlib
 from array import array
@@ -116,16 +117,20 @@ def _flatten(batches: list[Any]) -> "array[int] | None":
     A sampler may yield keys of any type, and that of an iterable dataset yields None.
     """
     indices = array("q")
+    if set(map(type, batches)) == {list}:
+        batches = [list(itertools.chain.from_iterable(batches))]
     try:
-        if set(map(type, batches)) == {list}:
-            return array("q", list(itertools.chain.from_iterable(batches)))
         for batch in batches:
-            if type(batch) in (list, tuple):
-                indices.extend(batch)
-            elif type(batch) is torch.Tensor:
+            if type(batch) is torch.Tensor:
                 indices.frombytes(_bytes_of(batch))
-            else:
-                indices.append(batch)
+                continue
+            items = batch if type(batch) in (list, tuple) else [batch]
+            # Converting a key of the job's own class would run its `__index__`.
+            if any(
+                inspect.isfunction(getattr(t, "__index__", None)) for t in set(map(type, items))
+            ):
+                return None
+            indices.extend(items)
     except (TypeError, OverflowError):
         return None
     return indices

@@ -14,6 +14,9 @@ fixed. That matters to the three functions that return a new tensor as an instan
 `as_subclass` and `_make_subclass` run `alias` and `detach`, so those two ops have no kernel here.
 `Tensor.__new__` may run several, so it is wrapped to run unobserved. The job's own detaching calls
 are seen through descriptors on `Tensor` instead. Missing one loses evidence, and changes nothing.
+
+A `torch.func` transform wraps tensors in ways that cannot all pass through Python, and the tracer
+notes the Python stack of each op. So the observer is interrupted when either begins.
 """
 
 import ctypes
@@ -27,8 +30,9 @@ from typing import Any
 import torch
 
 from ...torch_compat import (
+    TRACE_STARTS,
+    TRANSFORM_STARTS,
     DispatchKeySet,
-    TensorBase,
     all_op_names,
     dispatch_library,
     exclude_keys,
@@ -50,13 +54,11 @@ _KEY_NAME = "TESTING_ONLY_GenericMode"
 _DETACH = "aten::detach"
 _WITHOUT_KERNEL = {_DETACH, "aten::alias"}
 
-# These layers lie below our key. Each changes the arguments and dispatches the op afresh, and that
-# second call is the one to record.
-_REWRITING_KEYS = (
-    *(f"Autocast{device}" for device in ("CPU", "CUDA", "XPU", "MPS", "HPU", "PrivateUse1")),
-    "FuncTorchDynamicLayerFrontMode",
-    "FuncTorchDynamicLayerBackMode",
-)
+# Autocast lies below our key. It casts the arguments and dispatches the op afresh, and that second
+# call is the one to record.
+_AUTOCAST_KEYS = [
+    f"Autocast{device}" for device in ("CPU", "CUDA", "XPU", "MPS", "HPU", "PrivateUse1")
+]
 
 _ABSENT = object()
 
@@ -64,21 +66,22 @@ _ABSENT = object()
 class OpObserver:
     """Observes one thread at a time, from `start` to `stop`, except while it is paused."""
 
-    def __init__(self, on_op: OnOp) -> None:
+    def __init__(self, on_op: OnOp, on_interruption: Callable[[str], Any]) -> None:
         # These are used outside the guard, where an exception would reach the job.
         require(exclude_keys, is_key_included, is_key_excluded, set_key_included)
         self._on_op = on_op
+        self._on_interruption = on_interruption
         self._redispatcher = Redispatcher()
         self._key = parse_key(_KEY_NAME)
         self._own_keys = DispatchKeySet(self._key)
         self._keys_below = keys_after(self._key)
-        self._rewriting_keys = functools.reduce(
-            DispatchKeySet.__or__, (DispatchKeySet(parse_key(name)) for name in _REWRITING_KEYS)
+        self._autocast_keys = functools.reduce(
+            DispatchKeySet.__or__, (DispatchKeySet(parse_key(name)) for name in _AUTOCAST_KEYS)
         )
         self._seen_ops = set(_WITHOUT_KERNEL)
         self._module_count = 0
         self._libraries: dict[str, Any] = {}
-        self._replaced: list[tuple[type, str, Any]] = []
+        self._replaced: list[tuple[Any, str, Any, Any]] = []
         self.thread: int | None = None
 
     @property
@@ -106,9 +109,7 @@ class OpObserver:
         self.pause()
         if at_once or self.thread == threading.get_ident():
             self.thread = None
-            while self._replaced:
-                owner, name, original = self._replaced.pop()
-                delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
+            self._restore_attributes()
 
     def _register_new_ops(self) -> None:
         if not self._libraries:
@@ -135,32 +136,55 @@ class OpObserver:
 
     def _kernel(self, name: str, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
         run = self._redispatcher.bind(name, keys & self._keys_below, args, kwargs)
-        if (keys & self._rewriting_keys).raw_repr():
+        if (keys & self._autocast_keys).raw_repr():
             return run()
         with exclude_keys(self._own_keys):
             return self._on_op(name, args, kwargs, run)
 
     def _replace_attributes(self) -> None:
-        variable = torch.autograd.Variable
+        tensor, variable = torch.Tensor, torch.autograd.Variable
         for owner, name, replacement in (
-            (torch.Tensor, "__new__", staticmethod(self._new_tensor)),
-            (torch.Tensor, "data", _DetachingProperty(torch.Tensor.data, self._detach)),
-            (torch.Tensor, "detach", _DetachingMethod(torch.Tensor.detach, self._detach)),
-            (torch.Tensor, "numpy", _DetachingMethod(torch.Tensor.numpy, self._detach)),
+            (tensor, "__new__", staticmethod(functools.partial(self._new_tensor, tensor.__new__))),
             (
                 variable,
                 "__new__",
                 staticmethod(functools.partial(self._new_variable, variable.__new__)),
             ),
+            (tensor, "data", _DetachingProperty(tensor.data, self._detach)),
+            (tensor, "detach", _DetachingMethod(tensor.detach, self._detach)),
+            (tensor, "numpy", _DetachingMethod(tensor.numpy, self._detach)),
+            *(
+                (*start, self._interrupting(getattr(*start), "torch.func"))
+                for start in TRANSFORM_STARTS
+            ),
+            *(
+                (*start, self._interrupting(getattr(*start), "torch.jit.trace"))
+                for start in TRACE_STARTS
+            ),
         ):
-            self._replaced.append((owner, name, vars(owner).get(name, _ABSENT)))
+            self._replaced.append((owner, name, vars(owner).get(name, _ABSENT), replacement))
             setattr(owner, name, replacement)
 
-    def _new_tensor(self, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    def _restore_attributes(self) -> None:
+        while self._replaced:
+            owner, name, original, replacement = self._replaced.pop()
+            if vars(owner).get(name) is replacement:  # the job may have set its own since
+                delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
+
+    def _interrupting(self, original: Callable[..., Any], reason: str) -> Callable[..., Any]:
+        def interrupting(*args: Any, **kwargs: Any) -> Any:
+            if not self.is_paused:
+                self._on_interruption(reason)
+                self.pause()  # even if that could do nothing
+            return original(*args, **kwargs)
+
+        return interrupting
+
+    def _new_tensor(self, new: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
         if cls is torch.Tensor:
-            return TensorBase.__new__(cls, *args, **kwargs)
+            return new(cls, *args, **kwargs)
         with exclude_keys(self._own_keys):
-            return TensorBase.__new__(cls, *args, **kwargs)
+            return new(cls, *args, **kwargs)
 
     def _new_variable(
         self, new: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any
@@ -184,11 +208,15 @@ class _DetachingMethod:
         self._original = original
         self._detach = detach
 
-    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
-        return self._original if tensor is None else MethodType(self._call, tensor)
+        @functools.wraps(original, assigned=("__name__", "__qualname__", "__doc__"), updated=())
+        def method(tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
+            return detach(tensor, functools.partial(original, tensor, *args, **kwargs))
 
-    def _call(self, tensor: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._detach(tensor, functools.partial(self._original, tensor, *args, **kwargs))
+        never_compile(method, skip_callees=True)
+        self._method = method
+
+    def __get__(self, tensor: Any, owner: type | None = None) -> Any:
+        return self._original if tensor is None else MethodType(self._method, tensor)
 
 
 class _DetachingProperty(_DetachingMethod):
@@ -206,7 +234,6 @@ for _entry in (
     OpObserver._new_tensor,
     OpObserver._new_variable,
     _DetachingMethod.__get__,
-    _DetachingMethod._call,
     _DetachingProperty.__get__,
     _DetachingProperty.__set__,
 ):

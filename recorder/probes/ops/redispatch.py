@@ -13,7 +13,14 @@ from typing import Any
 
 import torch
 
-from ...torch_compat import DispatchKey, find_op, find_overload, isolation, never_compile, require
+from ...torch_compat import (
+    DispatchKey,
+    find_op,
+    find_overload,
+    never_compile,
+    no_torch_function,
+    require,
+)
 
 _NUMBERS = (bool, int, float, complex)
 _SCOPE_OP = "tracerec_allow_numbers"
@@ -46,7 +53,7 @@ class Redispatcher:
 
     def _allowing_numbers(self, run: Callable[[], Any]) -> Any:
         # The job's `__torch_function__` modes must not see our op, but must apply again inside it.
-        results, hidden = [], isolation()
+        results, hidden = [], no_torch_function()
 
         def run_as_before() -> None:
             hidden.__exit__(None, None, None)

@@ -4,6 +4,7 @@ A window stays open across backward passes and data loading, but is paused for t
 most of its cost. Only a full window, which `--ops` asks for, covers backward passes too.
 """
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -25,7 +26,6 @@ from ...torch_compat import (
     is_jit_tracing,
     is_profiling,
     mode_stack_depth,
-    require,
 )
 from ...tracking import window_policy
 from ...tracking.autograd_sequence import AutogradSequence
@@ -52,7 +52,6 @@ class WindowProbe:
         allocations: AllocationTracker,
         window: CurrentWindow,
     ) -> None:
-        require(is_jit_tracing)
         self._probe = probe
         self._recorder = recorder
         self._core = recorder.core
@@ -62,7 +61,7 @@ class WindowProbe:
         self._allocations = allocations
         self._window = window
         self._policy = WindowPolicy()
-        self._observer = OpObserver(self._on_op)
+        self._observer = OpObserver(self._on_op, functools.partial(probe.guard, self._close))
         operators = OperatorTable(recorder.writer, schema_of)
         self._services = OpServices(
             recorder, models, sequences, tensor_reader, operators, allocations, window
@@ -159,7 +158,7 @@ class WindowProbe:
     def _before_compile(self, notice: notices.CompileRequested) -> None:
         """Open no more windows, since dynamo would compile again for our dispatch key."""
         self._uses_compile = True
-        self._close("torch.compile")
+        self._close("torch.compile", at_once=True)
 
     def _open_for_leak_search(self, notice: notices.LeakSearchStarted) -> None:
         if self._window.log is None and not self._uses_compile and not self._core.backward_passes:
@@ -240,9 +239,6 @@ class WindowProbe:
     ) -> RunningOp | None:
         """Write an op and return it, unless it is another thread's or ends the window."""
         if not self._is_owner and not self._full:
-            return None
-        if is_jit_tracing():  # even reading a shape would enter the job's trace
-            self._close("torch.jit.trace")
             return None
         call = self._recorder.innermost_event()
         is_enclosed = call is not None and not getattr(call, "closure", False)

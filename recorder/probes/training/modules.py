@@ -44,21 +44,20 @@ from ...tracking.safe_inspect import IdentityMap
 
 _TRAINING = argument(0).then("training")
 _SYNCS = argument(0).then("require_backward_grad_sync")
-_COUNT_TRAINING = (functools.partial(map, operator.attrgetter("training")), sum)
 
 
 @dataclass
 class _ModuleContents:
     """What was under a module at one model scan, and what has been recorded about it.
 
-    `parameters` is the id of the set of `ids`. `mode_sensitive` holds the layers that act
+    `parameters` is the id of the set of `ids`. `mode_layers` holds the layers that may act
     differently in training mode.
     """
 
     generation: int = -1
     parameters: int = 0
     ids: list[int] = field(default_factory=list)
-    mode_sensitive: list["weakref.ref[nn.Module]"] = field(default_factory=list)
+    mode_layers: list["weakref.ref[nn.Module]"] = field(default_factory=list)
     recorded_parameters: int = 0
 
 
@@ -104,8 +103,14 @@ class ModuleProbe:
         self._models.invalidate()
 
     def _child_registered(self, module: nn.Module, name: str, child: nn.Module | None) -> None:
-        self._models.module(module)
-        if child is not None and not model_structure.has_no_parameters(child):
+        parent, known = self._models.module(module), self._models.modules.get(child)
+        # Slicing a `Sequential` in a forward pass makes a new one of known layers, in every step.
+        is_slice = not parent.is_scanned and known is not None and known.is_scanned
+        if is_slice and self._recorder.is_inside(events.Forward):
+            return
+        if parent.is_scanned or (
+            child is not None and not model_structure.has_no_parameters(child)
+        ):
             self._models.invalidate()
 
     def _after_copy(self, call: Call) -> None:
@@ -139,9 +144,14 @@ class ModuleProbe:
 
     def _count_active(self, contents: _ModuleContents, description: Description) -> int:
         """Return how many mode-sensitive layers are in training mode."""
-        alive = [layer for layer in contents.mode_sensitive if layer() is not None]
-        layers = result_of(functools.partial(map, weakref.ref.__call__, alive))
-        return int(description.read(layers.then(*_COUNT_TRAINING)) or 0) if alive else 0
+        alive = [reference for reference in contents.mode_layers if reference() is not None]
+        dropouts = [reference for reference in alive if safe_inspect.is_a(reference(), DropoutBase)]
+        for references, attribute in ((alive, "training"), (dropouts, "p")):
+            if references:
+                layers = result_of(functools.partial(map, weakref.ref.__call__, references))
+                values = layers.then(functools.partial(map, operator.attrgetter(attribute)))
+                description.read(values.then(functools.partial(map, bool), bytes))
+        return sum(_is_active(reference()) for reference in alive)
 
     def _describe_train(self, description: Description) -> Plan:
         return Plan(returned=(self._after_train,), flags=Flags.IGNORES_NESTED)
@@ -195,22 +205,27 @@ class ModuleProbe:
             contents.generation = self._models.generation
             contents.ids = self._models.parameters_under(module)
             contents.parameters = self._writer.parameter_set(contents.ids)
-            contents.mode_sensitive = [
+            contents.mode_layers = [
                 weakref.ref(layer)
                 for _, layer in model_structure.walk(module)
-                if _is_mode_sensitive(layer)
+                if safe_inspect.is_a(
+                    layer, (DropoutBase, NormBase, nn.RNNBase, nn.MultiheadAttention)
+                )
             ]
         return contents
 
 
-def _is_mode_sensitive(layer: Any) -> bool:
+def _is_active(layer: Any) -> bool:
+    """Return whether a layer now acts differently than it would in evaluation mode."""
+    fields = safe_inspect.attributes(layer)
     if safe_inspect.is_a(layer, DropoutBase):
-        return safe_inspect.attributes(layer).get("p") not in (0, None)
-    if safe_inspect.is_a(layer, NormBase):
-        return bool(layer.track_running_stats)
-    if safe_inspect.is_a(layer, nn.RNNBase):
-        return bool(layer.dropout and layer.num_layers > 1)
-    return safe_inspect.is_a(layer, nn.MultiheadAttention) and bool(layer.dropout)
+        differs = fields.get("p")
+    elif safe_inspect.is_a(layer, NormBase):
+        differs = fields.get("track_running_stats")
+    else:
+        is_single = safe_inspect.is_a(layer, nn.RNNBase) and fields.get("num_layers") == 1
+        differs = not is_single and fields.get("dropout")
+    return bool(fields.get("training")) and bool(differs)
 
 
 def _registration_hook(probe: Probe, action: Callable[..., None]) -> Callable[..., None]:
@@ -249,6 +264,7 @@ def _module_call(original: Callable[..., Any], site: Site) -> Callable[..., Any]
             site.fail(error)
             raise
 
+    __call__.__qualname__ = "Module.__call__"  # under which pickle finds it
     never_compile(__call__, skip_callees=False)
     return __call__
 

@@ -15,7 +15,7 @@ from ...core.guard import Recorder
 from ...core.plans import Plan
 from ...core.python_core import Call
 from ...schedule import Backoff, Schedule, is_due
-from ...torch_compat import is_profiling, no_dispatch
+from ...torch_compat import no_dispatch
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.patching import Probe
 from ...tracking.planner import Phase
@@ -133,7 +133,7 @@ class SampleProbe:
     def _sample(self, in_use: Iterable[int] = ()) -> None:
         self._record_libraries()
         self._sample_weights(in_use)
-        if not is_profiling():
+        if self._reader.may_read():
             with no_dispatch():
                 generator = zlib.crc32(bytes(torch.get_rng_state().tolist()))
             python = zlib.crc32(repr(random.getstate()).encode())
