@@ -53,6 +53,7 @@ snapshots: $(TESTABLE)
 lint: $(LINTABLE)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run -Werror recorder/core/native/*.[ch]
 	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && cd "$$folder" && \
 		ln -s "$(CURDIR)" tracerec && $(BIN)/mypy --config-file tracerec/pyproject.toml \
 		--cache-dir "$(CURDIR)/.mypy_cache" --explicit-package-bases \

@@ -38,20 +38,26 @@ class StackTable:
         self.reset()
 
     def reset(self) -> None:
+        self._by_sites: dict[tuple[int, ...], int] = {}
+        # Code objects compare by content, so a copy of one, as some decorators make in every call,
+        # has the same sites.
+        self._sites: dict[tuple[CodeType, str, int], int] = {}
+        self._forget_addresses()
+
+    def _forget_addresses(self) -> None:
         self._core.forget_plans()  # their keys rely on `_code` too
         self._by_instructions: dict[Hashable, int] = {}
-        self._by_sites: dict[tuple[int, ...], int] = {}
-        self._sites: dict[tuple[int, int], int] = {}
-        # Keeps alive the code objects whose addresses are in the keys above.
-        self._code: dict[int, CodeType] = {}
+        self._code: dict[int, CodeType] = {}  # keeps alive the addresses in those keys
 
     def current_stack(self) -> int:
         """Return the id of the calling thread's stack."""
         key = self._core.stack_key()
         stack = self._by_instructions.get(key)
         if stack is None:
-            if len(self._by_instructions) >= limits.MAX_STACKS:
+            if len(self._by_sites) >= limits.MAX_STACKS:
                 return 0
+            if len(self._by_instructions) >= limits.MAX_STACKS:
+                self._forget_addresses()
             stack = self._by_instructions[key] = self.of_frame(sys._getframe())
         return stack
 
@@ -92,7 +98,7 @@ class StackTable:
         return self._by_sites.get(sites, 0)
 
     def _site(self, frame: FrameType, offset: int, line: int) -> int:
-        key = (id(frame.f_code), offset)
+        key = (frame.f_code, frame.f_code.co_filename, offset)
         if key not in self._sites:
             site = self._sites[key] = self._writer.new_id()
             module = str(frame.f_globals.get("__name__", ""))

@@ -96,7 +96,7 @@ def scaled_and_wrapped():
 
 def closures():
     model, (x, y) = mlp(), batch()
-    optimizer = torch.optim.LBFGS(model.parameters(), lr=1e-3, max_iter=2)
+    optimizer = adam(model)
 
     def closure():
         optimizer.zero_grad()

@@ -154,7 +154,8 @@ int count_update(Call *call, Action *action)
         long long count = (earlier ? PyLong_AsLongLong(earlier) : 0) + 1;
         if (count < action->limit) {
             PyObject *number = PyLong_FromLongLong(count);
-            int status = number ? PyDict_SetItem(core->updates_since_primary, action->value, number) : -1;
+            int status =
+                number ? PyDict_SetItem(core->updates_since_primary, action->value, number) : -1;
             Py_XDECREF(number);
             return status;
         }

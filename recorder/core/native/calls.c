@@ -51,7 +51,12 @@ static int run_actions(Call *call, Actions actions)
 static int plan_fits(Call *call, const Plan *plan)
 {
     /* The key holds only the receiver's address, which a new object may have taken. */
-    int fits = plan->receiver == Py_None || PyWeakref_GetObject(plan->receiver) != Py_None;
+    int fits = 1;
+    if (plan->receiver != Py_None) {
+        PyObject *receiver = PyObject_CallNoArgs(plan->receiver);
+        fits = !receiver ? -1 : receiver != Py_None;
+        Py_XDECREF(receiver);
+    }
     for (Py_ssize_t i = 0; fits == 1 && i < plan->guard_count; i++)
         fits = guard_holds(call, &plan->guards[i]);
     return fits;
@@ -100,7 +105,8 @@ static PyObject *find_plan(Call *call)
 {
     if (set_key(call) < 0)
         return NULL;
-    PyObject *plan = NULL, *plans = call->core->inspecting ? Py_NewRef(Py_None) : cached_plans(call);
+    PyObject *plan = NULL,
+             *plans = call->core->inspecting ? Py_NewRef(Py_None) : cached_plans(call);
     int fits = plans ? 0 : -1;
     for (Py_ssize_t i = 0; !fits && plans != Py_None && i < Py_SIZE(plans); i++) {
         plan = PyTuple_GetItem(plans, i);
@@ -122,7 +128,8 @@ static int begin(Call *call)
     Plan *plan = call->plan = (Plan *)found;
     call->updates_at_start = core->updates;
     if (run_actions(call, plan->before) < 0 ||
-        (plan->row.data && handle(call, write_row(core, call->thread, plan->row, NO_BYTES, true)) < 0))
+        (plan->row.data &&
+         handle(call, write_row(core, call->thread, plan->row, NO_BYTES, true)) < 0))
         return -1;
     call->outer = call->thread->innermost;
     call->thread->innermost = (Call *)Py_NewRef((PyObject *)call);
@@ -151,7 +158,8 @@ static int pop(ThreadState *thread)
     uncount(call);
     int status = 0;
     if (call->plan->row.data) {
-        bool returned = !call->error || PyErr_GivenExceptionMatches(call->error, PyExc_StopIteration);
+        bool returned =
+            !call->error || PyErr_GivenExceptionMatches(call->error, PyExc_StopIteration);
         status = handle(call, returned ? write_row(core, thread, core->return_row, NO_BYTES, true)
                                        : discard(call_with(core->on_raise, call->error)));
     }
@@ -267,7 +275,8 @@ static PyObject *site_begin(Site *self, PyObject *const *given, Py_ssize_t count
     ThreadState *thread = current_thread(self->core);
     if (!thread)
         return NULL;
-    const void *receiver = self->is_method && Py_SIZE(given[0]) ? PyTuple_GetItem(given[0], 0) : NULL;
+    const void *receiver =
+        self->is_method && Py_SIZE(given[0]) ? PyTuple_GetItem(given[0], 0) : NULL;
     if (thread->in_recorder || is_covered(thread, self, receiver))
         Py_RETURN_NONE;
     Call *call = new_call(self, thread);
@@ -284,7 +293,8 @@ static PyObject *site_begin(Site *self, PyObject *const *given, Py_ssize_t count
     return status < 0 ? NULL : Py_NewRef(Py_None);
 }
 
-/* Closes the call that the calling frame began, if any. Returns its result, or None after an error. */
+/* Closes the call that the calling frame began, if any. Returns its result, or None after an error.
+ */
 static PyObject *finish(Site *site, PyObject *result, PyObject *error)
 {
     ThreadState *thread = current_thread(site->core);
@@ -382,8 +392,11 @@ static PyGetSetDef call_properties[] = {
 };
 
 static PyType_Slot call_slots[] = {
-    {Py_tp_dealloc, call_dealloc}, {Py_tp_methods, call_methods}, {Py_tp_members, call_members},
-    {Py_tp_getset, call_properties}, {0},
+    {Py_tp_dealloc, call_dealloc},
+    {Py_tp_methods, call_methods},
+    {Py_tp_members, call_members},
+    {Py_tp_getset, call_properties},
+    {0},
 };
 
 PyType_Spec call_spec = {"_core.Call", sizeof(Call), 0,

@@ -13,7 +13,6 @@
  */
 #pragma once
 
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -37,8 +36,9 @@ typedef struct {
     Py_ssize_t size;
 } Bytes;
 
-/* The two arguments for a `y#` of PyArg_ParseTuple. */
-#define BYTES(field) &(field).data, &(field).size
+/* The two arguments for an `O&` of PyArg_ParseTuple. Its own `y#` would not do: once compiled
+ * against Python 3.13, that fails under earlier versions. */
+#define BYTES(field) to_bytes, &(field)
 #define NO_BYTES ((Bytes){NULL, 0})
 
 /* A Gradients row holds five small values. */
@@ -47,7 +47,7 @@ typedef struct {
 /* Compiled plans. Their objects and bytes are borrowed from the tuple that they were made from. */
 
 typedef struct {
-    enum { ATTRIBUTE, ITEM, TYPE, TRUTH, CALLABLE, REFERENT, ADDRESSES, FUNCTION } kind;
+    enum { ATTRIBUTE, ITEM, TYPE, TRUTH, CALLABLE, ADDRESSES, FUNCTION } kind;
     PyObject *operand;
     Py_ssize_t index;
 } ReaderStep;
@@ -191,9 +191,9 @@ struct Call {
     bool is_isolated, is_counted, is_closing;
 };
 
-#define NAMES(X) X(f_back) X(f_lasti) X(params) X(lr)
-#define DECLARE(name) PyObject *name;
-extern struct Names { NAMES(DECLARE) } names;
+extern struct Names {
+    PyObject *f_back, *f_lasti, *params, *lr;
+} names;
 
 extern PyTypeObject *thread_type, *site_type, *call_type, *plan_type;
 extern PyType_Spec thread_spec, site_spec, call_spec, plan_spec;
@@ -227,6 +227,12 @@ static inline Bytes bytes_of(PyObject *bytes)
 {
     const char *data = PyBytes_AsString(bytes);
     return (Bytes){data, data ? Py_SIZE(bytes) : 0};
+}
+
+static inline int to_bytes(PyObject *bytes_or_none, Bytes *out)
+{
+    *out = bytes_or_none == Py_None ? NO_BYTES : bytes_of(bytes_or_none);
+    return out->data || bytes_or_none == Py_None;
 }
 
 static inline int type_error(const char *message)

@@ -220,7 +220,9 @@ int scan_gradients(Call *call, Action *action)
         scan.list = &action->lists[i];
         Py_ssize_t count = 0;
         PyObject *tensors = try_read(call, &scan.list->reader);
-        status = !tensors ? -1 : tensors == Py_None ? 0 : visit_tensors(tensors, scan_tensor, &scan, &count);
+        status = !tensors             ? -1
+                 : tensors == Py_None ? 0
+                                      : visit_tensors(tensors, scan_tensor, &scan, &count);
         Py_XDECREF(tensors);
     }
     if (status == 0 && scan.changed)

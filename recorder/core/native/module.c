@@ -48,10 +48,10 @@ static PyObject *core_use_torch(Core *self, PyObject *args)
     Tensors t = {0};
     PyObject *unused_isolation, *earlier = self->tensors.source;
     if (!PyArg_ParseTuple(args, "O!O", &PyTuple_Type, &t.source, &unused_isolation) ||
-        !PyArg_ParseTuple(t.source, "O!OO&O&O&O&O&OOOO", &PyType_Type, &t.type, &t.float32, to_getter,
-                          &t.grad, to_getter, &t.version, to_getter, &t.dtype, to_getter, &t.is_cpu,
-                          to_getter, &t.ndim, &t.storage_offset, &t.data_ptr, &t.next_sequence,
-                          &t.no_overrides))
+        !PyArg_ParseTuple(t.source, "O!OO&O&O&O&O&OOOO", &PyType_Type, &t.type, &t.float32,
+                          to_getter, &t.grad, to_getter, &t.version, to_getter, &t.dtype, to_getter,
+                          &t.is_cpu, to_getter, &t.ndim, &t.storage_offset, &t.data_ptr,
+                          &t.next_sequence, &t.no_overrides))
         return NULL;
     Py_INCREF(t.source);
     self->tensors = t;
@@ -91,7 +91,8 @@ static PyObject *core_site(Core *self, PyObject *args)
 static PyObject *core_stack_key(Core *Py_UNUSED(self), PyObject *Py_UNUSED(unused))
 {
     uint64_t hash = 0;
-    return hash_stack((PyObject *)PyEval_GetFrame(), &hash) < 0 ? NULL : PyLong_FromUnsignedLongLong(hash);
+    return hash_stack((PyObject *)PyEval_GetFrame(), &hash) < 0 ? NULL
+                                                                : PyLong_FromUnsignedLongLong(hash);
 }
 
 static PyObject *core_attach(Core *self, PyObject *ring)
@@ -109,7 +110,7 @@ static PyObject *core_append(Core *self, PyObject *args)
 {
     Bytes row;
     int is_timed;
-    if (!PyArg_ParseTuple(args, "y#p", &row.data, &row.size, &is_timed))
+    if (!PyArg_ParseTuple(args, "O&p", BYTES(row), &is_timed))
         return NULL;
     return PyBool_FromLong(append_row(self, row, NO_BYTES, is_timed));
 }
@@ -119,7 +120,7 @@ static PyObject *core_write(Core *self, PyObject *args)
     Bytes row;
     int is_timed;
     ThreadState *thread = current_thread(self);
-    if (!thread || !PyArg_ParseTuple(args, "y#p", &row.data, &row.size, &is_timed))
+    if (!thread || !PyArg_ParseTuple(args, "O&p", BYTES(row), &is_timed))
         return NULL;
     return none_unless_failed(write_row(self, thread, row, NO_BYTES, is_timed));
 }
@@ -134,7 +135,8 @@ static PyObject *core_gradient_state(Core *self, PyObject *parameter)
     Py_ssize_t id = PyLong_AsSsize_t(parameter);
     if (PyErr_Occurred())
         return NULL;
-    return PyLong_FromLong(id >= 0 && id < self->stamp_count ? self->stamps[id].state : GRADIENT_NONE);
+    return PyLong_FromLong(id >= 0 && id < self->stamp_count ? self->stamps[id].state
+                                                             : GRADIENT_NONE);
 }
 
 static PyObject *core_thread(Core *self, void *Py_UNUSED(unused))
@@ -147,17 +149,19 @@ static PyObject *core_name(Core *Py_UNUSED(self), void *Py_UNUSED(unused))
     return PyUnicode_FromString("c");
 }
 
-/* The attributes that the core's owners set. Only the twin uses `lock`. */
-#define OBJECT_FIELDS(X) \
-    X(catch_up) X(on_full) X(on_raise) X(on_step) X(on_close) X(describe_change) X(claims) X(lock)
-
 static void core_dealloc(Core *self)
 {
-#define RELEASE(field) Py_XDECREF((PyObject *)self->field);
-    OBJECT_FIELDS(RELEASE)
-    RELEASE(settings) RELEASE(plans) RELEASE(changes) RELEASE(last_values)
-    RELEASE(updates_since_primary) RELEASE(no_exception) RELEASE(tensors.source)
-    RELEASE(last_thread) RELEASE(recent_thread) RELEASE(ring.owner)
+    void *owned[] = {self->settings,       self->no_exception,
+                     self->tensors.source, self->ring.owner,
+                     self->catch_up,       self->on_full,
+                     self->on_raise,       self->on_step,
+                     self->on_close,       self->describe_change,
+                     self->plans,          self->changes,
+                     self->last_values,    self->updates_since_primary,
+                     self->claims,         self->lock,
+                     self->last_thread,    self->recent_thread};
+    for (Py_ssize_t i = 0; i < LENGTH(owned); i++)
+        Py_XDECREF((PyObject *)owned[i]);
     PyMem_Free(self->stamps);
     free_object((PyObject *)self);
 }
@@ -171,13 +175,15 @@ static PyObject *core_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     if (!self)
         return NULL;
     self->settings = Py_NewRef(settings);
-#define SET_TO_NONE(field) self->field = Py_NewRef(Py_None);
-    OBJECT_FIELDS(SET_TO_NONE)
+    PyObject **callbacks[] = {&self->catch_up, &self->on_full,  &self->on_raise,
+                              &self->on_step,  &self->on_close, &self->describe_change};
+    for (Py_ssize_t i = 0; i < LENGTH(callbacks); i++)
+        *callbacks[i] = Py_NewRef(Py_None);
     bool is_ready =
-        PyArg_ParseTuple(settings, "Oy#y#y#O!LLLO", &self->pack, BYTES(self->return_row),
+        PyArg_ParseTuple(settings, "OO&O&O&O!LLLO", &self->pack, BYTES(self->return_row),
                          BYTES(self->clock_start), BYTES(self->step_end_start), &PyTuple_Type,
-                         &self->action_types, &self->tick_microseconds,
-                         &self->ticks_between_clocks, &self->wake_ticks, &self->is_the_jobs) &&
+                         &self->action_types, &self->tick_microseconds, &self->ticks_between_clocks,
+                         &self->wake_ticks, &self->is_the_jobs) &&
         (self->plans = PyDict_New()) && (self->last_values = PyDict_New()) &&
         (self->changes = PyDict_New()) && (self->updates_since_primary = PyDict_New()) &&
         (self->no_exception = PyTuple_Pack(3, Py_None, Py_None, Py_None)) &&
@@ -203,26 +209,32 @@ static PyMethodDef core_methods[] = {
     {0},
 };
 
-#define MEMBER(field, type, flags) {#field, type, offsetof(Core, field), flags, NULL},
-#define OBJECT_MEMBER(field) MEMBER(field, T_OBJECT_EX, 0)
+#define MEMBER(field, type, flags) {#field, type, offsetof(Core, field), flags, NULL}
 
 static PyMemberDef core_members[] = {
-    OBJECT_FIELDS(OBJECT_MEMBER)
-    MEMBER(last_thread, T_OBJECT, 0)
-    MEMBER(plans, T_OBJECT, READONLY)
-    MEMBER(changes, T_OBJECT, READONLY)
-    MEMBER(last_values, T_OBJECT, READONLY)
-    MEMBER(inspecting, T_BOOL, 0)
-    MEMBER(has_backlog, T_BOOL, 0)
-    MEMBER(is_ending, T_BOOL, READONLY)
-    MEMBER(step, T_LONGLONG, READONLY)
-    MEMBER(wake_step, T_LONGLONG, 0)
-    MEMBER(updates, T_LONGLONG, READONLY)
-    MEMBER(primary, T_LONGLONG, 0)
-    MEMBER(previous, T_LONGLONG, READONLY)
-    MEMBER(backward_passes, T_LONGLONG, READONLY)
-    MEMBER(changes_found, T_LONGLONG, READONLY)
-    MEMBER(used_gradients, T_PYSSIZET, READONLY)
+    MEMBER(catch_up, T_OBJECT, 0),
+    MEMBER(on_full, T_OBJECT, 0),
+    MEMBER(on_raise, T_OBJECT, 0),
+    MEMBER(on_step, T_OBJECT, 0),
+    MEMBER(on_close, T_OBJECT, 0),
+    MEMBER(describe_change, T_OBJECT, 0),
+    MEMBER(claims, T_OBJECT, 0),
+    MEMBER(lock, T_OBJECT, 0), /* only the twin uses it */
+    MEMBER(last_thread, T_OBJECT, 0),
+    MEMBER(plans, T_OBJECT, READONLY),
+    MEMBER(changes, T_OBJECT, READONLY),
+    MEMBER(last_values, T_OBJECT, READONLY),
+    MEMBER(inspecting, T_BOOL, 0),
+    MEMBER(has_backlog, T_BOOL, 0),
+    MEMBER(is_ending, T_BOOL, READONLY),
+    MEMBER(wake_step, T_LONGLONG, 0),
+    MEMBER(primary, T_LONGLONG, 0),
+    MEMBER(step, T_LONGLONG, READONLY),
+    MEMBER(updates, T_LONGLONG, READONLY),
+    MEMBER(previous, T_LONGLONG, READONLY),
+    MEMBER(backward_passes, T_LONGLONG, READONLY),
+    MEMBER(changes_found, T_LONGLONG, READONLY),
+    MEMBER(used_gradients, T_PYSSIZET, READONLY),
     {0},
 };
 
@@ -239,6 +251,11 @@ static PyType_Slot core_slots[] = {
 
 static PyType_Spec core_spec = {"_core.Core", sizeof(Core), 0, Py_TPFLAGS_DEFAULT, core_slots};
 
+static bool intern(PyObject **name, const char *text)
+{
+    return *name || (*name = PyUnicode_InternFromString(text));
+}
+
 static bool make_type(PyTypeObject **type, PyType_Spec *spec)
 {
     return *type || (*type = (PyTypeObject *)PyType_FromSpec(spec));
@@ -248,10 +265,11 @@ static bool make_type(PyTypeObject **type, PyType_Spec *spec)
 static int execute(PyObject *module)
 {
     static PyTypeObject *core_type;
-#define INTERN(name) (names.name || (names.name = PyUnicode_InternFromString(#name))) &&
-    bool is_ready = NAMES(INTERN) make_type(&thread_type, &thread_spec) &&
-                    make_type(&site_type, &site_spec) && make_type(&call_type, &call_spec) &&
-                    make_type(&plan_type, &plan_spec) && make_type(&core_type, &core_spec);
+    bool is_ready = intern(&names.f_back, "f_back") && intern(&names.f_lasti, "f_lasti") &&
+                    intern(&names.params, "params") && intern(&names.lr, "lr") &&
+                    make_type(&thread_type, &thread_spec) && make_type(&site_type, &site_spec) &&
+                    make_type(&call_type, &call_spec) && make_type(&plan_type, &plan_spec) &&
+                    make_type(&core_type, &core_spec);
     find_frame_functions();
     return is_ready ? PyModule_AddType(module, core_type) : -1;
 }

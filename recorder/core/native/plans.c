@@ -29,9 +29,11 @@ static void plan_dealloc(Plan *self)
     free_object((PyObject *)self);
 }
 
-static PyMemberDef plan_members[] = {{"source", T_OBJECT, offsetof(Plan, source), READONLY, NULL}, {0}};
+static PyMemberDef plan_members[] = {{"source", T_OBJECT, offsetof(Plan, source), READONLY, NULL},
+                                     {0}};
 
-static PyType_Slot plan_slots[] = {{Py_tp_dealloc, plan_dealloc}, {Py_tp_members, plan_members}, {0}};
+static PyType_Slot plan_slots[] = {
+    {Py_tp_dealloc, plan_dealloc}, {Py_tp_members, plan_members}, {0}};
 
 PyType_Spec plan_spec = {"_core.CompiledPlan", sizeof(Plan), 0,
                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, plan_slots};
@@ -53,7 +55,7 @@ static int compile_scan(Plan *plan, Action *action, PyObject *source)
     Py_ssize_t capacity = 1; /* for `by_call` */
     for (Py_ssize_t i = 0; i < action->list_count; i++) {
         ParameterList *list = &action->lists[i];
-        if (!PyArg_ParseTuple(PyTuple_GetItem(lists, i), "Oy#y#", &reader, BYTES(list->addresses),
+        if (!PyArg_ParseTuple(PyTuple_GetItem(lists, i), "OO&O&", &reader, BYTES(list->addresses),
                               BYTES(list->ids)) ||
             compile_reader(plan, &list->reader, reader) < 0)
             return -1;
@@ -68,7 +70,7 @@ static int compile_scan(Plan *plan, Action *action, PyObject *source)
 
 static int compile_mark_used(Plan *Py_UNUSED(plan), Action *action, PyObject *source)
 {
-    return FAILS_UNLESS(PyArg_ParseTuple(source, "y#", BYTES(action->ids)));
+    return FAILS_UNLESS(PyArg_ParseTuple(source, "O&", BYTES(action->ids)));
 }
 
 /* For ReadScalar and ReadRates. */
@@ -128,9 +130,10 @@ static const struct {
     int (*compile)(Plan *, Action *, PyObject *);
     int (*run)(Call *, Action *);
 } kinds[] = {
-    {compile_scan, scan_gradients}, {compile_mark_used, mark_used},    {compile_reading, read_scalar},
-    {compile_reading, read_rates},  {compile_write, write_if_changed}, {compile_mark, mark_sequence},
-    {compile_count, count_update},  {compile_timer, if_step_is_long},
+    {compile_scan, scan_gradients},    {compile_mark_used, mark_used},
+    {compile_reading, read_scalar},    {compile_reading, read_rates},
+    {compile_write, write_if_changed}, {compile_mark, mark_sequence},
+    {compile_count, count_update},     {compile_timer, if_step_is_long},
 };
 
 static int compile_action(Core *core, Plan *plan, Action *action, PyObject *source)
@@ -162,7 +165,8 @@ static int compile_guards(Plan *plan, PyObject *sources)
         return -1;
     for (Py_ssize_t i = 0; i < plan->guard_count; i++) {
         PyObject *reader;
-        if (!PyArg_ParseTuple(PyTuple_GetItem(sources, i), "OO", &reader, &plan->guards[i].expected) ||
+        if (!PyArg_ParseTuple(PyTuple_GetItem(sources, i), "OO", &reader,
+                              &plan->guards[i].expected) ||
             compile_reader(plan, &plan->guards[i].reader, reader) < 0)
             return -1;
     }
@@ -172,7 +176,7 @@ static int compile_guards(Plan *plan, PyObject *sources)
 static int compile(Core *core, Plan *plan)
 {
     PyObject *before, *begun, *returned, *raised, *guards;
-    if (!PyArg_ParseTuple(plan->source, "OOOOOlz#OO", &plan->event, &before, &begun, &returned,
+    if (!PyArg_ParseTuple(plan->source, "OOOOOlO&OO", &plan->event, &before, &begun, &returned,
                           &raised, &plan->flags, BYTES(plan->row), &guards, &plan->receiver))
         return -1;
     if (plan->receiver != Py_None && !PyWeakref_CheckRef(plan->receiver))

@@ -3,7 +3,8 @@
 
 static bool is_builtin(PyObject *function, const char *name)
 {
-    return PyCFunction_Check(function) && function == PyDict_GetItemString(PyEval_GetBuiltins(), name);
+    return PyCFunction_Check(function) &&
+           function == PyDict_GetItemString(PyEval_GetBuiltins(), name);
 }
 
 static ReaderStep compile_step(PyObject *source)
@@ -17,8 +18,6 @@ static ReaderStep compile_step(PyObject *source)
         step.kind = TYPE;
     else if (source == (PyObject *)&PyBool_Type)
         step.kind = TRUTH;
-    else if (PyWeakref_CheckRef(source))
-        step.kind = REFERENT;
     else if (is_builtin(source, "callable"))
         step.kind = CALLABLE;
     else if (PyCFunction_Check(source) && PyCFunction_GetFunction(source) == core_addresses)
@@ -80,8 +79,7 @@ static PyObject *argument(Call *call, const Reader *reader)
 static PyObject *apply(Call *call, const ReaderStep *step, PyObject *value)
 {
     if (!value)
-        return step->kind == REFERENT ? Py_NewRef(PyWeakref_GetObject(step->operand))
-                                      : PyObject_CallNoArgs(step->operand);
+        return PyObject_CallNoArgs(step->operand);
     PyTypeObject *tensor_type = call->core->tensors.type;
     bool runs_torch = step->kind == FUNCTION ||
                       (step->kind != TYPE && tensor_type && PyObject_TypeCheck(value, tensor_type));
@@ -150,7 +148,8 @@ int guard_holds(Call *call, const Guard *guard)
     Py_ssize_t count = reader->step_count;
     /* Addresses are compared where they are, without making a copy of them. */
     bool ends_in_addresses = count > (reader->position == NO_ARGUMENT) &&
-                             reader->steps[count - 1].kind == ADDRESSES && PyBytes_Check(guard->expected);
+                             reader->steps[count - 1].kind == ADDRESSES &&
+                             PyBytes_Check(guard->expected);
     PyObject *value = read_steps(call, reader, count - ends_in_addresses);
     int holds = !value                     ? -1
                 : ends_in_addresses        ? has_addresses(value, guard->expected)

@@ -81,7 +81,8 @@ Bytes encode_float(char buffer[9], double value)
     return big_endian(buffer, FLOAT64, bits, 8);
 }
 
-/* Returns the position of the zero that stands for the time: after the array's header and the kind. */
+/* Returns the position of the zero that stands for the time: after the array's header and the kind.
+ */
 static Py_ssize_t time_position(Bytes row)
 {
     Py_ssize_t at = row.size && (unsigned char)row.data[0] == ARRAY16 ? 3 : 1;
