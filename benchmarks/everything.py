@@ -6,7 +6,9 @@ from pathlib import Path
 
 COMMANDS = [
     "overhead.py transformer --pairs 5",
-    "overhead.py mlp",
+    "overhead.py mlp --pairs 5",
+    "overhead.py transformer --core python --pairs 1",
+    "overhead.py mlp --core python --pairs 1",
     *(
         f"overhead.py {model} --tool {tool} --steps {steps} --pairs 1"
         for model, steps in (("transformer", 100), ("mlp", 5000))
@@ -16,8 +18,6 @@ COMMANDS = [
     "overhead.py mlp --tool traceml --pairs 2",
     "overhead.py deep",
     "overhead.py transformer --ranks 2",
-    "overhead.py mlp --alone",
-    "overhead.py transformer --alone",
     "endurance.py",
     "scale.py",
 ]

@@ -1,7 +1,7 @@
 """The core in Python. `native/` implements the same classes in C, and a test compares the two.
 
 A wrapper calls its site's `begin`, then the patched function, and then the site's `end` or `fail`.
- `begin` looks for a cached plan under a key made of the site, the stack, the receiver and the
+`begin` looks for a cached plan under a key made of the site, the stack, the receiver and the
 previous transition. If it finds none whose guards hold, it asks the site to describe the call.
 """
 

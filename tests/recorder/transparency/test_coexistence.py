@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-# Past the step from which calls are routine.
+# Past the step from which plans are cached.
 STEPS = 36
 
 
@@ -50,7 +50,7 @@ def test_a_compiled_optimizer_step():
 
 
 @is_unchanged
-def test_compiling_after_the_loop_is_routine():
+def test_compiling_after_the_loop_is_steady():
     model, optimizer = trainable(adam)
     fit(model, optimizer, batches(STEPS))
 

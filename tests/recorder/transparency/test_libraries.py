@@ -15,7 +15,7 @@ from harness.expect import is_unchanged
 from harness.models import adam, batch, batches, clip, fit, loader, mlp, mse, sgd, show
 from harness.ranks import fsdp_on_cpu, on_ranks, replicate
 
-# Past the step from which calls are routine.
+# Past the step from which plans are cached.
 STEPS = 36
 
 
