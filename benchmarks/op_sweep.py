@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch.autograd import forward_ad
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -108,6 +109,9 @@ def _vmapped(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _func_grad(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    if isinstance(function, LazyModuleMixin):
+        return None  # torch itself crashes on this
+
     def loss(x: torch.Tensor) -> Any:
         return 1 - _tensors(function(x * 2, *args[1:], **kwargs))[0].sum()
 
