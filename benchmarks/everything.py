@@ -14,9 +14,9 @@ COMMANDS = [
         for model, steps in (("transformer", 100), ("mlp", 5000))
         for tool in ("profiler", "anomaly")
     ),
-    "overhead.py transformer --tool traceml --pairs 2",
-    "overhead.py mlp --tool traceml --pairs 2",
-    "overhead.py deep",
+    "overhead.py transformer --tool traceml --pairs 1",
+    "overhead.py mlp --tool traceml --pairs 1",
+    "overhead.py deep --pairs 2",
     "overhead.py transformer --ranks 2",
     "endurance.py",
     "scale.py",
