@@ -265,6 +265,7 @@ class OpLog:
                 (),
                 ((source, source_state),),
                 (),
+                inferred=True,
             )
         )
         self._writer.emit(ops.OpResult((result,)))

@@ -58,6 +58,9 @@ class Op(NamedTuple):
     `("complex", real, imaginary)`, `("torch", name)` for a dtype, layout or memory format,
     `("device", name)`, or `("opaque", type name)`. `inputs` pairs each tensor argument with its
     autograd state, and `writes` lists the tensors that the op modifies in place.
+
+    An `inferred` op was not seen to run. It is an `alias`, `detach` or `clone` that must have made
+    a tensor which the recorder found later, and `stack` is where that tensor was found.
     """
 
     stack: int
@@ -68,6 +71,7 @@ class Op(NamedTuple):
     keywords: tuple[tuple[str, Any], ...]
     inputs: tuple[tuple[int, int], ...]
     writes: tuple[int, ...]
+    inferred: bool = False
 
 
 @kind(100)
