@@ -8,8 +8,10 @@ from hypothesis import settings
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 pytest.register_assert_rewrite("harness.expect", "harness.snapshots")
 
+from harness import devices  # noqa: E402
 from harness.runner import LIBRARIES, ProgramRunner  # noqa: E402
 from harness.snapshots import TextSnapshot  # noqa: E402
+from standin import build, gaps  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,12 +20,19 @@ settings.load_profile("seeded")
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_configure():
+    if devices.IS_STAND_IN:
+        os.environ[build.VARIABLE] = str(build.library())
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Keep the tests that need third-party libraries on one worker, which imports them once."""
     for item in items:
         if item.get_closest_marker("libraries"):
             item.add_marker(pytest.mark.xdist_group("libraries"))
+        if devices.IS_STAND_IN and (gap := gaps.GAPS.get(f"{item.path.stem}::{item.name}")):
+            item.add_marker(pytest.mark.skip(reason=f"the stand-in lacks {gap}"))
 
 
 @pytest.fixture(scope="session")

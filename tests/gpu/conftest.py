@@ -1,8 +1,8 @@
 import pytest
-import torch
+from harness import devices
 
 
 @pytest.fixture(autouse=True)
-def _needs_a_gpu():
-    if not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+def _needs_a_device():
+    if devices.IS_HOST:
+        pytest.skip("runs in `make test-stand-in` and `make gpu-check`")

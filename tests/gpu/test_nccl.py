@@ -15,7 +15,7 @@ def on_device(count=8):
 
 
 @is_unchanged
-@on_ranks(backend="nccl")
+@on_ranks()
 def test_data_parallel(rank):
     model = replicate(mlp(norm=True).cuda())
     fit(model, adam(model, fused=True), on_device())
@@ -24,7 +24,7 @@ def test_data_parallel(rank):
 
 
 @is_unchanged
-@on_ranks(backend="nccl")
+@on_ranks()
 def test_fully_sharded(rank):
     from torch.distributed.fsdp import fully_shard
 
@@ -37,7 +37,7 @@ def test_fully_sharded(rank):
 
 
 @is_unchanged
-@on_ranks(backend="nccl")
+@on_ranks()
 def test_every_kind_of_collective(rank):
     model = replicate(mlp().cuda())
     fit(model, sgd(model), on_device(3))
@@ -56,7 +56,7 @@ def test_every_kind_of_collective(rank):
 
 
 @finds("distributed/unsynced-step")
-@on_ranks(backend="nccl")
+@on_ranks()
 def test_the_wrapper_is_bypassed(rank):
     model = replicate(mlp().cuda())
     optimizer = sgd(model)

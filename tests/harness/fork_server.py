@@ -12,28 +12,29 @@ import pkgutil
 import runpy
 import sys
 
-import torch
+from harness import devices
 
 # What every optimizer imports, and what test files do.
-_ALWAYS = ("torch._dynamo", "harness.expect", "harness.models", "harness.ranks")
+_ALWAYS = (*devices.PRELOAD, "torch._dynamo", "harness.expect", "harness.models", "harness.ranks")
 
 
 def run(path, function, folder):
     os.chdir(folder)
     for descriptor, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
-    torch.manual_seed(0)
-    if device := os.environ.get("PROGRAM_DEVICE"):
-        torch.set_default_device(device)
+    sys.modules["torch"].manual_seed(0)
+    # The rules' tests name no device, so that they can run on any.
+    if not devices.IS_HOST and "/analyzers/rules/" in path:
+        devices.make_default()
     names = runpy.run_path(path, run_name="__main__" if function is None else "program")
     if function is not None:
         getattr(names[function], "program", names[function])()
 
 
 def main():
-    torch.set_num_threads(1)
     for name in (*_ALWAYS, *sys.argv[1:]):
         pkgutil.resolve_name(name)
+    sys.modules["torch"].set_num_threads(1)
     # Otherwise each fork's first collection would touch, and so copy, all of these libraries.
     gc.freeze()
     for line in sys.stdin:

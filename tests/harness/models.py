@@ -6,6 +6,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from harness.devices import IS_HOST
+
 
 def mlp(inputs=4, outputs=1, dropout=0.0, norm=False):
     layers = OrderedDict(body=nn.Linear(inputs, 8), act=nn.Tanh())
@@ -56,10 +58,16 @@ def clip(model, limit=0.1):
 
 def fit(model, optimizer, data=None):
     """A correct loop, for programs whose point lies elsewhere."""
-    for x, y in batches(6) if data is None else data:
+    for x, y in batches(6) if data is None else map(_on_default_device, data):
         optimizer.zero_grad()
         mse(model(x), y).backward()
         optimizer.step()
+
+
+def _on_default_device(pair):
+    """A loader's workers stay on the host, wherever the test runs."""
+    is_host = IS_HOST or torch.get_default_device().type == "cpu"
+    return pair if is_host else [tensor.cuda() for tensor in pair]
 
 
 def show(model):

@@ -1,6 +1,7 @@
 """Runs a test's program on several ranks, each a fork."""
 
 import functools
+import importlib
 import multiprocessing
 import os
 import sys
@@ -9,6 +10,8 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
+
+from harness import devices
 
 # The seconds after which a collective gives up, in a program that hangs.
 # In torch 2.6, gloo keeps the limit that it began with, which must allow for a slow start.
@@ -19,15 +22,14 @@ fsdp_on_cpu = pytest.mark.skipif(
 )
 
 
-def on_ranks(count=2, hangs=False, backend="gloo"):
+def on_ranks(count=2, hangs=False):
     """The program is called with its rank. Models start alike, since every rank has seed 0."""
 
     def decorate(program):
         def rank_main(rank):
             os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(count))
             store = f"file://{os.path.abspath('store')}"
-            if backend == "nccl":
-                _take_device(rank)
+            backend = take_device(rank)
             limit = timedelta(seconds=20 if hangs else 300)
             stdout = os.dup(1)
             os.dup2(2, 1)  # some versions of gloo greet on stdout
@@ -55,10 +57,16 @@ def on_ranks(count=2, hangs=False, backend="gloo"):
     return decorate
 
 
-def _take_device(rank):
-    """NCCL lets ranks share a GPU if it takes them for different hosts."""
+def take_device(rank):
+    """Prepare a rank for the tests' device, and return the backend that it should use."""
+    if devices.IS_STAND_IN:
+        importlib.import_module("standin.collectives").install()
+    if devices.DEVICE != "cuda":
+        return "gloo"
+    # NCCL lets ranks share a GPU if it takes them for different hosts.
     os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     torch.cuda.set_device(rank % torch.cuda.device_count())
+    return "nccl"
 
 
 def replicate(model, **options):

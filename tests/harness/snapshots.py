@@ -11,6 +11,7 @@ import torch
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
 from tracerec.cli.reports.findings.text import render
 
+from harness import devices
 from harness.commands import ROOT
 
 # Snapshots hold for the pinned CPU build only. Reports quote torch's messages and name its device,
@@ -42,7 +43,7 @@ class TextSnapshot(SingleFileSnapshotExtension):
 
 def assert_report_matches(report, snapshot):
     """Compare the whole text report with the test's snapshot. `make snapshots` rewrites those."""
-    if _IS_COMPARABLE and not torch.cuda.is_available():
+    if _IS_COMPARABLE and devices.DEVICE != "cuda":
         assert _stable_text(report) == snapshot
 
 

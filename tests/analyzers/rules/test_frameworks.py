@@ -6,6 +6,7 @@ programs here add what those lack: schedulers, clipping, validation and virtual 
 
 import pytest
 import torch
+from harness.devices import DEVICE_TYPE, IS_HOST
 from harness.expect import does_not_check, finds, passes
 from harness.models import adam, batch, batches, deep, fit, loader, mlp, mse, sgd, trainable
 from torch import nn
@@ -24,7 +25,7 @@ def trainer_for(model, optimizer=None, **options):
 
     rows = [{"x": x, "labels": y} for x, y in zip(*batch(64), strict=True)]
     arguments = transformers.TrainingArguments(
-        "out", use_cpu=True, report_to=[], save_strategy="no", eval_strategy="epoch", **options
+        "out", use_cpu=IS_HOST, report_to=[], save_strategy="no", eval_strategy="epoch", **options
     )
     return transformers.Trainer(
         Regression(), arguments, train_dataset=rows, eval_dataset=rows, optimizers=(optimizer, None)
@@ -52,7 +53,7 @@ def test_trainer_with_an_optimizer_from_before_a_new_head():
 def test_accelerate_with_accumulation_clipping_and_a_scheduler():
     from accelerate import Accelerator
 
-    accelerator = Accelerator(cpu=True, gradient_accumulation_steps=4)
+    accelerator = Accelerator(cpu=IS_HOST, gradient_accumulation_steps=4)
     model, optimizer = trainable()
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, 9)
     model, optimizer, data, scheduler = accelerator.prepare(model, optimizer, loader(10), scheduler)
@@ -73,7 +74,7 @@ def test_accelerate_with_a_deep_model_that_clears_itself():
     from accelerate import Accelerator
 
     model = deep()
-    model, optimizer = Accelerator(cpu=True).prepare(model, sgd(model))
+    model, optimizer = Accelerator(cpu=IS_HOST).prepare(model, sgd(model))
     for x, y in batches(40):
         mse(model(x), y).backward()
         optimizer.step()
@@ -85,7 +86,7 @@ def test_accelerate_with_a_deep_model_that_clears_itself():
 def test_accelerate_with_a_late_clip():
     from accelerate import Accelerator
 
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(cpu=IS_HOST)
     model, optimizer, data = accelerator.prepare(*trainable(), loader())
     for x, y in data:
         accelerator.backward(mse(model(x), y))
@@ -114,7 +115,7 @@ def lightning_job(interval, epochs=4, **options):
             return [optimizer], [{"scheduler": scheduler, "interval": interval}]
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return lightning.Trainer(accelerator="cpu", max_epochs=epochs, **quiet, **options), Regression()
+    return lightning.Trainer(accelerator=DEVICE_TYPE, max_epochs=epochs, **quiet, **options), Regression()
 
 
 @pytest.mark.libraries

@@ -17,7 +17,7 @@ def test_output_is_detached():
 def test_loss_goes_through_numpy():
     model = mlp()
     for x, y in batches():
-        output = model(x).detach().numpy()  # here
+        output = model(x).detach().cpu().numpy()  # here
         mse(torch.from_numpy(output), y).backward()
 
 

@@ -1,6 +1,7 @@
 import copy
 
 import torch
+from harness.devices import DEVICE_TYPE
 from harness.expect import finds, notes, passes
 from harness.models import adam, batches, clip, fit, mse, trainable
 
@@ -43,7 +44,7 @@ def test_clipping_spreads_it_at_the_last_step():
 @passes(RULE)
 def test_scaler_skips_the_overflow():
     model, optimizer = trainable(lambda model: adam(model, fused=True))
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler(DEVICE_TYPE)
     for step, (x, y) in enumerate(batches()):
         optimizer.zero_grad()
         scaler.scale(mse(model(x), y / (step != 5))).backward()

@@ -2,6 +2,7 @@ import contextlib
 
 import torch
 import torch.distributed as dist
+from harness.devices import DEVICE_TYPE
 from harness.expect import does_not_check, finds, passes
 from harness.models import adam, batches, fit, mlp, mse, sgd
 from harness.ranks import on_ranks, replicate
@@ -79,7 +80,7 @@ def test_hand_written_all_reduce_under_the_wrapper(rank):
 def test_fsdp1(rank):
     from torch.distributed.fsdp import FullyShardedDataParallel
 
-    model = FullyShardedDataParallel(mlp(), device_id=torch.device("cpu"))
+    model = FullyShardedDataParallel(mlp(), device_id=torch.device(DEVICE_TYPE))
     torch.manual_seed(rank)
     fit(model, adam(model), batches())
 

@@ -1,4 +1,5 @@
 import torch
+from harness.devices import DEVICE_TYPE
 from harness.expect import does_not_check, finds, passes
 from harness.models import adam, batches, clip, mlp, mse, trainable
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
@@ -9,7 +10,7 @@ RULE = "optimizer/clip-scaled-gradient"
 @finds(RULE, "65536", severity="error")
 def test_no_unscale():
     model, optimizer = trainable()
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler(DEVICE_TYPE)
     for x, y in batches():
         optimizer.zero_grad()
         scaler.scale(mse(model(x), y)).backward()
@@ -21,7 +22,7 @@ def test_no_unscale():
 @finds(RULE, "clip_grad_value_")
 def test_unscale_comes_after_a_value_clip():
     model = mlp()
-    optimizer, scaler = adam(model, fused=True), torch.amp.GradScaler("cpu", init_scale=1024.0)
+    optimizer, scaler = adam(model, fused=True), torch.amp.GradScaler(DEVICE_TYPE, init_scale=1024.0)
     for x, y in batches():
         scaler.scale(mse(model(x), y)).backward()
         clip_grad_value_(model.parameters(), 0.5)  # here
@@ -34,7 +35,7 @@ def test_unscale_comes_after_a_value_clip():
 @passes(RULE)
 def test_unscaled_first():
     model, optimizer = trainable()
-    scaler = torch.amp.GradScaler("cpu")
+    scaler = torch.amp.GradScaler(DEVICE_TYPE)
     for x, y in batches():
         optimizer.zero_grad()
         scaler.scale(mse(model(x), y)).backward()
@@ -47,7 +48,7 @@ def test_unscaled_first():
 @passes(RULE)
 def test_limit_is_scaled_too():
     model, optimizer = trainable()
-    scaler = torch.amp.GradScaler("cpu", init_scale=64.0)
+    scaler = torch.amp.GradScaler(DEVICE_TYPE, init_scale=64.0)
     for x, y in batches():
         optimizer.zero_grad()
         scaler.scale(mse(model(x), y)).backward()
@@ -59,7 +60,7 @@ def test_limit_is_scaled_too():
 @does_not_check(RULE, "no GradScaler was enabled")
 def test_disabled_scaler():
     model, optimizer = trainable()
-    scaler = torch.amp.GradScaler("cpu", enabled=False)
+    scaler = torch.amp.GradScaler(DEVICE_TYPE, enabled=False)
     for x, y in batches():
         optimizer.zero_grad()
         scaler.scale(mse(model(x), y)).backward()

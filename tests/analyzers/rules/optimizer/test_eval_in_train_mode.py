@@ -27,7 +27,7 @@ def test_predictions_gathered_over_a_loader():
     for _ in range(3):
         fit(model, optimizer, training)
         with torch.no_grad():
-            torch.cat([model(x) for x, _ in validation]).numpy()  # here
+            torch.cat([model(x) for x, _ in validation]).cpu().numpy()  # here
 
 
 @finds(RULE)

@@ -1,4 +1,5 @@
 import torch
+from harness.devices import DEVICE_TYPE
 from harness.expect import finds, passes
 from harness.models import adam, batches, clip, mlp, mse, sgd
 
@@ -7,7 +8,7 @@ RULE = "optimizer/scaler-order"
 
 def mixed(scale=256.0, make_optimizer=adam):
     model = mlp()
-    return model, make_optimizer(model), torch.amp.GradScaler("cpu", init_scale=scale)
+    return model, make_optimizer(model), torch.amp.GradScaler(DEVICE_TYPE, init_scale=scale)
 
 
 @finds(RULE, "update()", crashes=True)
@@ -68,7 +69,7 @@ def test_overflows_are_skipped():
     model, optimizer, scaler = mixed(2.0**22, sgd)
     for x, y in batches(20):
         optimizer.zero_grad()
-        with torch.autocast("cpu", dtype=torch.float16):
+        with torch.autocast(DEVICE_TYPE, dtype=torch.float16):
             output = model(x)
         scaler.scale(mse(output.float(), y)).backward()
         scaler.step(optimizer)

@@ -1,6 +1,7 @@
 import copy
 
 import torch
+from harness.devices import DEVICE_TYPE
 from harness.expect import finds, passes
 from harness.models import adam, batches, fit, mse, sgd, trainable
 from torch.optim import lr_scheduler as schedules
@@ -71,7 +72,7 @@ def test_fast_forward_through_the_training_loop():
 @passes(RULE)
 def test_scaler_skips_the_first_step():
     model, optimizer = trainable()
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+    scaler = torch.amp.GradScaler(DEVICE_TYPE, init_scale=2.0**127)
     scheduler = schedules.ExponentialLR(optimizer, 0.99)
     for x, y in batches():
         optimizer.zero_grad()

@@ -1,4 +1,5 @@
 import torch
+from harness.devices import DEVICE_TYPE
 from harness.expect import finds, passes
 from harness.models import adam, batches, fit, mlp, mse, sgd, trainable
 
@@ -50,7 +51,7 @@ def test_step_comes_first():
 @passes(RULE)
 def test_scaler_skips_steps():
     model, optimizer = trainable()
-    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127)
+    scaler = torch.amp.GradScaler(DEVICE_TYPE, init_scale=2.0**127)
     for x, y in batches(20):
         optimizer.zero_grad()
         scaler.scale(mse(model(x), 1000 * y)).backward()

@@ -1,6 +1,7 @@
 import random
 
 import torch
+from harness.devices import DEVICE_TYPE
 from harness.expect import does_not_check, finds, notes, passes
 from harness.models import batch, fit, loader, mlp, sgd, trainable
 from harness.ranks import fsdp_on_cpu, on_ranks, replicate
@@ -38,7 +39,7 @@ def test_stream_is_not_sharded_under_fsdp(rank):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    model = fully_shard(mlp(outputs=1), mesh=init_device_mesh("cpu", (2,)))
+    model = fully_shard(mlp(outputs=1), mesh=init_device_mesh(DEVICE_TYPE, (2,)))
     fit(model, sgd(model), DataLoader(Stream(64), 8))  # here
 
 
