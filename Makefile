@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+MACHINE_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
+gpu-check: export PATH := $(MACHINE_PATH)
 
 # Many tests wait on a child process, so one more worker than cores keeps two cores busy.
 PYTEST := $(BIN)/pytest -n 3
@@ -10,7 +12,7 @@ INSTALLED := .venv/.installed
 TESTABLE := .venv/.installed-test
 LINTABLE := .venv/.installed-lint
 
-.PHONY: demo install test test-slow test-asan snapshots lint docs proof compatibility benchmark
+.PHONY: demo install test test-slow test-stand-in gpu-wheels gpu-check test-asan snapshots lint docs proof compatibility benchmark
 
 demo: $(INSTALLED)
 	@mkdir -p build && rm -f build/demo.zst
@@ -27,6 +29,26 @@ test: $(TESTABLE)
 # Installs, the browser, Dask, launchers and most mutants.
 test-slow: $(TESTABLE)
 	$(PYTEST) -m slow
+
+# The GPU tests and the rules' tests, with host memory as the "cuda" device. See docs/gpus.md.
+test-stand-in: $(TESTABLE)
+	TEST_DEVICE=stand-in $(PYTEST) --snapshot-warn-unused tests/gpu tests/analyzers/rules
+
+# What gpu-check needs besides torch, for a machine without a network that has Python ON_PYTHON.
+gpu-wheels:
+	$(PYTHON) -m pip download -q -d build/wheels --only-binary :all: --python-version $(ON_PYTHON) \
+		-r requirements/gpu-check.txt
+
+# Its environment sees the packages of $(PYTHON), torch among them, and changes none of them.
+GPU := $(CURDIR)/build/gpu
+gpu-check:
+	$(PYTHON) -m venv --clear --without-pip $(GPU)
+	$(PYTHON) -c "import sys; print(*filter(None, sys.path), sep='\n')" \
+		> "$$($(GPU)/bin/python -c "import site; print(site.getsitepackages()[0])")/machine.pth"
+	$(GPU)/bin/python -m pip install -q -r requirements/gpu-check.txt \
+		$(if $(wildcard build/wheels),--no-index --find-links build/wheels)
+	$(GPU)/bin/python -m pip install -q --no-index --no-deps --no-build-isolation -e .
+	PATH="$(GPU)/bin:$$PATH" python tests/gpu_check.py
 
 # The C core's tests, against a copy of the package that is built with AddressSanitizer.
 ASAN := $(CURDIR)/build/asan

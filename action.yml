@@ -31,7 +31,7 @@ runs:
   using: composite
   steps:
     - id: python
-      uses: actions/setup-python@v5
+      uses: actions/setup-python@v7
       with:
         python-version: "3.11"
         update-environment: false
@@ -49,7 +49,7 @@ runs:
         echo "scratch=$scratch" >> "$GITHUB_OUTPUT"
 
     - if: inputs.artifact != ''
-      uses: actions/download-artifact@v4
+      uses: actions/download-artifact@v8
       with:
         name: ${{ inputs.artifact }}
         path: ${{ steps.install.outputs.scratch }}/artifact

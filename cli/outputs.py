@@ -12,6 +12,7 @@ from ..traces.errors import TracerecError
 from ..traces.sources.trace import Trace, is_trace
 from . import terminal
 from .config import suggestion
+from .reports import phrases
 from .reports.findings import json as json_report
 from .reports.findings import text as text_report
 
@@ -78,6 +79,9 @@ def write(outputs: Sequence[Output], runs: Sequence[AnalyzedRun], verbose: bool)
                 terminal.write(text, path)
         except TracerecError as error:
             errors.append(str(error))
+    # A Code Quality report is a bare list of issues, with no place for the rules' outcomes.
+    if all(output.format_name == "gitlab" for output in outputs):
+        terminal.log(phrases.outcome_counts([run.report for run in runs]))
     if errors:
         raise TracerecError("; ".join(errors))
 

@@ -49,6 +49,7 @@ class Settings(NamedTuple):
     disabled: tuple[str, ...] = ()
     full_window: tuple[int, int] | None = None
     expects_stalls: bool = False
+    kernel: str = ""  # the supervisor's, as `process_ids.this_kernel` names it
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

@@ -11,6 +11,8 @@ import re
 from ..traces.records import events
 from .state.calls import Failure
 
+_SIZE = r"(([\d.]+) (bytes|[KMGTPE]i?B))"
+
 
 class Phrase(enum.Enum):
     """A regular expression. Each may match only torch's words and numbers, never the user's."""
@@ -27,8 +29,11 @@ class Phrase(enum.Enum):
 
     # Memory and devices
     OUT_OF_MEMORY = f"MemoryError|{events.OUT_OF_MEMORY_PATTERN}|bad_alloc"
-    ALLOCATION_SIZE = r"[Tt]ried to allocate ([\d.]+ (?:bytes|[KMGTPE]i?B))"
-    CUDA = "CUDA"
+    ALLOCATION_SIZE = rf"[Tt]ried to allocate {_SIZE}"
+    # The allocator's state as it refused, before the stack unwound and freed anything.
+    ALLOCATED = rf"{_SIZE} is allocated by PyTorch"
+    UNALLOCATED = rf"{_SIZE} is reserved by PyTorch but unallocated"
+    DEVICE_NAME = r"CUDA|\b(?:HIP|XPU|MPS|MTIA|NPU)\b"
     DEVICE_FAILED = events.DEVICE_ERROR_PATTERN
     DEVICE_MISUSED = "same device|CUBLAS_STATUS|CUDNN_STATUS"
     BAD_VALUE = r"index out of range in self|Target -?\d+ is out of bounds|returned nan values"
@@ -63,6 +68,13 @@ class Phrase(enum.Enum):
         """Return the first match of this phrase in an error message."""
         return re.search(self.value, message)
 
+    def size_in(self, failure: Failure) -> float | None:
+        """Return the bytes that this phrase gives in the exception's message, if it is there."""
+        found = self.search(failure.message)
+        if found is None or not re.fullmatch(r"\d{1,20}(\.\d+)?", found[2]):
+            return None
+        return float(found[2]) * (1 << 10 * "bKMGTPE".index(found[3][0]))
+
     def is_in(self, failure: Failure) -> bool:
         """Whether the exception's message or the name of its class has this phrase."""
         return bool(self.search(failure.message) or self.search(failure.type_name))
@@ -87,6 +99,11 @@ def out_of_memory(failure: Failure) -> bool:
     return Phrase.OUT_OF_MEMORY.is_in(failure)
 
 
+def device_failed(failure: Failure) -> bool:
+    """Whether a kernel failed. The error is reported at a later call than the one at fault."""
+    return Phrase.DEVICE_FAILED.is_in(failure)
+
+
 def interrupted(failure: Failure) -> bool:
     """Whether Python's, torchrun's or Lightning's signal handler raised the exception."""
     return failure.name in ("KeyboardInterrupt", "SignalException", "SIGTERMException")
@@ -100,7 +117,7 @@ def is_external(failure: Failure) -> bool:
         or out_of_memory(failure)
         or interrupted(failure)
         or failure.name == "SystemExit"
-        or Phrase.DEVICE_FAILED.is_in(failure)  # reported at a later call than the one at fault
+        or device_failed(failure)
     )
 
 

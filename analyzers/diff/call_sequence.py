@@ -180,7 +180,7 @@ class CallSequence(Observer):
                 name = f"the indices of the first {event.batches:,} batches in epoch {event.number}"
                 self._measure(MeasurementKey(DifferenceKind.DATA, name), Digest(event.order))
             elif type(event) is events.RandomState:
-                self._pending[-1].rng_state = event.torch
+                self._pending[-1].rng_state = event
 
     def _is_training_thread(self) -> bool:
         """Return whether the current event is from the training thread, or part of a backward pass.

@@ -222,10 +222,17 @@ class _RankComparison:
 
 
 def _rng_note(good: ComparedCall, bad: ComparedCall) -> str | None:
-    if None in (good.rng_state, bad.rng_state) or good.rng_state == bad.rng_state:
+    ours, theirs = good.rng_state, bad.rng_state
+    if ours is None or theirs is None:
+        return None
+    if ours.torch != theirs.torch:
+        whose = "torch's"
+    elif ours.device and theirs.device and ours.device != theirs.device:
+        whose = "the device's"
+    else:
         return None
     return (
-        f"torch's random generator was in different states in step {good.at.step}: the seeds "
+        f"{whose} random generator was in different states in step {good.at.step}: the seeds "
         "differ, or one run drew more random numbers"
     )
 

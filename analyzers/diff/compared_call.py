@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...replayer.state.calls import Location
+from ...traces.records import events
 
 
 class DifferenceKind(enum.Enum):
@@ -52,4 +53,4 @@ class ComparedCall:
     kind: DifferenceKind = DifferenceKind.CALLS
     target: str = ""  # which of several models or optimizers it acts on
     measurements: dict[MeasurementKey, tuple[object, Location]] = field(default_factory=dict)
-    rng_state: int | None = None  # a hash of torch's random generator state, if it was sampled here
+    rng_state: events.RandomState | None = None  # if it was sampled here

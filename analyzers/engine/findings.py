@@ -88,7 +88,10 @@ class Suppressed:
 
 @dataclass
 class Report:
-    """The findings of one run, and the rules that passed or could not be checked.
+    """The findings of one run, and the outcome of every rule.
+
+    Each rule is in exactly one of `found`, `explained`, `passed` and `not_checked`. `explained`
+    maps a rule to the one that found its cause, and `not_checked` to the reason.
 
     `losses` and `doubts` are the released names of `missing_data` and `caveats`. `name` labels the
     run where several are analyzed separately.
@@ -103,6 +106,13 @@ class Report:
     doubts: list[str] = field(default_factory=list)
     name: str = ""
     suppressed: list[Suppressed] = field(default_factory=list)
+    explained: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def found(self) -> list[str]:
+        """The rules that have a finding, even a suppressed one, unless they were left out."""
+        rules = {each.rule for each in (*self.findings, *(s.finding for s in self.suppressed))}
+        return sorted(rules - self.not_checked.keys() - self.explained.keys())
 
     @property
     def missing_data(self) -> list[str]:

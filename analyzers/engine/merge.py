@@ -89,14 +89,15 @@ class Merger:
         merged.subjects |= new.subjects
         return merged
 
-    def has_error_or_warning(self, rules: Collection[str], processes: list[Process]) -> bool:
-        """Return whether any of these rules has an error or a warning on any of these ranks."""
+    def rule_that_fired(self, rules: Collection[str], processes: list[Process]) -> str | None:
+        """Return one of these rules that has an error or a warning on any of these ranks."""
         ranks = set(map(_rank_of, processes))
-        return any(
-            not ranks.isdisjoint(finding.ranks)
+        fired = (
+            finding.rule
             for finding in self._findings.values()
-            if finding.rule in rules and finding.severity is not Severity.NOTE
+            if finding.severity is not Severity.NOTE and not ranks.isdisjoint(finding.ranks)
         )
+        return next((rule for rule in fired if rule in rules), None)
 
     def add_crash(self, crash: Crash, cause: Finding | None) -> None:
         """Report a crash, as part of the finding that explains it if there is one."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...replayer.engine.run import Recording, Run
 from ...replayer.state.calls import Location
 from ...traces.format.reader import Stream
-from .rule import Rule
+from .rule import RuleBase
 from .runner import ProcessResult, check_process
 
 # A stream is copied to its worker as bytes. Limiting the copies in flight bounds the memory used.
@@ -25,7 +25,7 @@ class Workers(NamedTuple):
 
 
 def check_processes(
-    run: Run, rule_types: Sequence[type[Rule]], workers: Workers | None, on_read: _Progress
+    run: Run, rule_types: Sequence[type[RuleBase]], workers: Workers | None, on_read: _Progress
 ) -> Iterator[ProcessResult]:
     """Yield the result of each process, and add the process to `run`.
 
@@ -42,7 +42,7 @@ def check_processes(
 
 
 def _check_serially(
-    run: Run, rule_types: Sequence[type[Rule]], on_read: _Progress
+    run: Run, rule_types: Sequence[type[RuleBase]], on_read: _Progress
 ) -> Iterator[ProcessResult]:
     for recording, stream in run.streams():
         stream.on_read = on_read
@@ -52,7 +52,7 @@ def _check_serially(
 
 
 def _check_in_parallel(
-    run: Run, rule_types: Sequence[type[Rule]], workers: Workers, on_read: _Progress
+    run: Run, rule_types: Sequence[type[RuleBase]], workers: Workers, on_read: _Progress
 ) -> Iterator[ProcessResult]:
     waiting = deque(run.streams())
     pending: deque[tuple[Recording, Stream, Future[ProcessResult]]] = deque()
@@ -75,7 +75,7 @@ def _check_in_parallel(
 
 
 def _check_on_worker(
-    rule_types: Sequence[type[Rule]], recording: Recording, stream: Stream
+    rule_types: Sequence[type[RuleBase]], recording: Recording, stream: Stream
 ) -> ProcessResult:
     """Check one process, and strip the result of what is not worth sending back.
 

@@ -5,7 +5,7 @@ processes with one another subclasses `RunRule`.
 """
 
 import inspect
-from collections.abc import Container, Hashable, Iterator
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import ClassVar, NamedTuple
 
@@ -14,11 +14,12 @@ from ...replayer.engine.run import Process, Run
 from ...replayer.state.calls import Failure, Location
 from ...replayer.state.definitions import Mask
 from ...replayer.state.training_state import State
-from ...traces.records.events import Backward
-from .findings import Severity
+from .facts import Fact
+from .findings import Finding, Severity
 
 # One faulty line is enough to act on, and a job that generates code could have thousands.
 _MAX_FINDINGS_PER_RULE = 64
+_MAX_TRACKED_SITES = 256
 
 
 class RawEvidence(NamedTuple):
@@ -58,6 +59,13 @@ class RawFinding:
     involves: list[Process] = field(default_factory=list)
 
 
+class Verdict(NamedTuple):
+    """Why a rule's silence proves nothing: it could not see enough, or had nothing to check."""
+
+    unseen: str | None = None
+    no_occasion: str | None = None
+
+
 class RuleBase:
     """What every kind of rule has: an id, a manual page, and the declarations below.
 
@@ -68,9 +76,13 @@ class RuleBase:
 
     id: ClassVar[str]
 
-    # The probes whose events the rule needs, by the names that `tracerec run --disable` takes. A
-    # missing event proves nothing if its probe was off, so the rule is then "not checked".
-    probes: ClassVar[tuple[str, ...]] = ()
+    # What the rule reads from a trace. Unless a process shows all of it, the rule does not pass;
+    # `coverage` says when its findings are dropped too. If the job never did one of these things,
+    # the first such is the reason given.
+    needs: ClassVar[tuple[Fact, ...]] = ()
+
+    # The probes that record those facts.
+    probes: ClassVar[tuple[str, ...]]
 
     # The ids of the rules that report consequences of this rule's fault. When both find something,
     # the report keeps only the cause. A `Rule` may name any `Rule` or `RunRule`. A `RunRule` may
@@ -81,9 +93,17 @@ class RuleBase:
     # affected. A baseline then tells its findings apart by the layers of `RawFinding.parameters`.
     is_about_layers: ClassVar[bool] = False
 
+    # Why the rule left a possible fault undecided, if it did.
+    undecided: str | None = None
+
     def __init_subclass__(cls) -> None:
         """Derive the id from the path: `optimizer/step_failed.py` is `optimizer/step-failed`."""
         cls.id = "/".join(cls.__module__.split(".")[-2:]).replace("_", "-")
+        cls.probes = tuple(dict.fromkeys(p for fact in cls.needs for p in fact.value.probes))
+
+    def cannot_tell(self, reason: str) -> None:
+        """Keep the rule from passing, because it met something that it could not judge."""
+        self.undecided = self.undecided or reason
 
     @classmethod
     def page(cls) -> str:
@@ -101,19 +121,19 @@ class Rule(RuleBase, Observer):
 
     To write one:
 
-    1. Write the docstring, which is the rule's manual page, and list the `probes` that it needs.
+    1. Write the docstring, which is the rule's manual page, and list the facts that it `needs`.
     2. Override the `on_*` methods of `Observer` for the events of interest. When one is called,
        `self.state` describes the process just after that event.
     3. Call `report` from those methods. If the rule can only decide at the end, collect what it
        needs in attributes that `prepare` creates, and yield the findings from `conclude`.
-    4. Override `why_not_applicable` if the rule concerns something that not every job uses.
+    4. Override `why_not_applicable` if a job can show all those facts, and give it no occasion.
 
     The smallest rule looks like this:
 
         class SkippedUpdate(Rule):
             '''The summary, which is also the first line of the manual page.'''
 
-            probes = ("optimizers",)
+            needs = (Fact.UPDATES,)
 
             def on_update(self, update: Update) -> None:
                 if is_faulty(update):
@@ -121,18 +141,12 @@ class Rule(RuleBase, Observer):
                     finding = RawFinding(Severity.WARNING, "fault", update.call, evidence, "fix")
                     self.report(update.call.stack, finding)
 
-    A rule need not handle gaps in the trace, probes that were off, or other ranks. The engine
-    does that from the declarations.
+    A rule need not handle gaps in the trace, probes that were off, values that never arrived or
+    other ranks. The engine does that from the declarations.
     """
 
-    # Whether the rule assumes that a parameter's gradient is in `.grad`. If so, it is not checked
-    # under DeepSpeed, FSDP1 or Megatron, which keep gradients elsewhere, or when several threads
-    # train at once. Set it to False in a rule that does not reason about gradients.
-    reads_gradients: ClassVar[bool] = True
-
-    # Whether the rule must see every forward, clip or step. If so, it is not checked when
-    # `torch.compile` wraps part of the loop, because calls in compiled code leave no events.
-    needs_every_call: ClassVar[bool] = False
+    # A run with fewer optimizer steps is too short for the rule to fire, so it does not pass.
+    min_updates: ClassVar[int] = 0
 
     # Whether the rule reports that something never happened. If so, a gap anywhere in the trace
     # discards its findings, because the missing event could be in the gap.
@@ -158,13 +172,9 @@ class Rule(RuleBase, Observer):
         """Return why the process gave this rule nothing to check, or None if it did.
 
         It is called after the replay. It only decides whether a rule without findings is listed
-        as passed, or as not checked with this reason; it never hides a finding. By default a rule
-        applies if an optimizer stepped, or, if its probes include `backward` but not `optimizers`,
-        if a backward ran.
+        as passed, or as not checked with this reason; it never hides a finding.
         """
-        if "backward" in self.probes and "optimizers" not in self.probes:
-            return None if self.state.counts[Backward] else "no backward ran"
-        return None if self.state.optimizers.updates else "no optimizer stepped"
+        return None
 
     def report(self, key: Hashable, finding: RawFinding) -> None:
         """Record a finding, or count one more occurrence if this key was reported before.
@@ -174,6 +184,13 @@ class Rule(RuleBase, Observer):
         """
         if not self.seen_again(key) and len(self._findings_by_key) < _MAX_FINDINGS_PER_RULE:
             self._findings_by_key[key] = finding
+
+    def has_room(self, table: Collection[Hashable], key: Hashable) -> bool:
+        """Return whether a table with an entry for each call site may take this key."""
+        if key in table or len(table) < _MAX_TRACKED_SITES:
+            return True
+        self.cannot_tell(f"it follows only {_MAX_TRACKED_SITES} call sites, and the job has more")
+        return False
 
     def seen_again(self, key: Hashable, times: int = 1) -> bool:
         """Count further occurrences of a reported key, and return False if the key is new.
@@ -198,18 +215,26 @@ class RunRule(RuleBase):
     """A rule that compares processes, after all of them have been replayed. Override `check`.
 
     It reads the summaries in `self.run.processes`. Where a summary lacks the details for the
-    evidence, `Run.replay_again` replays that one process a second time. `self.explained` holds the
-    processes whose failure an earlier finding already accounts for.
+    evidence, `Run.replay_again` replays that one process a second time. `self.explained` maps
+    each process whose failure an earlier finding accounts for to that finding.
     """
 
-    def __init__(self, run: Run, explained: Container[Process]) -> None:
+    def __init__(self, run: Run, explained: Mapping[Process, Finding]) -> None:
         self.run = run
         self.explained = explained
+        self.deferred_to: list[str] = []
+
+    def defer_to(self, rule: str) -> None:
+        """Leave a fault that this rule saw to the rule that reports its cause."""
+        self.deferred_to.append(rule)
 
     def why_not_applicable(self) -> str | None:
         """Return why the run gave this rule nothing to check. By default it needs two ranks."""
-        has_peers = any(len(ranks) > 1 for ranks in self.run.attempts())
-        return None if has_peers else "only one rank was recorded"
+        if any(len(ranks) > 1 for ranks in self.run.attempts()):
+            return None
+        return (
+            "no ranks shared a group" if len(self.run.ranks) > 1 else "only one rank was recorded"
+        )
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
         """Yield each finding, with the process that its location and evidence belong to.

@@ -5,15 +5,13 @@ from dataclasses import dataclass
 
 from ...replayer.engine.observer import Broadcast, Observer
 from ...replayer.engine.run import Process, Recording, replay_process
+from ...replayer.formatting import plural
 from ...replayer.state.calls import Failure
 from ...replayer.state.training_state import State
 from ...traces.format.reader import Stream
+from .coverage import EVENT_WRITER, Coverage, CoverageTracker, why_probe_is_off
 from .findings import Severity
-from .rule import RawFinding, Rule
-
-# The name in traces of the recorder's event writer. Every probe writes through it, so every rule
-# needs it.
-_EVENT_WRITER = "ledger"
+from .rule import RawFinding, Rule, RuleBase, Verdict
 
 
 @dataclass
@@ -22,23 +20,22 @@ class ProcessResult:
 
     process: Process
     findings: list[tuple[str, RawFinding]]
-    # The rules that could not observe enough, each with the reason.
-    unobservable: dict[str, str]
-    # For every rule, why it had nothing to check, or None if it did apply.
-    not_applicable: dict[str, str | None]
+    # Pairs of a rule whose finding was folded into another's, and that other rule.
+    explained: list[tuple[str, str]]
+    # Empty for a launcher or a loader's worker, which never trains and so has no say.
+    verdicts: dict[str, Verdict]
 
 
 def check_process(
-    rule_types: Sequence[type[Rule]], recording: Recording, stream: Stream
+    rule_types: Sequence[type[RuleBase]], recording: Recording, stream: Stream
 ) -> ProcessResult:
-    """Replay one process with a new instance of each rule observing it."""
+    """Replay one process with a new instance of each `Rule` observing it.
+
+    For the other kinds of rule, this only decides whether the process shows what they need.
+    """
     runner = RuleRunner(rule_types)
     process, _ = replay_process(recording, stream, runner.start)
-    # A launcher or a loader's worker never trains, and must not make a rule count as not checked.
-    trains = process.rank is not None
-    unobservable = runner.unobservable() if trains else {}
-    not_applicable = runner.not_applicable() if trains else {}
-    return ProcessResult(process, runner.findings(), unobservable, not_applicable)
+    return runner.result(process)
 
 
 class RuleRunner(Observer):
@@ -54,71 +51,64 @@ class RuleRunner(Observer):
     They keep what they found before the failure, and whatever they find later is discarded.
     """
 
-    def __init__(self, rule_types: Sequence[type[Rule]]) -> None:
+    def __init__(self, rule_types: Sequence[type[RuleBase]]) -> None:
         self._rule_types = rule_types
-        self._rules: list[Rule] = []
         self._found_before_gaps: list[tuple[Rule, RawFinding]] = []
-        self._has_gap = False
 
     def start(self, state: State) -> Observer:
         """Create the rules, and return the observer that the replay should report to."""
-        self._rules = [rule_type(state) for rule_type in self._rule_types]
-        return Broadcast([*self._rules, self])
+        self._state = state
+        self._rules = [rule(state) for rule in self._rule_types if issubclass(rule, Rule)]
+        self._tracker = CoverageTracker(state)
+        return Broadcast([*self._rules, self._tracker, self])
 
     def on_gap(self, probe: str | None) -> None:
         for rule in self._rules:
-            if probe in (None, _EVENT_WRITER, *rule.probes):
-                if not rule.needs_whole_run and not _missing_probe(rule):
+            if probe in (None, EVENT_WRITER, *rule.probes):
+                if not rule.needs_whole_run and not why_probe_is_off(self._state, rule.probes):
                     self._found_before_gaps += [(rule, finding) for finding in rule.conclude()]
                 rule.reset_after_gap()
-        if probe is None:
-            self._has_gap = True
 
-    def unobservable(self) -> dict[str, str]:
-        """Return the ids of the rules that could not observe enough, each with the reason."""
-        gap = "part of the trace is missing" if self._has_gap else None
-        reasons = {
-            rule.id: _missing_probe(rule) or _unsupported_setup(rule) or gap for rule in self._rules
-        }
-        return {id: reason for id, reason in reasons.items() if reason}
-
-    def not_applicable(self) -> dict[str, str | None]:
-        return {rule.id: rule.why_not_applicable() for rule in self._rules}
-
-    def findings(self) -> list[tuple[str, RawFinding]]:
-        """Return the root causes, each with its rule's id. Call it once, after the replay."""
-        found = [pair for pair in self._found_before_gaps if not _unsupported_setup(pair[0])]
-        for rule in self._rules:
-            lacks_whole_run = rule.needs_whole_run and self._has_gap
-            if not (_missing_probe(rule) or _unsupported_setup(rule) or lacks_whole_run):
-                found += [(rule, finding) for finding in rule.conclude()]
-        for rule, finding in found:
-            if finding.failure is not None and _was_caught(finding.failure, rule.state):
+    def result(self, process: Process) -> ProcessResult:
+        """Conclude, once the replay is over."""
+        coverage, result = self._tracker.coverage(), ProcessResult(process, [], [], {})
+        found = [pair for pair in self._findings() if not coverage.why_hidden(pair[0].needs)]
+        for _, finding in found:
+            if finding.failure is not None and _was_caught(finding.failure, self._state):
                 finding.severity = Severity.NOTE
                 finding.message += "; the job caught the error and went on"
-        return list(_fold_consequences(found))
+        _fold_consequences(found, result)
+        if process.rank is not None:
+            result.verdicts = {rule.id: self._verdict(rule, coverage) for rule in self._rule_types}
+            for rule in self._rules:
+                unseen, no_occasion = result.verdicts[rule.id]
+                result.verdicts[rule.id] = Verdict(
+                    unseen or rule.undecided, no_occasion or _why_no_occasion(rule)
+                )
+        return result
+
+    def _findings(self) -> Iterator[tuple[Rule, RawFinding]]:
+        yield from self._found_before_gaps
+        for rule in self._rules:
+            lacks_whole_run = rule.needs_whole_run and self._state.gaps
+            if not (why_probe_is_off(self._state, rule.probes) or lacks_whole_run):
+                yield from ((rule, finding) for finding in rule.conclude())
+
+    def _verdict(self, rule: type[RuleBase], coverage: Coverage) -> Verdict:
+        """Return what follows from the rule's `needs` alone."""
+        probe_is_off = why_probe_is_off(self._state, rule.probes)
+        absent = coverage.why_absent(rule.needs)
+        # A value that a rule would have needed is no loss if it had no occasion anyway.
+        unseen = coverage.why_unseen([f for f in rule.needs if not absent or f in coverage.absent])
+        return Verdict(probe_is_off or coverage.why_hidden(rule.needs) or unseen, absent)
 
 
-def _missing_probe(rule: Rule) -> str | None:
-    """Return which of the rule's probes failed or was off, as a reason for the report."""
-    state = rule.state
-    for probe in (*rule.probes, _EVENT_WRITER):
-        if probe in state.probes_off:
-            return f"the {probe} probe failed ({state.probes_off[probe]})"
-        if probe not in state.definitions.probes:
-            return f"the {probe} probe was off"
-    return None
-
-
-def _unsupported_setup(rule: Rule) -> str | None:
-    """Return what about the job hides the events that the rule needs, even with all probes on."""
-    state = rule.state
-    if rule.reads_gradients and state.parameters.engine:
-        return f"{state.parameters.engine} keeps the gradients"
-    if rule.reads_gradients and state.calls.concurrent:
-        return "several threads trained at once"
-    if rule.needs_every_call and state.compiled_loop:
-        return "torch.compile hides calls inside compiled functions"
+def _why_no_occasion(rule: Rule) -> str | None:
+    if reason := rule.why_not_applicable():
+        return reason
+    updates = max((optimizer.updates for optimizer in rule.state.optimizers.all()), default=0)
+    if updates < rule.min_updates:
+        return f"it needs {plural(rule.min_updates, 'optimizer step')}, and the run has {updates}"
     return None
 
 
@@ -132,22 +122,21 @@ def _was_caught(failure: Failure, state: State) -> bool:
     return stepped_afterwards or finished_training
 
 
-def _fold_consequences(found: list[tuple[Rule, RawFinding]]) -> Iterator[tuple[str, RawFinding]]:
-    """Yield the findings that no other explains, and list the rest as their causes' consequences.
+def _fold_consequences(found: list[tuple[Rule, RawFinding]], result: ProcessResult) -> None:
+    """Keep the findings that no other explains, and list the rest as their causes' consequences.
 
     A consequence that is only a note, or that is about the cause's own exception, adds nothing to
     the cause and is dropped.
     """
     for rule, finding in found:
-        causes = (
-            cause
-            for other, cause in found
-            if rule.id in other.explains and _accounts_for(cause, finding)
-        )
-        if (cause := next(causes, None)) is None:
-            yield rule.id, finding
-        elif finding.severity is not Severity.NOTE and finding.failure is None:
-            cause.consequences.append(finding.message)
+        for other, cause in found:
+            if rule.id in other.explains and _accounts_for(cause, finding):
+                result.explained.append((rule.id, other.id))
+                if finding.severity is not Severity.NOTE and finding.failure is None:
+                    cause.consequences.append(finding.message)
+                break
+        else:
+            result.findings.append((rule.id, finding))
 
 
 def _accounts_for(cause: RawFinding, effect: RawFinding) -> bool:

@@ -40,13 +40,15 @@ def apply_scope(report: Report, scope: Scope) -> Report:
     findings = [kept for finding in report.findings for kept in suppressor.filter(finding)]
     findings.sort(key=lambda finding: finding.order)
     fatal_rules = {finding.rule for finding in findings if finding.fatal}
-    rules = {*report.passed, *report.not_checked, *(f.rule for f in report.findings)} - fatal_rules
-    excluded = {rule: why.value for rule in sorted(rules) if (why := scope.excludes(rule))}
+    rules = {*report.found, *report.explained, *report.passed, *report.not_checked} - fatal_rules
+    excluded = {rule: why.value for rule in rules if (why := scope.excludes(rule))}
     not_checked = report.not_checked | excluded
+    rest = rules - excluded.keys()
     return replace(
         report,
         findings=findings,
-        passed=[rule for rule in report.passed if rule not in excluded and rule not in fatal_rules],
+        explained={rule: cause for rule, cause in report.explained.items() if rule in rest},
+        passed=[rule for rule in report.passed if rule in rest],
         not_checked={rule: not_checked[rule] for rule in sorted(not_checked.keys() - fatal_rules)},
         doubts=report.caveats + list(dict.fromkeys(suppressor.caveats)),
         suppressed=report.suppressed + suppressor.suppressed,

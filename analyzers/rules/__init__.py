@@ -6,8 +6,7 @@ the rules of a family share.
 """
 
 from ..engine.discovery import discover, in_checking_order
-from ..engine.rule import Rule, RunRule
+from ..engine.rule import RunRule
 
 ALL = discover(__name__)
-PROCESS_RULES = [rule for rule in ALL if issubclass(rule, Rule)]
 RUN_RULES = in_checking_order([rule for rule in ALL if issubclass(rule, RunRule)])

@@ -88,7 +88,7 @@ _COMPLETE_RULES = _completer(*(rule.id for rule in rules.ALL))
     "-v",
     "--verbose",
     is_flag=True,
-    help="List the suppressed findings, and the rules that passed or were not checked.",
+    help="List the suppressed findings, and the outcome of every rule.",
 )
 def analyze(
     traces: tuple[Path, ...],

@@ -128,5 +128,7 @@ def _process_summary(process: Process) -> str:
     if process.ending.peak_resident:
         parts.append(f"peak {formatting.size(process.ending.peak_resident)} resident")
     for device, memory in process.memory.devices.items():
-        parts.append(f"peak {formatting.size(memory.peak)} allocated on cuda:{device}")
+        parts.append(
+            f"peak {formatting.size(memory.peak)} allocated on {memory.device_type}:{device}"
+        )
     return ", ".join(parts)

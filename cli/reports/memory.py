@@ -12,7 +12,7 @@ from ...replayer.peak_memory.estimate import Estimate
 from ...replayer.peak_memory.lifetimes import Block
 from ...replayer.peak_memory.profile import LARGEST_BATCH
 from ...replayer.state.definitions import Stack
-from ...replayer.state.memory import CUDA, HOST
+from ...replayer.state.memory import HOST
 from ..terminal import printable
 from .phrases import step_range
 
@@ -23,7 +23,6 @@ _SPARKLINE_WIDTH = 60
 _BARS = "▁▂▃▄▅▆▇█"
 _MAX_SOURCE_LENGTH = 60
 _NO_MODULE = "(no submodule)"
-_SERIES_LABELS = {HOST: "resident", CUDA: "allocated on CUDA"}
 
 _NOT_COUNTED = (
     "scratch space inside an op, such as cuDNN's workspaces, except where shown as estimated",
@@ -131,7 +130,7 @@ class MemoryReport:
         for device, series in memory.series.items():
             steps, sizes = list(series.points), list(series.points.values())
             yield (
-                f"  {_SERIES_LABELS[device]} between steps, {step_range(steps[0], steps[-1])}: "
+                f"  {_series_label(device)} between steps, {step_range(steps[0], steps[-1])}: "
                 f"{formatting.size(sizes[0])} to {formatting.size(sizes[-1])}, "
                 f"peak {formatting.size(max(memory.peaks[device], *sizes))}"
             )
@@ -198,3 +197,7 @@ def _sparkline(sizes: Sequence[int]) -> str:
     """Draw the sizes as bars on a scale from zero, so that a small change looks small."""
     top = max(1, *sizes)
     return "".join(_BARS[max(0, size) * (len(_BARS) - 1) // top] for size in sizes)
+
+
+def _series_label(device: str) -> str:
+    return "resident" if device == HOST else f"allocated on {device.upper()}"

@@ -1,9 +1,9 @@
 """Phrases that several reports share."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
-from ...analyzers.engine.findings import Finding
+from ...analyzers.engine.findings import Finding, Report
 from ...replayer import formatting
 
 
@@ -23,3 +23,22 @@ def occurrence(finding: Finding, ranks_in_run: int) -> str:
 
 def step_range(first: int, last: int) -> str:
     return f"step {first}" if first == last else f"steps {first}-{last}"
+
+
+def outcome_counts(reports: Sequence[Report]) -> str:
+    """Return a phrase such as "20 rules passed, 1 found, 19 not checked", summed over the runs."""
+    others = {
+        "found": sum(len(report.found) for report in reports),
+        "explained": sum(len(report.explained) for report in reports),
+        "not checked": sum(len(report.not_checked) for report in reports),
+    }
+    passed = formatting.plural(sum(len(report.passed) for report in reports), "rule")
+    return ", ".join([f"{passed} passed", *(f"{n} {label}" for label, n in others.items() if n)])
+
+
+def outcomes(report: Report) -> Iterator[tuple[str, str, str]]:
+    """Yield each rule with its outcome and the reason for that, if it has one."""
+    yield from ((rule, "found", "") for rule in report.found)
+    yield from ((rule, "explained", f"by {cause}") for rule, cause in report.explained.items())
+    yield from ((rule, "passed", "") for rule in report.passed)
+    yield from ((rule, "not checked", reason) for rule, reason in report.not_checked.items())

@@ -7,14 +7,14 @@ jobs:
   train:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
           python-version: "3.11"
       - run: pip install -r requirements.txt git+https://github.com/OWNER/tracerec@REF
       - run: tracerec run --timeout 300 -o traces/smoke.zst -- python train.py
       - if: ${{ !cancelled() }} # a failed job's trace is the one you want
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: traces
           path: traces/
@@ -24,12 +24,12 @@ jobs:
     if: ${{ !cancelled() }}
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
       - uses: OWNER/tracerec@REF
         with:
           artifact: traces
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: tracerec-reports
           path: tracerec-reports/

@@ -12,7 +12,7 @@ import sys
 from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING
 
-from ..core import status_files
+from ..core import process_ids, status_files
 from ..core.import_hooks import when_imported
 from ..core.stand_ins import BuiltinStandIn
 from ..settings import Settings
@@ -24,10 +24,24 @@ if TYPE_CHECKING:
 
 def start() -> None:
     settings = Settings.from_environment()
+    kernel = process_ids.this_kernel()
+    if kernel and settings.kernel and kernel != settings.kernel:
+        # srun and mpirun pass the settings on, but two hosts cannot share a mapped file.
+        when_imported("torch", functools.partial(_refuse_other_host, settings))
+        return
     status_files.post(settings.buffer_dir, status_files.STARTED_PYTHON)
     _report_children(settings.buffer_dir)
     when_imported("torch", functools.partial(_install_probes, settings))
     atexit.register(_at_exit, settings)
+
+
+def _refuse_other_host(settings: Settings) -> None:
+    status_files.post(settings.buffer_dir, status_files.ON_OTHER_HOST)
+    print(
+        "tracerec: not recording this process, which is on another host than `tracerec run`; "
+        "start one `tracerec run` on each host, inside srun or mpirun",
+        file=sys.stderr,
+    )
 
 
 def _install_probes(settings: Settings) -> None:

@@ -20,9 +20,9 @@ from collections.abc import Callable, Hashable, Iterable
 
 from ...traces.format import clock
 from ...traces.format.codec import Encoder
-from ...traces.records.definitions import ParameterSet, Process
-from ...traces.records.events import Gap, Thread
-from ...traces.records.kinds import Record
+from ...traces.records.definitions import KindWritten, ParameterSet, Process
+from ...traces.records.events import Gap, Thread, Unseen
+from ...traces.records.kinds import NUMBERS, Record
 from . import limits, privacy, status_files
 from .python_core import Core
 from .ring_buffer import RingBuffer
@@ -61,6 +61,8 @@ class EventWriter:
         self._waiting = deque(self._definitions.values())
         self._local = _CurrentThread()
         self._thread_ids = itertools.count(1)
+        self._kinds: set[type] = set()
+        self._unseen: set[str] = set()
 
     def start_worker(self) -> None:
         """Prepare a DataLoader worker, which needs only a small buffer and no earlier definitions.
@@ -69,6 +71,7 @@ class EventWriter:
         """
         self._is_worker = True
         self._definitions, self._waiting, self._sets = {}, deque(), {}
+        self._kinds.clear()
 
     @property
     def is_open(self) -> bool:
@@ -82,6 +85,7 @@ class EventWriter:
         row = self._definitions[type(definition), definition[0]] = self.encode(definition)
         self._waiting.append(row)
         self._core.has_backlog = True
+        self._list_kind(type(definition))
 
     def forget(self, kind: type, id: int) -> None:
         """Stop keeping a definition that a forked child will not refer to."""
@@ -104,6 +108,19 @@ class EventWriter:
     def emit(self, event: Record) -> None:
         """Write an event with the current time, or drop it if there is no room."""
         self._core.write(self.encode(event), type(event) not in clock.UNTIMED)
+        self.note_written(type(event))
+
+    def note_written(self, kind: type) -> None:
+        """Note that an event of this kind has just been written, here or by the core."""
+        if kind not in self._kinds:
+            self._list_kind(kind)
+            self.catch_up()  # there may be no next event
+
+    def unseen(self, subject: str, reason: str) -> None:
+        """Record that something could not be observed, the first time that it happens."""
+        if subject not in self._unseen:
+            self._unseen.add(subject)
+            self.emit(Unseen(subject, reason))
 
     def catch_up(self) -> bool:
         """Write what must come before the next event. Return False if that has to be dropped."""
@@ -124,6 +141,11 @@ class EventWriter:
         assert self._buffer is not None
         self._core.has_backlog = self._buffer.dropping = True
 
+    def _list_kind(self, kind: type) -> None:
+        if kind not in self._kinds:
+            self._kinds.add(kind)
+            self._waiting.append(self.encode(KindWritten(NUMBERS[kind])))
+
     def _open(self) -> RingBuffer:
         status_files.announce_buffer(self._folder, os.getpid())
         buffer = RingBuffer.create(self._folder, self._is_worker)
@@ -140,6 +162,7 @@ class EventWriter:
             core=self._core.name,
         )
         buffer.definitions.append(self.encode(process))
+        self._list_kind(Process)
         self.on_open(buffer)
         return buffer
 

@@ -23,8 +23,6 @@ class FailureRecorder:
         self._stacks = stacks
         self._publish = publish
         self._recent: dict[tuple[int, int, type, str], int] = {}
-        # After a CUDA error, every use of the device raises again.
-        self.device_failed = False
 
     def reset(self) -> None:
         self._recent.clear()
@@ -32,7 +30,6 @@ class FailureRecorder:
     def record(self, error: BaseException, depth: int = 0) -> int:
         """Return the id of the exception's `Failure`, first writing it and its causes if new."""
         message = _message(error)
-        self.device_failed |= bool(re.search(DEVICE_ERROR_PATTERN, message))
         # An exception cannot be weakly referenced, and a strong reference would keep the tensors in
         # its frames alive. Its address can be reused, so the key holds more than that.
         key = (id(error), _innermost_traceback_id(error), type(error), message)
@@ -44,6 +41,8 @@ class FailureRecorder:
         failure = Failure(self._writer.new_id(), stack, type_name(type(error)), message, cause)
         self._writer.emit(failure)
         limits.put_bounded(self._recent, key, failure.id, limits.MAX_RECENT_FAILURES)
+        if re.search(DEVICE_ERROR_PATTERN, message):
+            self._publish(notices.DeviceFailed())
         if isinstance(error, MemoryError) or re.search(OUT_OF_MEMORY_PATTERN, message):
             self._publish(notices.OutOfMemory())
         return failure.id

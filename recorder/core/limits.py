@@ -14,17 +14,18 @@ MAX_GRADIENT_CHANGES = 1024
 MAX_LAST_VALUES = 4096
 MAX_RECENT_FAILURES = 32
 
-# Beyond this many stacks, as in a job that generates code at every step, events have no stack.
-MAX_STACKS = 50_000
+# Beyond these, something is not recorded, and the rules that need it are not checked.
+MAX_STACKS = 50_000  # only a job that generates code at every step has so many
+MAX_LOADERS = 256
+MAX_GRAPH_ROUNDS = 256
+MAX_TRANSITIONS = 4096
+MAX_PENDING_COPIES = 4096
+PINNED_BYTES = 4 << 20  # four of the largest samples of weights
 
 # Beyond these, the recorder takes fewer samples or gives less evidence.
 MAX_BACKOFF_KEYS = 4096
-MAX_TRANSITIONS = 4096
-MAX_LOADERS = 256
-MAX_GRAPH_ROUNDS = 256
 MAX_SEQUENCE_MARKS = 256
 MAX_OP_STACKS = 50_000
-MAX_PENDING_READS = 256
 
 
 def put_bounded(cache: dict[_Key, _Value], key: _Key, value: _Value, limit: int) -> None:

@@ -19,6 +19,10 @@ class OutOfMemory(NamedTuple):
     """An allocation has failed."""
 
 
+class DeviceFailed(NamedTuple):
+    """A call has raised a device's error, which every later use of the device may repeat."""
+
+
 class StepEnded(NamedTuple):
     """Step number `step` now begins. `schedule` says after which steps this is published."""
 

@@ -16,6 +16,8 @@ import mmap
 import os
 from pathlib import Path
 
+from .process_ids import ProcessId
+
 SUFFIX = ".journal"
 
 # The supervisor drains ten times a second; the busiest op window fills this in about three seconds.
@@ -97,11 +99,11 @@ class Ring:
 
 
 class RingBuffer:
-    """Maps an existing file, whose name begins with the pid of its writer."""
+    """Maps an existing file, whose name begins with the `ProcessId` of its writer."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.pid = int(path.name.partition("-")[0])
+        self.process = ProcessId.from_file_name(path.name)
         with path.open("r+b") as file:
             memory = memoryview(mmap.mmap(file.fileno(), 0))
         self._header = header = memory[:_HEADER_SIZE].cast("Q")
@@ -115,7 +117,7 @@ class RingBuffer:
     def create(cls, folder: str, small: bool = False) -> "RingBuffer":
         """Create this process's file, which the supervisor sees only once it has its full size."""
         # The pid alone is not unique: a process may exec another Python.
-        draft = Path(folder, f"{os.getpid()}-{os.urandom(4).hex()}")
+        draft = Path(folder, f"{ProcessId.of(os.getpid())}-{os.urandom(4).hex()}")
         size = _HEADER_SIZE + _RINGS_SIZE // (_SMALL_DIVISOR if small else 1)
         descriptor = os.open(draft, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
         try:

@@ -15,6 +15,7 @@ from collections.abc import Hashable, Iterable, Iterator
 from types import CodeType, FrameType, TracebackType
 
 from ...traces.records.definitions import Stack
+from ...traces.records.events import STACKS
 from . import limits, source_lines
 from .event_writer import EventWriter
 from .interrupts import OWN_FILES
@@ -55,6 +56,7 @@ class StackTable:
         stack = self._by_instructions.get(key)
         if stack is None:
             if len(self._by_sites) >= limits.MAX_STACKS:
+                self._writer.unseen(STACKS, f"the job has over {limits.MAX_STACKS:,} call stacks")
                 return 0
             if len(self._by_instructions) >= limits.MAX_STACKS:
                 self._forget_addresses()

@@ -3,8 +3,11 @@
 import contextlib
 import os
 
+from .process_ids import ProcessId
+
 STARTED_PYTHON = "started-python"
 IMPORTED_TORCH = "imported-torch"
+ON_OTHER_HOST = "on-other-host"
 
 
 def post(folder: str, name: str, text: str = "") -> None:
@@ -23,16 +26,16 @@ def read(folder: str, name: str) -> str | None:
 
 def announce_buffer(folder: str, pid: int) -> None:
     """Mark a process as having a ring buffer, so that its parent reports its exit status."""
-    post(folder, f"{pid}.status")
+    post(folder, f"{ProcessId.of(pid)}.status")
 
 
 def post_status(folder: str, pid: int, status: int) -> None:
     """Report a child's exit status, which only its parent can learn, if it has a ring buffer."""
-    if read(folder, f"{pid}.status") is not None:
-        post(folder, f"{pid}.status", f"{status}\n")
+    if read(folder, f"{ProcessId.of(pid)}.status") is not None:
+        post(folder, f"{ProcessId.of(pid)}.status", f"{status}\n")
 
 
-def read_status(folder: str, pid: int) -> int | None:
+def read_status(folder: str, process: ProcessId) -> int | None:
     """Return a process's exit status, or None if it has not been written in full."""
-    text = read(folder, f"{pid}.status") or ""
+    text = read(folder, f"{process}.status") or ""
     return int(text) if text.endswith("\n") else None

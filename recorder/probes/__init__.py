@@ -20,6 +20,7 @@ from ..torch_compat import TENSOR_ACCESS, isolation, never_compile
 from ..tracking.autograd_sequence import AutogradSequence
 from ..tracking.gradients import GradientTracker
 from ..tracking.input_sizes import InputSizes
+from ..tracking.learning_rates import RateReader
 from ..tracking.live_storages import AllocationTracker
 from ..tracking.model_registry import ModelRegistry
 from ..tracking.op_log import CurrentWindow
@@ -60,6 +61,7 @@ def _services(recorder: Recorder, stall_listener: StallListener) -> dict[str, An
         "schedule": schedule,
         "models": models,
         "tensor_reader": tensor_reader,
+        "rates": RateReader(recorder, tensor_reader),
         "gradients": GradientTracker(recorder, schedule, models, tensor_reader),
         "steps": StepCounter(recorder.core, models),
         "sequences": AutogradSequence(),

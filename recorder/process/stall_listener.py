@@ -54,7 +54,7 @@ class StallListener:
     def start(self, even_if_single_threaded: bool = False) -> None:
         """Start the thread, unless it runs already or should not yet."""
         buffer = self._pending_buffer
-        if buffer is None or buffer.pid != os.getpid():
+        if buffer is None or buffer.process.pid != os.getpid():
             return
         if not (even_if_single_threaded or _has_threads()):
             return

@@ -10,6 +10,8 @@ from pathlib import Path
 from ...traces.errors import TracerecError
 from ...traces.signals import status_in_trace
 from ..core import status_files
+from ..core.process_ids import ProcessId
+from ..process import rss
 
 _PREFIX = "tracerec-"
 _RECORDING = "recording"
@@ -64,7 +66,12 @@ def find(parent: Path, recordings: Container[int]) -> tuple[int, Path] | None:
     return None
 
 
-def status_of(folder: str, pid: int) -> int | None:
+def is_running(folder: str, process: ProcessId) -> bool:
+    """Return whether a process may still write. Of another container's, only its parent knows."""
+    return rss.is_running(process.pid) if process.is_local else status_of(folder, process) is None
+
+
+def status_of(folder: str, process: ProcessId) -> int | None:
     """Return a process's exit status in the trace's encoding, if its parent has reported it."""
-    status = status_files.read_status(folder, pid)
+    status = status_files.read_status(folder, process)
     return None if status is None else status_in_trace(status)

@@ -8,11 +8,12 @@ from typing import BinaryIO
 
 from ...traces.format.clock import TimedEncoder
 from ...traces.format.writer import StreamWriter, TraceWriter
-from ...traces.records.definitions import Recording
+from ...traces.records.definitions import KindWritten, Recording
 from ...traces.records.events import Gap, OutOfMemoryKills, ProcessEnd, RecordingEnd, Resident
-from ...traces.records.kinds import Record
+from ...traces.records.kinds import NUMBERS, Record
 from ..core import ring_buffer, status_files
 from ..core.event_writer import DROPPED
+from ..core.process_ids import ProcessId
 from ..process import stall_listener
 from ..process.rss import is_running, resident_bytes
 from . import buffer_folder
@@ -51,8 +52,9 @@ class Collector:
         self._own = self._writer.open_stream()
         buffer_folder.label(buffer_dir, self._writer.recording)
         self._encoder = TimedEncoder()
+        self._kinds: set[type] = set()
         self._sources: dict[str, _Source] = {}
-        self._awaiting_status: dict[int, int] = {}  # stream to pid
+        self._awaiting_status: dict[int, ProcessId] = {}  # by stream
         self._flushed = self.last_progress = time.monotonic()
         self._cgroup = Cgroup()
         self._earlier_kills = self._cgroup.kills()
@@ -66,11 +68,13 @@ class Collector:
 
     @property
     def running(self) -> int:
-        return len(self._sources)
+        """The number of processes that are known to be running."""
+        return sum(source.buffer.process.is_local for source in self._sources.values())
 
     def pids(self) -> list[int]:
-        pids = (source.buffer.pid for source in self._sources.values())
-        return [pid for pid in pids if is_running(pid)]
+        """Return the recorded processes that are running, and that can be signalled from here."""
+        processes = (source.buffer.process for source in self._sources.values())
+        return [each.pid for each in processes if each.is_local and is_running(each.pid)]
 
     def ask_for_stacks(self) -> None:
         for source in self._sources.values():
@@ -80,6 +84,9 @@ class Collector:
     def record(self, event: Record) -> None:
         """Add an event to the supervisor's own stream."""
         self._own.append(events=self._encoder.stamp(event))
+        if type(event) not in self._kinds:
+            self._kinds.add(type(event))
+            self._own.append(definitions=self._encoder.encode(KindWritten(NUMBERS[type(event)])))
 
     def move_to(self, file: BinaryIO, event_frames: dict[int, int]) -> None:
         """Continue in a trimmed copy of the trace file."""
@@ -90,12 +97,12 @@ class Collector:
         self._find_buffers()
         for name, source in list(self._sources.items()):
             # Asked before draining: a process found dead has nothing more to write.
-            running = is_running(source.buffer.pid)
+            running = buffer_folder.is_running(self._buffer_dir, source.buffer.process)
             self._drain(source)
-            if running:
-                self._sample_resident(source)
-            else:
+            if not running:
                 self._close(name)
+            elif source.buffer.process.is_local:
+                self._sample_resident(source)
         self._read_statuses()
         if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
             self._flush()
@@ -106,14 +113,16 @@ class Collector:
         The streams of processes that outlive the command stay open, and so read as cut short.
         """
         self.poll()
-        end = RecordingEnd(
-            status,
-            self.streams,
-            started_python=status_files.read(self._buffer_dir, status_files.STARTED_PYTHON)
-            is not None,
-            imported_torch=status_files.read(self._buffer_dir, status_files.IMPORTED_TORCH)
-            is not None,
+        for name, source in list(self._sources.items()):
+            if not source.buffer.process.is_local:  # a container ends with its first process
+                self._close(name)
+        marks = (
+            status_files.STARTED_PYTHON,
+            status_files.IMPORTED_TORCH,
+            status_files.ON_OTHER_HOST,
         )
+        reached = (status_files.read(self._buffer_dir, mark) is not None for mark in marks)
+        end = RecordingEnd(status, self.streams, *reached)
         self.record(end)
         self._flush()
         self._own.close()
@@ -149,7 +158,7 @@ class Collector:
             _flush_source(source)
 
     def _sample_resident(self, source: _Source) -> None:
-        resident = resident_bytes(source.buffer.pid)
+        resident = resident_bytes(source.buffer.process.pid)
         if (
             resident
             and abs(resident - source.resident) > source.resident * _RESIDENT_CHANGE_FRACTION
@@ -167,18 +176,18 @@ class Collector:
         Path(stall_listener.pipe_path(source.buffer)).unlink(missing_ok=True)
         if (kills := self._cgroup.kills() - self._earlier_kills) > 0:
             self.record(OutOfMemoryKills(kills))
-        status = buffer_folder.status_of(self._buffer_dir, source.buffer.pid)
+        status = buffer_folder.status_of(self._buffer_dir, source.buffer.process)
         self.record(ProcessEnd(source.stream.id, status))
         if status is None:
-            self._awaiting_status[source.stream.id] = source.buffer.pid
+            self._awaiting_status[source.stream.id] = source.buffer.process
 
     def _read_statuses(self) -> None:
         """Record exit statuses that arrive late, since a parent may reap its child at any time.
 
         This second `ProcessEnd` event completes the first.
         """
-        for stream, pid in list(self._awaiting_status.items()):
-            if (status := buffer_folder.status_of(self._buffer_dir, pid)) is not None:
+        for stream, process in list(self._awaiting_status.items()):
+            if (status := buffer_folder.status_of(self._buffer_dir, process)) is not None:
                 self.record(ProcessEnd(stream, status))
                 del self._awaiting_status[stream]
 

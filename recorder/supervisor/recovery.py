@@ -57,7 +57,9 @@ def _drain(folder: Path, writer: TraceWriter) -> Recovered:
     running = 0
     for source in buffers:
         stream = writer.stream(source.stream) if source.stream else writer.open_stream()
-        source.stream, is_alive = stream.id, is_running(source.pid)
+        # After a reboot no process is local, and none is running either.
+        source.stream, process = stream.id, source.process
+        is_alive = process.is_local and is_running(process.pid)
         if stream.is_closed:
             continue
         _copy(source, stream)
@@ -66,7 +68,7 @@ def _drain(folder: Path, writer: TraceWriter) -> Recovered:
         else:
             stream.append(events=encoder.encode(Gap(DROPPED)) if source.dropping else b"")
             stream.close()
-            end = ProcessEnd(stream.id, buffer_folder.status_of(str(folder), source.pid))
+            end = ProcessEnd(stream.id, buffer_folder.status_of(str(folder), process))
             own.append(events=encoder.stamp(end))
     (own.flush if running else own.close)()
     return Recovered(len(buffers), running)

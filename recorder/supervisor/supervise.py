@@ -17,7 +17,7 @@ from ...traces.records.definitions import Recording
 from ...traces.records.events import RecordingEnd, Signal
 from ...traces.signals import signal_in_trace, status_in_trace
 from .. import settings
-from ..core import privacy, status_files
+from ..core import privacy, process_ids, status_files
 from ..process.rss import resident_bytes
 from . import buffer_folder, nesting
 from .collector import Collector
@@ -194,6 +194,7 @@ def job_environment(request: Request, buffer_dir: str) -> dict[str, str]:
         disabled=request.disabled,
         full_window=request.full_window,
         expects_stalls=request.timeout is not None or request.stall_after != STALL_SECONDS,
+        kernel=process_ids.this_kernel(),
     )
     search_path = filter(None, [str(_RECORDER / "boot"), os.environ.get("PYTHONPATH")])
     return {

@@ -13,6 +13,10 @@ from .collector import Collector
 _STALL_REPORT_SECONDS = 2.0
 _GRACE_SECONDS = 10.0
 
+# `check` runs ten times a second. If it was kept from that for this long, the job was suspended
+# along with the supervisor, as by Ctrl-Z, `scontrol suspend` or `docker pause`.
+_MIN_SUSPENSION_SECONDS = 0.5
+
 
 class Watchdog:
     def __init__(
@@ -29,11 +33,15 @@ class Watchdog:
         # The `last_progress` of the stall that has been recorded, so that each is recorded once.
         self._reported_progress = 0.0
         self._signals: list[tuple[float, int]] = []
+        self._last_check = time.monotonic()
         self.timed_out = False
 
     def check(self) -> None:
         """Record a new stall, or send the next signal that is due after a timeout."""
         collector, now = self._collector, time.monotonic()
+        if (pause := now - self._last_check) >= _MIN_SUSPENSION_SECONDS:
+            self._leave_out(pause, now)
+        self._last_check = now
         silent = now - collector.last_progress
         if self.timed_out:
             while self._signals and now >= self._signals[0][0]:
@@ -53,6 +61,15 @@ class Watchdog:
         """After a timeout, kill the processes that remain, such as the children of a shell."""
         if self.timed_out:
             self._send(signal.SIGKILL)
+
+    def _leave_out(self, pause: float, now: float) -> None:
+        """Move every deadline on by the time in which the job could not run."""
+        collector = self._collector
+        was_reported = self._reported_progress == collector.last_progress
+        collector.last_progress = min(now, collector.last_progress + pause)
+        if was_reported:
+            self._reported_progress = collector.last_progress
+        self._signals = [(due + pause, number) for due, number in self._signals]
 
     def _send(self, number: int) -> None:
         self._job.send_signal(number)

@@ -44,8 +44,7 @@ class AutogradSequence:
         self._steps: dict[int, _Marks] = {}  # by optimizer
         self._op_stacks: dict[int, int] = {}
         self._threads: set[int] = set()
-        # On CUDA, `create_graph` builds nodes on a device thread.
-        self.has_nodes_from_device = False
+        self._device_passes = _Marks(1)
 
     @property
     def last_backward(self) -> SequenceMark | None:
@@ -61,10 +60,17 @@ class AutogradSequence:
             for mark in marks.newest_first()
         }
 
-    @property
-    def is_reliable(self) -> bool:
-        """Whether one thread has built all nodes. Each thread has a counter of its own."""
-        return len(self._threads) <= 1 and not self.has_nodes_from_device
+    def why_unordered(self, sequence: int) -> str | None:
+        """Return why a node with a lower number may not be older than this mark, if it may not.
+
+        Each thread has a counter of its own. On a device, `create_graph` builds nodes on autograd's
+        thread, but whatever their numbers, those are older than any mark made after that pass.
+        """
+        if len(self._threads) > 1:
+            return "graphs were built on several threads"
+        if any(mark.sequence > sequence for mark in self._device_passes.newest_first()):
+            return "create_graph=True on a device hides which nodes are older than a step"
+        return None
 
     def forwards_since(self, sequence: int) -> int:
         return sum(mark.sequence >= sequence for mark in self._forwards.newest_first())
@@ -79,6 +85,10 @@ class AutogradSequence:
 
     def mark_backward(self, stack: int) -> MarkSequence:
         return MarkSequence(self._backwards.view, stack)
+
+    def mark_device_pass(self, stack: int) -> MarkSequence:
+        """Mark a backward pass that builds a graph on a device."""
+        return MarkSequence(self._device_passes.view, stack)
 
     def mark_step(self, stack: int, optimizer: int) -> MarkSequence:
         self.record_thread()

@@ -106,7 +106,7 @@ class OpLog:
     """The state of an open window. Its ops are numbered from 0."""
 
     def __init__(self, services: OpServices, is_full: bool) -> None:
-        self._is_full = is_full
+        self.is_full = is_full
         self._services = services
         self._writer = services.recorder.writer
         self.tensors = TensorTable(self._writer, services.models, services.allocations)
@@ -167,7 +167,7 @@ class OpLog:
             self._detached.update(outputs)
         value = result if op.reads_graph and type(result) is float else None
         self._writer.emit(ops.OpResult(outputs, value))
-        if self._is_full and in_place and op.reads_graph and len(tensors) == 1:
+        if self.is_full and in_place and op.reads_graph and len(tensors) == 1:
             self._write_saved_copy(tensors[0])
         if op.sampled is not None:
             self._services.tensor_reader.values(

@@ -97,6 +97,8 @@ class Planner:
         self._listeners: dict[tuple[Phase, type], tuple[Action, ...]] = defaultdict(tuple)
         self._sightings: dict[int, int] = {}
         self._core.on_close = recorder.callback(WRITER_PROBE, self._on_close)
+        # The first call of each kind is sure to be inspected.
+        self.listen(WRITER_PROBE, Phase.BEGUN, self._note_written, ())
 
     def site(self, probe: str, describe: Describe, is_method: bool, is_cached: bool) -> Site:
         plan = functools.partial(self._plan, probe, describe, is_method, is_cached)
@@ -180,6 +182,9 @@ class Planner:
             plan.flags | int(Flags.INSPECTED),
             plan.row,
         )
+
+    def _note_written(self, call: Call) -> None:
+        self._recorder.writer.note_written(type(call.event))
 
     def _on_close(self, call: Call) -> None:
         listener: Any

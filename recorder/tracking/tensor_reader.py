@@ -1,13 +1,8 @@
-"""Reads a few elements of a tensor, without ever waiting for a device.
+"""Records a few elements of a tensor, without making a healthy step wait for a device.
 
-Calling `.item()` on a CUDA tensor would block the host until the GPU has caught up, which slows the
-job and can hide or cause races. So the elements are copied asynchronously into pinned memory, a
-CUDA event is recorded after the copy, and a `Placeholder` with a ticket number marks the place in
-the stream. A later `collect` polls the events and writes each value that has arrived under its
-ticket, perhaps several steps late. Values on the host are written at once, with ticket 0.
-
-Memory that torch did not allocate, such as a NumPy array's or a shared block's, may be unmapped
-while a tensor still points into it. It is read only if the caller knows that the job is using it.
+Values on the host are written at once, with ticket 0. For those on a device, a `Placeholder` with
+a ticket number marks the place in the stream, and a later `collect` writes each value that has
+arrived under its ticket, perhaps several steps late.
 
 A read that could disturb the job is left out, and a failure here switches off only the samples
 probe, whichever probe asked.
@@ -16,64 +11,33 @@ probe, whichever probe asked.
 import ctypes
 import functools
 import math
-import zlib
-from array import array
-from collections import deque
+import re
 from collections.abc import Callable, Container, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from ...traces.records.events import Placeholder, Scalar, Values
+from ...traces.records import events
 from ...traces.records.kinds import Record
-from ..core import limits, notices
+from ..core import notices
 from ..core.guard import Recorder
 from ..core.plans import Reader, ReadScalar, row_start
 from ..schedule import Schedule
 from ..torch_compat import in_functorch_transform, is_jit_tracing, is_profiling, no_dispatch
-from . import safe_inspect
+from . import accelerator, safe_inspect
+from .device_copies import DeviceCopies
+from .tensor_samples import Sample, digests, sample_of
 
 PROBE = "samples"
 
 # Enough to tell whether a tensor has changed, and far too few to rebuild it.
 _SAMPLED_ELEMENTS = 32
 
-_C_TYPES: dict[torch.dtype, Any] = {
-    torch.float32: ctypes.c_float,
-    torch.float64: ctypes.c_double,
-    torch.int32: ctypes.c_int32,
-    torch.int64: ctypes.c_int64,
-}
-_READABLE_DTYPES = {*_C_TYPES, torch.float16, torch.bfloat16}
+# How long to wait for a device where waiting is allowed. One that takes longer may be hung.
+_PATIENCE_SECONDS = 3.0
 
-_MakeEvent = Callable[[int, list[float]], Record]  # from a ticket and the elements
-
-
-class _PendingRead(NamedTuple):
-    ticket: int
-    host: torch.Tensor
-    copied: Any  # a CUDA event
-    make_event: _MakeEvent
-
-
-class _Sample(NamedTuple):
-    """`length` elements of a tensor's storage, `step` apart, from its first on."""
-
-    tensor: torch.Tensor
-    length: int
-    step: int
-
-    def view(self) -> torch.Tensor:
-        return self.tensor.detach().as_strided((self.length,), (self.step,))
-
-    def read_on_host(self) -> list[float]:
-        """Return the elements, straight from memory if possible, which is quicker than ops."""
-        tensor, c_type = self.tensor, _C_TYPES.get(self.tensor.dtype)
-        if c_type is None or not self.step or tensor.is_neg() or not tensor.data_ptr():
-            with no_dispatch():
-                return self.view().tolist()
-        memory: Any = ctypes.POINTER(c_type)(c_type.from_address(tensor.data_ptr()))
-        return list(memory[0 : self.length * self.step : self.step])
+# From a ticket, and the elements of each part that was read.
+_MakeEvents = Callable[[int, list[list[float]]], Iterable[Record]]
 
 
 class TensorReader:
@@ -81,24 +45,41 @@ class TensorReader:
 
     def __init__(self, recorder: Recorder, schedule: Schedule) -> None:
         self._recorder = recorder
+        self._writer = recorder.writer
         self._schedule = schedule
-        self._pending: deque[_PendingRead] = deque()
+        self._copies = DeviceCopies()
         self._tickets = 0
+        # After some errors every use of the device raises again, and then no step ends any more.
+        self._step_of_device_error = -1
         # Probes watch this count, and take more samples when it rises.
         self.non_finite_count = 0
         # The number of CUDA graphs being captured. Querying an event on any thread would break a
         # capture.
         self.captures = 0
         recorder.subscribe(PROBE, notices.Forked, self._after_fork)
+        recorder.subscribe(PROBE, notices.DeviceFailed, lambda notice: self._leave_device())
+        recorder.subscribe(PROBE, notices.StepEnded, lambda notice: self.collect())
+        recorder.subscribe(PROBE, notices.Stalled, lambda notice: self.collect())
 
     def _after_fork(self, notice: notices.Forked) -> None:
-        """Abandon the pending reads in a forked child.
+        """Abandon the parent's copies in a forked child.
 
         They are leaked on purpose: freeing an event or pinned memory calls CUDA, which aborts
         there.
         """
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._pending))
-        self._pending = deque()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self._copies))
+        self._copies = DeviceCopies()
+
+    def may_read(self) -> bool:
+        """Return False while our ops would end up in a CUDA graph, trace, transform or profile."""
+        return not (
+            self._step_of_device_error == self._recorder.core.step
+            or self.captures
+            or is_profiling()
+            or is_jit_tracing()
+            or in_functorch_transform()
+            or accelerator.is_capturing()
+        )
 
     def read_scalar(
         self, reader: Reader, subject: str, fallback: Callable[[Any], Any] | None = None
@@ -112,10 +93,13 @@ class TensorReader:
         fallback = fallback or self._recorder.callback(
             PROBE, functools.partial(self._scalar, subject)
         )
-        return (ReadScalar(reader, row_start(Scalar, 0, subject), fallback),)
+        return (ReadScalar(reader, row_start(events.Scalar, 0, subject), fallback),)
 
-    def scalar(self, subject: str, tensor: torch.Tensor) -> None:
-        self._recorder.attempt(PROBE, self._scalar, subject, tensor)
+    def scalar(
+        self, subject: str, tensor: torch.Tensor, weight: tuple[int, torch.Tensor] | None = None
+    ) -> None:
+        """Record a scalar and, if it is on a device and not finite, this parameter at that time."""
+        self._recorder.attempt(PROBE, self._scalar, subject, tensor, weight)
 
     def values(
         self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]], in_use: Container[int] = ()
@@ -126,140 +110,130 @@ class TensorReader:
         """
         self._recorder.attempt(PROBE, self._values, subject, tensors, in_use)
 
+    def numbers(
+        self, subject: str, scalars: Sequence[torch.Tensor], make_events: _MakeEvents
+    ) -> bool:
+        """Record what `make_events` makes of some scalars on one device, or else return False."""
+        return bool(self._recorder.attempt(PROBE, self._numbers, subject, scalars, make_events))
+
     def is_non_finite(self, tensor: torch.Tensor, elements: int) -> bool:
-        """Return whether a host tensor in use has a NaN or an infinity in a sample."""
-        sample = _sample_of(tensor, elements, True) if tensor.is_cpu else None
-        return sample is not None and not all(map(math.isfinite, sample.read_on_host()))
+        """Return whether a sample of a tensor in use has a NaN or an infinity.
 
-    def collect(self) -> None:
-        """Record the pending reads that have arrived, in order."""
-        if self._pending:
-            self._recorder.attempt(PROBE, self._collect)
-
-    def _collect(self) -> None:
-        while self._pending and self.may_read() and self._has_arrived(self._pending[0]):
-            ticket, host, _, make_event = self._pending.popleft()
-            with no_dispatch():
-                self._recorder.writer.emit(make_event(ticket, host.tolist()))
-
-    def _has_arrived(self, read: _PendingRead) -> bool:
-        try:
-            return bool(read.copied.query())
-        except RuntimeError:  # an earlier kernel failed, as the job's own next use will tell it
-            self._recorder.failures.device_failed = True
+        This waits for the tensor's device.
+        """
+        sample = sample_of(tensor, elements, True)
+        if not isinstance(sample, Sample):
             return False
+        parts = [sample.read_on_host()] if sample.tensor.is_cpu else []
+        if not parts and self.may_read():
+            self._on_device(lambda: self._copies.start([sample.view()], parts.extend))
+            self.collect(waits=True)
+        return not all(math.isfinite(element) for part in parts for element in part)
 
-    def may_read(self) -> bool:
-        """Return False while our ops would end up in a CUDA graph, trace, transform or profile."""
-        return not (
-            self._recorder.failures.device_failed
-            or self.captures
-            or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-            or is_profiling()
-            or is_jit_tracing()
-            or in_functorch_transform()
-        )
+    def collect(self, waits: bool = False) -> None:
+        """Record the reads that have arrived or, if it `waits`, that arrive in a few seconds."""
+        if self._copies.pending and self.may_read():
+            collect = functools.partial(self._copies.collect, waits * _PATIENCE_SECONDS)
+            self._recorder.attempt(PROBE, self._on_device, collect)
 
-    def _scalar(self, subject: str, tensor: Any) -> None:
-        self.collect()
+    def _scalar(
+        self, subject: str, tensor: Any, weight: tuple[int, torch.Tensor] | None = None
+    ) -> None:
         is_scalar = safe_inspect.is_a(tensor, torch.Tensor) and tensor.numel() == 1
-        if is_scalar and self.may_read() and (sample := _sample_of(tensor, 1, True)) is not None:
-            self._read([sample], functools.partial(self._scalar_event, subject))
+        if not is_scalar or not self.may_read() or not (sample := self._sample(subject, tensor, 1)):
+            return
+        parts, key = [[sample]], weight[0] if weight else -1
+        beside = sample_of(weight[1], _SAMPLED_ELEMENTS, False) if weight else None
+        if isinstance(beside, Sample) and beside.tensor.device == sample.tensor.device:
+            parts.append([beside])
+        self._read(subject, parts, functools.partial(self._scalar_events, subject, key))
 
-    def _scalar_event(self, subject: str, ticket: int, elements: Sequence[Any]) -> Record:
-        if not math.isfinite(elements[0]):
+    def _scalar_events(
+        self, subject: str, key: int, ticket: int, parts: list[list[float]]
+    ) -> Iterable[Record]:
+        (value,), *weights = parts
+        yield events.Scalar(ticket, subject, float(value))
+        if not math.isfinite(value):
             self.non_finite_count += 1
             self._schedule.inspect(1)
-        return Scalar(ticket, subject, float(elements[0]))
+            for elements in weights:
+                yield digests(ticket, events.WEIGHTS, {key: len(elements)}, elements)
 
     def _values(
         self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]], in_use: Container[int]
     ) -> None:
         if not self.may_read():
             return
-        by_device_and_dtype: dict[tuple[torch.device, torch.dtype], dict[int, _Sample]] = {}
+        by_device_and_dtype: dict[tuple[torch.device, torch.dtype], dict[int, Sample]] = {}
         for key, tensor in tensors:
-            if (sample := _sample_of(tensor, _SAMPLED_ELEMENTS, key in in_use)) is not None:
+            if sample := self._sample(subject, tensor, _SAMPLED_ELEMENTS, key in in_use):
                 kind = (sample.tensor.device, sample.tensor.dtype)
                 by_device_and_dtype.setdefault(kind, {})[key] = sample
         for samples in by_device_and_dtype.values():
             lengths = {key: sample.length for key, sample in samples.items()}
-            self._read(list(samples.values()), _digests(subject, lengths))
+            make_events = functools.partial(_digest_events, subject, lengths)
+            self._read(subject, [list(samples.values())], make_events)
 
-    def _read(self, samples: list[_Sample], make_event: _MakeEvent) -> None:
-        """Record samples of one device and dtype, in one event."""
-        if not on_device(samples[0].tensor):
-            elements = [element for sample in samples for element in sample.read_on_host()]
-            self._recorder.writer.emit(make_event(0, elements))
-        elif len(self._pending) < limits.MAX_PENDING_READS:
-            with no_dispatch():
-                views = [sample.view() for sample in samples]
-                copy = copy_to_host(torch.cat(views) if len(views) > 1 else views[0])
+    def _numbers(
+        self, subject: str, scalars: Sequence[torch.Tensor], make_events: _MakeEvents
+    ) -> bool:
+        if not self.may_read() or len({scalar.device for scalar in scalars}) != 1:
+            return False
+        parts = [[sample] for scalar in scalars if (sample := self._sample(subject, scalar, 1))]
+        return len(parts) == len(scalars) and self._read(subject, parts, make_events)
+
+    def _sample(
+        self, subject: str, tensor: torch.Tensor, elements: int, is_in_use: bool = True
+    ) -> Sample | None:
+        sample = sample_of(tensor, elements, is_in_use)
+        if not isinstance(sample, str):
+            return sample
+        # A batch's other tensors tell it apart well enough without its masks or its bytes.
+        if subject != events.BATCH:
+            self._writer.unseen(subject, sample)
+        return None
+
+    def _read(self, subject: str, parts: list[list[Sample]], make_events: _MakeEvents) -> bool:
+        """Record samples of one device. Those in each part have one dtype, and are joined."""
+
+        def emit(ticket: int, elements: list[list[float]]) -> None:
+            for event in make_events(ticket, elements):
+                self._writer.emit(event)
+
+        if parts[0][0].tensor.is_cpu:
+            emit(0, [[e for sample in part for e in sample.read_on_host()] for part in parts])
+            return True
+
+        def start() -> bool:
+            self._copies.collect()
             self._tickets += 1
-            self._pending.append(_PendingRead(self._tickets, *copy, make_event))
-            self._recorder.writer.emit(Placeholder(self._tickets))
+            views = [[sample.view() for sample in part] for part in parts]
+            joined = [torch.cat(part) if len(part) > 1 else part[0] for part in views]
+            if self._copies.start(joined, functools.partial(emit, self._tickets)):
+                self._writer.emit(events.Placeholder(self._tickets, subject))
+                return True
+            self._writer.unseen(subject, f"the device was too far behind to read the {subject}")
+            return False
+
+        return bool(self._on_device(start))
+
+    def _on_device(self, work: Callable[[], Any]) -> Any:
+        """Run ops on a device. An earlier kernel's error is left for the job's own next use."""
+        try:
+            with no_dispatch():
+                return work()
+        except RuntimeError as error:
+            is_ours = isinstance(error, torch.OutOfMemoryError)
+            if not is_ours and not re.search(events.DEVICE_ERROR_PATTERN, str(error)):
+                raise
+            self._leave_device()
+            return None
+
+    def _leave_device(self) -> None:
+        self._step_of_device_error = self._recorder.core.step
 
 
-def on_device(tensor: torch.Tensor) -> bool:
-    return tensor.is_cuda
-
-
-def copy_to_host(flat: torch.Tensor) -> tuple[torch.Tensor, Any]:
-    """Start a copy to the host. Return it, and the CUDA event that marks its completion."""
-    with torch.cuda.device(flat.device):
-        # Only a copy into pinned memory returns before the device has reached it.
-        host = torch.empty(flat.shape, dtype=flat.dtype, device="cpu", pin_memory=True)
-        host.copy_(flat, non_blocking=True)
-        copied = torch.cuda.Event()
-        copied.record()
-    return host, copied
-
-
-def _sample_of(tensor: torch.Tensor, elements: int, is_in_use: bool) -> _Sample | None:
-    """Choose evenly spaced elements of the local shard, or None if unreadable."""
-    if type(tensor).__name__ == "DTensor":
-        tensor = tensor._local_tensor  # type: ignore[attr-defined]
-    if tensor.is_sparse:
-        with no_dispatch():
-            tensor = tensor._values()
-    if not safe_inspect.has_own_storage(tensor) or tensor.dtype not in _READABLE_DTYPES:
-        return None
-    if not (tensor.is_cpu or tensor.is_cuda) or not tensor.numel():
-        return None
-    if tensor.is_contiguous():
-        length, stride = tensor.numel(), 1
-    else:
-        length, stride = max(zip(tensor.shape, tensor.stride(), strict=True))
-    # An odd spacing visits different columns of a matrix, whose width is nearly always even.
-    spacing = (length // elements) | 1
-    count = min(elements, (length - 1) // spacing + 1)
-    last = int(tensor.storage_offset()) + (count - 1) * spacing * stride
-    storage = tensor.untyped_storage()
-    # Sharding engines free a parameter's storage and leave its shape.
-    if (last + 1) * tensor.element_size() > storage.nbytes():
-        return None
-    # Only memory from torch's allocator is resizable. torch also owns what it has shared.
-    if not (is_in_use or storage.resizable() or (tensor.is_cpu and storage.is_shared())):
-        return None
-    return _Sample(tensor, count, spacing * stride)
-
-
-def _digests(subject: str, lengths: dict[int, int]) -> _MakeEvent:
-    """Return a function that makes a `Values` event from the concatenated samples."""
-
-    def make_event(ticket: int, elements: list[float]) -> Record:
-        digests, zero, non_finite = [], [], []
-        start = 0
-        for key, length in lengths.items():
-            part = elements[start : start + length]
-            start += length
-            digests.append(zlib.crc32(array("d", part)))
-            if not any(part):
-                zero.append(key)
-            if not all(map(math.isfinite, part)):
-                non_finite.append(key)
-        return Values(
-            ticket, subject, tuple(lengths), tuple(digests), tuple(zero), tuple(non_finite)
-        )
-
-    return make_event
+def _digest_events(
+    subject: str, lengths: dict[int, int], ticket: int, parts: list[list[float]]
+) -> list[Record]:
+    return [digests(ticket, subject, lengths, parts[0])]

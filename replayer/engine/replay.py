@@ -44,6 +44,9 @@ class Replay:
             events.Gap: self._gap,
             events.ProbeOff: self._probe_off,
             events.Compiled: self._compiled,
+            events.GraphReplay: self._graph_replay,
+            events.Unseen: self._unseen,
+            events.Placeholder: self._never_arrived,
             events.StepEnd: self._step_end,
             events.Rank: self._rank,
             events.ModelLayouts: state.parameters.on_layouts,
@@ -162,7 +165,7 @@ class Replay:
     def _switch_thread(self, event: events.Thread) -> None:
         self._state.calls.thread = event.id
 
-    # Gaps, failed probes and compiled code
+    # Gaps, failed probes and code that runs unseen
 
     def _gap(self, event: events.Gap) -> None:
         """Drop the state that the missing events may have changed."""
@@ -181,9 +184,29 @@ class Replay:
 
     def _compiled(self, event: events.Compiled) -> None:
         self._state.compiled = True
+        self._state.compiled_loop |= self._may_hide_calls()
+
+    def _graph_replay(self, event: events.GraphReplay) -> None:
+        state, location = self._state, self._locate_as_last_seen(event.stack)
+        state.has_replayed, state.time_of_last_call, state.ending.stall = True, state.time, None
+        if self._may_hide_calls():
+            state.data.record_training()
+            if event.trains:
+                state.training_replay = location
+            else:
+                state.has_replayed_forward = True
+
+    def _may_hide_calls(self) -> bool:
+        """Whether code that starts here could be the loop itself, and not just a model's layers."""
         call = self._state.calls.innermost
-        # Outside any recorded call, or in a step's closure, it may be the loop that is compiled.
-        self._state.compiled_loop |= call is None or getattr(call.event, "closure", False)
+        return call is None or getattr(call.event, "closure", False)
+
+    def _unseen(self, event: events.Unseen) -> None:
+        self._state.unseen.setdefault(event.subject, event.reason)
+
+    def _never_arrived(self, event: events.Placeholder) -> None:
+        what = f"a reading of the {event.subject}" if event.subject else "a reading"
+        self._unseen(events.Unseen(event.subject, f"{what} never arrived from the device"))
 
     # State
 

@@ -1,7 +1,7 @@
 """A whole run: its recordings, and its processes, which are replayed one at a time."""
 
 import math
-from collections import Counter, defaultdict, deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
@@ -19,6 +19,7 @@ from ..state.exit_status import Ending
 from ..state.memory import Memory
 from ..state.replicas import Replicas
 from ..state.training_state import State
+from . import attempts
 from .observer import Observer
 from .replay import Replay
 
@@ -89,6 +90,10 @@ class Process:
         """Whether these probes were on from start to end."""
         return not self.has_gaps and set(self.probes).issuperset(probes)
 
+    def as_member(self) -> attempts.Member:
+        started = self.definition.started if self.definition else 0
+        return attempts.Member(self.rank or 0, started, self.ending.ended_at or math.inf)
+
     @property
     def name(self) -> str:
         if self.rank is not None:
@@ -152,23 +157,18 @@ class Run:
 
         A restart, or a second job in one script, makes another group.
         """
-        found: dict[tuple[object, ...], dict[int, Process]] = defaultdict(dict)
-        occurrences: Counter[tuple[object, ...]] = Counter()
+        jobs: dict[tuple[object, int], list[Process]] = defaultdict(list)
         may_be_separate_runs = bool(self.caveats())
-        for process in sorted(
-            self.processes, key=lambda p: p.definition.started if p.definition else 0
-        ):
-            if process.rank is not None and process.collectives.generation:
-                restart = process.variable("TORCHELASTIC_RESTART_COUNT")
-                key = (
-                    process.recording if may_be_separate_runs else None,
-                    restart,
-                    process.world_size,
-                )
-                # The Nth process with this rank ran together with the Nth of every other rank.
-                occurrences[(*key, process.rank)] += 1
-                found[(*key, occurrences[(*key, process.rank)])][process.rank] = process
-        return [dict(sorted(ranks.items())) for ranks in found.values()]
+        for process in self.processes:
+            if process.rank is not None and process.collectives.has_joined:
+                recording = process.recording if may_be_separate_runs else None
+                jobs[recording, process.world_size].append(process)
+        found = [
+            [processes[index] for index in indices]
+            for processes in jobs.values()
+            for indices in attempts.match([process.as_member() for process in processes])
+        ]
+        return [{p.rank or 0: p for p in sorted(each, key=Process.as_member)} for each in found]
 
     def refuse_other_runs(self) -> None:
         """Raise `TracerecError` if the recordings clearly belong to different runs."""
@@ -215,13 +215,27 @@ class Run:
 
     def caveats(self) -> list[str]:
         """Return any reason to suspect that the recordings belong to different runs."""
-        owners: dict[tuple[int, str | None], Recording] = {}
+        owners: dict[tuple[int, str | None], Process] = {}
         for process in self.processes:
             if process.rank is not None:
                 key = (process.rank, process.variable("TORCHELASTIC_RESTART_COUNT"))
-                if owners.setdefault(key, process.recording) is not process.recording:
+                if _may_be_of_separate_runs(owners.setdefault(key, process), process):
                     return [f"several recordings hold rank {key[0]}: they may be separate runs"]
         return []
+
+
+def _may_be_of_separate_runs(one: Process, other: Process) -> bool:
+    """Return whether two processes with the same rank are not explained by a restart.
+
+    A restart may move a rank to another host, whose recording was running all along.
+    """
+    if one.recording is other.recording:
+        return False
+    first, second = sorted((one, other), key=Process.as_member)
+    ended, header = first.ending.ended_at, second.recording.header
+    if ended is None or header is None or first.world_size == 1:
+        return True
+    return not header.started < ended <= second.as_member().started
 
 
 def replay_process(
@@ -233,6 +247,7 @@ def replay_process(
     Replay(state, watch(state)).run(stream.events())
     infer_status_from_shell(state.ending, recording)
     since, until = state.time_of_last_call, state.ending.ended_at or math.inf
+    state.ending.quiet = until - since
     state.ending.stalled = any(since < time <= until for time in recording.silences)
     return _summarize(state, recording, stream), state
 

@@ -163,7 +163,7 @@ class TrainingEvents:
 
     def _scalar(self, scalar: events.Scalar) -> None:
         if scalar.subject == events.LOSS and (backward := self._open_pass()) is not None:
-            backward.loss = scalar.value
+            backward.loss, backward.is_loss_late = scalar.value, bool(scalar.ticket)
         elif scalar.subject == events.GRADIENT_NORM and self._state.clippings:
             self._state.clippings[-1].norm = scalar.value
         elif scalar.subject == events.LOSS_SCALE:
@@ -284,7 +284,7 @@ class TrainingEvents:
         if optimizer.parameters & state.replicas.parameters:
             if update.unreduced(state.replicas.parameters) is not None:
                 state.replicas.unsynced += 1
-            if state.replicas.wrappers:
+            if state.replicas.wrappers and events.LEARNING_RATES not in state.unseen:
                 state.replicas.learning_rates.add(optimizer.learning_rates)
         caller = call.parent
         while caller is not None:
@@ -294,7 +294,7 @@ class TrainingEvents:
 
     def _learning_rates(self, event: events.LearningRates) -> None:
         optimizer, call = self._state.optimizers[event.optimizer], self._state.calls.innermost
-        if optimizer.learning_rates:
+        if optimizer.learning_rates not in ((), event.rates):
             optimizer.lr_changes += 1
             if call is not None and isinstance(call.event, events.SchedulerStep):
                 self._state.schedules.of(call).changes_lr = True

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...traces.errors import TracerecError
 from ...traces.summary import why_empty
 from ..engine.run import Process, Run
-from ..state.memory import CUDA, HOST
+from ..state.memory import HOST
 from .from_window import read_windows
 from .lifetimes import Block, Category, Lifetimes, Stage
 from .profile import Peak, Profile
@@ -86,7 +86,8 @@ def _preference(profile: Profile) -> tuple[bool, int]:
 def _model_state(process: Process) -> Lifetimes:
     """Return the model's own state, as added up after the first step, for a run with no window."""
     found = Lifetimes(full=False, stages=[Stage(0, 0, "")])
-    if use := process.memory.uses.get(CUDA) or process.memory.uses.get(HOST):
+    uses = process.memory.uses.values()
+    if use := min(uses, key=lambda use: use.device == HOST, default=None):
         sizes = {
             Category.PARAMETERS: use.parameters,
             Category.GRADIENTS: use.gradients,

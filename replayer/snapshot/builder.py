@@ -182,7 +182,9 @@ class SnapshotBuilder(Observer):
             peak = max(memory.peaks.get(HOST, 0), memory.resident)
             yield MemoryState(HOST, memory.resident, peak, self._memory_step)
         for number, device in sorted(memory.devices.items()):
-            yield MemoryState(f"cuda:{number}", device.allocated, device.peak, self._memory_step)
+            yield MemoryState(
+                f"{device.device_type}:{number}", device.allocated, device.peak, self._memory_step
+            )
 
 
 def _place(location: Location | None) -> Place | None:

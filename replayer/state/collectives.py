@@ -51,6 +51,7 @@ class Signature(NamedTuple):
 class GroupHistory:
     """One rank's collectives on one group: a hash of all signatures, and the latest calls."""
 
+    timeout: float = 0
     history: RollingHash = field(default_factory=RollingHash)
     recent: deque[Call[events.Collective]] = field(
         default_factory=lambda: deque(maxlen=_MAX_RECENT_CALLS)
@@ -73,8 +74,13 @@ class Collectives:
         self.groups: dict[GroupKey, GroupHistory] = {}
         self.lines: set[tuple[str, int]] = set()
         self.generation = 0
-        self.uses_join = False
+        self.uses_join = self.sends_or_receives = False
         self.progress: dict[str, events.GroupProgress] = {}
+
+    @property
+    def has_joined(self) -> bool:
+        """Whether it was in a group. Format 1.0 misses the start of one by `init_device_mesh`."""
+        return bool(self.generation or self.groups)
 
     def key(self, group: int, table: DefinitionTable) -> GroupKey | None:
         found = table.get(definitions.ProcessGroup, group)
@@ -82,9 +88,12 @@ class Collectives:
 
     def on_collective(self, call: Call[events.Collective], table: DefinitionTable) -> None:
         key = self.key(call.event.group, table)
+        self.sends_or_receives |= call.event.operation in POINT_TO_POINT
         if key is None or call.event.operation in POINT_TO_POINT:
             return
-        group = self.groups.get(key) or self.groups.setdefault(key, GroupHistory())
+        if (group := self.groups.get(key)) is None:
+            found = table.get(definitions.ProcessGroup, call.event.group)
+            group = self.groups[key] = GroupHistory(found.timeout if found else 0)
         if all(earlier.event.stack != call.event.stack for earlier in group.recent):
             self.uses_join |= any(site.module == _JOIN_MODULE for site in call.stack)
             if len(self.lines) < _MAX_LINES:

@@ -7,7 +7,7 @@ from ...traces.records import events
 from ...traces.signals import NUMBERS, signal_name
 from .calls import Call, Failure, Location
 
-SIGKILL = NUMBERS["SIGKILL"]
+SIGKILL, SIGABRT = NUMBERS["SIGKILL"], NUMBERS["SIGABRT"]
 INTERRUPTS = tuple(
     NUMBERS[f"SIG{name}"] for name in ("INT", "TERM", "HUP", "QUIT", "USR1", "USR2", "XCPU")
 )
@@ -31,6 +31,7 @@ class Ending:
     other_threads: list[tuple[str, Location]] = field(default_factory=list)
     stall: Location | None = None  # where the process stalled, if it made no call after that
     stalled: bool = False  # whether the supervisor saw no progress after the last call
+    quiet: float = 0  # the microseconds from its last call to its end
     # From the supervisor.
     memory_limit: events.MemoryLimit | None = None
     kernel_killed: bool = False  # whether its cgroup counted an OOM kill as it ended

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...traces.records import events
 from .calls import Location
 
-HOST, CUDA = "cpu", "cuda"
+HOST = "cpu"
 
 _MAX_POINTS = 512
 
@@ -57,6 +57,10 @@ class Series:
             kept = {t // width: (t, s) for t, s in reversed(self.points.items())}
             self.points = dict(sorted(kept.values()))
 
+    @property
+    def can_show_growth(self) -> bool:
+        return len(self.points) >= _WARM_UP_ITERATIONS + _MIN_POINTS
+
     def growth(self, since: int) -> MemoryGrowth | None:
         """Return the steady growth from iteration `since` to the end, or None if there is none.
 
@@ -86,7 +90,8 @@ class Series:
             < _MIN_TAIL_RATE_FRACTION * rate
         ):
             return None
-        (start, _), (end, size) = points[0], points[-1]
+        start, end = points[0][0], points[-1][0]
+        size = max(size for _, size in tail)  # the last sample may follow the job's own cleanup
         total = int(rate * (end - start))
         return MemoryGrowth(start, end, rate, total, size) if total >= _MIN_GROWTH_BYTES else None
 
@@ -111,9 +116,9 @@ class LeakSite(NamedTuple):
 class Memory:
     """Everything that was recorded about one process's memory.
 
-    `series`, `peaks` and `uses` are keyed by `HOST` or `CUDA`, where CUDA stands for the fullest
-    device. `peaks` are the process's own high-water marks, not the highest samples. `leak_searches`
-    maps the iteration of each search to the sites that it found.
+    `series`, `peaks` and `uses` are keyed by `HOST` or by the type of the job's devices, which
+    stands for the fullest of them. `peaks` are the process's own high-water marks, not the highest
+    samples. `leak_searches` maps the iteration of each search to the sites that it found.
     """
 
     series: dict[str, Series] = field(default_factory=dict)
@@ -131,8 +136,8 @@ class Memory:
     def on_device_memory(self, event: events.DeviceMemory, iteration: int) -> None:
         self.devices[event.device] = event
         if event is self.fullest_device:
-            self.peaks[CUDA] = event.peak
-            self.series.setdefault(CUDA, Series()).add(iteration, event.allocated)
+            self.peaks[event.device_type] = event.peak
+            self.series.setdefault(event.device_type, Series()).add(iteration, event.allocated)
 
     def on_memory_use(self, event: events.MemoryUse) -> None:
         self.uses[event.device] = event
@@ -145,6 +150,11 @@ class Memory:
                 LeakSite(at, found._replace(bounded=found.bounded or found.stack == event.stack))
                 for at, found in sites
             ]
+
+    @property
+    def device_types(self) -> list[str]:
+        """The types of device whose memory was measured, with the host last."""
+        return sorted(self.series, key=lambda device: device == HOST)
 
     @property
     def fullest_device(self) -> events.DeviceMemory | None:

@@ -49,6 +49,7 @@ class BackwardPass:
     window: "Window | None"
     scaled: bool | None = False
     loss: float | None = None
+    is_loss_late: bool = False  # it was read from a device, without waiting
     roots: list[Use] = field(default_factory=list)
     graph: events.Graph | None = None
     saved: list[events.SavedTensor] = field(default_factory=list)

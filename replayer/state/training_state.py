@@ -64,6 +64,12 @@ class State:
         self.compiled = False
         # Whether compiled code may hide whole forwards, clips or steps, and not just layers.
         self.compiled_loop = False
+        self.has_replayed = False  # any CUDA graph
+        # The replays that the job made itself, outside any recorded call: whether one only ran a
+        # forward, and the latest that may have trained.
+        self.has_replayed_forward = False
+        self.training_replay: Location | None = None
+        self.unseen: dict[str, str] = {}  # for each subject of `Unseen`, the first reason
 
         self.contents: dict[int, Mask] = {}  # the parameters under each module that is called
         # Modules that have no dropout layer, but whose forward calls `F.dropout`.

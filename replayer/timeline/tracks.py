@@ -199,8 +199,9 @@ class _TrackBuilder(Observer):
             case events.HostMemory():
                 self._count("resident MiB", event.resident / _MEBIBYTE)
             case events.DeviceMemory():
-                self._count(f"cuda:{event.device} allocated MiB", event.allocated / _MEBIBYTE)
-                self._count(f"cuda:{event.device} reserved MiB", event.reserved / _MEBIBYTE)
+                device = f"{event.device_type}:{event.device}"
+                self._count(f"{device} allocated MiB", event.allocated / _MEBIBYTE)
+                self._count(f"{device} reserved MiB", event.reserved / _MEBIBYTE)
 
     def _draw_mark(self, event: Record) -> None:
         match event:
@@ -213,6 +214,8 @@ class _TrackBuilder(Observer):
                 )
             case events.Compiled():
                 self._mark("torch.compile", self._place_of(event.stack))
+            case events.GraphReplay():
+                self._mark("CUDA graph replay", self._place_of(event.stack))
             case events.Stall():
                 self._mark("stalled", self._place_of(event.stack))
             case events.ProbeOff():

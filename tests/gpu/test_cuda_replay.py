@@ -2,10 +2,14 @@
 
 import pytest
 import torch
+from harness import devices
 from harness.commands import as_json, tracerec
 from harness.models import adam
 from harness.runner import ProgramRunner
 from torch import nn
+
+# A GPU needs tensors that are large beside its libraries' workspaces.
+SIDE, LENGTH = (12, 2) if devices.IS_STAND_IN else (96, 1024)
 
 
 def train(model, loss_of, **options):
@@ -21,7 +25,7 @@ def train(model, loss_of, **options):
 
 def convolutional():
     model = nn.Sequential(nn.Conv2d(3, 32, 3), nn.BatchNorm2d(32), nn.ReLU(), nn.Conv2d(32, 8, 3))
-    train(model, lambda: model(torch.randn(64, 3, 96, 96, device="cuda")).mean(), foreach=True)
+    train(model, lambda: model(torch.randn(64, 3, SIDE, SIDE, device="cuda")).mean(), foreach=True)
 
 
 def recurrent():
@@ -34,7 +38,7 @@ def attention():
 
     @torch.autocast("cuda", torch.bfloat16)
     def loss_of():
-        return model(torch.randn(48, 1024, 512, device="cuda")).float().square().mean()
+        return model(torch.randn(48, LENGTH, 512, device="cuda")).float().square().mean()
 
     train(model, loss_of, fused=True)
 

@@ -4,7 +4,18 @@ import threading
 
 import torch
 from harness.expect import is_unchanged
-from harness.models import adam, batches, clip, fit, loader, mlp, mse, show, trainable
+from harness.models import (
+    adam,
+    batches,
+    clip,
+    device_batches,
+    fit,
+    loader,
+    mlp,
+    mse,
+    show,
+    trainable,
+)
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -12,14 +23,10 @@ from torch.utils.checkpoint import checkpoint
 LONG_KERNEL = 20_000_000_000
 
 
-def on_device(count=6):
-    return [(x.cuda(), y.cuda()) for x, y in batches(count)]
-
-
 def train(model, loss_of, **options):
     torch.use_deterministic_algorithms(True, warn_only=True)
     optimizer = adam(model.cuda(), **options)
-    for x, y in on_device():
+    for x, y in device_batches(6):
         optimizer.zero_grad()
         loss_of(x, y).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -29,7 +36,7 @@ def train(model, loss_of, **options):
 
 @is_unchanged
 def test_mixed_precision_never_synchronizes():
-    model, data = mlp(dropout=0.2).cuda(), on_device(200)
+    model, data = mlp(dropout=0.2).cuda(), device_batches(200)
     optimizer, scaler = adam(model, fused=True), torch.amp.GradScaler()
     torch.cuda.set_sync_debug_mode("error")
     for x, y in data:
@@ -47,7 +54,7 @@ def test_mixed_precision_never_synchronizes():
 
 @is_unchanged
 def test_the_host_runs_ahead_of_a_busy_device():
-    model, data = mlp().cuda(), on_device(14)
+    model, data = mlp().cuda(), device_batches(14)
     optimizer = adam(model, fused=True)
     fit(model, optimizer, data[:2])  # loading a kernel for the first time waits for the device
     torch.cuda._sleep(LONG_KERNEL)
@@ -111,7 +118,7 @@ def test_a_side_stream():
 
 
 def warmed_up():
-    model, data = mlp(dropout=0.1).cuda(), on_device()
+    model, data = mlp(dropout=0.1).cuda(), device_batches(6)
     optimizer, stream = adam(model, capturable=True), torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
@@ -151,7 +158,7 @@ def test_another_thread_trains_on_the_host_during_a_capture():
 
 @is_unchanged
 def test_graphed_callables():
-    data = on_device()
+    data = device_batches(6)
     model = torch.cuda.make_graphed_callables(mlp().cuda(), (data[0][0].clone(),))
     fit(model, adam(model), data)
     show(model)
@@ -163,14 +170,16 @@ def test_compilation_with_cuda_graphs():
 
     torch._inductor.config.compile_threads = 1
     model = mlp().cuda()
-    fit(torch.compile(model, mode="reduce-overhead", fullgraph=True), adam(model), on_device())
+    fit(
+        torch.compile(model, mode="reduce-overhead", fullgraph=True), adam(model), device_batches(6)
+    )
     print(counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"])
     show(model)
 
 
 @is_unchanged
 def test_the_allocators_figures():
-    model, data = nn.Sequential(nn.Linear(4, 4096), nn.Linear(4096, 1)).cuda(), on_device(20)
+    model, data = nn.Sequential(nn.Linear(4, 4096), nn.Linear(4096, 1)).cuda(), device_batches(20)
     optimizer = adam(model)
     for pair in data:
         fit(model, optimizer, [pair])
@@ -189,7 +198,7 @@ def test_training_on_the_host_starts_no_context():
 
 @is_unchanged
 def test_the_profiler_sees_the_same_kernels():
-    model, data = mlp().cuda(), on_device()
+    model, data = mlp().cuda(), device_batches(6)
     optimizer = adam(model)
     fit(model, optimizer, data[:2])
     with torch.profiler.profile() as profile:

@@ -1,24 +1,27 @@
-"""Two NCCL ranks. They share a GPU where there is only one."""
+"""NCCL ranks. Two share a GPU where there is only one."""
 
+import os
+import signal
+import time
+
+import pytest
 import torch
 import torch.distributed as dist
 from harness.commands import TORCHRUN, as_json, places, tracerec, write
 from harness.expect import finds, is_unchanged
-from harness.models import adam, batches, fit, mlp, mse, sgd, show
-from harness.ranks import on_ranks, replicate
+from harness.models import adam, device_batches, fit, mlp, mse, sgd, show
+from harness.ranks import TIME_LIMIT, on_ranks, replicate
 from tracerec.traces.records.events import Collective, GroupProgress
 from tracerec.traces.sources.trace import Trace
 
-
-def on_device(count=8):
-    return [(x.cuda(), y.cuda()) for x, y in batches(count)]
+EVERY_DEVICE = max(2, torch.cuda.device_count())
 
 
 @is_unchanged
-@on_ranks()
+@on_ranks(EVERY_DEVICE)
 def test_data_parallel(rank):
     model = replicate(mlp(norm=True).cuda())
-    fit(model, adam(model, fused=True), on_device())
+    fit(model, adam(model, fused=True), device_batches(8))
     if rank == 0:
         show(model)
 
@@ -31,7 +34,7 @@ def test_fully_sharded(rank):
     model = mlp(outputs=2).cuda()
     for part in (model.body, model.head, model):
         fully_shard(part)
-    fit(model, adam(model), [(x, y.expand(8, 2)) for x, y in on_device()])
+    fit(model, adam(model), [(x, y.expand(8, 2)) for x, y in device_batches(8)])
     if rank == 0:
         show(model)
 
@@ -40,7 +43,7 @@ def test_fully_sharded(rank):
 @on_ranks()
 def test_every_kind_of_collective(rank):
     model = replicate(mlp().cuda())
-    fit(model, sgd(model), on_device(3))
+    fit(model, sgd(model), device_batches(3))
     mine, gathered = torch.arange(4.0).cuda() + rank, torch.empty(8).cuda()
     dist.all_gather_into_tensor(gathered, mine)
     dist.reduce_scatter_tensor(mine, gathered)
@@ -56,14 +59,49 @@ def test_every_kind_of_collective(rank):
 
 
 @finds("distributed/unsynced-step")
-@on_ranks()
+@on_ranks(EVERY_DEVICE)
 def test_the_wrapper_is_bypassed(rank):
     model = replicate(mlp().cuda())
     optimizer = sgd(model)
-    for x, y in on_device(20):
+    for x, y in device_batches(20):
         optimizer.zero_grad()
         mse(model.module(x), y).backward()  # here
         optimizer.step()  # here
+
+
+def validates_alone(rank, wait):
+    """Rank 0 stays busy, so nothing stalls, until the launcher ends it after rank 1's abort."""
+    model = replicate(mlp().cuda())
+    fit(model, sgd(model), device_batches(4))
+    if rank == 1:
+        return wait()
+    for x, _ in device_batches(10 * (TIME_LIMIT + 2)):
+        with torch.no_grad():
+            model.module(x)
+        time.sleep(0.1)
+    return os.kill(os.getpid(), signal.SIGTERM)
+
+
+@on_ranks(hangs=True)
+def waits_at_a_barrier(rank):
+    validates_alone(rank, dist.barrier)
+
+
+@on_ranks(hangs=True)
+def waits_at_a_later_line(rank):
+    def wait():
+        dist.all_reduce(value := torch.ones(4, device="cuda"))
+        value.sum().item()
+
+    validates_alone(rank, wait)
+
+
+@pytest.mark.parametrize("program", [waits_at_a_barrier, waits_at_a_later_line])
+def test_the_watchdog_aborts_the_rank_that_waited(recorder, tmp_path, program):
+    report = recorder.call(program, tmp_path).report
+    (finding,) = report.findings
+    assert finding.message.startswith("rank 0 never arrived")
+    assert report.explained["run/crashed"] == finding.rule == "distributed/collective-mismatch"
 
 
 def test_a_hang_under_torchrun(tmp_path):

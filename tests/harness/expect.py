@@ -10,7 +10,8 @@ import inspect
 from tracerec.analyzers.engine.findings import Severity
 from tracerec.cli.reports.findings.text import render
 
-from harness.snapshots import assert_report_matches
+from harness import devices
+from harness.snapshots import assert_report_matches, assert_same_findings_as_on_the_host
 
 
 def finds(rule, *mentions, severity=None, crashes=False, count=None, step=None):
@@ -24,7 +25,7 @@ def finds(rule, *mentions, severity=None, crashes=False, count=None, step=None):
         assert count in (None, run.errors_and_warnings[0].count)
         assert step in (None, run.errors_and_warnings[0].step)
 
-    return _as_test(check)
+    return _as_test(check, finds=rule)
 
 
 def notes(rule, *mentions):
@@ -46,7 +47,8 @@ def passes(rule):
     def check(program, run):
         assert run.status == 0, run.stderr
         assert not run.errors_and_warnings, render(run.report)
-        assert rule in run.report.passed, render(run.report, verbose=True)
+        has_note = rule in run.report.found
+        assert has_note or rule in run.report.passed, render(run.report, verbose=True)
 
     return _as_test(check)
 
@@ -95,17 +97,19 @@ def _check_finding(program, run, finding, mentions):
     assert [word for word in mentions if word not in said] == [], render(run.report)
 
 
-def _as_test(check):
+def _as_test(check, finds=None):
     def decorate(program):
         def test(request, snapshot, tmp_path):
             run = _runner(request, "recorder").call(program, tmp_path)
             assert "tracerec:" not in run.stderr
             check(program, run)
             # A correct program has no snapshot, unless it gets a note.
-            if run.report.findings:
+            if devices.IS_HOST and run.report.findings:
                 assert_report_matches(run.report, snapshot)
+            elif not devices.IS_HOST and "rules" in request.path.parts:
+                assert_same_findings_as_on_the_host(run.report, request.node)
 
-        test.program, test.__name__ = program, program.__name__
+        test.program, test.finds, test.__name__ = program, finds, program.__name__
         return test
 
     return decorate

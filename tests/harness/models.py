@@ -45,6 +45,10 @@ def batches(count=12):
     return [batch() for _ in range(count)]
 
 
+def device_batches(count):
+    return [(x.cuda(), y.cuda()) for x, y in batches(count)]
+
+
 def loader(count=6, **options):
     return DataLoader(TensorDataset(*batch(8 * count)), batch_size=8, **options)
 

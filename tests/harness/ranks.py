@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from harness import devices
+from harness.commands import free_port
 
 # The seconds after which a collective gives up, in a program that hangs.
 # In torch 2.6, gloo keeps the limit that it began with, which must allow for a slow start.
@@ -22,18 +23,25 @@ fsdp_on_cpu = pytest.mark.skipif(
 )
 
 
-def on_ranks(count=2, hangs=False):
-    """The program is called with its rank. Models start alike, since every rank has seed 0."""
+def on_ranks(count=2, hangs=False, start=None, environment=lambda rank: {}):
+    """The program is called with its rank. Models start alike, since every rank has seed 0.
+
+    `start(count)` replaces `init_process_group`, and finds its settings in the environment.
+    """
 
     def decorate(program):
-        def rank_main(rank):
+        def rank_main(rank, port):
             os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(count))
+            os.environ.update(environment(rank), MASTER_ADDR="127.0.0.1", MASTER_PORT=port)
             store = f"file://{os.path.abspath('store')}"
             backend = take_device(rank)
             limit = timedelta(seconds=20 if hangs else 300)
             stdout = os.dup(1)
             os.dup2(2, 1)  # some versions of gloo greet on stdout
-            dist.init_process_group(backend, store, limit, rank=rank, world_size=count)
+            if start is None:
+                dist.init_process_group(backend, store, limit, rank=rank, world_size=count)
+            else:
+                start(count)
             os.dup2(stdout, 1)
             if hangs:
                 dist.barrier()  # so that a slow start is not taken for the hang
@@ -45,7 +53,8 @@ def on_ranks(count=2, hangs=False):
         @functools.wraps(program)
         def launch():
             fork = multiprocessing.get_context("fork")
-            ranks = [fork.Process(target=rank_main, args=(rank,)) for rank in range(count)]
+            port = str(free_port())
+            ranks = [fork.Process(target=rank_main, args=(rank, port)) for rank in range(count)]
             for process in ranks:
                 process.start()
             for process in ranks:

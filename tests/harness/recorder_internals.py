@@ -71,12 +71,10 @@ def recorder_frames(function):
     return names
 
 
-def read_as_if_on_a_device(make_event):
-    """Send every tensor read the way of a CUDA tensor, with a stand-in for the CUDA event."""
-    reader, compat = _module("tracking.tensor_reader"), _module("torch_compat")
-    _recorder().use_torch(compat.TENSOR_ACCESS._replace(float32=None), compat.isolation)
-    reader.on_device = lambda _: True
-    reader.copy_to_host = lambda flat: (flat.clone(), make_event())
+def set_limit(name, value):
+    limits = _module("core.limits")
+    assert hasattr(limits, name)
+    setattr(limits, name, value)
 
 
 def kept_definitions():

@@ -23,7 +23,10 @@ _IS_COMPARABLE = torch.__version__.split("+")[0] == _PINNED_TORCH and sys.versio
 )
 
 _MASKS = (
-    (r"\d+ rules? passed(, \d+ not checked)?", "[N] rules passed, [N] not checked"),
+    (
+        r"\d+ rules? passed(, \d+ (found|explained|not checked))*",
+        "[N] rules passed, [N] not checked",
+    ),
     (r"(\(in [\w/.]+):\d+\)", r"\1:[N])"),  # a library's line
     (r"\[\S*/gloo/.*", "[gloo's message]"),
     (r"(resident memory was|largest tensors were) .*", r"\1 [...]"),
@@ -32,6 +35,9 @@ _MASKS = (
 # A process's resident memory, and all that a rule derives from it, differ in every run.
 _MEASURING_RULES = ("memory/growth", "memory/spike", "memory/out-of-memory", "sampler/materialized")
 _MEASUREMENT = re.compile(r"(?<![\w.])\d[\d,]*(\.\d+)?( (bytes|[KMGT]iB))?")
+
+
+_HEADLINE = re.compile(r"^(\w+\[.*?\]).*\n *--> (\S+) .*?(step \d+)", re.MULTILINE)
 
 
 class TextSnapshot(SingleFileSnapshotExtension):
@@ -43,8 +49,19 @@ class TextSnapshot(SingleFileSnapshotExtension):
 
 def assert_report_matches(report, snapshot):
     """Compare the whole text report with the test's snapshot. `make snapshots` rewrites those."""
-    if _IS_COMPARABLE and devices.DEVICE != "cuda":
+    if _IS_COMPARABLE and devices.IS_HOST:
         assert _stable_text(report) == snapshot
+
+
+def assert_same_findings_as_on_the_host(report, test):
+    """The snapshot from the CPU has the same rules and severities, at the same lines and steps."""
+    path = test.path.parent / "__snapshots__" / test.path.stem / f"{test.name}.txt"
+    expected = path.read_text() if path.exists() else ""
+    if devices.IS_STAND_IN and any("CUDA memory grows" in f.message for f in report.findings):
+        # The stand-in's memory is the host's too.
+        findings = [f for f in report.findings if "host memory grows" not in f.message]
+        report = replace(report, findings=findings)
+    assert _HEADLINE.findall(_stable_text(report)) == _HEADLINE.findall(expected), render(report)
 
 
 def _stable_text(report):

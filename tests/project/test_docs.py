@@ -33,8 +33,7 @@ def test_the_worked_rule_passes_its_worked_tests(recorder, tmp_path, monkeypatch
     module = types.ModuleType(f"{rules.__name__}.optimizer.zero_learning_rate")
     module.__package__ = f"{rules.__name__}.optimizer"
     exec(source, vars(module))
-    for listing in ("ALL", "PROCESS_RULES"):
-        monkeypatch.setattr(rules, listing, [*getattr(rules, listing), module.ZeroLearningRate])
+    monkeypatch.setattr(rules, "ALL", [*rules.ALL, module.ZeroLearningRate])
     (tmp_path / "programs.py").write_text(tests)
     programs = runpy.run_path(str(tmp_path / "programs.py"))
 

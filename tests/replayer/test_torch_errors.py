@@ -16,7 +16,8 @@ TIMED_OUT = (
 )
 CUDA_OUT_OF_MEMORY = (
     "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 79.11 GiB of "
-    "which 1.02 GiB is free."
+    "which 1.02 GiB is free. Of the allocated memory 70.21 GiB is allocated by PyTorch, and "
+    "512.00 MiB is reserved by PyTorch but unallocated."
 )
 OVERWRITTEN = (
     "one of the variables needed for gradient computation has been modified by an inplace "
@@ -36,7 +37,9 @@ MESSAGES = {
         "DefaultCPUAllocator: can't allocate memory: you tried to allocate 4000000000000 bytes.",
     ],
     Phrase.ALLOCATION_SIZE: [CUDA_OUT_OF_MEMORY],
-    Phrase.CUDA: [CUDA_OUT_OF_MEMORY],
+    Phrase.ALLOCATED: [CUDA_OUT_OF_MEMORY],
+    Phrase.UNALLOCATED: [CUDA_OUT_OF_MEMORY],
+    Phrase.DEVICE_NAME: [CUDA_OUT_OF_MEMORY, "HIP out of memory.", "MPS backend out of memory"],
     Phrase.DEVICE_FAILED: ["CUDA error: device-side assert triggered"],
     Phrase.DEVICE_MISUSED: [
         "Expected all tensors to be on the same device, but found at least two devices, cuda:0 "

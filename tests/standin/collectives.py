@@ -6,6 +6,7 @@ fails or times out, no exception is raised: the process is aborted, as by NCCL's
 
 import ctypes
 import os
+import warnings
 from collections import deque
 
 import torch
@@ -18,6 +19,9 @@ _library = torch.library.Library("c10d", "IMPL")
 
 
 def install():
+    warnings.filterwarnings("ignore", "Warning only once for all operators")
+    dist.Backend.default_device_backend_map["cuda"] = "gloo"
+    dist.BackendConfig.get_device_backend_map = lambda config: {"cpu": "gloo", "cuda": "gloo"}
     dist.Work.wait = _wait_or_abort
     for name in torch._C._dispatch_get_all_op_names():
         if name.startswith("c10d::") and "." not in name:

@@ -37,7 +37,7 @@ const c10::Device DEVICE(c10::kCUDA, 0);
 const c10::DispatchKeySet KEYS(c10::DispatchKey::CUDA);
 constexpr int64_t HEADER = 64, BLOCK = 512; // the caching allocator rounds to this too
 
-std::string mebibytes(int64_t bytes) { return c10::str(bytes / double(1 << 20), " MiB"); }
+std::string mebibytes(int64_t bytes) { return std::to_string(bytes / double(1 << 20)) + " MiB"; }
 
 // It never fragments, so all that it has reserved is allocated when it refuses.
 struct DeviceAllocator final : c10::Allocator {
@@ -211,6 +211,10 @@ torch::jit::Stack on_host(c10::ArrayRef<c10::IValue> values)
 // Runs a captured op again on the same memory, and puts its results where they were.
 void run_again(c10::OperatorHandle op, torch::jit::Stack stack, const torch::jit::Stack &results)
 {
+    // A kernel may resize its output, which it cannot do to borrowed memory.
+    for (size_t i = 0; i < stack.size(); i++)
+        if (op.schema().arguments()[i].is_out() && stack[i].isTensor())
+            stack[i] = stack[i].toTensor().clone();
     op.redispatchBoxed(c10::DispatchKeySet(c10::DispatchKey::CPU), &stack);
     for (size_t i = 0; i < results.size(); i++) {
         if (results[i].isTensor() && results[i].toTensor().defined())
@@ -362,6 +366,7 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m)
     m.impl("_reshape_alias", at::native::_reshape_alias);
     m.impl("set_.source_Storage",
            static_cast<at::Tensor &(*)(at::Tensor &, at::Storage)>(at::native::set_));
+    m.impl("set_.source_Tensor", at::native::set_tensor_);
     m.impl("set_.source_Storage_storage_offset", set_);
     m.impl("record_stream", [](at::Tensor &, at::Stream) {});
 }

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 
 from ..errors import DamagedFrame
+from ..records.definitions import KindWritten
 from ..records.events import Clock, Gap
-from ..records.kinds import Record
+from ..records.kinds import KIND_NAMES, TYPES, Record
 from . import codec
 from .frames import Content, Frame
 
@@ -27,6 +28,8 @@ class Stream:
         self.missing_data: list[str] = []
         # A progress callback, called with the compressed size of each frame of events.
         self.on_read: Callable[[int], None] | None = None
+        self._kinds_written: set[type] = set()
+        self._kinds_read: set[type] = set()
         self._frames: dict[int, _CopiesBySequence] = {
             content: defaultdict(list) for content in Content
         }
@@ -42,7 +45,11 @@ class Stream:
 
     def definitions(self) -> Iterator[Record]:
         for rows in self._read(Content.DEFINITIONS):
-            yield from (record for _, record in rows or () if record is not None)
+            for _, record in rows or ():
+                if type(record) is KindWritten and record.number in TYPES:
+                    self._kinds_written.add(TYPES[record.number])
+                if record is not None:
+                    yield record
 
     def events(self) -> Iterator[tuple[int, Record]]:
         """Yield `(time, event)`, with the time in microseconds since the Unix epoch.
@@ -65,6 +72,9 @@ class Stream:
                     yield time, event
         if not self.closed:
             self._report_missing("its end is missing (the file was cut, or is still being written)")
+        if not self.missing_data:
+            for name in sorted(KIND_NAMES[kind] for kind in self._kinds_written - self._kinds_read):
+                self._report_missing(f"its {name} records were removed when the trace was copied")
 
     @property
     def closed(self) -> bool:
@@ -79,7 +89,9 @@ class Stream:
                 self._report_missing(f"some of its {content.name.lower()} are missing")
                 yield None
             expected = sequence + 1
-            yield self._first_intact(copies, content)
+            rows = self._first_intact(copies, content)
+            self._kinds_read.update([type(record) for _, record in rows or ()])
+            yield rows
             if self.on_read is not None and content is Content.EVENTS:
                 self.on_read(copies[0].header.length)
 

@@ -192,12 +192,16 @@ class Loader(NamedTuple):
 
 @kind(78)
 class ProcessGroup(NamedTuple):
-    """A process group. `name` is the same on all its members, and `ranks` are global."""
+    """A process group. `name` is the same on all its members, and `ranks` are global.
+
+    `timeout` is the seconds after which NCCL's watchdog aborts a rank that waits, or 0 if unknown.
+    """
 
     id: int
     name: str
     backend: str
     ranks: tuple[int, ...]
+    timeout: float = 0
 
 
 @kind(79)
@@ -206,3 +210,14 @@ class Operator(NamedTuple):
 
     id: int
     name: str
+
+
+@kind(80)
+class KindWritten(NamedTuple):
+    """The stream holds a record of the kind with this `number`.
+
+    A tool that copies a trace drops the kinds that it does not know. This lets a later reader tell
+    that from a job in which nothing of the kind happened. Kinds that every step has are not listed.
+    """
+
+    number: int

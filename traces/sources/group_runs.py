@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import TracerecError
-from ..records import definitions
+from ..format.reader import Stream
+from ..records import definitions, events
+from ..records.kinds import Record
 from . import discover
 from .files import TraceFile
 from .trace import Trace, refuse_zip_bombs
@@ -45,18 +47,34 @@ def runs_in(paths: Sequence[Path]) -> list[RunFiles]:
 
 def _identify(file: TraceFile) -> _JobFile:
     try:
-        records = [record for stream in Trace([file]).streams for record in stream.definitions()]
+        streams = [(stream, list(stream.definitions())) for stream in Trace([file]).streams]
     except TracerecError:
         return _JobFile(file, None, frozenset())  # the error is reported when it is analyzed
-    run_id = next((r.run_id for r in records if isinstance(r, definitions.Recording)), "")
-    environments = [dict(r.environment) for r in records if isinstance(r, definitions.Process)]
-    launched = [variables for variables in environments if "RANK" in variables]
+    headers = (r for _, records in streams for r in records if isinstance(r, definitions.Recording))
+    run_id = next((header.run_id for header in headers), "")
+    launched = [variables for pair in streams if "RANK" in (variables := _launch_variables(*pair))]
     if not launched:
         return _JobFile(file, run_id or None, frozenset())
     ranks = frozenset(variables["RANK"] for variables in launched)
     if launched[0].get("WORLD_SIZE") == str(len(ranks)):
         return _JobFile(file, None, ranks)
     return _JobFile(file, (run_id, *map(launched[0].get, _JOB_VARIABLES)), ranks)
+
+
+def _launch_variables(stream: Stream, records: list[Record]) -> dict[str, str]:
+    """Return a process's environment as torchrun would have set it.
+
+    Lightning's launcher, srun and mpirun set no `RANK`. The process group then tells it.
+    """
+    environments = (r.environment for r in records if isinstance(r, definitions.Process))
+    variables = dict(next(environments, ()))
+    if "RANK" not in variables and any(isinstance(r, definitions.ProcessGroup) for r in records):
+        joined = next((e for _, e in stream.events() if isinstance(e, events.Rank)), None)
+        if joined is not None:
+            # Such a job sets its port itself, before or after the recorder reads it.
+            variables.pop("MASTER_PORT", None)
+            variables |= {"RANK": str(joined.rank), "WORLD_SIZE": str(joined.world_size)}
+    return variables
 
 
 def _split_by_folder(members: list[_JobFile]) -> Iterator[list[_JobFile]]:

@@ -5,6 +5,7 @@ from ....replayer.state.calls import Location
 from ....replayer.state.op_window import BackwardPass, behind
 from ....traces.records import ops
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -40,8 +41,7 @@ class FreedGraphReused(Rule):
     forward that came before it.
     """
 
-    probes = ("backward",)
-    reads_gradients = False
+    needs = (Fact.BACKWARDS,)
 
     def on_backward(self, backward: BackwardPass) -> None:
         failure = backward.call.failure

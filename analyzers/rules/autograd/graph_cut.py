@@ -13,6 +13,7 @@ from ....replayer.state.ops import Op, Use, ancestors
 from ....replayer.state.optimizers import Optimizer, Update
 from ....traces.records import events
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
@@ -67,8 +68,7 @@ class GraphCut(Rule):
       `0.12 * aux.item()` is reported, but `0.125 * aux.item()` and `aux.item() / 3` are not.
     """
 
-    probes = ("backward",)
-    reads_gradients = False
+    needs = (Fact.BACKWARDS, Fact.OPS)
     explains = (
         "autograd/no-gradient",
         "optimizer/clip-misplaced",

@@ -14,6 +14,7 @@ from ....replayer.state.op_window import BackwardPass, Window
 from ....replayer.state.ops import Op, descendants
 from ....replayer.state.optimizers import Optimizer, Update
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
@@ -70,7 +71,8 @@ class NoGradient(Rule):
       three optimizer steps.
     """
 
-    probes = ("optimizers", "backward", "modules", "samples")
+    needs = (Fact.UPDATES, Fact.BACKWARDS, Fact.GRADIENTS, Fact.WEIGHTS)
+    min_updates = _MIN_UPDATES
     is_about_layers = True
     needs_whole_run = True
 

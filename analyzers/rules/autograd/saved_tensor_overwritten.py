@@ -7,6 +7,7 @@ from ....replayer.state.op_window import BackwardPass
 from ....replayer.state.ops import Op
 from ....traces.records import events, ops
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -45,8 +46,7 @@ class SavedTensorOverwritten(Rule):
       non-reentrant checkpointing does.
     """
 
-    probes = ("backward",)
-    reads_gradients = False
+    needs = (Fact.BACKWARDS, Fact.SAVED_TENSORS, Fact.OPS)
 
     def on_backward(self, backward: BackwardPass) -> None:
         failure = backward.call.failure

@@ -6,6 +6,7 @@ from ....replayer.state.definitions import mask_of
 from ....replayer.state.op_window import BackwardPass
 from ....replayer.state.optimizers import Optimizer
 from ....traces.records import events
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -42,8 +43,7 @@ class StepBeforeBackward(Rule):
     - The silent form is not seen once graphs have been built on several threads.
     """
 
-    probes = ("backward", "optimizers")
-    reads_gradients = False
+    needs = (Fact.UPDATES, Fact.BACKWARDS, Fact.SAVED_TENSORS)
     explains = (
         "autograd/saved-tensor-overwritten",
         "optimizer/discarded-gradient",

@@ -22,6 +22,7 @@ from ....replayer.engine.run import Process, Run
 from ....replayer.state import collectives
 from ....replayer.state.calls import TRAINING_CALLS, Call
 from ....replayer.state.collectives import GroupHistory, GroupKey
+from ....replayer.state.exit_status import SIGABRT
 from ....replayer.state.rolling_hash import first_divergence
 from ....replayer.state.training_state import State
 from ....traces.records import events
@@ -30,6 +31,11 @@ from ...engine import endings
 # One rank is replayed again for each distinct sequence of collectives. Each replay is a full pass
 # over that rank, so their number is limited.
 _MAX_EVIDENCE_REPLAYS = 8
+
+# No watchdog gives up sooner. A rank that aborts within this time did so of its own accord.
+_MIN_WATCHDOG_SECONDS = 1
+
+CUT_SHORT = "the job ended before all ranks had issued the same collectives"
 
 
 @dataclass(eq=False)
@@ -79,6 +85,7 @@ class Divergence:
     position: int
     sides: list[Side]  # the largest first
     processes: list[Process] = field(default_factory=list)  # every rank of the job
+    is_fault: bool = True  # and not merely where the job was cut short
 
     @property
     def absent(self) -> Side | None:
@@ -113,9 +120,12 @@ def _root_cause(divergences: list[Divergence]) -> Divergence:
     come first, then a rank that is missing for a reason of its own, and last a rank that is missing
     because it waits elsewhere.
     """
-    waiting = {p for each in divergences for side in each.present for p in side.processes}
+    faults = (each for each in divergences if each.is_fault)
+    waiting = {p for each in faults for side in each.present for p in side.processes}
 
     def priority(divergence: Divergence) -> int:
+        if not divergence.is_fault:
+            return 3
         if (absent := divergence.absent) is None:
             return 0
         return 2 if absent.representative in waiting else 1
@@ -141,9 +151,8 @@ def _find_in_group(key: GroupKey, ranks: dict[int, Process]) -> Divergence | Non
             sides.setdefault(signature, Side([], progress)).processes.extend(processes)
         if len(sides) > 1:
             divergence = Divergence(key, position, _largest_first(sides.values()))
-            return _find_size_mismatch(key, groups) or (
-                divergence if _is_fault(divergence) else None
-            )
+            divergence.is_fault = _is_fault(divergence)
+            return _find_size_mismatch(key, groups) or divergence
     return None
 
 
@@ -212,18 +221,35 @@ def _is_fault(divergence: Divergence) -> bool:
     if ending.failure is not None and not torch_errors.is_external(ending.failure):
         return False  # it crashed, and that is the finding
     others = (process for side in divergence.present for process in side.processes)
-    return endings.finished(ending) or any(_waited_for(other, missing) for other in others)
+    return endings.finished(ending) or any(
+        _waited_for(other, missing, divergence.group) for other in others
+    )
 
 
-def _waited_for(waiter: Process, missing: Process) -> bool:
+def _waited_for(waiter: Process, missing: Process, group: GroupKey) -> bool:
     """Return whether `waiter` timed out or stalled while `missing` was still alive."""
-    failures = waiter.ending.failure.chain() if waiter.ending.failure else []
-    timed_out = any(map(torch_errors.waited_for_peer, failures))
+    if waiter.ending.stalled and missing.ending.stalled:
+        return True
+    gave_up_at = _time_of_timeout(waiter, waiter.collectives.groups[group])
     died_at = missing.ending.ended_at if missing.ending.failed else None
     # A rank that died before the wait timed out has crashed, and is not merely late.
-    died_first = bool(died_at and failures and died_at < failures[-1].time)
-    both_stalled = waiter.ending.stalled and missing.ending.stalled
-    return (timed_out and not died_first) or both_stalled
+    return gave_up_at is not None and not (died_at and died_at < gave_up_at)
+
+
+def _time_of_timeout(process: Process, group: GroupHistory) -> int | None:
+    """Return when the process gave up waiting for its peers, or None if it did not.
+
+    gloo raises an exception. NCCL raises nothing in Python: its watchdog aborts the process, which
+    by then may have gone on to block at any later use of the device.
+    """
+    ending = process.ending
+    if ending.failure is not None:
+        failures = ending.failure.chain()
+        return failures[-1].time if any(map(torch_errors.waited_for_peer, failures)) else None
+    # The job may have shortened the group's timeout, and ran on for a part of it.
+    least = 0 if group.recent[-1] is ending.last_seen else group.timeout / 2
+    has_waited = ending.quiet / 1e6 >= max(least, _MIN_WATCHDOG_SECONDS)
+    return ending.ended_at if ending.signal == SIGABRT and has_waited else None
 
 
 def _replay_collectives(process: Process, key: GroupKey, positions: range) -> "_ProgressCollector":

@@ -2,10 +2,12 @@ from collections.abc import Iterator
 
 from ....replayer import formatting
 from ....replayer.engine.run import Process
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawFinding, RunRule
 from . import _blame, _divergence, _messages
 from ._divergence import Divergence
+from .uneven_steps import UnevenSteps
 
 
 class CollectiveMismatch(RunRule):
@@ -36,20 +38,32 @@ class CollectiveMismatch(RunRule):
 
     - Point-to-point sends and receives are not compared.
     - A rank that never arrives is reported only if it finished its script, or if another rank
-      timed out or stalled while waiting for it.
+      timed out, stalled or was aborted by NCCL's watchdog while waiting for it.
     - Two collectives of the same kind, size and dtype look alike, whatever each was meant for.
     - Which side is at fault is a heuristic, so the evidence shows the calls of the others too.
     """
 
-    probes = ("collectives",)
+    needs = (Fact.COLLECTIVES,)
     explains = ("distributed/replica-drift",)
+
+    def why_not_applicable(self) -> str | None:
+        has_collectives = any(process.collectives.groups for process in self.run.processes)
+        reason = None if has_collectives else "no collective was issued"
+        return super().why_not_applicable() or reason
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
         for divergence in _divergence.find(self.run):
             absent = divergence.absent
-            is_explained = absent is not None and absent.representative in self.explained
-            if not is_explained and _blame.uneven_sides(divergence) is None:
+            if not divergence.is_fault:
+                self.cannot_tell(_divergence.CUT_SHORT)
+            elif absent is not None and (cause := self.explained.get(absent.representative)):
+                self.defer_to(cause.rule)
+            elif _blame.uneven_sides(divergence) is not None:
+                self.defer_to(UnevenSteps.id)
+            else:
                 yield _describe(divergence)
+        if any(p.collectives.sends_or_receives and p.ending.failed for p in self.run.processes):
+            self.cannot_tell("a rank failed, and its sends and receives are not compared")
 
 
 def _describe(divergence: Divergence) -> tuple[Process, RawFinding]:

@@ -11,6 +11,7 @@ from ....replayer.state.rolling_hash import first_divergence
 from ....replayer.state.schedulers import Schedule
 from ....replayer.state.training_state import State
 from ....traces.records import events
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, RunRule
 
@@ -47,19 +48,26 @@ class ReplicaDrift(RunRule):
     - Jobs that use `Join` or local SGD are not reported, since their ranks may differ on purpose.
     """
 
-    probes = ("optimizers", "collectives", "samples")
+    needs = (Fact.UPDATES, Fact.COLLECTIVES, Fact.WEIGHTS)
 
     def why_not_applicable(self) -> str | None:
         if reason := super().why_not_applicable():
             return reason
         has_replicas = any(process.replicas.parameters for process in self.run.processes)
-        return None if has_replicas else "no weights are replicated"
+        return None if has_replicas else "no weights are replicated by DDP or a plain all_reduce"
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
         for group in self.data_parallel_groups():
-            may_differ = any(p.collectives.uses_join or p.replicas.averagings for p in group)
-            if not may_differ and (found := _compare_lrs(group) or _compare_weights(group)):
+            if any(p.collectives.uses_join or p.replicas.averagings for p in group):
+                self.cannot_tell("under Join or local SGD, ranks may differ on purpose")
+            elif found := _compare_lrs(group):
                 yield found
+            elif any(process.replicas.unsynced for process in group):
+                self.cannot_tell("some steps used gradients that were not reduced")
+            elif found := _compare_weights(group):
+                yield found
+            elif not any(set.intersection(*(set(p.replicas.weights) for p in group))):
+                self.cannot_tell("the ranks' weights were not sampled after the same step")
 
 
 class _UpdateLrs(NamedTuple):
@@ -86,7 +94,7 @@ class _LrCollector(Observer):
         position = replicas.learning_rates.count - 1
         if optimizer.parameters & replicas.parameters and position in self._positions:
             lrs = _UpdateLrs(optimizer.learning_rates, update.call, self._scheduler_call)
-            self.by_position[position] = lrs
+            self.by_position.setdefault(position, lrs)
 
 
 class _WeightCollector(Observer):
@@ -154,8 +162,6 @@ def _describe_lrs(
 
 def _compare_weights(group: list[Process]) -> tuple[Process, RawFinding] | None:
     """Find a rank whose weights differ from those of the group's first, up to the last sample."""
-    if any(process.replicas.unsynced for process in group):
-        return None  # such steps are a matter for `distributed/unsynced-step`
     for other in group[1:]:
         ours, theirs = group[0].replicas.weights, other.replicas.weights
         steps = sorted(ours.keys() & theirs.keys())

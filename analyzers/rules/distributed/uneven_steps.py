@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from ....replayer import formatting
 from ....replayer.engine.run import Process
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawFinding, RunRule
 from . import _blame, _divergence, _messages
@@ -38,12 +39,16 @@ class UnevenSteps(RunRule):
     - Skipped steps go unnoticed if every rank ends up skipping the same number.
     """
 
-    probes = ("collectives", "backward", "loaders")
+    needs = (Fact.BACKWARDS, Fact.COLLECTIVES, Fact.LOADERS)
     explains = ("distributed/replica-drift",)
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
         for divergence in _divergence.find(self.run):
-            if (sides := _blame.uneven_sides(divergence)) is not None:
+            if not divergence.is_fault:
+                self.cannot_tell(_divergence.CUT_SHORT)
+            elif (sides := _blame.uneven_sides(divergence)) is None:
+                self.cannot_tell("the ranks' collectives diverged for another reason")
+            else:
                 yield sides.still_training.representative, _describe(divergence, *sides)
 
 

@@ -7,6 +7,7 @@ from ....replayer.state.op_window import BackwardPass
 from ....replayer.state.optimizers import Update
 from ....traces.records import events
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -42,7 +43,8 @@ class UnsyncedStep(Rule):
     - A job that all-reduces tensors the size of its weights is assumed to use local SGD.
     """
 
-    probes = ("optimizers", "backward", "modules", "collectives")
+    needs = (Fact.UPDATES, Fact.GRADIENTS, Fact.COLLECTIVES)
+    min_updates = _MIN_UNSYNCED_STEPS
     call_types = (events.Forward,)
     explains = ("distributed/replica-drift",)
 
@@ -50,9 +52,9 @@ class UnsyncedStep(Rule):
         self._last_wrapper_forward: Call[events.Forward] | None = None
 
     def why_not_applicable(self) -> str | None:
-        if not self.state.replicas.wrappers:
-            return "no DistributedDataParallel was used"
-        return super().why_not_applicable()
+        if self.state.replicas.averagings:
+            return "the job seems to average its weights instead of its gradients"
+        return None if self.state.replicas.wrappers else "no DistributedDataParallel was used"
 
     def on_call(self, call: Call[Any]) -> None:
         if call.event.grad_enabled and call.event.module in self.state.replicas.wrappers:

@@ -6,6 +6,7 @@ from ....replayer.state.op_window import BackwardPass
 from ....replayer.torch_errors import Phrase
 from ....traces.records import events
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -37,7 +38,7 @@ class UnusedParameters(Rule):
     The rule explains torch's error, so it reports nothing unless that error was raised.
     """
 
-    probes = ("backward", "modules", "collectives")
+    needs = (Fact.BACKWARDS, Fact.GRADIENTS, Fact.COLLECTIVES)
     is_about_layers = True
     call_types = (events.Forward,)
     explains = ("autograd/no-gradient", "distributed/unsynced-step")

@@ -3,7 +3,7 @@
 from ....replayer import formatting, torch_errors
 from ....replayer.state.calls import Failure, Location
 from ....replayer.state.exit_status import SIGKILL
-from ....replayer.state.memory import CUDA, HOST, LeakSite, MemoryGrowth
+from ....replayer.state.memory import HOST, LeakSite, MemoryGrowth
 from ....replayer.state.training_state import State
 from ....replayer.torch_errors import Phrase
 from ...engine.findings import Severity
@@ -15,18 +15,35 @@ _NEAR_LIMIT_FRACTION = 0.9
 _MIN_SUDDEN_RISE_IN_LOOP = 128 << 20
 _MIN_SUDDEN_RISE_AT_START = 1 << 30
 
-MEMORY_NAMES = {HOST: "host memory", CUDA: "CUDA memory"}
+
+def memory_name(state: State, device: str) -> str:
+    if device == HOST:
+        return "host memory"
+    return f"{'ROCm' if device == 'cuda' and is_rocm(state) else device.upper()} memory"
+
+
+def is_rocm(state: State) -> bool:
+    """Return whether what torch calls a `cuda` device is AMD's."""
+    failure = oom_failure(state)
+    is_named = failure is not None and _device_named_by(failure) == "HIP"
+    return is_named or "rocm" in state.definitions.libraries.get("torch", "")
+
+
+def _device_named_by(failure: Failure) -> str | None:
+    found = Phrase.DEVICE_NAME.search(failure.message)
+    return found[0] if found else None
 
 
 def exhausted_device(state: State) -> str | None:
-    """Return `HOST` or `CUDA` if there is evidence that the process died for lack of its memory."""
+    """Return the type of device, if there is evidence that the process died for lack of memory."""
     ending = state.ending
     if ending.failure is None:
         was_killed = ending.signal == SIGKILL or ending.vanished
         return HOST if was_killed and oom_kill_reason(state) else None
     if (failure := oom_failure(state)) is None:
         return None
-    return CUDA if Phrase.CUDA.search(failure.message) else HOST
+    name = _device_named_by(failure) or HOST
+    return "cuda" if name == "HIP" else name.lower()
 
 
 def oom_failure(state: State) -> Failure | None:
@@ -76,7 +93,7 @@ def growth_evidence(state: State, device: str, growth: MemoryGrowth, at: Locatio
     """Describe how fast memory grew and, unless it already has, when it would run out."""
     unit = iteration_unit(state)
     note = (
-        f"{MEMORY_NAMES[device]} grew by {formatting.size(growth.rate)} a {unit} "
+        f"{memory_name(state, device)} grew by {formatting.size(growth.rate)} a {unit} "
         f"from {unit} {growth.start:,} to {growth.end:,}, reaching {formatting.size(growth.size)}"
     )
     limit = _capacity(state, device)
@@ -94,7 +111,7 @@ def leak_evidence(state: State, site: LeakSite) -> RawEvidence:
 
 
 def _capacity(state: State, device: str) -> int | None:
-    if device == CUDA:
+    if device != HOST:
         fullest = state.memory.fullest_device
         return fullest.capacity if fullest else None
     limit = state.ending.memory_limit

@@ -2,7 +2,9 @@ from collections.abc import Iterator
 
 from ....replayer import formatting
 from ....replayer.state.calls import Location
+from ....replayer.state.training_state import State
 from ....traces.records import events
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
@@ -44,13 +46,14 @@ class DeadWeight(Rule):
       roll back to.
     """
 
-    probes = ("checkpoints", "modules", "windows")
+    needs = (Fact.CHECKPOINTS, Fact.CHECKPOINT_USE, Fact.MODELS)
     is_about_layers = True
-    reads_gradients = False
     needs_whole_run = True
 
     def why_not_applicable(self) -> str | None:
-        return None if self.state.data.resumptions else "no checkpoint was loaded"
+        ages = (self.state.step - each.at.step for each in self.state.data.resumptions)
+        is_judged = max(ages, default=0) >= events.STEPS_UNTIL_CHECKPOINT_IS_JUDGED
+        return None if is_judged else "the run ended soon after its checkpoint was loaded"
 
     def prepare(self) -> None:
         # Each with the location of its `torch.load`, and of the last `load_state_dict` before it.
@@ -64,11 +67,13 @@ class DeadWeight(Rule):
         last_load = self.state.last.get(events.LoadWeights)
         for unused, at, load in self._checkpoints:
             if load is last_load:
-                yield _describe(unused, Location(at.stack, load.step, 0), load)
+                yield _describe(self.state, unused, Location(at.stack, load.step, 0), load)
 
 
-def _describe(unused: events.UnusedCheckpoint, at: Location, load: Location) -> RawFinding:
-    memory, size = _messages.MEMORY_NAMES.get(unused.device, "memory"), formatting.size(unused.size)
+def _describe(
+    state: State, unused: events.UnusedCheckpoint, at: Location, load: Location
+) -> RawFinding:
+    memory, size = _messages.memory_name(state, unused.device), formatting.size(unused.size)
     evidence = [
         RawEvidence(at, "torch.load read the checkpoint"),
         RawEvidence(load, "load_state_dict copied from it"),

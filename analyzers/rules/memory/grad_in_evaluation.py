@@ -9,6 +9,7 @@ from ....replayer.state.calls import Call, Location
 from ....replayer.state.dataloaders import Loader
 from ....replayer.state.op_window import BackwardPass, Window
 from ....traces.records import events
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
@@ -57,10 +58,8 @@ class GradInEvaluation(Rule):
     - Graphs that are freed at once only waste time, and are reported as a note.
     """
 
-    probes = ("lifetimes", "backward", "modules")
+    needs = (Fact.EVALUATION, Fact.BACKWARDS, Fact.GRAPH_LIFETIMES, Fact.EVERY_CALL)
     call_types = (events.Forward,)
-    reads_gradients = False
-    needs_every_call = True
     explains = ("memory/graph-retained", "memory/growth", "memory/out-of-memory")
 
     def prepare(self) -> None:
@@ -70,9 +69,6 @@ class GradInEvaluation(Rule):
         self._sites_since_backward: set[int] = set()
         self._backwards_after: Counter[int] = Counter()  # how many backwards each site preceded
         self._last_forward: Call[events.Forward] | None = None
-
-    def why_not_applicable(self) -> str | None:
-        return None if self.state.counts[events.Forward] else "no forward ran"
 
     def on_call(self, call: Call[Any]) -> None:
         if call.event.grad_enabled:

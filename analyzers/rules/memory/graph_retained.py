@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
 from ....replayer.state.calls import Location
-from ....replayer.state.memory import CUDA, HOST
 from ....replayer.state.op_window import BackwardPass, Window
 from ....replayer.state.ops import Op
 from ....traces.records import events, ops
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
@@ -41,11 +41,11 @@ class GraphRetained(Rule):
       computed the tensor.
     """
 
-    probes = ("lifetimes", "backward", "modules", "memory")
-    reads_gradients = False
+    needs = (Fact.BACKWARDS, Fact.MODELS, Fact.GRAPH_LIFETIMES, Fact.MEMORY)
     explains = ("memory/growth", "memory/out-of-memory")
 
     def prepare(self) -> None:
+        self._has_count = False
         self._alive: dict[int, tuple[events.GraphsAlive, Location]] = {}  # by stack id
         # The candidates for the line to blame, most telling first.
         self._retaining_backward: BackwardPass | None = None
@@ -53,7 +53,11 @@ class GraphRetained(Rule):
         self._loss_ops: dict[int, Op] = {}  # by the stack id of the backward
         self._op_after_backward: Op | None = None
 
+    def why_not_applicable(self) -> str | None:
+        return None if self._has_count else "no line built a graph in enough steps"
+
     def on_graphs_alive(self, count: events.GraphsAlive, at: Location) -> None:
+        self._has_count |= count.across_steps and count.marked >= _MIN_GRAPHS_ALIVE
         if count.across_steps and count.alive >= _MIN_GRAPHS_ALIVE:
             self._alive.setdefault(count.stack, (count, at))
 
@@ -84,7 +88,7 @@ class GraphRetained(Rule):
         evidence = [RawEvidence(built_at, note), RawEvidence(at, how)]
         message = f"the graph of every step stays alive: {how}"
         finding = RawFinding(Severity.WARNING, message, at, evidence, fix)
-        for device in (CUDA, HOST):
+        for device in self.state.memory.device_types:
             if (found := state.memory.growth(device)) is not None:
                 growth, sites = found
                 if sites:

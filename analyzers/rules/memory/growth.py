@@ -2,9 +2,10 @@ from collections.abc import Iterator
 
 from ....replayer import formatting
 from ....replayer.state.calls import Location
-from ....replayer.state.memory import CUDA, HOST, LeakSite, MemoryGrowth
+from ....replayer.state.memory import HOST, LeakSite, MemoryGrowth
 from ....traces.records import events
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawFinding, Rule
 from . import _messages
@@ -50,17 +51,15 @@ class Growth(Rule):
     - Under `torch.compile`, tensors cannot be traced to the line that allocated them.
     """
 
-    probes = ("memory",)
-    reads_gradients = False
+    needs = (Fact.MEMORY,)
     explains = ("memory/out-of-memory",)
 
     def why_not_applicable(self) -> str | None:
-        if not self.state.memory.series:
-            return "memory was not sampled"
-        return None if self.state.step else "no optimizer stepped"
+        is_long = any(series.can_show_growth for series in self.state.memory.series.values())
+        return None if is_long else "the run has too few steps to show a trend"
 
     def conclude(self) -> Iterator[RawFinding]:
-        for device in (CUDA, HOST):
+        for device in self.state.memory.device_types:
             if (found := self.state.memory.growth(device)) is not None:
                 yield self._describe(device, *found)
 
@@ -74,10 +73,10 @@ class Growth(Rule):
         evidence.append(_messages.growth_evidence(state, device, growth, at))
         whose = "a loader worker's " if state.data.worker else ""
         rate = f"{formatting.size(growth.rate)} a {_messages.iteration_unit(state)}"
-        message = f"{whose}{_messages.MEMORY_NAMES[device]} grows by {rate}"
+        message = f"{whose}{_messages.memory_name(state, device)} grows by {rate}"
         if largest is None:
-            # CUDA's counter covers only live tensors, so fragmentation cannot explain its growth.
-            is_leak = device == CUDA
+            # A device's counter covers only live tensors, so fragmentation cannot explain this.
+            is_leak = device != HOST
             fix = "look for what each step keeps, in Python or in a native library"
         else:
             is_leak = not largest.leak.bounded

@@ -1,19 +1,32 @@
+import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from ....replayer import formatting
 from ....replayer.state.calls import Failure
-from ....replayer.state.memory import CUDA
+from ....replayer.state.exit_status import SIGKILL
+from ....replayer.state.memory import HOST
 from ....replayer.torch_errors import Phrase
 from ....traces.records import events
 from ...engine import endings, messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
 # If more than this fraction of the reserved memory is unallocated, the memory is fragmented.
-_MAX_UNALLOCATED_FRACTION = 0.2
+_MAX_UNALLOCATED_FRACTION = 0.05
 
 _MAX_TENSORS_SHOWN = 3
+
+
+# The first release of torch that reads the allocator's settings from one variable for all devices.
+_FIRST_WITH_SHARED_VARIABLE = (2, 10)
+
+
+class _Usage(NamedTuple):
+    allocated: int
+    unallocated: int  # but reserved
 
 
 class OutOfMemory(Rule):
@@ -27,7 +40,8 @@ class OutOfMemory(Rule):
 
     Shrink the largest part. Activations shrink with a smaller batch, activation checkpointing or
     mixed precision. Parameters, gradients and optimizer state shrink with sharding. If far more is
-    reserved than allocated, set `PYTORCH_ALLOC_CONF=expandable_segments:True`.
+    reserved than allocated, set `PYTORCH_ALLOC_CONF=expandable_segments:True`. Before torch 2.10,
+    the variable is `PYTORCH_CUDA_ALLOC_CONF`.
 
     ## Limits
 
@@ -37,20 +51,18 @@ class OutOfMemory(Rule):
     - The size of the activations is an estimate: it is what the step added to the memory in use.
     """
 
-    probes = ("memory",)
-    reads_gradients = False
-
-    def why_not_applicable(self) -> str | None:
-        return None
+    needs = (Fact.ENDING,)
 
     def conclude(self) -> Iterator[RawFinding]:
         state, ending = self.state, self.state.ending
         device, failure = _messages.exhausted_device(state), _messages.oom_failure(state)
         at = failure or ending.last_seen
         if device is None or at is None:
+            if device or ending.signal == SIGKILL or ending.vanished:
+                self.cannot_tell("a process was killed, and the trace does not show why")
             return
         evidence = [RawEvidence(at, self._how_it_failed(failure))]
-        evidence += [RawEvidence(at, note) for note in self._memory_breakdown(device)]
+        evidence += [RawEvidence(at, note) for note in self._memory_breakdown(device, failure)]
         last_leaks = next(reversed(state.memory.leak_searches.values()), [])
         if last_leaks and last_leaks[0].leak.device == device:
             evidence.append(_messages.leak_evidence(state, last_leaks[0]))
@@ -58,10 +70,10 @@ class OutOfMemory(Rule):
         when = messages.in_phase_of_step(call, state.step)
         yield RawFinding(
             Severity.ERROR,
-            f"the job ran out of {_messages.MEMORY_NAMES[device]} {when}",
+            f"the job ran out of {_messages.memory_name(state, device)} {when}",
             at,
             evidence,
-            self._fix(device),
+            self._fix(failure),
             failure=ending.failure,
             explains_death=True,
         )
@@ -74,15 +86,18 @@ class OutOfMemory(Rule):
             return f"a request for {request[1]} failed"
         return f"raised {formatting.quote(failure)}"
 
-    def _memory_breakdown(self, device: str) -> Iterator[str]:
+    def _memory_breakdown(self, device: str, failure: Failure | None) -> Iterator[str]:
         """Yield notes on what occupied the device's memory when it ran out."""
         memory, fullest = self.state.memory, self.state.memory.fullest_device
         total = max(memory.resident, self.state.ending.last_resident)
-        if device == CUDA and fullest is not None:
-            total = fullest.allocated
-            sizes = map(formatting.size, (total, fullest.reserved, fullest.capacity))
-            yield "{} were allocated and {} reserved, of {}".format(*sizes)
-        if (use := memory.uses.get(device)) is not None:
+        if device != HOST and (usage := _usage_at(failure)) is not None:
+            total = usage.allocated
+            sizes = map(formatting.size, (total, total + usage.unallocated))
+            capacity = f", of {formatting.size(fullest.capacity)}" if fullest else ""
+            yield "{} were allocated and {} reserved".format(*sizes) + capacity
+        elif device != HOST:
+            total = fullest.allocated if fullest else 0
+        if total and (use := memory.uses.get(device)) is not None:
             model_state = use.parameters + use.gradients + use.optimizer_state
             # Whatever the step added to the level between steps is counted as its activations.
             series = memory.series.get(device)
@@ -107,9 +122,39 @@ class OutOfMemory(Rule):
         )
         return f"{name} {list(tensor.shape)} ({formatting.size(tensor.size)})"
 
-    def _fix(self, device: str) -> str:
-        fullest = self.state.memory.fullest_device if device == CUDA else None
-        unallocated = fullest.reserved - fullest.allocated if fullest else 0
-        if fullest and unallocated > _MAX_UNALLOCATED_FRACTION * fullest.reserved:
-            return "the memory is fragmented: set PYTORCH_ALLOC_CONF=expandable_segments:True"
+    def _fix(self, failure: Failure | None) -> str:
+        process = self.state.definitions.process
+        settings = process.environment if process else ()
+        is_expandable = any("expandable_segments:True" in value for _, value in settings)
+        if failure is not None and _is_fragmented(failure) and not is_expandable:
+            return f"the memory is fragmented: set {self._variable()}=expandable_segments:True"
         return "shrink the largest part: activations by batch size, the others by sharding"
+
+    def _variable(self) -> str:
+        """Return the name under which this torch reads the allocator's settings."""
+        version = self.state.definitions.libraries.get("torch", "")
+        release = tuple(map(int, re.findall(r"\d{1,4}", version)[:2]))
+        if release >= _FIRST_WITH_SHARED_VARIABLE:
+            return "PYTORCH_ALLOC_CONF"
+        return f"PYTORCH_{'HIP' if _messages.is_rocm(self.state) else 'CUDA'}_ALLOC_CONF"
+
+
+def _usage_at(failure: Failure | None) -> _Usage | None:
+    """Return the allocator's figures from torch's message.
+
+    The recorder's own are from after the stack has unwound, which frees a backward's buffers.
+    """
+    if failure is None:
+        return None
+    allocated, unallocated = Phrase.ALLOCATED.size_in(failure), Phrase.UNALLOCATED.size_in(failure)
+    if allocated is None or unallocated is None:
+        return None
+    return _Usage(int(allocated), int(unallocated))
+
+
+def _is_fragmented(failure: Failure) -> bool:
+    """Return whether the request would have fit into what was reserved, had that been one block."""
+    usage, request = _usage_at(failure), Phrase.ALLOCATION_SIZE.size_in(failure)
+    if usage is None or request is None or usage.unallocated < request:
+        return False
+    return usage.unallocated > _MAX_UNALLOCATED_FRACTION * sum(usage)

@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 
 from ....replayer import formatting
 from ....replayer.state.calls import Call
-from ....replayer.state.memory import CUDA, HOST
+from ....replayer.state.training_state import State
 from ....traces.records import events
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
@@ -66,8 +67,8 @@ class Spike(Rule):
     - Only the last such batch in each process is examined.
     """
 
-    probes = ("memory", "modules")
-    reads_gradients = False
+    needs = (Fact.FORWARDS, Fact.MEMORY)
+    min_updates = _WARM_UP_STEPS + 1
     explains = ("memory/out-of-memory",)
 
     def prepare(self) -> None:
@@ -99,19 +100,19 @@ class Spike(Rule):
         if outlier is None:
             return
         if state.step == outlier.forward.step and (device := _messages.exhausted_device(state)):
-            yield _messages.mark_fatal(state, _describe(outlier, device))
+            yield _messages.mark_fatal(state, _describe(state, outlier, device))
         elif not outlier.stays_large:
-            for device in (CUDA, HOST):
+            for device in self.state.memory.device_types:
                 before, after = outlier.peaks(device)
                 if before and after - before >= max(_MIN_RISE_BYTES, _MIN_RISE_FRACTION * before):
-                    yield _describe(outlier, device)
+                    yield _describe(state, outlier, device)
 
 
 def _elements(shapes: _Shapes) -> int:
     return sum(map(math.prod, shapes))
 
 
-def _describe(outlier: _Outlier, device: str) -> RawFinding:
+def _describe(state: State, outlier: _Outlier, device: str) -> RawFinding:
     shape = list(max(outlier.shapes, key=math.prod))
     previous = list(max(outlier.previous_largest, key=math.prod))
     note = f"the input was {shape}, where the largest so far was {previous}"
@@ -120,6 +121,6 @@ def _describe(outlier: _Outlier, device: str) -> RawFinding:
     if after > before:
         rise = f"the peak rose from {formatting.size(before)} to {formatting.size(after)}"
         evidence.append(RawEvidence(outlier.forward, rise))
-    message = f"one batch of shape {shape} sets the peak of {_messages.MEMORY_NAMES[device]}"
+    message = f"one batch of shape {shape} sets the peak of {_messages.memory_name(state, device)}"
     fix = "truncate or split the longest samples, or batch by a budget of tokens"
     return RawFinding(Severity.WARNING, message, outlier.forward, evidence, fix)

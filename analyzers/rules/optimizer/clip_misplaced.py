@@ -10,6 +10,7 @@ from ....replayer.state.clipping import Clipping
 from ....replayer.state.optimizers import Update
 from ....traces.records import events
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -72,14 +73,11 @@ class ClipMisplaced(Rule):
       earlier micro-batches less weight. That gets a note.
     """
 
-    probes = ("optimizers", "backward", "modules", "clipping")
-    needs_every_call = True
+    needs = (Fact.CLIPS, Fact.UPDATES, Fact.GRADIENTS, Fact.EVERY_CALL)
+    min_updates = _MIN_MISSES_IF_NEVER_EFFECTIVE
 
     def prepare(self) -> None:
         self._sites: dict[int, _ClipSite] = {}  # by stack id
-
-    def why_not_applicable(self) -> str | None:
-        return super().why_not_applicable() if self.state.clippings else "nothing was clipped"
 
     def on_failure(self, call: Call[Any]) -> None:
         """Report a `clip_grad_value_` that raised because it found no gradient at all."""

@@ -6,6 +6,7 @@ from ....replayer.state.clipping import Clipping
 from ....replayer.state.gradients import Contribution
 from ....replayer.state.optimizers import Update
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -48,13 +49,7 @@ class ClipScaledGradient(Rule):
     - A limit that is a tensor is not read, and is not reported.
     """
 
-    probes = ("optimizers", "backward", "clipping", "scalers", "samples")
-    needs_every_call = True
-
-    def why_not_applicable(self) -> str | None:
-        if not self.state.scaler_calls:
-            return "no GradScaler was enabled"
-        return super().why_not_applicable() if self.state.clippings else "nothing was clipped"
+    needs = (Fact.SCALER_CALLS, Fact.CLIPS, Fact.UPDATES, Fact.GRADIENTS, Fact.EVERY_CALL)
 
     def on_update(self, update: Update) -> None:
         scale = self.state.loss_scale

@@ -13,6 +13,7 @@ from ....replayer.state.op_window import BackwardPass, GradientUse, Window
 from ....replayer.state.optimizers import Optimizer, Update
 from ....traces.records import events
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -27,9 +28,6 @@ _MIN_PASSES_BEYOND_WARM_UP = 8
 
 # More steps than a stretch of bad batches affects.
 _MIN_STEPS_BEYOND_BAD_BATCHES = 8
-
-# Bounds memory for a job that generates code.
-_MAX_TRACKED_SITES = 256
 
 
 @dataclass(eq=False)
@@ -113,8 +111,8 @@ class DiscardedGradient(Rule):
     - Leftover micro-batches that are discarded when an epoch begins get a note.
     """
 
-    probes = ("optimizers", "backward", "modules", "samples")
-    needs_every_call = True
+    needs = (Fact.BACKWARDS, Fact.UPDATES, Fact.GRADIENTS, Fact.WEIGHTS, Fact.EVERY_CALL)
+    min_updates = _MIN_DISCARDS
     explains = (
         "autograd/no-gradient",
         "optimizer/clip-misplaced",
@@ -131,11 +129,6 @@ class DiscardedGradient(Rule):
         # What the job's own code did with the gradients, by stack id, where an op window showed it.
         self._uses: dict[int, GradientUse] = {}
         self._discards_before_first_step: dict[Optimizer, list[_Discard]] = {}
-
-    def why_not_applicable(self) -> str | None:
-        if not self.state.optimizers.ever_held:
-            return "no optimizer was built"
-        return None if self.state.backward_passes else "no backward ran"
 
     def on_clear(self, cleared: list[Contribution], call: Call[Any] | None) -> None:
         clear = call.enclosing(events.ZeroGrad) if call is not None else None
@@ -180,7 +173,9 @@ class DiscardedGradient(Rule):
         if not optimizers or any(optimizer.is_dp_optimizer for optimizer in optimizers):
             return False
         if source.graph is not None and source.graph.others:
-            return False  # it also differentiated an input, as for a saliency map
+            # It also differentiated an input, as for a saliency map. Not every graph is walked.
+            self._uses[source.call.event.stack] = GradientUse.USED
+            return False
         norm = contribution.clipping.norm if contribution.clipping else None
         is_finite = all(value is None or math.isfinite(value) for value in (source.loss, norm))
         return is_finite and source.call.failure is None
@@ -200,7 +195,7 @@ class DiscardedGradient(Rule):
     def _count_discard(self, discard: _Discard) -> None:
         source = discard.source
         stack = source.call.event.stack
-        if stack not in self._sites and len(self._sites) >= _MAX_TRACKED_SITES:
+        if not self.has_room(self._sites, stack):
             return
         if optimizers := self.state.optimizers.holding(discard.contribution.parameters):
             site = self._sites.setdefault(stack, _BackwardSite(discard, optimizers[-1]))
@@ -237,7 +232,9 @@ class DiscardedGradient(Rule):
                 return self._describe_no_step(site.optimizer, site.first_discard, site.discards)
             return None
         if not site.is_only_gradient_source and use is None:
-            return None  # an extra backward, and no op window showed whether the job reads it
+            if self._is_persistent(site):
+                self.cannot_tell("no op window showed whether an extra backward is read")
+            return None
         if self._is_persistent(site):
             # Another library's optimizer may read an extra backward through hooks, unseen.
             is_certain = site.is_only_gradient_source or site.optimizer.is_builtin

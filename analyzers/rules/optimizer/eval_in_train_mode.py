@@ -13,11 +13,9 @@ from ....replayer.state.op_window import Window
 from ....replayer.state.optimizers import Update
 from ....replayer.state.training_state import ModeChange
 from ....traces.records import events
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
-
-# Bounds memory for a job that generates code.
-_MAX_TRACKED_SITES = 256
 
 _SourceLine = tuple[str, int]
 
@@ -70,10 +68,8 @@ class EvalInTrainMode(Rule):
     - Computing a metric on the training batch gets a note.
     """
 
-    probes = ("optimizers", "backward", "modules", "loaders")
+    needs = (Fact.UPDATES, Fact.BACKWARDS, Fact.EVALUATION, Fact.LOADERS, Fact.EVERY_CALL)
     call_types = (events.Forward, events.Backward)
-    reads_gradients = False
-    needs_every_call = True
 
     def prepare(self) -> None:
         self._sites: dict[tuple[int, bool], _ForwardSite] = {}  # by stack id and grad mode
@@ -126,11 +122,13 @@ class EvalInTrainMode(Rule):
                 yield self._describe(site, training, Severity.WARNING)
             elif site.output_use is OutputUse.SCORED_ON_TRAINING_INPUT:
                 yield self._describe(site, training, Severity.NOTE)
+            elif site.output_use is None and not event.grad_enabled:
+                self.cannot_tell("no op window showed what a forward in training mode was for")
 
     def _record_forward(self, call: Call[events.Forward]) -> None:
         state, event = self.state, call.event
         key = (event.stack, event.grad_enabled)
-        if key not in self._sites and len(self._sites) >= _MAX_TRACKED_SITES:
+        if not self.has_room(self._sites, key):
             return
         site = self._sites.setdefault(key, _ForwardSite(call, state.contents.get(event.module, 0)))
         site.count += 1

@@ -7,6 +7,7 @@ from ....replayer.state.gradients import Contribution
 from ....replayer.state.op_window import BackwardPass
 from ....replayer.state.optimizers import Optimizer, Update
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -60,7 +61,8 @@ class ForeignGradient(Rule):
     - It must happen in at least three updates.
     """
 
-    probes = ("optimizers", "backward", "modules", "samples")
+    needs = (Fact.UPDATES, Fact.GRADIENTS, Fact.GRADIENT_VALUES)
+    min_updates = _MIN_AFFECTED_UPDATES + 1
 
     def prepare(self) -> None:
         self._pending: list[_MixedUpdate] = []

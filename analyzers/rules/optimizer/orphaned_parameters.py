@@ -11,6 +11,7 @@ from ....replayer.state.optimizers import Optimizer, Update
 from ....replayer.state.parameters import WeightSample
 from ....traces.records import events
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -75,9 +76,9 @@ class OrphanedParameters(Rule):
       shape. New ones that match nothing are left to `optimizer/unoptimized-parameters`.
     """
 
-    probes = ("optimizers", "backward", "modules", "samples")
+    needs = (Fact.UPDATES, Fact.GRADIENTS, Fact.WEIGHTS, Fact.EVERY_CALL)
+    min_updates = _MIN_CONSECUTIVE_UPDATES
     is_about_layers = True
-    needs_every_call = True
     explains = (
         "autograd/no-gradient",
         "optimizer/clip-misplaced",

@@ -9,6 +9,7 @@ from ....replayer.state.optimizers import Update
 from ....replayer.torch_errors import Phrase
 from ....traces.records import events
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -64,12 +65,8 @@ class ScalerOrder(Rule):
     Gradients that the job modifies itself may have been unscaled by hand, and are not reported.
     """
 
-    probes = ("optimizers", "backward", "scalers", "samples")
-    needs_every_call = True
+    needs = (Fact.SCALER_CALLS, Fact.UPDATES, Fact.GRADIENTS, Fact.EVERY_CALL)
     explains = ("autograd/non-finite", "optimizer/clip-scaled-gradient")
-
-    def why_not_applicable(self) -> str | None:
-        return None if self.state.counts[events.ScalerCall] else "no GradScaler was enabled"
 
     def on_failure(self, call: Call[Any]) -> None:
         failure = call.failure

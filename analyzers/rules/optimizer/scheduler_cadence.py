@@ -9,6 +9,7 @@ from ....replayer import formatting, frameworks
 from ....replayer.state.calls import Call, Location
 from ....replayer.state.optimizers import Optimizer, Update
 from ....replayer.state.schedulers import Schedule
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -104,20 +105,14 @@ class SchedulerCadence(Rule):
       or when accelerate steps the scheduler once for each of several processes.
     """
 
-    probes = ("optimizers", "schedulers", "scalers")
-    reads_gradients = False
-    needs_every_call = True
+    needs = (Fact.SCHEDULES, Fact.UPDATES, Fact.SKIPPED_UPDATES, Fact.EVERY_CALL)
+    min_updates = _MIN_UPDATES
     needs_whole_run = True
     explains = ("optimizer/scheduler-order",)
 
     def prepare(self) -> None:
         self._histories: dict[Optimizer, _LearningRateHistory] = {}
         self._double_steps: Counter[tuple[int, int]] = Counter()  # by the two calls' stack ids
-
-    def why_not_applicable(self) -> str | None:
-        if not self.state.schedules.all():
-            return "no scheduler stepped"
-        return super().why_not_applicable()
 
     def on_update(self, update: Update) -> None:
         optimizer = update.optimizer

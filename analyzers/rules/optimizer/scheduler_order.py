@@ -8,6 +8,7 @@ from ....replayer.state.calls import Call, Location
 from ....replayer.state.optimizers import Optimizer, Update
 from ....replayer.state.schedulers import Schedule
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -57,9 +58,8 @@ class SchedulerOrder(Rule):
       so it is never reported for stepping early. One with another name does not get this exception.
     """
 
-    probes = ("optimizers", "schedulers", "scalers")
-    reads_gradients = False
-    needs_every_call = True
+    needs = (Fact.SCHEDULES, Fact.UPDATES, Fact.SKIPPED_UPDATES, Fact.EVERY_CALL)
+    min_updates = 2
     needs_whole_run = True
 
     def prepare(self) -> None:
@@ -69,11 +69,6 @@ class SchedulerOrder(Rule):
         # The first step after an update that came from the same line as the scheduler's very first.
         self._repeats_of_first_step: dict[Schedule, Call[Any]] = {}
         self._idle_streaks: dict[Schedule, _IdleStreak] = {}
-
-    def why_not_applicable(self) -> str | None:
-        if not self.state.schedules.all():
-            return "no scheduler stepped"
-        return super().why_not_applicable()
 
     def on_update(self, update: Update) -> None:
         self._last_optimizer = update.optimizer

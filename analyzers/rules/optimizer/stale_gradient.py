@@ -5,6 +5,7 @@ from ....replayer.state.gradients import Contribution, parameters_of
 from ....replayer.state.optimizers import PerSampleReuse, Update
 from ....traces.records import events
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -43,7 +44,8 @@ class StaleGradient(Rule):
       modifies them after that backward, the finding is a warning instead of an error.
     """
 
-    probes = ("optimizers", "backward", "modules", "samples")
+    needs = (Fact.UPDATES, Fact.GRADIENTS, Fact.GRADIENT_VALUES)
+    min_updates = 2
     explains = ("optimizer/foreign-gradient", "optimizer/step-failed", "optimizer/scaler-order")
 
     def on_update(self, update: Update) -> None:

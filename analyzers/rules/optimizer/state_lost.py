@@ -11,6 +11,7 @@ from ....replayer.state.optimizers import Optimizer, Update
 from ....replayer.state.parameters import WeightSample
 from ....traces.records import events
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -76,8 +77,7 @@ class StateLost(Rule):
       every single epoch cannot be told from the fault.
     """
 
-    probes = ("optimizers", "modules", "samples")
-    reads_gradients = False
+    needs = (Fact.UPDATES, Fact.MODELS, Fact.WEIGHTS)
 
     def prepare(self) -> None:
         # By set of parameters: the last optimizer to begin stepping on it, and its setup then.

@@ -7,6 +7,7 @@ from ....replayer.state.calls import Call, Failure, Location
 from ....replayer.state.definitions import mask_of, members
 from ....replayer.state.optimizers import Optimizer
 from ....traces.records import events
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -43,15 +44,15 @@ class StepFailed(Rule):
       rules.
     """
 
-    probes = ("optimizers",)
-    reads_gradients = False
-
-    def why_not_applicable(self) -> str | None:
-        return None if self.state.counts[events.Step] else "no optimizer stepped"
+    needs = (Fact.UPDATES,)
 
     def on_failure(self, call: Call[Any]) -> None:
         failure = call.failure
-        if failure is None or failure.raised_in is not call or torch_errors.is_external(failure):
+        if failure is None or failure.raised_in is not call:
+            return
+        if torch_errors.is_external(failure):
+            if isinstance(call.event, events.Step):
+                self.cannot_tell("a step was cut short by something outside the optimizer")
             return
         details = self.state.step_failures.get(failure)
         if isinstance(call.event, events.Step) and details is not None and not details.in_closure:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ....replayer.state.optimizers import Optimizer, Update
 from ....traces.records import events
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -62,8 +63,8 @@ class StepWithoutGradient(Rule):
       to an unused head. One whose modules are never called gets a note.
     """
 
-    probes = ("optimizers", "backward", "modules", "samples")
-    needs_every_call = True
+    needs = (Fact.UPDATES, Fact.GRADIENTS, Fact.WEIGHTS, Fact.EVERY_CALL)
+    min_updates = _MIN_EMPTY_STEPS
     needs_whole_run = True
     explains = ("optimizer/clip-misplaced", "optimizer/scheduler-order")
 

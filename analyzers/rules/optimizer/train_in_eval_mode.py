@@ -10,6 +10,7 @@ from ....replayer.state.optimizers import Update
 from ....replayer.state.training_state import ModeChange
 from ....traces.records import events
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -82,9 +83,9 @@ class TrainInEvalMode(Rule):
       functional dropout, which is recognized by the function's name.
     """
 
-    probes = ("optimizers", "backward", "modules")
+    needs = (Fact.UPDATES, Fact.FORWARDS, Fact.GRADIENTS, Fact.EVERY_CALL)
+    min_updates = 2
     call_types = (events.Forward,)
-    needs_every_call = True
 
     def prepare(self) -> None:
         self._models: dict[int, _ModelHistory] = {}  # by module id

@@ -11,6 +11,7 @@ from ....replayer.state.ops import Op, descendants
 from ....replayer.state.optimizers import Update
 from ....traces.records import ops
 from ...engine import messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -58,7 +59,8 @@ class UnoptimizedParameters(Rule):
       change. An `nn.Parameter` that is in no module is seen only inside an op window.
     """
 
-    probes = ("optimizers", "backward", "modules", "samples")
+    needs = (Fact.UPDATES, Fact.GRADIENTS, Fact.WEIGHTS)
+    min_updates = _MIN_STEPS_WITH_GRADIENT
     is_about_layers = True
     needs_whole_run = True
 

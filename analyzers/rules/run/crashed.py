@@ -7,6 +7,7 @@ from ....replayer.state.calls import Failure, Location
 from ....replayer.state.exit_status import INTERRUPTS, SIGKILL, Ending
 from ....traces.signals import signal_name
 from ...engine import endings, messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.merge import Crash
 from ...engine.rule import RawEvidence, RawFinding, RuleBase
@@ -51,6 +52,8 @@ class Crashed(RuleBase):
     The exit status of a process that a shell script started is known only if it was the script's
     last command.
     """
+
+    needs = (Fact.ENDING,)
 
     # This is neither a `Rule` nor a `RunRule`. It runs after both, and also yields the crashes that
     # they explain, so that the engine can attach the consequences to those findings.
@@ -239,6 +242,11 @@ def _describe_exception(process: Process, who: str, failure: Failure) -> RawFind
         fix = "look at the other ranks: one of them died, left early or never got here"
     elif torch_errors.out_of_memory(failure):
         fix = "lower the batch size, or free what the step keeps alive"
+    elif torch_errors.device_failed(failure) and process.variable("CUDA_LAUNCH_BLOCKING") != "1":
+        fix = (
+            "a device reports errors late, so an earlier line may be at fault; "
+            "run again with CUDA_LAUNCH_BLOCKING=1 to get that line"
+        )
     message = f"{who} failed {_when(process)} with {formatting.quote(failure)}"
     return RawFinding(Severity.ERROR, message, failure, evidence, fix, failure=failure)
 

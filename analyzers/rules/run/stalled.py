@@ -4,8 +4,10 @@ from ....replayer import formatting, torch_errors
 from ....replayer.engine.run import Process
 from ....traces.records import events
 from ...engine import endings, messages
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, RunRule
+from .crashed import Crashed
 
 _MAX_LOCATIONS_SHOWN = 6
 
@@ -41,7 +43,7 @@ class Stalled(RunRule):
       case is reported as a warning, not an error.
     """
 
-    probes = ("stalls",)
+    needs = (Fact.STALLS, Fact.ENDING)
 
     def why_not_applicable(self) -> str | None:
         return None if self.run.ranks else "no process trained"
@@ -50,13 +52,18 @@ class Stalled(RunRule):
         processes = self.run.processes
         stuck = [process for process in processes if _is_stuck(process)]
         has_stuck_rank = any(process.rank is not None for process in stuck)
-        if not has_stuck_rank or any(process in self.explained for process in processes):
+        if not has_stuck_rank:
+            return
+        if cause := next(iter(self.explained.values()), None):
+            self.defer_to(cause.rule)
             return
         failed_ranks = [p for p in processes if p.rank is not None and p.ending.failed]
         if any(process not in stuck for process in failed_ranks):
-            return  # that rank crashed, and left the others waiting
-        if groups := _group_by_location(stuck):
+            self.defer_to(Crashed.id)  # that rank crashed, and left the others waiting
+        elif groups := _group_by_location(stuck):
             yield groups[0][0], _describe(groups, stuck)
+        else:
+            self.cannot_tell("the job stalled, and the trace does not show where")
 
 
 def _is_stuck(process: Process) -> bool:

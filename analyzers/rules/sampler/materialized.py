@@ -4,6 +4,7 @@ from ....replayer import formatting, torch_errors
 from ....replayer.state.dataloaders import Exhaustion
 from ....replayer.state.exit_status import SIGKILL
 from ....traces.records import definitions, events
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -44,8 +45,7 @@ class Materialized(Rule):
       reported as a note.
     """
 
-    probes = ("samplers", "loaders", "memory")
-    reads_gradients = False
+    needs = (Fact.SAMPLERS, Fact.LOADERS, Fact.MEMORY)
     explains = ("memory/growth", "memory/out-of-memory")
 
     def why_not_applicable(self) -> str | None:

@@ -4,6 +4,7 @@ from ....replayer import formatting
 from ....replayer.engine.run import Process
 from ....replayer.state.dataloaders import Loader
 from ....traces.records import events
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, RunRule
 
@@ -49,19 +50,28 @@ class RanksOverlap(RunRule):
       the losses are equal, and there is no `DataLoader` whose batches could be compared.
     """
 
-    probes = ("loaders", "indices", "collectives", "samples")
+    needs = (Fact.BACKWARDS, Fact.INDICES, Fact.BATCHES, Fact.COLLECTIVES)
 
     def why_not_applicable(self) -> str | None:
         if reason := super().why_not_applicable():
             return reason
-        has_peers = any(process.replicas.peers for process in self.run.processes)
-        return None if has_peers else "no ranks are data-parallel"
+        if not any(process.replicas.peers for process in self.run.processes):
+            return "no ranks are data-parallel"
+        has_data = any(p.data.training or p.replicas.losses for p in self.run.processes)
+        return None if has_data else "there is no loader or loss to compare"
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
         for group in self.data_parallel_groups():
             if (finding := _check_group(group)) is not None:
                 finding.involves = group
                 yield group[0], finding
+            elif not all(map(_can_be_compared, group)):
+                self.cannot_tell("no epoch ran to its end, so the ranks' shards are not known")
+
+
+def _can_be_compared(process: Process) -> bool:
+    sampled = (each for each in process.data.loaders.values() if each.trains and each.samplers)
+    return all(map(_first_complete_epoch, sampled))
 
 
 def _check_group(group: list[Process]) -> RawFinding | None:

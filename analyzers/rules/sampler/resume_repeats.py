@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from ....replayer import formatting
 from ....replayer.engine.run import Process
 from ....replayer.state.dataloaders import Resumption, Save
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, RunRule
 
@@ -43,14 +44,21 @@ class ResumeRepeats(RunRule):
     - Both must use `torch.save` and `torch.load`, on a file of the same name.
     """
 
-    probes = ("loaders", "indices", "checkpoints")
+    needs = (Fact.CHECKPOINTS, Fact.INDICES)
 
     def why_not_applicable(self) -> str | None:
         resumptions = (each for process in self.run.processes for each in process.data.resumptions)
-        resumed = any(each.has_weights and each.then for each in resumptions)
-        return None if resumed else "no training went on from a checkpoint"
+        if not any(each.has_weights and each.then for each in resumptions):
+            return "no training went on from a checkpoint"
+        return None if any(self._pairs()) else "the run that saved the checkpoint is not here"
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
+        for saver, save, process, resumption in self._pairs():
+            if finding := _check_resumption(saver, save, resumption):
+                yield process, finding
+
+    def _pairs(self) -> Iterator[tuple[Process, Save, Process, Resumption]]:
+        """Yield each resumption after the save that it read, both with their processes."""
         saves = [(p, file, save) for p in self.run.processes for file, save in p.data.saves]
         for process in self.run.processes:
             for resumption in process.data.resumptions:
@@ -62,8 +70,7 @@ class ResumeRepeats(RunRule):
                 ]
                 if earlier and resumption.has_weights:
                     saver, save = max(reversed(earlier), key=lambda pair: pair[1].time)
-                    if finding := _check_resumption(saver, save, resumption):
-                        yield process, finding
+                    yield saver, save, process, resumption
 
 
 def _check_resumption(saver: Process, save: Save, resumption: Resumption) -> RawFinding | None:

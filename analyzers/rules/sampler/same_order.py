@@ -3,6 +3,7 @@ from itertools import pairwise
 
 from ....replayer.state.dataloaders import Loader, LoaderEpoch
 from ....replayer.state.definitions import Stack
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -41,8 +42,7 @@ class SameOrder(Rule):
     - Only the first four epochs of each loader are compared.
     """
 
-    probes = ("loaders", "indices", "backward", "optimizers")
-    reads_gradients = False
+    needs = (Fact.UPDATES, Fact.BACKWARDS, Fact.INDICES)
     needs_whole_run = True
 
     def why_not_applicable(self) -> str | None:

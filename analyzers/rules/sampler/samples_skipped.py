@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from ....replayer import formatting, frameworks
 from ....replayer.state.dataloaders import Loader, LoaderEpoch
 from ....traces.records.definitions import Sampler
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
@@ -43,8 +44,7 @@ class SamplesSkipped(Rule):
     - A new iterator for every step is reported from the eighth, and only if the batch repeats.
     """
 
-    probes = ("loaders", "indices", "backward", "samples")
-    reads_gradients = False
+    needs = (Fact.BACKWARDS, Fact.INDICES, Fact.BATCHES)
     needs_whole_run = True
     explains = ("sampler/same-order",)
 

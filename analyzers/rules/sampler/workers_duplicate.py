@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from ....replayer.engine.run import Process
 from ....replayer.state.dataloaders import Loader
+from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, RunRule
 
@@ -45,7 +46,7 @@ class WorkersDuplicate(RunRule):
     - Random generators are checked only for map-style datasets, up to four attributes deep.
     """
 
-    probes = ("loaders", "workers", "samples")
+    needs = (Fact.BATCHES, Fact.WORKERS)
 
     def why_not_applicable(self) -> str | None:
         has_workers = any(_parallel_loaders(process) for process in self.run.processes)

@@ -100,6 +100,7 @@ def summary(reports: Sequence[Report]) -> str:
     line = f"{counts} in {formatting.plural(len(reports), 'run')}."
     if incomplete:
         line = f"{formatting.plural(incomplete, 'trace is', 'traces are')} incomplete. {line}"
+    line += f" In all, {phrases.outcome_counts(reports)}."
     if suppressed := sum(len(report.suppressed) for report in reports):
         line += f" {formatting.plural(suppressed, 'finding')} suppressed."
     return line
@@ -121,10 +122,7 @@ def _single_run_summary(report: Report, counts: str) -> str:
     line = f"{counts} in {extent}."
     if not report.complete:
         line = f"The trace is incomplete. {counts} in the intact part: {extent}."
-    line += f" {formatting.plural(len(report.passed), 'rule')} passed"
-    if report.not_checked:
-        line += f", {len(report.not_checked)} not checked"
-    return f"{line}. {report.suppression}".rstrip()
+    return f"{line} {phrases.outcome_counts([report])}. {report.suppression}".rstrip()
 
 
 def _annotation(finding: Finding, fingerprint: str, when: str, checkout: Checkout) -> Annotation:

@@ -19,6 +19,15 @@ def render_each(reports: Sequence[Report]) -> str:
     return _dump({"runs": runs, "complete": all(report.complete for report in reports)})
 
 
+def checks(report: Report) -> dict[str, Any]:
+    """Return the outcome of each rule that has no finding."""
+    return {
+        "passed": report.passed,
+        "not_checked": report.not_checked,
+        "explained": report.explained,
+    }
+
+
 def _dump(document: dict[str, Any]) -> str:
     return json.dumps({"schema_version": SCHEMA_VERSION, **document}, indent=2) + "\n"
 
@@ -33,7 +42,7 @@ def _run(report: Report) -> dict[str, Any]:
             _finding(each.finding) | {"reason": each.reason.name.lower()}
             for each in report.suppressed
         ],
-        "checks": {"passed": report.passed, "not_checked": report.not_checked},
+        "checks": checks(report),
         "complete": report.complete,
         "warnings": report.missing_data + report.caveats,
     }

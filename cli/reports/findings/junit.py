@@ -41,7 +41,8 @@ def _cases(report: Report, checkout: Checkout) -> Iterator[Element]:
     yield completeness
     for rule in report.passed:
         yield Element("testcase", name=rule)
-    skipped = dict(report.not_checked)
+    skipped = {rule: f"explained by {cause}" for rule, cause in report.explained.items()}
+    skipped |= report.not_checked
     for each in report.suppressed:
         name = f"{each.finding.rule} at {checkout.place(each.finding.location)}"
         skipped[printable(name)] = each.reason.value

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from ....analyzers.engine.findings import Report
 from ....replayer.formatting import plural
 from ...terminal import printable
+from .. import phrases
 from .annotations import Annotation, annotate, incomplete_message, summary
 from .repo_paths import Checkout
 
@@ -39,11 +40,12 @@ def _details(reports: Sequence[Report]) -> Iterator[str]:
     if len(reports) > 1:
         yield "### Runs"
         yield from (f"- {_code_span(printable(run.name))}: {summary([run])}" for run in reports)
-    elif reports and (skipped := reports[0].not_checked):
+    elif reports and (rows := list(phrases.outcomes(reports[0]))):
         items = [
-            f"- {_code_span(rule)}: {_escape(printable(why))}" for rule, why in skipped.items()
+            f"- **{outcome}** {_code_span(rule)} {_escape(printable(reason))}".rstrip()
+            for rule, outcome, reason in rows
         ]
-        caption = f"<summary>{plural(len(items), 'rule')} not checked</summary>"
+        caption = f"<summary>The outcomes of {plural(len(items), 'rule')}</summary>"
         yield "\n".join(["<details>", caption, "", *items, "", "</details>"])
 
 

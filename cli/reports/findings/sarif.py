@@ -18,6 +18,7 @@ from .annotations import (
     incomplete_message,
     trace_path,
 )
+from .json import checks
 from .repo_paths import Checkout
 
 _SCHEMA = (
@@ -50,10 +51,8 @@ def render(reports: Sequence[Report]) -> str:
         "rules": [_rule(rule, page) for rule, page in pages.items()],
     }
     invocation = {
-        # As with the exit code, an incomplete trace counts as a failed analysis only if its intact
-        # part shows no fault.
-        "executionSuccessful": not incomplete
-        or any(report.has_errors_or_warnings for report in reports),
+        # GitHub refuses a file in which this is false. An incomplete trace is a result instead.
+        "executionSuccessful": True,
         "toolExecutionNotifications": [
             {"level": "warning", "message": _message(text)} for text in dict.fromkeys(warnings)
         ],
@@ -61,10 +60,16 @@ def render(reports: Sequence[Report]) -> str:
     run = {
         "tool": {"driver": driver},
         "invocations": [invocation],
+        "properties": {"checks": [_checks(report) for report in reports]},
         "columnKind": "unicodeCodePoints",
         "results": [result | {"ruleIndex": indices[result["ruleId"]]} for result in results],
     }
     return json.dumps({"$schema": _SCHEMA, "version": "2.1.0", "runs": [run]}, indent=2) + "\n"
+
+
+def _checks(report: Report) -> _Object:
+    name = {"run": printable(report.name)} if report.name else {}
+    return {**name, "found": report.found, **checks(report)}
 
 
 def _rule(rule: str, page: str) -> _Object:

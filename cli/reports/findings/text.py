@@ -13,6 +13,7 @@ from ...terminal import printable
 from .. import phrases
 
 _COLORS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.NOTE: "cyan"}
+_OUTCOME_STYLES: dict[str, dict[str, Any]] = {"found": {"bold": True}, "passed": {"fg": "green"}}
 _GUTTER_COLOR = "blue"
 _TAB = "    "
 
@@ -63,11 +64,11 @@ class _TextRenderer:
             yield f"{label}   {finding.rule}  {_place(finding.location)}  {each.reason.value}"
 
     def checks(self, report: Report) -> Iterator[str]:
-        width = max(map(len, [*report.passed, *report.not_checked]), default=0)
-        for rule in report.passed:
-            yield f"{self._style('passed', fg='green')}       {rule}"
-        for rule, reason in report.not_checked.items():
-            yield f"{self._style('not checked', dim=True)}  {rule:{width}}  {printable(reason)}"
+        rows = list(phrases.outcomes(report))
+        width = max((len(rule) for rule, _, _ in rows), default=0)
+        for rule, outcome, reason in rows:
+            label = self._style(f"{outcome:11}", **_OUTCOME_STYLES.get(outcome, {"dim": True}))
+            yield f"{label}  {rule:{width}}  {printable(reason)}".rstrip()
 
     def summary(self, report: Report, verbose: bool) -> str:
         if report.missing_data and not (report.ranks or report.findings or report.suppressed):
@@ -78,10 +79,9 @@ class _TextRenderer:
             part = "" if report.complete else "the intact part: "
             where = f" in {part}{plural(report.steps, 'step')} on {plural(report.ranks, 'rank')}"
         result = self._style(f"{found or 'No findings'}{where}.", bold=True)
-        line = f"{result} {plural(len(report.passed), 'rule')} passed"
-        if report.not_checked:
-            line += f", {len(report.not_checked)} not checked"
-            line += "" if verbose else " (list them with -v)"
+        line = f"{result} {phrases.outcome_counts([report])}"
+        if report.not_checked and not verbose:
+            line += " (list them with -v)"
         return line + ("." if report.complete else ". The trace is incomplete.")
 
     def _evidence(self, number: int, evidence: Evidence, width: int, with_step: bool) -> str:

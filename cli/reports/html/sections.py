@@ -28,7 +28,7 @@ def header(report: Report, overview: Overview) -> str:
         facts.append(f"torch {torch}")
     if failed := [lane.rank for lane in overview.lanes if lane.failed]:
         facts.append(f"{plural(len(set(failed)), 'rank')} failed")
-    facts.append(f"{plural(len(report.passed), 'rule')} passed")
+    facts.append(phrases.outcome_counts([report]))
     command = shlex.join(overview.headers[0].command) if overview.headers else ""
     return (
         f'<h1 class="{tone}">{escaped(headline(report))}</h1>'
@@ -54,15 +54,18 @@ def findings(report: Report, total: int) -> str:
 
 def checks(report: Report) -> str:
     summaries = {rule.id: rule.summary().replace("`", "") for rule in rules.ALL}
-    passed = {rule: summaries.get(rule, "") for rule in report.passed}
-    return _rules(f"{plural(len(passed), 'rule')} passed", passed) + _rules(
-        f"{len(report.not_checked)} not checked", report.not_checked
+    by_outcome: dict[str, dict[str, str]] = {}
+    for rule, outcome, reason in phrases.outcomes(report):
+        by_outcome.setdefault(outcome, {})[rule] = reason or summaries.get(rule, "")
+    return "".join(
+        _rules(f"{plural(len(notes), 'rule')} {outcome}", notes)
+        for outcome, notes in by_outcome.items()
     )
 
 
 def _rules(title: str, notes: dict[str, str]) -> str:
     rows = "".join(f"<dt>{escaped(rule)}</dt><dd>{escaped(n)}</dd>" for rule, n in notes.items())
-    return f"<details><summary>{title}</summary><dl>{rows}</dl></details>" if notes else ""
+    return f"<details><summary>{title}</summary><dl>{rows}</dl></details>"
 
 
 def _items(texts: Iterable[str]) -> str:

@@ -59,7 +59,9 @@ class CollectiveProbe:
             return
         require(DispatchKey, keys_after, all_op_names)
         c10d = dist.distributed_c10d
-        probe.patch(c10d, "init_process_group", self._describe_init, dist)
+        # `init_device_mesh` starts the default group through a copy that it imported with torch.
+        device_mesh = sys.modules.get("torch.distributed.device_mesh")
+        probe.patch(c10d, "init_process_group", self._describe_init, dist, device_mesh)
         probe.patch(c10d, "destroy_process_group", before(self._before_destroy), dist)
         probe.patch(torch.nn.parallel.DistributedDataParallel, "__init__", after(self._after_ddp))
         probe.subscribe(notices.Exiting, lambda notice: self._wait_for_gloo())
@@ -169,8 +171,18 @@ class CollectiveProbe:
                 return 0
             self._uses_gloo |= "gloo" in backend or backend == "undefined"
             self._groups[name] = group_id = self._writer.new_id()
-            self._writer.define(definitions.ProcessGroup(group_id, name, backend, tuple(ranks)))
+            timeout = _watchdog_seconds(group) if "nccl" in backend else 0
+            self._writer.define(
+                definitions.ProcessGroup(group_id, name, backend, tuple(ranks), timeout)
+            )
         return self._groups[name]
+
+
+def _watchdog_seconds(group: Any) -> float:
+    try:
+        return float(group._get_backend(torch.device("cuda")).options._timeout.total_seconds())
+    except (RuntimeError, AttributeError):  # a debugging wrapper has no options
+        return 0
 
 
 def _metadata_reader(inputs: Reader, value: Any) -> Reader:

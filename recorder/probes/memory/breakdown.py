@@ -47,7 +47,7 @@ def record_largest(writer: EventWriter, models: ModelRegistry) -> None:
     """Record the largest live tensors, which are those on a GPU if there are any."""
     tensors = {address_of(tensor): tensor for tensor in referrers.live_tensors()}
     tensors.pop(None, None)
-    on_device = [tensor for tensor in tensors.values() if tensor.is_cuda]
+    on_device = [tensor for tensor in tensors.values() if not (tensor.is_cpu or tensor.is_meta)]
     for tensor in heapq.nlargest(_REPORTED_TENSORS, on_device or tensors.values(), key=_size):
         parameter = models.parameter_id(tensor)
         writer.emit(

@@ -23,9 +23,6 @@ _MAX_TENSORS = 20_000
 _MAX_DEPTH = 5
 _MAX_TRACKED_CHECKPOINTS = 8
 
-# A checkpoint is judged after this many steps, when windows have shown whether training reads it.
-_STEPS_KEPT = 8
-
 
 @dataclass
 class _LoadedCheckpoint:
@@ -83,8 +80,8 @@ class CheckpointProbe:
 
     def _after_step(self, notice: notices.StepEnded) -> None:
         """Report the checkpoints that were copied into a model, and are still alive but unused."""
-        models, idle = self._models, self._idle
-        while self._loaded and notice.step >= self._loaded[0].step + _STEPS_KEPT:
+        models, idle, steps = self._models, self._idle, events.STEPS_UNTIL_CHECKPOINT_IS_JUDGED
+        while self._loaded and notice.step >= self._loaded[0].step + steps:
             loaded = self._loaded.pop(0)
             alive = [a for a in loaded.allocations if a.storage() is not None and a.address in idle]
             idle.difference_update(a.address for a in loaded.allocations)
@@ -93,7 +90,7 @@ class CheckpointProbe:
                 in_use = set(map(address_of, held))
                 if size := sum(a.size for a in alive if a.address not in in_use):
                     self._writer.emit(
-                        events.UnusedCheckpoint(loaded.stack, size, loaded.device, _STEPS_KEPT)
+                        events.UnusedCheckpoint(loaded.stack, size, loaded.device, steps)
                     )
 
 

@@ -1,9 +1,11 @@
-"""Samples the host and CUDA memory counters, and starts a leak search when they keep growing."""
+"""Samples the host and device memory counters, and starts a leak search when they keep growing."""
 
 import resource
 import sys
 import time
 import tracemalloc
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -13,7 +15,7 @@ from ...core.guard import Recorder
 from ...core.python_core import Call
 from ...process.rss import resident_bytes
 from ...schedule import FIRST_STEPS, SECONDS_BETWEEN_MEMORY_SAMPLES, Schedule, is_due
-from ...tracking import safe_inspect
+from ...tracking import accelerator, safe_inspect
 from ...tracking.input_sizes import InputSizes, inputs_of
 from ...tracking.live_storages import AllocationTracker
 from ...tracking.model_registry import ModelRegistry
@@ -29,6 +31,15 @@ from .leak_search import LeakSearch
 _LARGE_INPUT_FACTOR = 1.5
 
 _MAX_POST_MORTEMS = 3
+
+# In the order of the fields of `DeviceMemory`.
+_DEVICE_COUNTERS = (
+    "allocated_bytes.all.current",
+    "reserved_bytes.all.current",
+    "allocated_bytes.all.peak",
+    "num_alloc_retries",
+    "num_ooms",
+)
 
 _MAXRSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
@@ -64,6 +75,7 @@ class MemoryProbe:
         self._leak_search = LeakSearch(probe, recorder, allocations)
         self._last_sample_time = 0.0
         self._devices: dict[int, int] = {}  # the capacity of each device in use
+        self._other_type: str | None = None
         input_sizes.threshold = 0
 
         probe.listen(Phase.BEGUN, self._record_large_input, events.Forward)
@@ -87,6 +99,7 @@ class MemoryProbe:
     def _after_step(self, notice: notices.StepEnded) -> None:
         if notice.step == 1:
             breakdown.record_use(self._writer, self._models)
+            self._other_type = self._find_other_type()
         last_dense_step = max(FIRST_STEPS, self._record_shapes_until)
         self._end_iteration(notice.step <= last_dense_step or is_due(notice.step))
         if self._leak_search.is_running:
@@ -150,8 +163,9 @@ class MemoryProbe:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * _MAXRSS_UNIT
             self._writer.emit(events.HostMemory(resident, peak))
             used["cpu"] = resident
-        if torch.cuda.is_initialized() and self._has_counters():
-            used["cuda"] = self._sample_devices()
+        device_type = accelerator.started_type() or self._other_type
+        if device_type is not None and self._has_counters(device_type):
+            used[device_type] = self._sample_devices(device_type)
         return used
 
     def _is_time(self, is_wanted: bool) -> bool:
@@ -163,39 +177,51 @@ class MemoryProbe:
             for device, used in self.sample().items():
                 self._leak_search.on_sample(device, used)
 
-    def _has_counters(self) -> bool:
-        """Return whether the CUDA allocator's counters can be read now.
+    def _find_other_type(self) -> str | None:
+        """Return the type of the parameters' device, if only `torch.accelerator` reaches it."""
+        types = {tensor.device.type for tensor in self._models.all_parameters().tensors()}
+        others = types - {"cpu", "meta", *accelerator.STREAMED_TYPES}
+        return next(filter(accelerator.is_accelerator, others), None)
 
-        The native allocator keeps them on the host, and a pluggable allocator has none.
+    def _has_counters(self, device_type: str) -> bool:
+        """Return whether the allocator's counters can be read now.
+
+        torch's caching allocators keep them on the host, and a pluggable allocator has none.
         """
+        if device_type != "cuda":
+            return hasattr(accelerator.module_of(device_type), "memory_stats")
         backend = torch.cuda.get_allocator_backend()
         if backend == "cudaMallocAsync":  # it asks the driver
             return self._tensor_reader.may_read()
         return backend == "native"
 
-    def _sample_devices(self) -> int:
-        """Record the counters of each GPU in use, and return the total bytes allocated."""
-        # Asking about an unused device is safe: no allocator creates a CUDA context to answer.
-        check_all, total = not self._devices or is_due(self._core.step), 0
-        for device in range(torch.cuda.device_count()) if check_all else sorted(self._devices):
-            counters = torch.cuda.memory_stats_as_nested_dict(device)
-            if counters and counters["reserved_bytes"]["all"]["peak"]:
-                if device not in self._devices:
-                    self._devices[device] = torch.cuda.get_device_properties(device).total_memory
-                allocated = counters["allocated_bytes"]["all"]
-                total += allocated["current"]
-                self._writer.emit(
-                    events.DeviceMemory(
-                        device,
-                        allocated["current"],
-                        counters["reserved_bytes"]["all"]["current"],
-                        allocated["peak"],
-                        counters.get("num_alloc_retries", 0),
-                        counters.get("num_ooms", 0),
-                        self._devices[device],
-                    )
-                )
+    def _sample_devices(self, device_type: str) -> int:
+        """Record the counters of each device in use, and return the total bytes allocated."""
+        # Asking about an unused device is safe: no allocator creates a context to answer.
+        module, total = accelerator.module_of(device_type), 0
+        check_all = not self._devices or is_due(self._core.step)
+        for device in range(module.device_count()) if check_all else sorted(self._devices):
+            counters = _counters(module, device)
+            if not counters.get("reserved_bytes.all.peak"):
+                continue
+            if device not in self._devices:
+                describe = getattr(module, "get_device_properties", None)
+                self._devices[device] = describe(device).total_memory if describe else 0
+            figures = (counters.get(name, 0) for name in _DEVICE_COUNTERS)
+            sample = events.DeviceMemory._make(
+                (device, *figures, self._devices[device], device_type)
+            )
+            self._writer.emit(sample)
+            total += sample.allocated
         return total
+
+
+def _counters(module: Any, device: int) -> Mapping[str, int]:
+    try:
+        counters: Mapping[str, int] = module.memory_stats(device)
+    except RuntimeError:  # not every accelerator's allocator keeps them
+        return {}
+    return counters
 
 
 install = MemoryProbe

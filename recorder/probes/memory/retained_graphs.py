@@ -75,8 +75,10 @@ class GraphLifetimeProbe:
     def _is_watched(self, stack: int) -> bool:
         if self._core.step < self._quiet_until.get(stack, 0) or self._core.backward_passes:
             return False
-        has_room = len(self._rounds) < limits.MAX_GRAPH_ROUNDS or (stack, True) in self._rounds
-        return has_room and not in_functorch_transform()
+        if len(self._rounds) >= limits.MAX_GRAPH_ROUNDS and (stack, True) not in self._rounds:
+            self._writer.unseen(events.GRAPH_LIFETIMES, "too many lines build graphs to follow all")
+            return False
+        return not in_functorch_transform()
 
     def _advance_round(self, stack: int, result: Any, across_steps: bool) -> None:
         """Mark this call's graph or count the live ones, as the stack's round requires.

@@ -28,6 +28,7 @@ from ...torch_compat import (
     mode_stack_depth,
 )
 from ...tracking import window_policy
+from ...tracking.accelerator import GRAPH_CLASSES, is_capturing
 from ...tracking.autograd_sequence import AutogradSequence
 from ...tracking.live_storages import AllocationTracker
 from ...tracking.model_registry import ModelRegistry
@@ -89,7 +90,7 @@ class WindowProbe:
             (torch.inference_mode, "__exit__", "inference mode"),
             (TorchDispatchMode, "__enter__", "another mode"),
             (*START_PROFILER, "the profiler"),
-            (torch.cuda.CUDAGraph, "capture_begin", "CUDA graph capture"),
+            *((graph, "capture_begin", "CUDA graph capture") for graph in GRAPH_CLASSES),
         ):
             probe.patch(owner, name, self._closing(reason))
 
@@ -257,7 +258,7 @@ def _is_busy() -> bool:
         or is_profiling()
         or is_jit_tracing()
         or in_functorch_transform()
-        or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+        or is_capturing()
     )
 
 

@@ -55,6 +55,7 @@ class BackwardProbe:
         self._calls_since_backward: set[int] = set()  # the stacks of forwards and steps
         self._stacks_with_findings: set[int] = set()  # in their last graph walk
         self._repeated_walks = 0
+        self._first_weight = (-1, 0)  # a generation of the models, and a position among parameters
 
         probe.patch(*RUN_BACKWARD, self._describe, cached=True)
         probe.listen(Phase.BEFORE, self._note_call, events.Forward, events.Step)
@@ -78,14 +79,14 @@ class BackwardProbe:
         if in_functorch_transform() or current_backward_id() != -1:
             return Plan(call)
         description.is_cacheable &= not self._walks_again(call.stack)
-        if call.create_graph and not all(root.is_cpu for root in roots):
-            self._sequences.has_nodes_from_device = True
 
         before: tuple[Action, ...] = ()
         begun: tuple[Action, ...] = ()
         ended: tuple[Action, ...] = ()
         if not call.retain_graph:
             ended = (self._sequences.mark_backward(call.stack),)
+        if call.create_graph and not all(root.is_cpu for root in roots):
+            ended += (self._sequences.mark_device_pass(call.stack),)
         if call.accumulates:
             self._models.update()
             parameters = self._models.all_lists(read)
@@ -97,12 +98,34 @@ class BackwardProbe:
         return Plan(call, before, begun, ended, (self._examine_failure, *ended), Flags.BACKWARD)
 
     def _read_unusual_loss(self, loss: torch.Tensor) -> None:
-        """Record the loss, and if it is not finite, search the graph for where that began."""
-        reader = self._tensor_reader
+        """Record the loss, and if it is not finite, search the graph for where that began.
+
+        A device's answer comes when the graph is gone, so it is awaited only in the steps of
+        `--ops`. A weight that is read with it still shows whether the last update is to blame.
+        """
+        reader, log = self._tensor_reader, self._window.log
+        if waits := not loss.is_cpu and log is not None and log.is_full:
+            reader.collect(waits)
         non_finite_count = reader.non_finite_count
-        reader.scalar(events.LOSS, loss)
-        if reader.non_finite_count > non_finite_count and self._backoff.is_due("non-finite"):
+        reader.scalar(events.LOSS, loss, None if loss.is_cpu else self._weight_to_watch())
+        if waits:
+            reader.collect(waits)
+        is_non_finite = (loss.is_cpu or waits) and reader.non_finite_count > non_finite_count
+        if is_non_finite and self._backoff.is_due("non-finite"):
             GraphWalk(self._walk_services, [loss], ()).find_non_finite()
+
+    def _weight_to_watch(self) -> tuple[int, torch.Tensor] | None:
+        """Return the first trainable vector, such as a bias, which a NaN gradient fills whole."""
+        parameters, generation = self._models.all_parameters(), self._models.generation
+        if self._first_weight[0] != generation:
+            tensors = enumerate(parameters.tensors())
+            position = next((n for n, t in tensors if t.requires_grad and t.dim() == 1), 0)
+            self._first_weight = (generation, position)
+        position = self._first_weight[1]
+        found = zip(
+            parameters.ids[position : position + 1], parameters.at([position]), strict=False
+        )
+        return next(found, None)
 
     def _examine_failure(self, call: Call) -> None:
         if isinstance(call.error, RuntimeError):

@@ -1,4 +1,4 @@
-"""Records the use of `torch.compile`, inside which the other probes see nothing."""
+"""Records the use of `torch.compile` and CUDA graphs, inside which other probes see nothing."""
 
 import functools
 import sys
@@ -6,11 +6,13 @@ import sys
 from ....traces.records.events import Compiled
 from ...core import notices
 from ...core.guard import Recorder
+from ...schedule import Schedule
 from ...torch_compat import DYNAMO_EVAL_FRAME, DYNAMO_OUTPUT_GRAPH
 from ...tracking.patching import Probe, before
+from .graph_replays import GraphReplays
 
 
-def install(probe: Probe, recorder: Recorder) -> None:
+def install(probe: Probe, recorder: Recorder, schedule: Schedule) -> None:
     def patch_request() -> None:
         announce = before(lambda call: recorder.publish(notices.CompileRequested()))
         probe.patch(sys.modules[DYNAMO_EVAL_FRAME].OptimizeContext, "__init__", announce)
@@ -31,5 +33,6 @@ def install(probe: Probe, recorder: Recorder) -> None:
 
         graph.__init__ = __init__
 
+    GraphReplays(probe, recorder, schedule)
     probe.when_imported(DYNAMO_EVAL_FRAME, patch_request)
     probe.when_imported(DYNAMO_OUTPUT_GRAPH, patch_tracing)

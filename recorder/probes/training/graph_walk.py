@@ -1,7 +1,7 @@
 """Walks the graph of a backward pass, for what it reaches and what its nodes have saved."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -60,13 +60,17 @@ class GraphWalk:
         reached = self._writer.parameter_set(sorted(known for known in ids if known is not None))
         if len(nodes) < _MAX_NODES:
             self._writer.emit(events.Graph(len(nodes), reached, weights, len(leaves) - weights))
+        else:
+            self._writer.unseen(events.SAVED_TENSORS, f"a graph has over {_MAX_NODES:,} nodes")
 
-        last_step = max(self._last_steps.values(), default=0) if self._sequences.is_reliable else 0
+        last_step = max(self._last_steps.values(), default=0)
         hidden = self._log.hidden_writes if self._log is not None else set()
         suspects = [node for node in nodes if hidden or node._sequence_nr() < last_step]
         if suspects and self._inputs:
             needed = self._needed(nodes)
             suspects = [node for node in suspects if node in needed]
+        if any(map(self._saved.is_hidden, suspects)):
+            self._writer.unseen(events.SAVED_TENSORS, "a hook hides what a graph saved")
         found = []
         for saved in self._saved.of(suspects):
             described = self._describe(saved)
@@ -81,7 +85,7 @@ class GraphWalk:
         self._report([(s, self._describe(s)._replace(outdated=True)) for s in outdated])
         sequences = self._sequences
         earlier = sequences.last_backward
-        if earlier is None or not sequences.is_reliable:
+        if earlier is None or sequences.why_unordered(earlier.sequence):
             return
         old = [n for n in nodes if not _is_leaf(n) and n._sequence_nr() < earlier.sequence]
         freed: set[Node] = set()  # freed, or leading to a node that is
@@ -151,15 +155,19 @@ class GraphWalk:
     def _describe(self, saved: Saved) -> events.SavedTensor:
         sequences, sequence = self._sequences, saved.node._sequence_nr()
         parameter = self._parameter_in(saved.tensor)
-        stepped: tuple[int, ...] = ()
-        if parameter is not None and sequences.is_reliable:
-            stepped = tuple(
-                known.id
-                for _, known in self._models.optimizers.items()
-                if self._last_steps.get(known.id, 0) > sequence and parameter in known.parameters
-            )
+        stepped = () if parameter is None else tuple(self._stepped_since(sequence, parameter))
         stack, shape = sequences.origin(sequence).stack, safe_inspect.shape_of(saved.tensor)
         return events.SavedTensor(saved.node.name(), stack, shape, parameter, stepped)
+
+    def _stepped_since(self, sequence: int, parameter: int) -> Iterator[int]:
+        """Yield the optimizers of a parameter that have surely stepped since a node was made."""
+        for _, known in self._models.optimizers.items():
+            last_step = self._last_steps.get(known.id, 0)
+            if last_step > sequence and parameter in known.parameters:
+                if reason := self._sequences.why_unordered(last_step):
+                    self._writer.unseen(events.SAVED_TENSORS, reason)
+                else:
+                    yield known.id
 
     def _parameter_in(self, tensor: torch.Tensor) -> int | None:
         """Return the id of the parameter that a saved tensor is, or is a view of."""

@@ -19,7 +19,7 @@ from ...schedule import Backoff
 from ...tracking import safe_inspect
 from ...tracking.autograd_sequence import AutogradSequence
 from ...tracking.gradients import GradientTracker
-from ...tracking.learning_rates import read_rates
+from ...tracking.learning_rates import RateReader
 from ...tracking.model_registry import KnownOptimizer, ModelRegistry
 from ...tracking.patching import Probe, after
 from ...tracking.planner import Description, Phase, given
@@ -46,6 +46,7 @@ class OptimizerProbe:
         sequences: AutogradSequence,
         steps: StepCounter,
         tensor_reader: TensorReader,
+        rates: RateReader,
     ) -> None:
         self._probe = probe
         self._recorder = recorder
@@ -56,6 +57,7 @@ class OptimizerProbe:
         self._sequences = sequences
         self._steps = steps
         self._tensor_reader = tensor_reader
+        self._rates = rates
         self._backoff = Backoff()
         self._seen_parameter_lists: dict[tuple[int, int], None] = {}
         self._changes_before_step = 0
@@ -113,7 +115,9 @@ class OptimizerProbe:
         if has_closure or not self._is_known_to_only_read(optimizer, known):
             returned.append(ScanGradients((parameters,), by_call=True))
         if not known.wraps:
-            before.append(read_rates(self._probe, parameters.reader, known.id))
+            before.append(
+                self._rates.action(self._probe, description.call, parameters.reader, known.id)
+            )
             returned += [
                 MarkUsed(parameters.ids),
                 self._sequences.mark_step(stack, known.id),

@@ -46,6 +46,11 @@ class SavedTensors:
         """Return whether a node has slots for saved tensors, and all of them are empty."""
         return bool(_names(node.__class__)) and next(self.of([node]), None) is None
 
+    def is_hidden(self, node: Node) -> bool:
+        """Return whether a node has saved something that cannot be read."""
+        entries = (entry for name in _names(node.__class__) for entry in _entries(node, name))
+        return any(entry.unpack_hook is not None for entry in entries)
+
     def _read(self, node: Node, name: str) -> list[Any]:
         return [entry.data for entry in _entries(node, name) if entry.unpack_hook is None]
 
@@ -74,6 +79,9 @@ class _UnpackingSavedTensors(SavedTensors):
             for entry in _entries(node, name)
             for tensor in _extract_outdated(entry, message)
         ]
+
+    def is_hidden(self, node: Node) -> bool:
+        return not self._is_safe and bool(_names(node.__class__))
 
     def _read(self, node: Node, name: str) -> list[Any]:
         try:

@@ -12,7 +12,7 @@ from ...core.guard import Recorder
 from ...core.plans import Flags, Plan, argument
 from ...core.python_core import Call
 from ...tracking import safe_inspect
-from ...tracking.learning_rates import read_rates
+from ...tracking.learning_rates import RateReader
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.patching import Probe
 from ...tracking.planner import Description
@@ -23,10 +23,13 @@ _TOTAL_STEPS_FIELDS = ("T_max", "total_steps", "total_iters")
 
 
 class SchedulerProbe:
-    def __init__(self, probe: Probe, recorder: Recorder, models: ModelRegistry) -> None:
+    def __init__(
+        self, probe: Probe, recorder: Recorder, models: ModelRegistry, rates: RateReader
+    ) -> None:
         self._probe = probe
         self._recorder = recorder
         self._models = models
+        self._rates = rates
         self._ids: IdentityMap[int] = IdentityMap()
         self._init_site: object = None
         probe.patch_subclasses(LRScheduler, {"__init__": self._describe_init})
@@ -51,7 +54,8 @@ class SchedulerProbe:
         known = self._models.innermost(self._models.optimizer(optimizer))
         epoch = argument(2 if safe_inspect.is_a(scheduler, ReduceLROnPlateau) else 1, "epoch")
         explicit = description.read(epoch.then(type)) is not type(None)
-        rates = (read_rates(self._probe, self._models.param_groups_reader(optimizer), known.id),)
+        groups = self._models.param_groups_reader(optimizer)
+        rates = (self._rates.action(self._probe, description.call, groups, known.id),)
         return Plan(
             events.SchedulerStep(description.stack, self._id(scheduler), known.id, explicit),
             before=rates,

@@ -1,5 +1,6 @@
 """Samples the weights and random generators, on a schedule that all ranks and runs share."""
 
+import math
 import random
 import sys
 import zlib
@@ -16,6 +17,7 @@ from ...core.plans import Plan
 from ...core.python_core import Call
 from ...schedule import Backoff, Schedule, is_due
 from ...torch_compat import no_dispatch
+from ...tracking import accelerator
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.patching import Probe
 from ...tracking.planner import Phase
@@ -55,8 +57,9 @@ class SampleProbe:
         probe.subscribe(notices.StepEnded, self._after_step)
         probe.subscribe(notices.Exiting, self._at_exit)
         begin, end = (self._begin_capture,), (self._end_capture,)
-        probe.patch(torch.cuda.CUDAGraph, "capture_begin", lambda d: Plan(before=begin, raised=end))
-        probe.patch(torch.cuda.CUDAGraph, "capture_end", lambda d: Plan(returned=end, raised=end))
+        for graph in accelerator.GRAPH_CLASSES:
+            probe.patch(graph, "capture_begin", lambda d: Plan(before=begin, raised=end))
+            probe.patch(graph, "capture_end", lambda d: Plan(returned=end, raised=end))
 
     def _before_call(self, call: Call) -> None:
         if self._core.backward_passes:
@@ -121,7 +124,7 @@ class SampleProbe:
         self._record_libraries()
         if self._trained:
             self._sample_weights()
-            self._reader.collect()
+        self._reader.collect(waits=True)
 
     def _record_libraries(self) -> None:
         for name in libraries.VERSIONED:
@@ -135,9 +138,21 @@ class SampleProbe:
         self._sample_weights(in_use)
         if self._reader.may_read():
             with no_dispatch():
-                generator = zlib.crc32(bytes(torch.get_rng_state().tolist()))
+                host = zlib.crc32(bytes(torch.get_rng_state().tolist()))
+                devices = self._digest_device_generators()
             python = zlib.crc32(repr(random.getstate()).encode())
-            self._writer.emit(events.RandomState(generator, python))
+            self._writer.emit(events.RandomState(host, python, devices))
+
+    def _digest_device_generators(self) -> int:
+        """A device's generator is a seed and an offset, which are kept on the host."""
+        if (device_type := accelerator.started_type()) is None:
+            return 0
+        devices = {tensor.device for tensor in self._models.all_parameters().tensors()}
+        digest = 0
+        for index in sorted(device.index for device in devices if device.type == device_type):
+            state = accelerator.module_of(device_type).get_rng_state(index)
+            digest = zlib.crc32(bytes(state.tolist()), digest)
+        return digest
 
     def _sample_few_weights(self) -> None:
         parameters = self._models.all_parameters()
@@ -149,7 +164,9 @@ class SampleProbe:
 
     def _sample_weights(self, in_use: Iterable[int] = ()) -> None:
         parameters = list(dict(self._models.all_parameters().pairs()).items())
-        spacing = len(parameters) // _MAX_PARAMETERS + 1
+        spacing = max(1, math.ceil(len(parameters) / _MAX_PARAMETERS))
+        if spacing > 1:
+            self._writer.unseen(events.WEIGHTS, f"only {_MAX_PARAMETERS:,} parameters are sampled")
         self._reader.values(events.WEIGHTS, parameters[::spacing], set(in_use))
 
 

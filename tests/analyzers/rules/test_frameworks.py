@@ -23,6 +23,7 @@ def trainer_for(model, optimizer=None, **options):
         def forward(self, x, labels):
             return {"loss": mse(self.net(x), labels), "logits": x}
 
+    torch.set_default_device(None)  # Trainer moves the model and the data itself
     rows = [{"x": x, "labels": y} for x, y in zip(*batch(64), strict=True)]
     arguments = transformers.TrainingArguments(
         "out", use_cpu=IS_HOST, report_to=[], save_strategy="no", eval_strategy="epoch", **options
@@ -115,7 +116,9 @@ def lightning_job(interval, epochs=4, **options):
             return [optimizer], [{"scheduler": scheduler, "interval": interval}]
 
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    return lightning.Trainer(accelerator=DEVICE_TYPE, max_epochs=epochs, **quiet, **options), Regression()
+    return lightning.Trainer(
+        accelerator=DEVICE_TYPE, max_epochs=epochs, **quiet, **options
+    ), Regression()
 
 
 @pytest.mark.libraries

@@ -175,7 +175,7 @@ def test_an_incomplete_trace_is_no_pass(others):
     runs = [report(losses=["rank 1 is absent"], name="cut.zst" if others else ""), *others]
     run = sarif(*runs)
     assert [result["ruleId"] for result in run["results"]] == ["trace/incomplete"]
-    assert not run["invocations"][0]["executionSuccessful"]
+    assert run["invocations"][0]["executionSuccessful"]  # or GitHub refuses the file
     results = [result for suite in junit(*runs) for case in suite for result in case.result]
     assert [type(result) for result in results if not isinstance(result, Skipped)] == [Error]
     assert [issue["severity"] for issue in gitlab(*runs)] == ["major"]

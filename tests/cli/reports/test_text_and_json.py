@@ -1,6 +1,7 @@
 import json
 
 import pytest
+from harness.replays import BOTH, DEFINITIONS, SGD, backward, step, zero_grad
 from harness.streams import line, trace_bytes
 from tracerec.analyzers.analysis import analyze
 from tracerec.cli.reports.findings import json as json_report
@@ -72,8 +73,11 @@ def test_installed_training_code_can_be_named_as_the_users(report_of):
     ],
 )
 def test_what_was_not_watched_is_not_passed(report_of, event, reason):
-    rule = "optimizer/step-without-gradient"
-    steps = [events.ParamGroups(1, (0,), ()), events.Step(5, 1, False), events.Return()]
+    rule, steps = (
+        "optimizer/train-in-eval-mode",
+        [*DEFINITIONS, events.ParamGroups(SGD, (BOTH,), ())],
+    )
+    steps += [*FORWARD, *backward(), *step(), *zero_grad()] * 2
     assert rule in report_of([*PROBES_ON, *steps]).passed
     assert reason in report_of([*PROBES_ON, event, *steps]).not_checked[rule]
 

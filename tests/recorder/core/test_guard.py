@@ -20,9 +20,6 @@ from tracerec.recorder.settings import PROBES
 IN_A_WINDOW, ON_THE_FAST_PATH = 2, 30  # steps
 STEPS = 36
 
-# No rule needs these, so losing one costs at most some evidence.
-OPTIONAL_PROBES = {"compilation"}
-
 
 def uses_every_probe(broken_probe=None, broken_at=None):
     warnings.simplefilter("ignore")
@@ -65,7 +62,7 @@ def assert_not_checked(report, probe):
         needing = {rule.id for rule in rules.ALL if issubclass(rule, Rule)}
     else:
         needing = {rule.id for rule in rules.ALL if probe in getattr(rule, "probes", ())}
-    assert bool(needing) == (probe not in OPTIONAL_PROBES)
+    assert needing
     assert needing <= report.not_checked.keys()
 
 
@@ -84,13 +81,6 @@ def test_a_probe_raises(recorder, tmp_path, expected, probe, step):
     assert run.stderr.count("tracerec:") == run.stderr.count("injected") == 1, run.stderr
     assert not run.errors_and_warnings
     assert_not_checked(run.report, probe)
-
-
-def test_losing_the_compilation_probe_costs_no_rule(recorder, tmp_path):
-    whole = recorder.call(uses_every_probe, tmp_path / "whole")
-    broken = call_with(recorder, uses_every_probe, tmp_path / "broken", "compilation", IN_A_WINDOW)
-    assert whole.report.passed
-    assert broken.report.passed == whole.report.passed
 
 
 @pytest.mark.parametrize(

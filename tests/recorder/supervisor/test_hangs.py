@@ -1,4 +1,7 @@
+import os
+import signal
 import subprocess
+import time
 
 import pytest
 from harness.commands import (
@@ -118,6 +121,35 @@ def test_a_stall_that_passes_is_no_finding(tmp_path):
     report = as_json(tmp_path, "analyze")
     assert report["findings"] == []
     assert "run/stalled" in report["checks"]["passed"]
+
+
+@pytest.mark.slow
+def test_a_suspended_job_is_not_timed_out(tmp_path):
+    write(
+        tmp_path,
+        """
+        import os
+        import time
+        import torch
+
+        model = torch.nn.Linear(2, 1)
+        model(torch.ones(2))
+        open("started", "w").close()
+        while not os.path.exists("resumed"):
+            time.sleep(0.1)
+        time.sleep(1)
+        model(torch.ones(2))
+        """,
+    )
+    job = start(tmp_path, "run", "--timeout=12", "--", "python", "train.py", start_new_session=True)
+    wait_until((tmp_path / "started").exists)
+    time.sleep(0.5)
+    os.killpg(job.pid, signal.SIGSTOP)
+    time.sleep(13)
+    (tmp_path / "resumed").touch()
+    os.killpg(job.pid, signal.SIGCONT)
+    assert job.wait(TIMEOUT_SECONDS) == 0
+    assert as_json(tmp_path, "analyze")["findings"] == []
 
 
 @pytest.mark.slow

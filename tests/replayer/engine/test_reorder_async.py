@@ -22,13 +22,20 @@ def test_a_late_value_takes_the_place_and_time_of_its_placeholder():
     assert ordered(*stream) == [(0, loss(1)), (1, RETURN), (2, loss(2)), (3, END)]
 
 
-def test_a_placeholder_or_a_value_without_its_partner_is_dropped():
-    assert ordered(events.Placeholder(1), END, loss(2), loss(0)) == [(1, END), (3, loss(0))]
+def test_an_unanswered_placeholder_stays_and_a_value_without_one_is_dropped():
+    stream = [events.Placeholder(1), END, loss(2), loss(0)]
+    assert ordered(*stream) == [(0, stream[0]), (1, END), (3, loss(0))]
+
+
+def test_several_events_share_a_ticket():
+    weights = events.Values(1, events.WEIGHTS, (), (), (), ())
+    stream = [events.Placeholder(1), END, loss(1), weights, RETURN]
+    assert ordered(*stream) == [(0, loss(1)), (0, weights), (1, END), (4, RETURN)]
 
 
 def test_a_value_that_never_arrives_does_not_hold_back_the_whole_stream():
     stream = enumerate(itertools.chain([events.Placeholder(1)], [RETURN] * 200_000))
-    assert next(in_order(stream)) == (1, RETURN)
+    assert next(in_order(stream)) == (0, events.Placeholder(1))
     assert next(stream, None) is not None
 
 

@@ -7,7 +7,7 @@ from ..kinds import kind
 # The two phrases of a `Failure`'s message that the recorder acts on, as regular expressions.
 # `replayer/torch_errors.py` has every phrase that analysis reads, these included.
 OUT_OF_MEMORY_PATTERN: Final = "out of memory|can't allocate memory"
-DEVICE_ERROR_PATTERN: Final = "CUDA error"
+DEVICE_ERROR_PATTERN: Final = "(?:CUDA|HIP) error"
 
 
 @kind(48)

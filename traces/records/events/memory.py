@@ -19,7 +19,7 @@ class HostMemory(NamedTuple):
 
 @kind(44)
 class DeviceMemory(NamedTuple):
-    """The CUDA caching allocator's statistics for one device.
+    """The caching allocator's statistics for one device. Under ROCm, its type is `cuda` too.
 
     Sizes are in bytes. `peak` is torch's own counter, which the job may reset. `retries` and
     `out_of_memory` count allocations that were retried and that failed.
@@ -32,6 +32,7 @@ class DeviceMemory(NamedTuple):
     retries: int
     out_of_memory: int
     capacity: int = 0
+    device_type: str = "cuda"
 
 
 @kind(135)
@@ -79,6 +80,10 @@ class InputShapes(NamedTuple):
     """The shapes of the first few tensors passed to the forward that has just begun."""
 
     shapes: tuple[tuple[int, ...], ...]
+
+
+# By then, op windows have shown whether training reads a loaded checkpoint.
+STEPS_UNTIL_CHECKPOINT_IS_JUDGED: Final = 8
 
 
 @kind(139, released_as="Unused")

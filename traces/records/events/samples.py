@@ -61,7 +61,11 @@ class Values(NamedTuple):
 
 @kind(42)
 class RandomState(NamedTuple):
-    """Hashes of the states of torch's CPU random generator and of Python's `random`."""
+    """Hashes of the states of torch's CPU random generator and of Python's `random`.
+
+    `device` is that of the generators of the devices that hold parameters, or 0 if none was read.
+    """
 
     torch: int
     python: int
+    device: int = 0

@@ -1,6 +1,6 @@
 """Events about the stream itself."""
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from ..kinds import kind
 
@@ -39,10 +39,11 @@ class ProbeOff(NamedTuple):
 class Placeholder(NamedTuple):
     """The point at which an asynchronous read from a device was started.
 
-    A later `Scalar` or `Values` event with the same `ticket` holds the result.
+    The later events with the same `ticket` hold the result. `subject` is as in `Unseen`.
     """
 
     ticket: int
+    subject: str = ""
 
 
 @kind(5)
@@ -50,3 +51,29 @@ class Compiled(NamedTuple):
     """torch.compile compiled something. Calls inside compiled code leave no events."""
 
     stack: int
+
+
+# The subjects of `Unseen`, besides those of `Scalar` and `Values`.
+LEARNING_RATES: Final = "learning rates"
+SAVED_TENSORS: Final = "saved tensors"
+GRAPH_LIFETIMES: Final = "graph lifetimes"
+STACKS: Final = "stacks"
+
+
+@kind(6)
+class Unseen(NamedTuple):
+    """The recorder should have observed `subject` here, and could not. It says so only once."""
+
+    subject: str
+    reason: str
+
+
+@kind(7)
+class GraphReplay(NamedTuple):
+    """A CUDA graph was replayed. The calls that it captured leave no events.
+
+    `trains` is false only if its capture is known to hold no backward pass and no optimizer step.
+    """
+
+    stack: int
+    trains: bool

@@ -36,13 +36,15 @@ class RecordingEnd(NamedTuple):
     """The command ended with `status`, as in `ProcessEnd`.
 
     `streams` counts the processes that wrote events. `started_python` and `imported_torch` say
-    whether any process got that far, which explains an empty trace.
+    whether any process got that far, which explains an empty trace. `on_other_host` says that one
+    was started on another host, and so was not recorded.
     """
 
     status: int
     streams: int
     started_python: bool
     imported_torch: bool
+    on_other_host: bool = False
 
 
 @kind(60)

@@ -82,10 +82,14 @@ class Attachments(NamedTuple):
 
 @kind(31, released_as="Rates")
 class LearningRates(NamedTuple):
-    """An optimizer's learning rates changed. `rates` has the new value for each parameter group."""
+    """The learning rate of each of an optimizer's parameter groups, after a possible change.
+
+    `ticket` is as in `Scalar`.
+    """
 
     optimizer: int
     rates: tuple[float | None, ...]
+    ticket: int = 0
 
 
 @kind(32)

@@ -18,7 +18,7 @@ def test_loss_goes_through_numpy():
     model = mlp()
     for x, y in batches():
         output = model(x).detach().cpu().numpy()  # here
-        mse(torch.from_numpy(output), y).backward()
+        mse(torch.from_numpy(output).to(y.device), y).backward()
 
 
 @finds(RULE, "gradients disabled", crashes=True)

@@ -32,7 +32,8 @@ def test_one_rank_of_three_has_another_dtype(rank):
 @finds(RULE, "root", crashes=True)
 @on_ranks(hangs=True)
 def test_roots_differ(rank):
-    dist.broadcast(torch.ones(3), src=1 - rank)  # here
+    dist.broadcast(values := torch.ones(3), src=1 - rank)  # here
+    values.tolist()
 
 
 @finds(RULE, "all_reduce of float32 [5]", crashes=True)

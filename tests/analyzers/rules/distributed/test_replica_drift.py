@@ -1,8 +1,11 @@
+import pytest
 import torch
 import torch.distributed as dist
+from harness.devices import DEVICE_TYPE
 from harness.expect import does_not_check, finds, passes
 from harness.models import adam, batches, clip, fit, mlp, mse, sgd
 from harness.ranks import on_ranks, replicate
+from torch.distributed.device_mesh import init_device_mesh
 
 RULE = "distributed/replica-drift"
 
@@ -83,3 +86,25 @@ def test_shards_of_a_hand_written_tensor_parallel_layer(rank):
         mse(part + (total - part).detach(), y).backward()
         dist.all_reduce(clip(shard, float("inf")))
         optimizer.step()
+
+
+def drifts(rank, count):
+    model = replicate(mlp())
+    fit(model, sgd(model, lr=0.05 if 2 * rank < count else 0.01), batches(10))
+    dist.barrier()
+
+
+@on_ranks(start=lambda count: init_device_mesh(DEVICE_TYPE, (count,)))
+def started_by_a_device_mesh(rank):
+    drifts(rank, 2)
+
+
+@on_ranks(4, environment=lambda rank: {"TORCHELASTIC_RESTART_COUNT": str(rank // 2)})
+def only_one_host_counted_the_restart(rank):
+    drifts(rank, 4)
+
+
+@pytest.mark.parametrize("program", [started_by_a_device_mesh, only_one_host_counted_the_restart])
+def test_ranks_are_compared_however_they_were_launched(recorder, tmp_path, program):
+    run = recorder.call(program, tmp_path)
+    assert [finding.rule for finding in run.errors_and_warnings] == [RULE], run.stderr

@@ -50,7 +50,7 @@ def test_accumulation_under_no_sync(rank):
             optimizer.zero_grad()
 
 
-@passes(RULE)
+@does_not_check(RULE, "average its weights")
 @on_ranks()
 def test_local_sgd(rank):
     model = replicate(mlp())

@@ -1,6 +1,7 @@
 import copy
 
 import torch
+from harness.devices import DEVICE_TYPE
 from harness.expect import finds, notes, passes
 from harness.models import batches, fit, mlp, sgd
 from torch import nn
@@ -27,9 +28,9 @@ def test_checkpoint_is_kept():
 @notes(RULE, "20 MiB")
 def test_the_rest_of_an_assigned_checkpoint_is_kept():
     model = checkpointed(20)
-    saved = torch.load("saved.pt")  # here
+    saved = torch.load("saved.pt", map_location="cpu")  # here
     model.load_state_dict(saved["model"], assign=True)
-    fit(model[0], sgd(model[0]), batches())
+    fit(model[0].to(DEVICE_TYPE), sgd(model[0]), batches())
 
 
 @passes(RULE)

@@ -70,7 +70,7 @@ def test_cache_in_a_worker():
 def test_grows_until_it_is_killed():
     (model, optimizer), kept = trainable(), []
     for pair in batches(40):
-        kept.append(torch.ones(2 * MIB))  # here
+        kept.append(torch.ones(2 * MIB, device="cpu"))  # here
         fit(model, optimizer, [pair])
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -25,7 +25,7 @@ def test_killed_just_after_memory_shot_up():
     model, optimizer = trainable()
     fit(model, optimizer)
     model(batch()[0])
-    kept = torch.ones(500 * MIB)  # here
+    kept = torch.ones(500 * MIB, device="cpu")  # here
     time.sleep(1.5)
     os.kill(os.getpid(), signal.SIGKILL)
     return kept

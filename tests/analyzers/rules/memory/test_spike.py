@@ -23,7 +23,7 @@ def test_one_long_sequence():
         optimizer.step()
 
 
-@finds(RULE, "[2000000, 4]", "can't allocate", severity="error", crashes=True)
+@finds(RULE, "[2000000, 4]", "allocate", severity="error", crashes=True)
 def test_one_long_sequence_does_not_fit():
     model = Attention(4, 4)
     optimizer = sgd(model)

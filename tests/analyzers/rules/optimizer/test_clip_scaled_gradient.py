@@ -22,7 +22,10 @@ def test_no_unscale():
 @finds(RULE, "clip_grad_value_")
 def test_unscale_comes_after_a_value_clip():
     model = mlp()
-    optimizer, scaler = adam(model, fused=True), torch.amp.GradScaler(DEVICE_TYPE, init_scale=1024.0)
+    optimizer, scaler = (
+        adam(model, fused=True),
+        torch.amp.GradScaler(DEVICE_TYPE, init_scale=1024.0),
+    )
     for x, y in batches():
         scaler.scale(mse(model(x), y)).backward()
         clip_grad_value_(model.parameters(), 0.5)  # here

@@ -1,5 +1,5 @@
 import torch
-from harness.expect import finds, notes, passes
+from harness.expect import does_not_check, finds, notes, passes
 from harness.models import adam, batch, batches, clip, deep, mlp, mse, sgd, trainable
 
 RULE = "optimizer/discarded-gradient"
@@ -204,7 +204,7 @@ def test_warm_up_passes():
         optimizer.zero_grad()
 
 
-@passes(RULE)
+@does_not_check(RULE, "no optimizer stepped")
 def test_hand_written_update():
     model, optimizer = trainable()
     for x, y in batches():

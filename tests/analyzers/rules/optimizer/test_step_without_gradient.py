@@ -1,6 +1,6 @@
 import torch
 from harness.devices import DEVICE_TYPE
-from harness.expect import finds, passes
+from harness.expect import does_not_check, finds, passes
 from harness.models import adam, batches, fit, mlp, mse, sgd, trainable
 
 RULE = "optimizer/step-without-gradient"
@@ -89,7 +89,7 @@ def test_steps_wait_for_a_buffer_to_fill():
         optimizer.step()
 
 
-@passes(RULE)
+@does_not_check(RULE, "no gradient was written")
 def test_optimizer_that_needs_no_gradient():
     class RandomSearch(torch.optim.Optimizer):
         @torch.no_grad()

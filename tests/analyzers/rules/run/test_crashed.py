@@ -39,3 +39,9 @@ def test_exception_that_the_job_handles():
         model(batch()[1])
     except RuntimeError:
         fit(model, optimizer)
+
+
+@finds("run/crashed", "CUDA_LAUNCH_BLOCKING=1", crashes=True)
+def test_an_error_that_a_device_reports_late():
+    fit(*trainable())
+    raise RuntimeError("CUDA error: an illegal memory access was encountered")  # here
