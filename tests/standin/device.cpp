@@ -368,7 +368,6 @@ TORCH_LIBRARY_IMPL(aten, CUDA, m)
            static_cast<at::Tensor &(*)(at::Tensor &, at::Storage)>(at::native::set_));
     m.impl("set_.source_Tensor", at::native::set_tensor_);
     m.impl("set_.source_Storage_storage_offset", set_);
-    m.impl("record_stream", [](at::Tensor &, at::Stream) {});
 }
 
 TORCH_LIBRARY_IMPL(aten, AutogradCUDA, m) { m.impl("_thnn_fused_lstm_cell", lstm_cell); }

@@ -153,6 +153,7 @@ _properties = types.SimpleNamespace(
 for name in ("__new__", "__init__", "capture_begin", "capture_end", "replay"):
     setattr(torch._C._CUDAGraph, name, vars(_Graph)[name])
 torch.UntypedStorage.resize_, torch.UntypedStorage.clone = _resize_storage, _clone_storage
+torch.Tensor.record_stream = _returning()
 torch.serialization.register_package(0, _returning(), _load_storage)
 # The CPU's kernel for a reduced loss resizes an output that the fallback has given it.
 warnings.filterwarnings("ignore", "An output with one or more elements was resized")
