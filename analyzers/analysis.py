@@ -84,7 +84,8 @@ class _Analysis:
                 finding = self._merger.add(rule.id, raw, process)
                 if raw.explains_death:
                     self._explained.update(dict.fromkeys(involved, finding))
-            self._verdicts.add_for_run(rule.id, Verdict(rule.undecided, rule.why_not_applicable()))
+            verdict = Verdict(rule.undecided, rule.why_not_applicable(), rule.measurement())
+            self._verdicts.add_for_run(rule.id, verdict)
             for cause in rule.deferred_to:
                 self._verdicts.explain(rule.id, cause)
 

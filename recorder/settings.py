@@ -25,6 +25,7 @@ PROBES = {
     "indices": "data.index_digests",
     "workers": "data.workers",
     "checkpoints": "memory.checkpoints",
+    "restores": "training.restores",
     "collectives": "distributed.collectives",
     "memory": "memory.counters",
     "lifetimes": "memory.retained_graphs",

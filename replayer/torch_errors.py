@@ -104,6 +104,11 @@ def device_failed(failure: Failure) -> bool:
     return Phrase.DEVICE_FAILED.is_in(failure)
 
 
+def is_control_flow(type_name: str) -> bool:
+    """Whether torch raises this exception only to end a recomputation early, and catches it."""
+    return type_name.endswith("._StopRecomputationError")
+
+
 def interrupted(failure: Failure) -> bool:
     """Whether Python's, torchrun's or Lightning's signal handler raised the exception."""
     return failure.name in ("KeyboardInterrupt", "SignalException", "SIGTERMException")

@@ -165,7 +165,10 @@ class CallSequence(Observer):
         for timed in chunk:
             yield timed
             event = timed[1]
-            if type(event) is events.Scalar and event.subject != events.LOSS_SCALE:
+            if type(event) is events.Scalar and event.subject in (
+                events.LOSS,
+                events.GRADIENT_NORM,
+            ):
                 kind = (
                     DifferenceKind.LOSS
                     if event.subject == events.LOSS

@@ -15,11 +15,12 @@ from typing import Any
 
 from ...replayer import torch_errors
 from ...replayer.engine.observer import Observer
-from ...replayer.state.calls import Call
-from ...replayer.state.definitions import Stack
+from ...replayer.state.calls import Call, Location
+from ...replayer.state.definitions import Mask, Stack
 from ...replayer.state.memory import HOST
 from ...replayer.state.op_window import BackwardPass
 from ...replayer.state.optimizers import Update
+from ...replayer.state.parameters import WeightSample
 from ...replayer.state.training_state import State
 from ...traces.records import definitions, events
 from .facts import Fact
@@ -27,6 +28,7 @@ from .facts import Fact
 # The name in traces of the recorder's event writer, through which every probe writes.
 EVENT_WRITER = "ledger"
 
+_NO_EVALUATION = "no module was called in eval mode or without gradients"
 _COMPILED = "torch.compile hides calls inside compiled functions"
 _REPLAYED = "the replay of a CUDA graph hides the calls that it captured"
 
@@ -37,6 +39,10 @@ _FACTS_OF_SUBJECT: dict[str, Iterable[Fact]] = {
     events.LOSS_SCALE: [Fact.SCALER_CALLS],
     events.LEARNING_RATES: [Fact.SCHEDULES],
     events.WEIGHTS: [Fact.WEIGHTS],
+    events.GRADIENTS: [Fact.GRADIENT_SAMPLES],
+    events.LOADED_WEIGHTS: [Fact.LOADS],
+    events.WEIGHTS_AT_FIRST_USE: [Fact.LOADS],
+    events.METRIC: [Fact.METRICS],
     events.BATCH: [Fact.BATCHES],
     events.BEFORE_WRITE: [Fact.SAVED_TENSORS],
     events.AFTER_WRITE: [Fact.SAVED_TENSORS],
@@ -89,7 +95,8 @@ class CoverageTracker(Observer):
         self._lacks_rate = self._lacks_scale = self._lacks_overwritten_tensor = False
         self._stacks_in_windows: set[int] = set()
         self._first_steps: dict[int, int] = {}  # by the stack of a backward
-        self._has_last_loss: dict[Stack, bool] = {}  # by a backward's line, if it ever had one
+        self._has_last_loss: dict[Stack, bool] = {}  # by a backward's line
+        self._updated_since_sample: Mask = 0
 
     def on_call(self, call: Call[Any]) -> None:
         event = call.event
@@ -99,25 +106,24 @@ class CoverageTracker(Observer):
         call, failure = backward.call, backward.call.failure
         if call.event.accumulates:
             self._first_steps.setdefault(call.event.stack, call.step)
-            self._track_loss(call.stack[:1], backward.loss)
+            self._has_last_loss[call.stack[:1]] = backward.loss is not None
             if any(root.sources for root in backward.roots):
                 self._stacks_in_windows.add(call.event.stack)
         if failure is not None and torch_errors.is_overwritten_tensor(failure):
             self._lacks_overwritten_tensor |= not any(saved.outdated for saved in backward.saved)
 
-    def _track_loss(self, line: Stack, loss: float | None) -> None:
-        """A reading that is left out, as under the profiler, matters only if none follows it."""
-        if loss is not None or line in self._has_last_loss:
-            self._has_last_loss[line] = loss is not None
-
     def on_update(self, update: Update) -> None:
         rates = update.optimizer.learning_rates
+        self._updated_since_sample |= update.parameters
         self._has_reused_gradients |= len(update.fresh) < len(update.contributions)
         self._lacks_rate |= not update.skipped and (not rates or None in rates)
         self._lacks_scale |= bool(self._state.scaler_calls) and self._state.loss_scale is None
 
     def on_values(self, values: events.Values) -> None:
         self._has_carried_sample |= values.subject == events.CARRIED_GRADIENTS
+
+    def on_weights(self, sample: WeightSample, location: Location) -> None:
+        self._updated_since_sample &= ~sample.parameters
 
     def coverage(self) -> Coverage:
         """Return the result, once the replay is over."""
@@ -174,7 +180,8 @@ class CoverageTracker(Observer):
                 yield [Fact.GRADIENT_VALUES], reason or unsampled
         if state.ending.ended_at is None:
             yield [Fact.ENDING], "the trace does not show how every process ended"
-        if not all(self._has_last_loss.values()):
+        # A loss that was not read, as under the profiler, matters only if no weights were either.
+        if self._updated_since_sample and not all(self._has_last_loss.values()):
             yield [Fact.LOSSES], "the last losses were not read"
         if self._lacks_rate and state.schedules.all():
             yield [Fact.SCHEDULES], "a learning rate is not known"
@@ -192,17 +199,20 @@ class CoverageTracker(Observer):
     def _absent(self) -> _Shortfalls:
         state = self._state
         has_held_out_data = any(not each.trains for each in state.data.loaders.values())
+        has_metric = any(schedule.takes_metric for schedule in state.schedules.all())
         for fact, is_present, reason in (
             (Fact.FORWARDS, state.counts[events.Forward], "no module was called"),
-            (Fact.EVALUATION, self._has_evaluation or has_held_out_data, "nothing was evaluated"),
+            (Fact.EVALUATION, self._has_evaluation or has_held_out_data, _NO_EVALUATION),
             (Fact.BACKWARDS, state.counts[events.Backward], "no backward ran"),
             (Fact.UPDATES, state.optimizers.updates, "no optimizer stepped"),
             (Fact.SCALER_CALLS, state.counts[events.ScalerCall], "no GradScaler was enabled"),
-            (Fact.CLIPS, state.clippings, "nothing was clipped"),
+            (Fact.CLIPS, state.clippings, "torch's clipping functions were not called"),
             (Fact.SCHEDULES, state.schedules.all(), "no scheduler stepped"),
             (Fact.GRADIENTS, state.gradients.ever_written, "no gradient was written"),
             (Fact.WEIGHTS, state.parameters.compared, "no weight was sampled twice"),
-            (Fact.CHECKPOINTS, state.data.resumptions, "no checkpoint was loaded"),
+            (Fact.CHECKPOINTS, state.checkpoints.resumptions, "torch.load read no checkpoint"),
+            (Fact.LOADS, state.counts[events.LoadWeights], "load_state_dict was not called"),
+            (Fact.METRICS, has_metric, "no scheduler follows a metric"),
         ):
             if not is_present:
                 yield [fact], reason

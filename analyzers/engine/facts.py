@@ -28,6 +28,12 @@ class Fact(enum.Enum):
     MODELS = _Source("the parameters in modules, and loads into them", ("modules",))
     GRADIENTS = _Source("which gradients were written and cleared", ("backward", "modules"))
     GRADIENT_VALUES = _Source("samples of the gradients that outlive a step", ("samples",))
+    GRADIENT_SAMPLES = _Source("samples of the gradients that steps use", ("samples",))
+    WEIGHT_VERSIONS = _Source("whether a weight was written between steps", ("samples",))
+    LOADS = _Source(
+        "which weights each load_state_dict changed", ("modules", "restores", "samples")
+    )
+    METRICS = _Source("the metrics that schedulers are given", ("schedulers", "samples"))
     WEIGHTS = _Source("samples of the weights", ("samples",))
     LOSSES = _Source("each loss and gradient norm", ("samples",))
 
@@ -43,6 +49,7 @@ class Fact(enum.Enum):
     BATCHES = _Source("samples of each loader's first batches", ("loaders", "samples"))
     WORKERS = _Source("loader workers and their random generators", ("workers",))
     CHECKPOINTS = _Source("torch.save and torch.load", ("checkpoints",))
+    CHECKPOINT_PARTS = _Source("the states in each checkpoint", ("checkpoints", "restores"))
     CHECKPOINT_USE = _Source("whether a checkpoint is still read", ("checkpoints", "windows"))
     MEMORY = _Source("the memory in use, on the host and on devices", ("memory",))
     ENDING = _Source("how the process ended", ())

@@ -26,12 +26,16 @@ class Severity(enum.IntEnum):
 
 @dataclass(frozen=True)
 class Evidence:
-    """One event that supports a finding: where and when it happened, and what it was."""
+    """One event that supports a finding: where and when it happened, and what it was.
+
+    `library` is the line of an installed package that acted on behalf of the user's `site`, if any.
+    """
 
     site: Site
     rank: int
     step: int
     note: str
+    library: Site | None = None
 
 
 @dataclass
@@ -46,6 +50,8 @@ class Finding:
 
     `subjects` name what the fault concerns, such as a layer. A baseline uses them to tell this
     fault from a new one that the same rule finds at the same line.
+
+    `library` is the line of an installed package to which `--user-code` would move the location.
     """
 
     rule: str
@@ -61,11 +67,14 @@ class Finding:
     ending: "Finding | None" = field(default=None, repr=False)
     subjects: set[str] = field(default_factory=set, repr=False)
     until: float = field(default=0, repr=False)
+    library: Site | None = None
+    worst_effect: Severity = field(default=Severity.NOTE, repr=False)  # of those it may have caused
 
     @property
     def order(self) -> tuple[bool, bool, Severity, int]:
         """The sort key that puts likely root causes first, and notes last."""
-        return self.severity is Severity.NOTE, is_generic(self.rule), self.severity, self.step
+        severity = min(self.severity, self.worst_effect)
+        return self.severity is Severity.NOTE, is_generic(self.rule), severity, self.step
 
 
 class Reason(enum.Enum):
@@ -91,7 +100,8 @@ class Report:
     """The findings of one run, and the outcome of every rule.
 
     Each rule is in exactly one of `found`, `explained`, `passed` and `not_checked`. `explained`
-    maps a rule to the one that found its cause, and `not_checked` to the reason.
+    maps a rule to the one that found its cause, and `not_checked` to the reason. `measured` says
+    what some of the rules that passed have verified, in the figures of the first rank.
 
     `losses` and `doubts` are the released names of `missing_data` and `caveats`. `name` labels the
     run where several are analyzed separately.
@@ -107,6 +117,7 @@ class Report:
     name: str = ""
     suppressed: list[Suppressed] = field(default_factory=list)
     explained: dict[str, str] = field(default_factory=dict)
+    measured: dict[str, str] = field(default_factory=dict)
 
     @property
     def found(self) -> list[str]:

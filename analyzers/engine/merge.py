@@ -63,7 +63,12 @@ class Merger:
 
     def findings(self) -> list[Finding]:
         """Return the merged findings, likely root causes first."""
-        return sorted(self._findings.values(), key=lambda finding: finding.order)
+        findings = list(self._findings.values())
+        for cause in findings:
+            effects = (each for each in findings if each.rule in self._rules[cause.rule].may_cause)
+            later = (each.severity for each in effects if each.step > cause.step)
+            cause.worst_effect = min(later, default=Severity.NOTE)
+        return sorted(findings, key=lambda finding: finding.order)
 
     def add(self, rule: str, raw: RawFinding, process: Process) -> Finding:
         """Merge in a raw finding, and return the finding that it is now part of."""
@@ -77,7 +82,7 @@ class Merger:
         priority = (merged.severity, key not in self._raised, merged.step, merged.ranks[0])
         if new_priority < priority:
             merged.severity, merged.message, merged.fix = new.severity, new.message, new.fix
-            merged.evidence = new.evidence
+            merged.evidence, merged.library = new.evidence, new.library
         if raw.failure is not None:
             self._raised.add(key)
 
@@ -148,6 +153,7 @@ class Merger:
             raw.fix,
             subjects=subjects.layers(raw, process, self._locator) if is_about_layers else set(),
             until=_last_possible_step(raw),
+            library=self._locator.library(stack),
         )
 
     def _to_evidence(self, raw: RawEvidence, rank: int) -> Evidence:
@@ -156,7 +162,7 @@ class Merger:
             rank = _rank_of(raw.process)
         if library := self._locator.library(stack):
             note += f" (in {library.file}:{library.line})"
-        return Evidence(self._locator.line(stack), rank, raw.at.step, note)
+        return Evidence(self._locator.line(stack), rank, raw.at.step, note, library)
 
     def _add_consequences(
         self, finding: Finding, consequences: list[tuple[Process, RawEvidence]]

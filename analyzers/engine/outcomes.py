@@ -12,24 +12,25 @@ class Outcomes(NamedTuple):
     passed: list[str]
     not_checked: dict[str, str]
     explained: dict[str, str]
+    measured: dict[str, str]
 
 
 class Verdicts:
     """Collects what each rule could say of each process.
 
     A rule passes if it had occasion in some process, and saw all that it needs in every one. Where
-    processes give different reasons, the first is kept.
+    processes give different reasons or figures, the first is kept.
     """
 
     def __init__(self) -> None:
         self._unseen: dict[str, str] = {}
         self._no_occasion: dict[str, str] = {}
         self._had_occasion: set[str] = set()
+        self._measured: dict[str, str] = {}
         self._causes: dict[str, list[str]] = {}
 
     def add(self, rule: str, verdict: Verdict) -> None:
-        if verdict.unseen:
-            self._unseen.setdefault(rule, verdict.unseen)
+        self._note(rule, verdict)
         if verdict.no_occasion:
             self._no_occasion.setdefault(rule, verdict.no_occasion)
         else:
@@ -37,11 +38,16 @@ class Verdicts:
 
     def add_for_run(self, rule: str, verdict: Verdict) -> None:
         """Add a verdict on the whole run, after those on its processes, which it overrules."""
-        if verdict.unseen:
-            self._unseen.setdefault(rule, verdict.unseen)
+        self._note(rule, verdict)
         if verdict.no_occasion:
             self._no_occasion[rule] = verdict.no_occasion
             self._had_occasion.discard(rule)
+
+    def _note(self, rule: str, verdict: Verdict) -> None:
+        if verdict.unseen:
+            self._unseen.setdefault(rule, verdict.unseen)
+        if verdict.measured and not verdict.no_occasion:
+            self._measured.setdefault(rule, verdict.measured)
 
     def explain(self, rule: str, cause: str) -> None:
         """Note that what `rule` found is a consequence of what `cause` found."""
@@ -49,7 +55,7 @@ class Verdicts:
             causes.append(cause)
 
     def outcomes(self, rules: Iterable[str], found: Collection[str], is_complete: bool) -> Outcomes:
-        outcomes = Outcomes([], {}, {})
+        outcomes = Outcomes([], {}, {}, {})
         for rule in rules:
             if rule in found:
                 continue
@@ -59,6 +65,8 @@ class Verdicts:
                 outcomes.not_checked[rule] = reason
             else:
                 outcomes.passed.append(rule)
+                if rule in self._measured:
+                    outcomes.measured[rule] = self._measured[rule]
         return outcomes
 
     def _root_cause(self, rule: str, found: Collection[str]) -> str | None:

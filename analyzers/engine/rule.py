@@ -64,6 +64,7 @@ class Verdict(NamedTuple):
 
     unseen: str | None = None
     no_occasion: str | None = None
+    measured: str | None = None  # what a pass would mean, in figures
 
 
 class RuleBase:
@@ -89,6 +90,10 @@ class RuleBase:
     # name only a `RunRule`, because it runs after the others' findings are final.
     explains: ClassVar[tuple[str, ...]] = ()
 
+    # The ids of the rules whose later findings may follow from this one's, though that cannot be
+    # shown. Both are reported, and this one first even if it is less severe.
+    may_cause: ClassVar[tuple[str, ...]] = ()
+
     # Whether the rule points at the same line, such as the optimizer's, whichever layer is
     # affected. A baseline then tells its findings apart by the layers of `RawFinding.parameters`.
     is_about_layers: ClassVar[bool] = False
@@ -100,6 +105,10 @@ class RuleBase:
         """Derive the id from the path: `optimizer/step_failed.py` is `optimizer/step-failed`."""
         cls.id = "/".join(cls.__module__.split(".")[-2:]).replace("_", "-")
         cls.probes = tuple(dict.fromkeys(p for fact in cls.needs for p in fact.value.probes))
+
+    def measurement(self) -> str | None:
+        """Return what the rule verified, in figures, for the report to show if the rule passes."""
+        return None
 
     def cannot_tell(self, reason: str) -> None:
         """Keep the rule from passing, because it met something that it could not judge."""
@@ -125,7 +134,8 @@ class Rule(RuleBase, Observer):
     2. Override the `on_*` methods of `Observer` for the events of interest. When one is called,
        `self.state` describes the process just after that event.
     3. Call `report` from those methods. If the rule can only decide at the end, collect what it
-       needs in attributes that `prepare` creates, and yield the findings from `conclude`.
+       needs in attributes that `prepare` creates, and yield the findings from `conclude`. If a
+       fault must recur to count, keep a `recurrence.Recurrences` table there, and no counter.
     4. Override `why_not_applicable` if a job can show all those facts, and give it no occasion.
 
     The smallest rule looks like this:

@@ -81,9 +81,11 @@ class RuleRunner(Observer):
         if process.rank is not None:
             result.verdicts = {rule.id: self._verdict(rule, coverage) for rule in self._rule_types}
             for rule in self._rules:
-                unseen, no_occasion = result.verdicts[rule.id]
+                unseen, no_occasion, _ = result.verdicts[rule.id]
                 result.verdicts[rule.id] = Verdict(
-                    unseen or rule.undecided, no_occasion or _why_no_occasion(rule)
+                    unseen or rule.undecided,
+                    no_occasion or _why_no_occasion(rule),
+                    rule.measurement(),
                 )
         return result
 

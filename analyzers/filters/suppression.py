@@ -48,6 +48,7 @@ def apply_scope(report: Report, scope: Scope) -> Report:
         report,
         findings=findings,
         explained={rule: cause for rule, cause in report.explained.items() if rule in rest},
+        measured={rule: what for rule, what in report.measured.items() if rule in rest},
         passed=[rule for rule in report.passed if rule in rest],
         not_checked={rule: not_checked[rule] for rule in sorted(not_checked.keys() - fatal_rules)},
         doubts=report.caveats + list(dict.fromkeys(suppressor.caveats)),

@@ -91,6 +91,7 @@ FIELD_POLICIES: dict[type, dict[str, Policy]] = {
     events.ScalerCall: {"method": Policy.KEEP},
     events.Collective: {"operation": Policy.KEEP, "dtype": Policy.KEEP},
     events.Attachments: {"names": Policy.NAME},
+    events.WeightsLoaded: {"example": Policy.NAME},
     events.Scalar: {"subject": Policy.KEEP},
     events.Values: {"subject": Policy.KEEP},
     events.SavedTensor: {"node": Policy.NAME},

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ...analyzers.engine.findings import Finding, Report
 from ...replayer import formatting
+from ...traces.records.definitions import Site
 
 
 def severity_counts(findings: Iterable[Finding]) -> str:
@@ -19,6 +20,12 @@ def occurrence(finding: Finding, ranks_in_run: int) -> str:
     if finding.count > 1:
         when = f"{finding.count:,} times from {when}"
     return f"{when}, {formatting.ranks(finding.ranks)}" if ranks_in_run > 1 else when
+
+
+def user_code_hint(library: Site) -> str:
+    """Return how to move a finding from the user's line to this line of a library."""
+    package = library.file.removesuffix(".py").partition("/")[0]
+    return f"`--user-code {package}` places this finding at {library.file}:{library.line}"
 
 
 def step_range(first: int, last: int) -> str:
@@ -40,5 +47,5 @@ def outcomes(report: Report) -> Iterator[tuple[str, str, str]]:
     """Yield each rule with its outcome and the reason for that, if it has one."""
     yield from ((rule, "found", "") for rule in report.found)
     yield from ((rule, "explained", f"by {cause}") for rule, cause in report.explained.items())
-    yield from ((rule, "passed", "") for rule in report.passed)
+    yield from ((rule, "passed", report.measured.get(rule, "")) for rule in report.passed)
     yield from ((rule, "not checked", reason) for rule, reason in report.not_checked.items())

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from ...traces.records.events import LEARNING_RATES, LearningRates
-from ..core import limits, notices
-from ..core.guard import WRITER_PROBE, Recorder
+from ..core.guard import Recorder
 from ..core.plans import Action, Reader, ReadRates, row_start
 from ..core.python_core import Call
 from ..torch_compat import no_dispatch
@@ -23,8 +22,6 @@ class RateReader:
     def __init__(self, recorder: Recorder, tensor_reader: TensorReader) -> None:
         self._recorder = recorder
         self._tensor_reader = tensor_reader
-        self._last_read: dict[int, object] = {}  # by optimizer
-        recorder.subscribe(WRITER_PROBE, notices.Forked, lambda notice: self._last_read.clear())
 
     def action(self, probe: Probe, call: Call, param_groups: Reader, optimizer: int) -> Action:
         """Return the action that records each parameter group's rate, if any has changed."""
@@ -32,15 +29,12 @@ class RateReader:
         if any(map(_is_on_device, _rates(call, param_groups))):
             return functools.partial(self._read_late, param_groups, optimizer)
         start = row_start(LearningRates, optimizer)
-        return ReadRates(param_groups, start, probe.callback(_host_value))
+        return ReadRates(param_groups, start, probe.callback(host_value))
 
     def _read_late(self, param_groups: Reader, optimizer: int, call: Call) -> None:
         rates = _rates(call, param_groups)
         on_device = {n: rate for n, rate in enumerate(rates) if _is_on_device(rate)}
-        known = list(map(_host_value, rates))
-        versions = [(id(rate), rate.is_inference() or rate._version) for rate in on_device.values()]
-        if self._last_read.get(optimizer) == (known, versions):
-            return
+        known = list(map(host_value, rates))
         positions = list(on_device)  # the job's tensors must not be kept
 
         def make_events(ticket: int, parts: list[list[float]]) -> list[LearningRates]:
@@ -50,11 +44,8 @@ class RateReader:
             ]
 
         self._recorder.core.last_values.pop(row_start(LearningRates, optimizer), None)
-        self._last_read.pop(optimizer, None)
-        if self._tensor_reader.numbers(LEARNING_RATES, list(on_device.values()), make_events):
-            last = (known, versions)
-            limits.put_bounded(self._last_read, optimizer, last, limits.MAX_LAST_VALUES)
-        else:
+        if not self._tensor_reader.numbers(LEARNING_RATES, list(on_device.values()), make_events):
+            self._recorder.writer.unseen(LEARNING_RATES, "a learning rate on a device was not read")
             self._recorder.writer.emit(make_events(0, [])[0])
 
 
@@ -67,7 +58,7 @@ def _is_on_device(rate: Any) -> bool:
     return type(rate) is torch.Tensor and not rate.is_cpu
 
 
-def _host_value(value: Any) -> float | None:
+def host_value(value: Any) -> float | None:
     """Return a learning rate as a float, or None if it is on a device, where a read waits."""
     if type(value) is torch.Tensor and value.is_cpu and value.numel() == 1:
         with no_dispatch():

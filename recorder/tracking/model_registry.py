@@ -15,6 +15,7 @@ import operator
 import time
 import weakref
 from array import array
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import chain
@@ -31,7 +32,7 @@ from ..core.plans import ParameterList, Reader, result_of
 from . import safe_inspect
 from .model_structure import children_of, inner_optimizers, own_parameters, parameter_lists, walk
 from .parameters import Parameters
-from .safe_inspect import IdentityMap
+from .safe_inspect import IdentityMap, comes_from_torch
 from .thread_claims import ThreadClaims
 
 # A job that builds modules at every step must not be scanned at every step. Once scans have taken
@@ -70,6 +71,9 @@ class KnownOptimizer:
     parameters: list[int] = field(default_factory=list)
     param_groups: events.ParamGroups | None = None
     has_stepped: bool = False
+    follows_load: bool = False  # weights were loaded since its last inspected step
+    inspected_steps: int = 0
+    sampled_step: int = 0  # its gradients need no sample up to this step
     steps_that_only_read: float = 0  # the gradients; minus infinity once one has written any
     listed: ParameterList | None = None
 
@@ -163,8 +167,8 @@ class ModelRegistry:
             defaults = safe_inspect.settings(
                 safe_inspect.attributes(optimizer).get("defaults") or {}
             )
-            name = type_name(type(optimizer))
-            self._writer.define(definitions.Optimizer(known.id, built_at, name, defaults))
+            name, inherits = type_name(type(optimizer)), comes_from_torch(optimizer, "step")
+            self._writer.define(definitions.Optimizer(known.id, built_at, name, defaults, inherits))
             self.invalidate()
         return known
 
@@ -291,9 +295,9 @@ class ModelRegistry:
         known.parameters = [parameter for group in ids for parameter in group]
         known.listed = None
         wraps = tuple(self.optimizer(inner).id for inner in inner_optimizers(optimizer))
-        param_groups = events.ParamGroups(
-            known.id, tuple(map(self._writer.parameter_set, ids)), wraps
-        )
+        repeated = [parameter for parameter, n in Counter(known.parameters).items() if n > 1]
+        *sets, repeated_set = map(self._writer.parameter_set, [*ids, repeated])
+        param_groups = events.ParamGroups(known.id, tuple(sets), wraps, repeated_set)
         if param_groups != known.param_groups:
             known.param_groups = param_groups
             self._core.forget_plans()
@@ -340,7 +344,7 @@ class ModelRegistry:
 
     def _define_layout(self, root: nn.Module, seen: dict[int, _KnownParameter]) -> int:
         """Return the id of a model's layout, or 0 if it has no parameters. Add those to `seen`."""
-        paths, parameters, containers = [], [], []
+        paths, parameters, containers, flagged = [], [], [], []
         classes: set[type] = set()
         for path, module in walk(root):
             owner = self.module(module)
@@ -348,6 +352,8 @@ class ModelRegistry:
             classes.add(type(module))
             if safe_inspect.is_a(module, _CONTAINERS):
                 containers.append(path)
+            if safe_inspect.attributes(module).get("requires_grad") is False:
+                flagged.append(module)
             for name, tensor in own_parameters(module):
                 seen[id(tensor)] = known = self._register(tensor, module=(owner, name))
                 paths.append(f"{path}.{name}" if path else name)
@@ -362,6 +368,7 @@ class ModelRegistry:
             tuple(parameters),
             tuple(containers),
             tuple(names),
+            self._writer.parameter_set(p for each in flagged for p in self.parameters_under(each)),
         )
         owner = self.module(root)
         if owner.layout is None or owner.layout._replace(id=0) != layout:

@@ -1,6 +1,7 @@
 """Inspects the job's objects without keeping them alive or running their code."""
 
 import functools
+import inspect
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
@@ -63,6 +64,12 @@ def is_a(value: object, cls: type | tuple[type, ...]) -> bool:
 
 def attributes(obj: object) -> dict[str, Any]:
     return getattr(obj, "__dict__", {})
+
+
+def comes_from_torch(obj: object, method: str) -> bool:
+    """Return whether an object has this method from `torch.optim`, through any subclass."""
+    function = inspect.getattr_static(type(obj), method, None)
+    return inspect.isfunction(function) and str(function.__module__).startswith("torch.optim.")
 
 
 def settings(values: Mapping[str, Any]) -> Settings:

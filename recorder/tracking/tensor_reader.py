@@ -188,7 +188,7 @@ class TensorReader:
         sample = sample_of(tensor, elements, is_in_use)
         if not isinstance(sample, str):
             return sample
-        # A batch's other tensors tell it apart well enough without its masks or its bytes.
+        # A batch's other tensors tell it apart well enough without those.
         if subject != events.BATCH:
             self._writer.unseen(subject, sample)
         return None

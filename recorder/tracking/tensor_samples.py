@@ -22,7 +22,7 @@ _C_TYPES: dict[torch.dtype, Any] = {
     torch.int32: ctypes.c_int32,
     torch.int64: ctypes.c_int64,
 }
-_READABLE_DTYPES = {*_C_TYPES, torch.float16, torch.bfloat16}
+_READABLE_DTYPES = {*_C_TYPES, torch.float16, torch.bfloat16, torch.bool}
 
 
 class Sample(NamedTuple):

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...traces.records import definitions, events
 from ..state.calls import TRAINING_CALLS, Call, Location
+from ..state.checkpoints import Resumption, Save, Setup
 from ..state.memory import LeakSite
 from ..state.op_window import Window
 from ..state.replicas import Wrapper
@@ -13,7 +14,7 @@ from .observer import Observer
 
 
 class DataMemoryEvents:
-    """The event handlers for loaders, samplers, memory and collectives.
+    """The event handlers for loaders, samplers, checkpoints, memory and collectives.
 
     `locate` turns a stack's id into a `Location` at the current event.
     """
@@ -29,7 +30,10 @@ class DataMemoryEvents:
             events.Indices: data.on_indices,
             events.BatchShapes: data.on_batch_shapes,
             events.InputShapes: self._input_shapes,
-            events.Checkpoint: lambda e: data.on_checkpoint(e, locate(e.stack), state.time),
+            events.Checkpoint: self._checkpoint,
+            events.SavedOptimizer: state.checkpoints.on_saved_optimizer,
+            events.SavedSchedule: state.checkpoints.on_saved_schedule,
+            events.WeightsLoaded: self._weights_loaded,
             events.Worker: self._worker,
             events.Fetched: self._fetched,
             events.WorkerRandom: data.generators.append,
@@ -57,7 +61,9 @@ class DataMemoryEvents:
         elif isinstance(event, events.Batch):
             state.data.on_batch(call)
         elif isinstance(event, events.LoadWeights):
-            state.data.record_weights_loaded()
+            parameters = state.definitions.mask(event.parameters)
+            state.parameters.on_load(parameters)
+            state.checkpoints.on_weights_loaded(call, parameters)
         elif isinstance(event, events.InitProcessGroup):
             state.collectives.generation += 1
         elif isinstance(event, events.Collective):
@@ -71,6 +77,20 @@ class DataMemoryEvents:
         if groups := state.definitions.all(definitions.ProcessGroup):
             ranks = {group.id: group.ranks for group in groups}
             state.replicas.on_window(window, ranks, state.parameters)
+
+    def _checkpoint(self, event: events.Checkpoint) -> None:
+        state, at = self._state, self._locate(event.stack)
+        if not event.saved:
+            state.checkpoints.on_read(Resumption(at, event.file, state.time))
+            return
+        save = Save(at, event.file, state.time)
+        save.setups = [Setup.of(o) for o in state.optimizers.holding(-1) if o.updates]
+        if state.data.training is not None and (during := state.data.training.current):
+            save.during, save.taken = during, 0 if during.ended else during.taken
+        state.checkpoints.on_save(save)
+
+    def _weights_loaded(self, event: events.WeightsLoaded) -> None:
+        self._state.checkpoints.on_keys_missing(self._state.definitions.mask(event.missing))
 
     def _ranks(self, group: int) -> tuple[int, ...]:
         """Return the members of a process group."""

@@ -5,6 +5,7 @@ from typing import Any, get_args
 
 from ...traces.records import definitions, events, ops
 from ...traces.records.kinds import Record
+from .. import torch_errors
 from ..bounded_dict import BoundedDict
 from ..state.calls import TRAINING_CALLS, Failure, Location
 from ..state.op_window import Window
@@ -96,6 +97,8 @@ class Replay:
         state = self._state
         self._close_window("the end of the trace")
         state.data.close()
+        for restart in state.checkpoints.restarts:
+            restart.schedules = {o: state.schedules.driving(o) for o in restart.starts}
         state.ending.open_calls = state.calls.still_open()
 
     def _also_reporting(self, handler: Callable[[Any], None] | None) -> Callable[[Any], None]:
@@ -138,8 +141,6 @@ class Replay:
                 state.parameters.in_eval |= contents
         elif kind is events.Collective:
             call.handling = self._failures.get(event.handling)
-        elif kind is events.LoadWeights:
-            state.parameters.loaded |= self._definitions.mask(event.parameters)
         self._data_memory.on_call(call)
         self._training.on_call(call)
         self._observer.on_call(call)
@@ -230,7 +231,11 @@ class Replay:
             self._definitions.mask(event.parameters),
         )
         change = ModeChange(
-            location.stack, location.step, location.order, event.module, parameters, event.training
+            *(location.stack, location.step, location.order),
+            module=event.module,
+            parameters=parameters,
+            training=event.training,
+            layers=event.layers,
         )
         if event.training:
             state.parameters.in_eval &= ~parameters
@@ -266,6 +271,8 @@ class Replay:
     # Failures and endings
 
     def _failure(self, event: events.Failure) -> None:
+        if torch_errors.is_control_flow(event.type_name):
+            return  # the calls that it ends count as having returned
         location = self._locate(event.stack)
         self._failures[event.id] = Failure(
             *(location.stack, location.step, location.order),
@@ -316,8 +323,7 @@ class Replay:
     def _record_functional_dropout(self, op: Op) -> None:
         """Record a module that calls `F.dropout` in training mode, but has no dropout layer."""
         forward = op.within(events.Forward)
-        is_dropout = any("dropout" in site.function for site in op.stack[:1])
-        if not is_dropout or forward is None:
+        if forward is None or not any(s.module == "torch.nn.functional" for s in op.stack[:1]):
             return
         if forward.event.training and not forward.event.active:
             self._state.functional_dropout.add(forward.event.module)

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -12,6 +12,7 @@ from ...traces.format.reader import Stream
 from ...traces.records import definitions, events
 from ...traces.sources.trace import Trace
 from ..state.calls import Location
+from ..state.checkpoints import Checkpoints, Resumption, Save
 from ..state.collectives import Collectives
 from ..state.dataloaders import DataLoaders
 from ..state.definitions import DefinitionTable
@@ -75,6 +76,7 @@ class Process:
     windows: int
     stream: Stream
     data: DataLoaders
+    checkpoints: Checkpoints
     memory: Memory
     collectives: Collectives
     replicas: Replicas
@@ -224,6 +226,17 @@ class Run:
         return []
 
 
+def origin_of(resumption: Resumption, savers: Iterable[Process]) -> tuple[Process, Save] | None:
+    """Return the save that a resumption read: the last before it to a file of the same name."""
+    earlier = [
+        (saver, save)
+        for saver in savers
+        for save in saver.checkpoints.saves
+        if save.file == resumption.file and save.time <= resumption.time
+    ]
+    return max(reversed(earlier), key=lambda pair: pair[1].time, default=None)
+
+
 def _may_be_of_separate_runs(one: Process, other: Process) -> bool:
     """Return whether two processes with the same rank are not explained by a restart.
 
@@ -319,6 +332,7 @@ def _summarize(state: State, recording: Recording, stream: Stream) -> Process:
         windows=state.windows,
         stream=stream,
         data=state.data,
+        checkpoints=state.checkpoints,
         memory=state.memory,
         collectives=state.collectives,
         replicas=state.replicas,

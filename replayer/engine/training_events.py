@@ -35,6 +35,7 @@ class TrainingEvents:
             events.Scalar: self._scalar,
             events.LearningRates: self._learning_rates,
             events.OptimizerState: self._optimizer_state,
+            events.ScheduleStart: state.schedules.on_start,
             **dict.fromkeys(
                 (
                     events.Graph,
@@ -90,8 +91,10 @@ class TrainingEvents:
         elif isinstance(event, events.SchedulerStep):
             optimizer = state.optimizers[event.optimizer]
             state.schedules.on_step(call, optimizer, state.optimizers.updates, state.counts.total())
-        elif isinstance(event, events.LoadOptimizerState) and event.entries:
-            state.optimizers.innermost(event.optimizer).loaded = call
+        elif isinstance(event, events.LoadOptimizerState):
+            optimizer = state.optimizers.innermost(event.optimizer)
+            optimizer.loaded = call if event.entries else optimizer.loaded
+            optimizer.restored = optimizer.restored if optimizer.updates else call
 
     def on_call_end(self, call: Call[Any]) -> None:
         event = call.event
@@ -106,7 +109,7 @@ class TrainingEvents:
         elif isinstance(event, events.ScalerCall) and call.failure is None:
             self._end_scaler_call(call)
         elif isinstance(event, events.SchedulerStep):
-            self._observer.on_schedule(self._state.schedules.of(call), call)
+            self._observer.on_schedule(self._state.schedules.on_step_end(call), call)
         self._stepped.discard(call)
         self._consumed.pop(call, None)
 
@@ -126,7 +129,8 @@ class TrainingEvents:
             self._forwards.clear()
             state.backward_passes += 1
             state.gradients.begin_backward()
-            state.data.record_backward()
+            if first := state.data.record_backward():
+                state.checkpoints.on_first_backward(*first)
 
     def _record_reduction(self, call: Call[events.Collective]) -> None:
         """Mark the open backward as reduced or, if the job reduces by hand, the last one."""
@@ -276,11 +280,15 @@ class TrainingEvents:
             skipped=skipped,
         )
         self._passes_at_last_step[optimizer.id] = state.backward_passes
+        optimizer.skipped_at_start += skipped and optimizer.skipped_at_start == optimizer.updates
         optimizer.updates += 1
         state.optimizers.updates += 1
         optimizer.last_step = update.call
         optimizer.last_updated = 0 if skipped else parameters_of(contributions)
         state.data.record_update(optimizer.id)
+        state.checkpoints.on_update(optimizer, update.call)
+        parameters = state.parameters
+        parameters.trained_in_train_mode |= state.gradients.present & ~parameters.in_eval
         if optimizer.parameters & state.replicas.parameters:
             if update.unreduced(state.replicas.parameters) is not None:
                 state.replicas.unsynced += 1
@@ -304,8 +312,10 @@ class TrainingEvents:
         optimizer, call = self._state.optimizers[event.optimizer], self._state.calls.innermost
         optimizer.state_entries = event.entries
         step = call.event if call is not None and isinstance(call.event, events.Step) else None
-        if not optimizer.updates and (step is None or step.optimizer != optimizer.id):
-            optimizer.state_at_start = event.entries
+        if step is None or step.optimizer != optimizer.id:
+            optimizer.state_before_step = event.entries
+            if not optimizer.updates:
+                optimizer.state_at_start = event.entries
 
 
 def _after(order: int, recent: Any, order_of: Callable[[Any], int]) -> list[Any]:

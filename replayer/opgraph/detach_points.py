@@ -23,7 +23,7 @@ from ..state.definitions import Mask, members
 from ..state.op_window import Window, behind
 from ..state.ops import Op, Use
 
-_ITEM_OP = "_local_scalar_dense"  # the op behind `.item()` and `float()`
+ITEM_OP = "_local_scalar_dense"  # the op behind `.item()` and `float()`
 # These make a tensor from Python data.
 _FROM_PYTHON = ("lift_fresh", "lift_fresh_copy", "scalar_tensor", "full")
 
@@ -122,7 +122,7 @@ def kind_of(op: Op) -> DetachKind:
     """Classify an op that read an attached tensor and returned a detached one."""
     if "c10d" in op.namespace:
         return DetachKind.COLLECTIVE
-    if op.name == _ITEM_OP:
+    if op.name == ITEM_OP:
         return DetachKind.ITEM
     if op.name == "detach":
         return DetachKind.NUMPY if _leaves_as_array(op) else DetachKind.DETACH
@@ -141,11 +141,6 @@ def terms_of(root: Use) -> list[Term]:
             seen.add(op := use.sources[-1])
             pending += _operands(op, term)
     return terms
-
-
-def item_calls(window: Window) -> list[Op]:
-    """Return the `.item()` calls on attached scalars, except those that gave zero."""
-    return [op for op in window.ops if op.name == _ITEM_OP and op.reads_attached and op.value]
 
 
 def _operands(op: Op, term: Term) -> Iterator[Term]:
@@ -245,12 +240,12 @@ def _last_left_for_python(constructor: Op, window: Window) -> DetachPoint | None
     for op in reversed(window.ops[: constructor.number]):
         if op.order < max(earlier, default=0):
             break
-        if op.reads_attached and op.name == _ITEM_OP and op.event.stack == constructor.event.stack:
+        if op.reads_attached and op.name == ITEM_OP and op.event.stack == constructor.event.stack:
             # The constructor itself read the value, as `torch.tensor([a, b])` does.
             return DetachPoint(DetachKind.NEW_TENSOR, op, call=constructor)
         if op.reads_attached and kind_of(op) in (DetachKind.ITEM, DetachKind.NUMPY):
             return DetachPoint(kind_of(op), op, constructor)
         was_detached_earlier = bool(op.inputs and op.ancestry) and not op.reads_attached
-        if op.name == _ITEM_OP and was_detached_earlier:
+        if op.name == ITEM_OP and was_detached_earlier:
             return DetachPoint(DetachKind.ITEM, op, constructor)
     return None

@@ -5,6 +5,7 @@ import math
 
 from ...traces.records import events
 from ..state.calls import Call
+from ..state.definitions import union
 from ..state.op_window import Window
 from ..state.ops import Op, Use, descendants
 
@@ -24,6 +25,25 @@ class OutputUse(enum.IntEnum):
     TRAINS = 4  # it went into a backward
 
 
+def ops_by_forward(window: Window) -> dict[Call[events.Forward], list[Op]]:
+    """Return the ops inside each forward, apart from those that a backward recomputed."""
+    forwards: dict[Call[events.Forward], list[Op]] = {}
+    for op in window.ops:
+        if (call := op.within(events.Forward)) is not None and not op.within(events.Backward):
+            forwards.setdefault(call, []).append(op)
+    return forwards
+
+
+def is_repeated(call: Call[events.Forward], forwards: dict[Call[events.Forward], list[Op]]) -> bool:
+    """Return whether the same line ran the same model again on the same input, in the same step."""
+
+    def reads(forward: Call[events.Forward]) -> object:
+        return _inputs(forwards[forward]), union(op.parameters for op in forwards[forward])
+
+    again = (c for c in forwards if c is not call and (c.event, c.step) == (call.event, call.step))
+    return bool(_inputs(forwards[call])) and any(reads(other) == reads(call) for other in again)
+
+
 def output_uses(window: Window) -> dict[Call[events.Forward], OutputUse]:
     """Return what became of each forward's output.
 
@@ -31,20 +51,14 @@ def output_uses(window: Window) -> dict[Call[events.Forward], OutputUse]:
     """
     if window.opaque:
         return {}
-    ops_by_forward: dict[Call[events.Forward], list[Op]] = {}
-    for op in window.ops:
-        if (call := op.within(events.Forward)) is not None and not op.within(events.Backward):
-            ops_by_forward.setdefault(call, []).append(op)
-    feeding = window.feeding()
-    trains = {
-        call for call, forward_ops in ops_by_forward.items() if _outputs(forward_ops) & feeding
-    }
-    inputs = {storage for call in trains for storage in _inputs(ops_by_forward[call])}
+    forwards, feeding = ops_by_forward(window), window.feeding()
+    trains = {call for call, forward_ops in forwards.items() if _outputs(forward_ops) & feeding}
+    inputs = {storage for call in trains for storage in _inputs(forwards[call])}
     last_pass = max((backward.call.order for backward in window.passes), default=0)
-    latest = {call.event.stack: call for call in ops_by_forward}
+    latest = {call.event.stack: call for call in forwards}
     found = dict.fromkeys(trains, OutputUse.TRAINS)
-    per_step = _with_new_input_each_step(ops_by_forward)
-    for call, forward_ops in ops_by_forward.items():
+    per_step = _with_new_input_each_step(forwards)
+    for call, forward_ops in forwards.items():
         is_cut_off = window.closed_by == "the op limit" and call.order > last_pass
         if call not in trains:
             is_same = bool(_inputs(forward_ops)) and _inputs(forward_ops) <= inputs
@@ -59,20 +73,18 @@ def output_uses(window: Window) -> dict[Call[events.Forward], OutputUse]:
 
 
 def _with_new_input_each_step(
-    ops_by_forward: dict[Call[events.Forward], list[Op]],
+    forwards: dict[Call[events.Forward], list[Op]],
 ) -> set[events.Forward]:
     """Return the forwards that got a new input in the very next step.
 
     Their input is taken to be the training batch, since held-out data would stay the same.
     """
     found, previous = set(), dict[events.Forward, Call[events.Forward]]()
-    for call, forward_ops in ops_by_forward.items():
+    for call, forward_ops in forwards.items():
         earlier, previous[call.event] = previous.get(call.event), call
         if earlier is not None and call.step == earlier.step + 1:
-            is_alone = (
-                sum(c.event == call.event and c.step == earlier.step for c in ops_by_forward) == 1
-            )
-            if is_alone and _origins(forward_ops) != _origins(ops_by_forward[earlier]):
+            is_alone = sum(c.event == call.event and c.step == earlier.step for c in forwards) == 1
+            if is_alone and _origins(forward_ops) != _origins(forwards[earlier]):
                 found.add(call.event)
     return found
 

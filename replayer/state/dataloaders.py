@@ -1,7 +1,6 @@
 """The progress of each DataLoader, of samplers that the job iterates itself, and checkpoints."""
 
 import math
-from collections import deque
 from dataclasses import dataclass, field
 
 from ...traces.records import definitions, events
@@ -11,7 +10,6 @@ from .definitions import DefinitionTable
 _MAX_FIRST_PASSES = 4
 _MAX_SAMPLED_BATCHES = 16
 _MAX_SAMPLER_DEPTH = 8
-_MAX_CHECKPOINTS = 65
 
 
 @dataclass(eq=False)
@@ -74,31 +72,6 @@ class Loader:
 
 
 @dataclass(eq=False)
-class Save:
-    """A checkpoint that was written `taken` batches into an epoch of a training loader."""
-
-    at: Location
-    during: LoaderEpoch
-    taken: int
-    time: int
-
-
-@dataclass(eq=False)
-class Resumption:
-    """A checkpoint that was read.
-
-    `has_weights` says that weights were loaded afterwards, and `then` is the epoch in which
-    training went on.
-    """
-
-    at: Location
-    file: int
-    time: int
-    has_weights: bool = False
-    then: tuple[Loader, LoaderEpoch] | None = None
-
-
-@dataclass(eq=False)
 class Exhaustion:
     """A run of items drawn from a sampler or a loader, with no training in between.
 
@@ -133,8 +106,6 @@ class DataLoaders:
         self.training: Loader | None = None  # the last that a backward followed
         self.sampler_passes = 0
         self.exhaustions: dict[tuple[str, int], Exhaustion] = {}
-        self.saves: deque[tuple[int, Save]] = deque(maxlen=_MAX_CHECKPOINTS)  # with each one's file
-        self.resumptions: deque[Resumption] = deque(maxlen=_MAX_CHECKPOINTS)
         # These are set only in a loader's worker process.
         self.worker: events.Worker | None = None
         self.fetches = 0
@@ -205,28 +176,15 @@ class DataLoaders:
             sizes = set(map(math.prod, loader.shapes))
             loader.is_used_whole = any(math.prod(shape) in sizes for shape in event.shapes[:1])
 
-    def on_checkpoint(self, event: events.Checkpoint, at: Location, time: int) -> None:
-        if not event.saved:
-            self.resumptions.append(Resumption(at, event.file, time))
-        elif self.training is not None and (during := self.training.current) is not None:
-            save = Save(at, during, 0 if during.ended else during.taken, time)
-            self.saves.append((event.file, save))
-
-    def record_weights_loaded(self) -> None:
-        if self.resumptions and self.resumptions[-1].then is None:
-            self.resumptions[-1].has_weights = True
-
-    def record_backward(self) -> None:
-        """Mark the loader of the current batch as one that trains."""
+    def record_backward(self) -> tuple[Loader, LoaderEpoch] | None:
+        """Mark the current batch's loader as one that trains. Return it if its epoch is new."""
         if (loader := self.last_loader) is None:
-            return
+            return None
         self.training, loader.trains = loader, True
-        if (current := loader.current) is not None and current.first_trained is None:
-            current.first_trained = loader.position
-            if self.resumptions:
-                resumption = self.resumptions[-1]
-                if resumption.then is None and resumption.at.order < current.began.order:
-                    resumption.then = (loader, current)
+        if (current := loader.current) is None or current.first_trained is not None:
+            return None
+        current.first_trained = loader.position
+        return loader, current
 
     def record_update(self, optimizer: int) -> None:
         if self.training is not None and (current := self.training.current) is not None:

@@ -93,8 +93,8 @@ class Window:
                 source.reads_attached or not source.event.grad_enabled for source in sources
             )
         else:
-            is_weight = tensor.parameter is not None or tensor.type_name.endswith("Parameter")
-            attached = autograd_state == ops.LEAF and (is_weight or tensor.type_name == "DTensor")
+            is_weight = _is_weight(tensor) or tensor.type_name == "DTensor"
+            attached = autograd_state == ops.LEAF and is_weight
         return Use(tensor, autograd_state, sources, attached)
 
     def feeding(self) -> set[Op]:
@@ -238,12 +238,17 @@ def behind(backward: BackwardPass) -> set[Op]:
     return ancestors(source for root in backward.roots for source in root.sources)
 
 
+def _is_weight(tensor: ops.Tensor) -> bool:
+    """A parameter has no id yet while its layer is being built."""
+    return tensor.parameter is not None or tensor.type_name.endswith("Parameter")
+
+
 def _updates_weights(event: ops.Op, call: Call[Any] | None, inputs: list[Use]) -> bool:
     if not event.writes:
         return False
     if call is not None and isinstance(call.event, events.Step) and not event.grad_enabled:
         return True
-    weights = {use.tensor.id for use in inputs if use.tensor.parameter is not None}
+    weights = {use.tensor.id for use in inputs if _is_weight(use.tensor)}
     return not weights.isdisjoint(event.writes)
 
 

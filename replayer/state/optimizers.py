@@ -24,23 +24,36 @@ class Optimizer:
     id: int
     name: str
     settings: dict[str, Any]
-    is_builtin: bool = False  # of a class in torch.optim, and so known to do no more than it says
+    is_builtin: bool = False  # its step is torch's, and so known to do no more than it says
     built: Location | None = None
     groups: list[Mask] = field(default_factory=list)
     parameters: Mask = 0
+    repeated: Mask = 0  # the parameters that it was given more than once
     wraps: tuple[int, ...] = ()
     alive: bool = True
     learning_rates: tuple[float | None, ...] = ()
     lr_changes: int = 0
     state_entries: int = 0
     state_at_start: int = 0  # state entries when its first step began
-    loaded: Call[events.LoadOptimizerState] | None = None
+    state_before_step: int = 0  # likewise, for its first step after weights were last loaded
+    loaded: Call[events.LoadOptimizerState] | None = None  # the last load of any entries
+    restored: Call[events.LoadOptimizerState] | None = None  # the last before its first step
     updates: int = 0
+    skipped_at_start: int = 0  # by a GradScaler, before any update went through
     last_step: Call[Any] | None = None
     last_updated: Mask = 0  # the parameters that its last step wrote
     per_sample: frozenset[str] = frozenset()
     used_per_sample: frozenset[str] = frozenset()
     is_dp_optimizer: bool = False  # whether it has ever had per-sample gradients
+
+    @property
+    def rate(self) -> float | None:
+        """The highest of its learning rates, if any is known."""
+        return max((rate for rate in self.learning_rates if rate is not None), default=None)
+
+    def is_like(self, other: "Optimizer") -> bool:
+        """Whether both are the same algorithm, as far as the names of their settings show."""
+        return self.settings.keys() == other.settings.keys()
 
     def group_of(self, parameter: int) -> int | None:
         """Return the index of the parameter group that holds this parameter."""
@@ -103,7 +116,9 @@ class Optimizers:
         if id not in self._by_id:
             found = self._definitions.get(definitions.Optimizer, id)
             name = self._definitions.class_name(definitions.Optimizer, id)
-            is_builtin = found is not None and found.type_name.startswith("torch.optim.")
+            is_builtin = found is not None and (
+                found.inherits_step or found.type_name.startswith("torch.optim.")
+            )
             self._by_id[id] = Optimizer(id, name, dict(found.settings) if found else {}, is_builtin)
         return self._by_id[id]
 
@@ -134,6 +149,7 @@ class Optimizers:
             optimizer.groups = [self._definitions.mask(group) for group in event.groups]
             optimizer.parameters = union(optimizer.groups)
             optimizer.wraps = event.wraps
+            optimizer.repeated = self._definitions.mask(event.repeated)
         else:
             self._alive.pop(optimizer.id, None)
         self.held = union([other.parameters for other in self._alive.values()])

@@ -7,6 +7,7 @@ from .. import frameworks
 from .definitions import DefinitionTable, Mask, Stack, mask_of, members
 
 _MAX_NAMES_LISTED = 3
+_MAX_LOADS = 256
 
 
 @dataclass(frozen=True)
@@ -33,12 +34,14 @@ class Parameters:
         self._definitions = table
         self.trainable: Mask = 0
         self.in_modules: Mask = 0  # in some module at the last model scan
-        self.loaded: Mask = 0
+        self.loads: list[Mask] = []  # the distinct sets that `load_state_dict` was called on
         self.in_eval: Mask = 0
         self.called: Mask = 0  # under a module that was called
         self.compared: Mask = 0  # sampled twice or more
         self.changed: Mask = 0  # between any two samples
         self.non_finite: Mask = 0
+        self.zero: Mask = 0  # at their last sample
+        self.trained_in_train_mode: Mask = 0  # not in eval mode at some update
         self.engine = frameworks.gradient_engine(
             table.all(definitions.Layout), table.all(definitions.Parameter)
         )
@@ -55,6 +58,10 @@ class Parameters:
             self._paths.update(zip(layout.parameters, layout.paths, strict=False))
             self._layouts.update(dict.fromkeys(layout.parameters, layout))
 
+    def on_load(self, parameters: Mask) -> None:
+        if parameters not in self.loads and len(self.loads) < _MAX_LOADS:
+            self.loads.append(parameters)
+
     def on_sample(self, values: events.Values) -> WeightSample:
         """Compare a sample of weights with the previous one, and store its digests."""
         digests = dict(zip(values.keys, values.digests, strict=False))
@@ -68,6 +75,7 @@ class Parameters:
         self.compared |= known
         self.changed |= sample.changed
         self.non_finite = self.non_finite & ~sampled | non_finite
+        self.zero = self.zero & ~sampled | mask_of(values.zero)
         return sample
 
     def definition(self, parameter: int) -> definitions.Parameter | None:

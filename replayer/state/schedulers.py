@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ...traces.records import definitions, events
 from .calls import Call
+from .curves import Curve
 from .definitions import DefinitionTable, Stack
 from .optimizers import Optimizer
 
@@ -27,7 +28,8 @@ class Schedule:
     """A scheduler that has stepped at least once.
 
     `total_steps` is the number of steps that it was sized for, or 0 if that is unknown. `first`,
-    `previous` and `last` are its first, second-to-last and latest bursts.
+    `previous` and `last` are its first, second-to-last and latest bursts. `start` says where it
+    stood before the first, if the trace does.
     """
 
     name: str
@@ -41,7 +43,15 @@ class Schedule:
     steps: int = 1
     bursts: int = 1
     changes_lr: bool = False
+    start: events.ScheduleStart | None = None
+    curve: Curve = field(default_factory=Curve)
+    rate_before_step: float | None = None
     calls_at_last_step: int = field(default=0, repr=False)
+
+    @property
+    def takes_metric(self) -> bool:
+        """Whether it follows a metric, as `ReduceLROnPlateau` and its subclasses do."""
+        return "num_bad_epochs" in self.settings
 
 
 class Schedules:
@@ -51,6 +61,7 @@ class Schedules:
         self._definitions = table
         self._by_id: dict[int, Schedule] = {}
         self._by_optimizer: dict[int, Schedule] = {}
+        self._start: events.ScheduleStart | None = None
 
     def all(self) -> list[Schedule]:
         return list(self._by_id.values())
@@ -61,6 +72,16 @@ class Schedules:
     def driving(self, optimizer: Optimizer) -> Schedule | None:
         """Return the scheduler that last stepped for this optimizer, if any has."""
         return self._by_optimizer.get(optimizer.id)
+
+    def on_start(self, start: events.ScheduleStart) -> None:
+        self._start = start
+
+    def on_step_end(self, call: Call[events.SchedulerStep]) -> Schedule:
+        schedule = self.of(call)
+        before, after = schedule.rate_before_step, schedule.optimizer.rate
+        if before is not None and after is not None:
+            schedule.curve.add(before, after)
+        return schedule
 
     def on_step(
         self, call: Call[events.SchedulerStep], optimizer: Optimizer, all_updates: int, calls: int
@@ -79,7 +100,7 @@ class Schedules:
             else:
                 schedule.previous, schedule.last = schedule.last, burst
                 schedule.bursts += 1
-        schedule.calls_at_last_step = calls
+        schedule.calls_at_last_step, schedule.rate_before_step = calls, optimizer.rate
         self._by_optimizer[optimizer.id] = schedule
 
     def _new(self, burst: StepBurst, optimizer: Optimizer) -> Schedule:
@@ -93,4 +114,5 @@ class Schedules:
             optimizer,
             first=burst,
             last=burst,
+            start=self._start if self._start and self._start.scheduler == scheduler else None,
         )

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...traces.records import definitions, events
 from .calls import Call, CallStacks, Failure, Location
+from .checkpoints import Checkpoints
 from .clipping import Clipping
 from .collectives import Collectives
 from .dataloaders import DataLoaders
@@ -25,11 +26,15 @@ _MAX_RECENT = 64
 
 @dataclass(eq=False, slots=True)
 class ModeChange(Location):
-    """A call of `train` or `eval` on a module that has these parameters."""
+    """A call of `train` or `eval` on a module that has these parameters.
+
+    After `eval`, `layers` counts those that would act differently in training mode.
+    """
 
     module: int
     parameters: Mask
     training: bool
+    layers: int = 0
 
 
 class State:
@@ -52,6 +57,7 @@ class State:
         self.schedules = Schedules(table)
         self.gradients = Gradients()
         self.data = DataLoaders(table)
+        self.checkpoints = Checkpoints()
         self.memory = Memory()
         self.collectives = Collectives()
         self.replicas = Replicas()

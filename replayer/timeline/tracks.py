@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ...traces.records import definitions, events, ops
 from ...traces.records.kinds import Record
+from .. import torch_errors
 from ..engine import reorder_async
 from ..engine.observer import Observer
 from ..engine.replay import Replay
@@ -205,7 +206,7 @@ class _TrackBuilder(Observer):
 
     def _draw_mark(self, event: Record) -> None:
         match event:
-            case events.Failure():
+            case events.Failure() if not torch_errors.is_control_flow(event.type_name):
                 details = {**self._place_of(event.stack), "message": event.message}
                 self._mark(event.type_name, details)
             case events.Checkpoint():

@@ -13,6 +13,7 @@ from harness.models import adam, clip, device_batches, fit, mlp, mse, sgd
 from harness.recorder_internals import set_limit
 from harness.runner import ProgramRunner
 from torch import nn
+from tracerec.traces.records.events import LearningRates
 
 NON_FINITE = "autograd/non-finite"
 LONG_KERNEL = 4_000_000_000  # some two seconds of a GPU's clock
@@ -48,7 +49,7 @@ def stops_on_nan():
     nan_at(21, 40, stop)
 
 
-@finds(NON_FINITE, "a loss of nan was applied", severity="warning", step=39)
+@finds(NON_FINITE, "may have reached the weights", severity="warning", step=39)
 def test_a_nan_in_the_last_step_of_a_model_that_is_then_freed():
     model = mlp().cuda()
     optimizer = sgd(model)
@@ -78,6 +79,35 @@ def test_the_first_op_is_named_in_the_steps_of_the_ops_option(tmp_path):
         (finding,) = recorder.call(nan_in_step_21, tmp_path).report.findings
     assert "addmm is the first op" in finding.evidence[0].note
     assert "--ops" not in finding.fix
+
+
+def nan_in_the_second_tower():
+    towers = nn.ModuleList([mlp(), mlp()]).cuda()
+    optimizer = sgd(towers)
+    for step, (x, y) in enumerate(device_batches(30)):
+        optimizer.zero_grad()
+        loss = mse(towers[0](x), y) + mse(towers[1](x.log() if step == 20 else x), y)
+        loss.backward()
+        optimizer.step()
+        loss.item()
+
+
+def test_a_nan_that_spares_the_watched_weight(recorder, tmp_path):
+    report = recorder.call(nan_in_the_second_tower, tmp_path).report
+    assert [(finding.rule, finding.step) for finding in report.findings] == [(NON_FINITE, 20)]
+
+
+def test_a_rate_that_is_written_through_data(recorder, tmp_path):
+    run = recorder.call(decays_through_data, tmp_path)
+    assert len({event.rates for event in run.events(LearningRates)}) == 20
+
+
+def decays_through_data():
+    model, rate = mlp().cuda(), torch.tensor(0.01, device="cuda")
+    optimizer = adam(model, lr=rate, fused=True)
+    for pair in device_batches(20):
+        fit(model, optimizer, [pair])
+        rate.data.mul_(0.9)
 
 
 def killed_while_the_device_is_busy():

@@ -1,5 +1,6 @@
 """NCCL ranks. Two share a GPU where there is only one."""
 
+import contextlib
 import os
 import signal
 import time
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness.commands import TORCHRUN, as_json, places, tracerec, write
-from harness.expect import finds, is_unchanged
+from harness.expect import does_not_check, finds, is_unchanged
 from harness.models import adam, device_batches, fit, mlp, mse, sgd, show
 from harness.ranks import TIME_LIMIT, on_ranks, replicate
 from tracerec.traces.records.events import Collective, GroupProgress
@@ -69,6 +70,19 @@ def test_the_wrapper_is_bypassed(rank):
         optimizer.step()  # here
 
 
+@does_not_check("optimizer/scheduler-order", "a learning rate on a device was not read")
+@on_ranks()
+def test_a_rate_that_one_rank_could_not_read(rank):
+    model = replicate(mlp().cuda())
+    optimizer = adam(model, lr=torch.tensor(0.01, device="cuda"), fused=True)
+    fit(model, optimizer, device_batches(3))
+    torch.optim.lr_scheduler.StepLR(optimizer, 1).step()
+    profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+    with profile if rank == 0 else contextlib.nullcontext():
+        fit(model, optimizer, device_batches(3))
+    fit(model, optimizer, device_batches(3))
+
+
 def validates_alone(rank, wait):
     """Rank 0 stays busy, so nothing stalls, until the launcher ends it after rank 1's abort."""
     model = replicate(mlp().cuda())
@@ -108,7 +122,8 @@ def test_a_hang_under_torchrun(tmp_path):
     line = write(
         tmp_path,
         """
-        import os
+        import contextlib
+import os
         import torch
 
         rank = int(os.environ["RANK"])

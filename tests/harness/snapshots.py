@@ -28,6 +28,7 @@ _MASKS = (
         "[N] rules passed, [N] not checked",
     ),
     (r"(\(in [\w/.]+):\d+\)", r"\1:[N])"),  # a library's line
+    (r"(places this finding at \S+):\d+", r"\1:[N]"),
     (r"\[\S*/gloo/.*", "[gloo's message]"),
     (r"(resident memory was|largest tensors were) .*", r"\1 [...]"),
     (r"(held by) .*", r"\1 [...]"),  # the search for a referrer has a deadline
@@ -65,7 +66,9 @@ def assert_same_findings_as_on_the_host(report, test):
 
 
 def _stable_text(report):
-    text = render(replace(report, findings=list(map(_stable_finding, report.findings))))
+    text = render(
+        replace(report, findings=list(map(_stable_finding, report.findings)), measured={})
+    )
     for pattern, mask in _MASKS:
         text = re.sub(pattern, mask, text)
     return text

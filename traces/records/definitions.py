@@ -129,7 +129,8 @@ class Layout(NamedTuple):
 
     `paths` and `parameters` give each parameter's name and id. `containers` holds the paths of its
     `ModuleList`, `ModuleDict`, `ParameterList` and `ParameterDict` submodules, and `classes` the
-    classes that it is made of.
+    classes that it is made of. `flagged` is the set of parameters under a module that has an
+    attribute `requires_grad` that is false, which does not freeze them.
     """
 
     id: int
@@ -138,16 +139,21 @@ class Layout(NamedTuple):
     parameters: tuple[int, ...]
     containers: tuple[str, ...] = ()
     classes: tuple[str, ...] = ()
+    flagged: int = 0
 
 
 @kind(74)
 class Optimizer(NamedTuple):
-    """An optimizer, or a wrapper that subclasses one. `settings` are its scalar defaults."""
+    """An optimizer, or a wrapper that subclasses one. `settings` are its scalar defaults.
+
+    `inherits_step` means that its `step` is one of torch's, whatever its own class is.
+    """
 
     id: int
     stack: int
     type_name: str
     settings: Settings = ()
+    inherits_step: bool = False
 
 
 @kind(75)

@@ -1,10 +1,9 @@
 """Finds losses, and terms of losses, that are detached from the parameters they should train."""
 
-import math
 from collections.abc import Iterator
 
 from ....replayer import formatting, torch_errors
-from ....replayer.opgraph import detach_points
+from ....replayer.opgraph import detach_points, item_terms
 from ....replayer.opgraph.detach_points import DetachKind, DetachPoint, Term
 from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask, union
@@ -23,12 +22,6 @@ _MAX_OTHER_POINTS_SHOWN = 2
 
 # The sum of an empty mask is a common way to write a term of 0, so these ops get only a note.
 _COMPARISON_OPS = ("gt", "ge", "lt", "le")
-
-# A Python float does not say where it came from. One in a loss is assumed to be an `item()` result
-# times a weight if their ratio has this few significant digits, to this relative tolerance. By
-# chance, that happens about once in ten million.
-_MAX_WEIGHT_DIGITS = 2
-_WEIGHT_TOLERANCE = 1e-9
 
 _ALL_PARAMETERS: Mask = -1
 
@@ -63,9 +56,8 @@ class GraphCut(Rule):
       record it.
     - Only a scalar that is added to the loss counts as a term, so targets and stop-gradients are
       not reported. A detached scalar that is subtracted may be a baseline, and gets a note.
-    - A term that went through `item()` is recognized by its value, which is a guess. It must equal
-      the result of `item()` times a weight of at most two significant digits. So
-      `0.12 * aux.item()` is reported, but `0.125 * aux.item()` and `aux.item() / 3` are not.
+    - A term that went through `item()` is recognized by its value, which is an inference. Its
+      ratio to the result of `item()` must be the same in two steps, or else a round number.
     """
 
     needs = (Fact.BACKWARDS, Fact.OPS)
@@ -74,6 +66,7 @@ class GraphCut(Rule):
         "optimizer/clip-misplaced",
         "optimizer/discarded-gradient",
         "optimizer/step-without-gradient",
+        "optimizer/weights-stuck",
     )
 
     def prepare(self) -> None:
@@ -177,8 +170,9 @@ class GraphCut(Rule):
             if not backward.forwards:
                 cause = "the forward ran with gradients disabled"
                 return forward, cause, _messages.fix(DetachKind.NO_GRAD, forward)
-            if _comes_from_frozen_parameters(backward):
-                cause = "every parameter that it was computed from is frozen"
+            trainable = state.contents.get(forward.event.module, 0) & state.parameters.trainable
+            if not trainable or _comes_from_frozen_parameters(backward):
+                cause = "every parameter that it was computed from has requires_grad=False"
                 fix = "call requires_grad_(True) on the parameters that should train"
                 return forward, cause, fix
             gathers = collective is not None and "gather" in collective.event.operation
@@ -261,7 +255,7 @@ def _detached_terms(
     attached_sources = {source for use in attached for source in use.sources}
     detached = []
     for term in terms[1:]:
-        points = _detach_points_of_term(term, window)
+        points = _detach_points_of_term(term, all_terms, window)
         for point in points:
             # Straight-through and surrogate losses add a detached copy of what they train on.
             reads_attached_term = any(use.tensor.id in attached_ids for use in point.op.inputs)
@@ -277,9 +271,10 @@ def _detached_terms(
             yield term, point
 
 
-def _detach_points_of_term(term: Term, window: Window) -> list[DetachPoint]:
+def _detach_points_of_term(term: Term, all_terms: list[Term], window: Window) -> list[DetachPoint]:
     if isinstance(term.value, float):
-        return _matching_item_call(term.value, window)
+        op = item_terms.source_of(term, all_terms, window)
+        return [DetachPoint(DetachKind.ITEM, op)] if op else []
     return [] if term.value.attached else detach_points.find_behind(term.value, window)
 
 
@@ -297,17 +292,3 @@ def _feeds_attached_term(op: Op, terms: list[Term]) -> bool:
         if adders.isdisjoint(ancestors([source]))
     ]
     return op in ancestors(summands)
-
-
-def _matching_item_call(number: float, window: Window) -> list[DetachPoint]:
-    """Return the first `item()` whose result, times a round weight, gives this number."""
-    for op in detach_points.item_calls(window):
-        assert op.value is not None
-        if _is_round(number / op.value) and not _is_round(op.value):
-            return [DetachPoint(DetachKind.ITEM, op)]
-    return []
-
-
-def _is_round(number: float) -> bool:
-    rounded = float(f"{number:.{_MAX_WEIGHT_DIGITS}g}")
-    return number != 0 and math.isclose(number, rounded, rel_tol=_WEIGHT_TOLERANCE)

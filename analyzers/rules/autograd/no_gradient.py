@@ -1,11 +1,8 @@
 """Finds parameters that an optimizer holds but that no backward ever reaches."""
 
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ....replayer import frameworks
-from ....replayer.locations import is_built_by_library
 from ....replayer.opgraph import detach_points
 from ....replayer.opgraph.detach_points import DetachKind, DetachPoint
 from ....replayer.state.calls import Location
@@ -16,16 +13,13 @@ from ....replayer.state.optimizers import Optimizer, Update
 from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
+from ...engine.recurrence import MIN_OCCASIONS, ParameterTally
+from ...engine.roles import Role, Roles
 from ...engine.rule import RawEvidence, RawFinding, Rule
 from . import _messages
 
-# In fewer updates, a branch of the model may simply not have been taken yet.
-_MIN_UPDATES = 3
-
-# The frames from where a parameter is registered out to the constructor that asked for its layer.
-_CONSTRUCTOR_STACK_DEPTH = 4
-
 _CHECKPOINT_MODULE = "torch.utils.checkpoint"
+_UNUSED_ON_PURPOSE = (Role.IDLE_MODEL, Role.ALTERNATIVE, Role.TEMPLATE, Role.PRETRAINED)
 
 
 @dataclass(eq=False)
@@ -34,7 +28,9 @@ class _UpdateHistory:
 
     first: Update
     count: int = 0
-    recently_trainable: deque[Mask] = field(default_factory=lambda: deque(maxlen=_MIN_UPDATES))
+    trainable: Mask = 0  # at the last
+    unreached: ParameterTally = field(default_factory=ParameterTally)
+    has_phases: bool = False  # whether the trainable parameters have changed
     gradient_set_varies: bool = False  # while the trainable parameters stay the same
 
 
@@ -65,14 +61,13 @@ class NoGradient(Rule):
       unused 1-D parameters, since a loss on derivatives does not depend on the last bias.
     - Layers that an installed library built get only a note, unless reentrant checkpointing is the
       cause. That covers every layer of a transformers model, for example.
-    - A skipped or detached layer that was loaded with `load_state_dict` gets only a note, even if
-      the whole model was loaded. So in a fine-tuning or resumed run, it gives no warning.
-    - A parameter that got a gradient even once is not reported, and neither is a run of fewer than
-      three optimizer steps.
+    - So does a layer that was loaded apart from the ones that train. Loading a whole model, as
+      fine-tuning does, is no such sign.
+    - A parameter that got a gradient even once is not reported.
     """
 
     needs = (Fact.UPDATES, Fact.BACKWARDS, Fact.GRADIENTS, Fact.WEIGHTS)
-    min_updates = _MIN_UPDATES
+    min_updates = MIN_OCCASIONS
     is_about_layers = True
     needs_whole_run = True
 
@@ -92,10 +87,11 @@ class NoGradient(Rule):
             return
         history = self._histories.setdefault(update.optimizer, _UpdateHistory(update))
         trainable = update.optimizer.parameters & self.state.parameters.trainable
-        recent = history.recently_trainable
-        if not recent or trainable == recent[0]:
+        if trainable == history.trainable and not history.has_phases:
             history.gradient_set_varies |= update.parameters != history.first.parameters
-        recent.append(trainable)
+        history.has_phases |= history.count > 0 and trainable != history.trainable
+        history.trainable = trainable
+        history.unreached.add(trainable & ~update.parameters)
         history.count += 1
         self._in_eval = self.state.parameters.in_eval
 
@@ -115,17 +111,16 @@ class NoGradient(Rule):
     def conclude(self) -> Iterator[RawFinding]:
         unreported = ~self.state.gradients.ever_written & ~self.state.parameters.changed
         for history in self._histories.values():
-            if history.count < _MIN_UPDATES:
-                continue
-            unreached = unreported
-            for trainable in history.recently_trainable:
-                unreached &= trainable
-            unreported &= ~unreached
-            yield from self._findings(history, unreached)
+            if unreached := unreported & history.trainable & history.unreached.recurring:
+                unreported &= ~unreached
+                yield from self._findings(history, unreached)
 
     def _findings(self, history: _UpdateHistory, unreached: Mask) -> Iterator[RawFinding]:
         """Yield a warning for the unexplained parameters, and a note for all the others."""
-        reasons = {p: self._likely_intentional_reason(p, history) for p in members(unreached)}
+        roles = Roles(self.state)
+        reasons = {
+            p: self._likely_intentional_reason(p, history, roles) for p in members(unreached)
+        }
         explained = mask_of(parameter for parameter, reason in reasons.items() if reason)
         for group in (unreached & ~explained, explained):
             if group:
@@ -146,73 +141,33 @@ class NoGradient(Rule):
                 return stack[depth:]
         return stack
 
-    def _likely_intentional_reason(self, parameter: int, history: _UpdateHistory) -> str | None:
+    def _likely_intentional_reason(
+        self, parameter: int, history: _UpdateHistory, roles: Roles
+    ) -> str | None:
         """Return why this parameter may be without a gradient on purpose, if it may."""
-        parameters, bit = self.state.parameters, 1 << parameter
         point = self._detach_points.get(parameter)
         if point is not None and _reentrant_checkpoint_stack(point):
             return None
-        if is_built_by_library(parameters.made_at(parameter)):
-            return "a library built them"
+        if role := roles.first(parameter, Role.FROM_LIBRARY):
+            return role.value
         if point is not None:
-            is_fixed = self._is_used_as_fixed_weight(parameter, point)
+            is_fixed = self._is_used_as_fixed_weight(parameter, point, roles)
             return "they are used as fixed weights" if is_fixed else None
-        if bit & parameters.in_modules and not self._trained_in_same_model(parameter):
-            return "nothing in their model trains"
-        if history.gradient_set_varies or self._has_trained_sibling(parameter):
-            return "the forward chooses among several parts"
-        if self._has_trained_clone(parameter) or self._trains_in_another_instance(parameter):
-            return "copies of them train"
-        if self._uses_create_graph and len(parameters.shape(parameter)) == 1:
-            return "a loss on derivatives does not depend on the last bias"
-        return "they were loaded from a state dict" if bit & parameters.loaded else None
+        if role := roles.first(parameter, *_UNUSED_ON_PURPOSE):
+            return role.value
+        if history.gradient_set_varies:
+            return Role.ALTERNATIVE.value
+        is_bias = self._uses_create_graph and len(self.state.parameters.shape(parameter)) == 1
+        return "a loss on derivatives does not depend on the last bias" if is_bias else None
 
-    def _is_used_as_fixed_weight(self, parameter: int, point: DetachPoint) -> bool:
+    def _is_used_as_fixed_weight(self, parameter: int, point: DetachPoint, roles: Roles) -> bool:
         if _is_distribution_sample(point):
             return False  # `sample()` uses `no_grad` internally, which the job did not ask for
         if point.kind is DetachKind.NO_GRAD:
             return True
-        parameters = self.state.parameters
-        is_loaded_or_in_eval = bool((1 << parameter) & (parameters.loaded | self._in_eval))
-        looks_fixed = is_loaded_or_in_eval or parameters.is_copy(parameter)
+        looks_fixed = roles.first(parameter, Role.PRETRAINED, Role.COPY) is not None
+        looks_fixed |= bool(self._in_eval >> parameter & 1)
         return point.is_explicit and (looks_fixed or point.op in self._target_ops)
-
-    def _trained_in_same_model(self, parameter: int, prefix: str = "") -> list[int]:
-        """Return the parameters of the same model, under this path, that have had a gradient."""
-        layout, written = self.state.parameters.layout(parameter), self.state.gradients.ever_written
-        pairs = zip(layout.paths, layout.parameters, strict=False) if layout else ()
-        return [p for path, p in pairs if path.startswith(prefix) and mask_of([p]) & written]
-
-    def _has_trained_sibling(self, parameter: int) -> bool:
-        """Return whether it is in a wholly unused member of a container whose others train."""
-        parameters = self.state.parameters
-        layout, path = parameters.layout(parameter), parameters.path(parameter)
-        for container in layout.containers if layout else ():
-            prefix = f"{container}." if container else ""
-            if path.startswith(prefix) and self._trained_in_same_model(parameter, prefix):
-                member = prefix + path.removeprefix(prefix).partition(".")[0]
-                if not self._trained_in_same_model(parameter, f"{member}."):
-                    return True
-        return False
-
-    def _trains_in_another_instance(self, parameter: int) -> bool:
-        """Return whether it trains in another instance of its model, as in an earlier phase."""
-        parameters = self.state.parameters
-
-        def origin(id: int) -> tuple[str, Stack]:
-            return parameters.path(id), parameters.made_at(id)[:_CONSTRUCTOR_STACK_DEPTH]
-
-        return origin(parameter) in map(origin, members(self.state.gradients.ever_written))
-
-    def _has_trained_clone(self, parameter: int) -> bool:
-        """Return whether deep copies of its layer train, as in `nn.TransformerEncoder`."""
-        parameters = self.state.parameters
-        tail, shape = parameters.path(parameter).split(".")[-2:], parameters.shape(parameter)
-        return any(
-            frameworks.is_deep_copy(parameters.made_at(other))
-            and (parameters.path(other).split(".")[-2:], parameters.shape(other)) == (tail, shape)
-            for other in self._trained_in_same_model(parameter)
-        )
 
     def _describe(
         self, history: _UpdateHistory, group: Mask, at: Location, reason: str | None

@@ -72,22 +72,29 @@ class NonFinite(Rule):
         self._last_updates: dict[Optimizer, Update] = {}
         # The first update with a non-finite loss or norm since the weights were last sampled.
         self._first_bad_updates: dict[Optimizer, Update] = {}
+        self._unsampled: Mask = 0  # of those updates' parameters
         self._singular_ops: dict[int, list[Op]] = {}  # by the backward's stack id
         self._damage: _Damage | None = None
+        self._first_loss: float | None = None
+        self._last_loss: float | None = None
 
     def on_update(self, update: Update) -> None:
         if not update.skipped and update.contributions:
             self._last_updates[update.optimizer] = update
             if _pass_with_non_finite_loss(update) or _has_non_finite_norm(update):
                 self._first_bad_updates.setdefault(update.optimizer, update)
+                self._unsampled |= update.parameters
 
     def on_weights(self, sample: WeightSample, location: Location) -> None:
+        self._unsampled &= ~sample.parameters
         earlier = self.state.parameters.non_finite & ~sample.became_non_finite
         # Keep the earlier damage, unless the job had recovered from it.
         damage = self._damage if self._damage and self._damage.parameters & earlier else None
         for optimizer in self.state.optimizers.holding(sample.parameters):
             affected = sample.became_non_finite & optimizer.parameters
-            first_bad = self._first_bad_updates.pop(optimizer, None)
+            first_bad = self._first_bad_updates.get(optimizer)
+            if affected or not self._unsampled & optimizer.parameters:
+                self._first_bad_updates.pop(optimizer, None)
             if (
                 affected
                 and damage is None
@@ -107,6 +114,16 @@ class NonFinite(Rule):
             by_line = {op.event.stack: op for op in behind(backward) if _is_singular(op)}
             in_order = sorted(by_line.values(), key=lambda op: op.number)
             self._singular_ops[backward.call.event.stack] = in_order[:_MAX_SINGULAR_OPS_SHOWN]
+
+    def on_backward(self, backward: BackwardPass) -> None:
+        if backward.loss is not None and not backward.scaled:
+            self._first_loss = backward.loss if self._first_loss is None else self._first_loss
+            self._last_loss = backward.loss
+
+    def measurement(self) -> str:
+        first, last = self._first_loss, self._last_loss
+        course = "" if first is None else f"; the first loss was {first:.4g}, the last {last:.4g}"
+        return f"the weights were finite in every sample{course}"
 
     def conclude(self) -> Iterator[RawFinding]:
         if (damage := self._damage) is None:
@@ -129,7 +146,9 @@ class NonFinite(Rule):
     def _describe_unconfirmed(self, update: Update) -> RawFinding:
         """Describe an update after which the run ended, before the weights could be sampled."""
         outcome = "used those gradients; the run ended before the weights were sampled again"
-        finding = self._finding(update, "was applied to the weights", outcome, update.parameters)
+        finding = self._finding(
+            update, "was stepped on, and may have reached the weights", outcome, update.parameters
+        )
         if not _has_non_finite_norm(update):
             finding.severity = Severity.WARNING  # a NaN loss can still have finite gradients
         return finding

@@ -56,6 +56,12 @@ class ReplicaDrift(RunRule):
         has_replicas = any(process.replicas.parameters for process in self.run.processes)
         return None if has_replicas else "no weights are replicated by DDP or a plain all_reduce"
 
+    def measurement(self) -> str | None:
+        for group in self.data_parallel_groups():
+            samples = set.intersection(*(set(process.replicas.weights) for process in group))
+            return f"the {len(group)} replicas were equal at {len(samples):,} samples"
+        return None
+
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
         for group in self.data_parallel_groups():
             if any(p.collectives.uses_join or p.replicas.averagings for p in group):

@@ -9,10 +9,8 @@ from ....traces.records import events
 from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
+from ...engine.recurrence import MIN_OCCASIONS, Pattern, Recurrences
 from ...engine.rule import RawEvidence, RawFinding, Rule
-
-# A rank may take a step or two alone, to warm up or to try a batch size.
-_MIN_UNSYNCED_STEPS = 3
 
 
 class UnsyncedStep(Rule):
@@ -44,17 +42,23 @@ class UnsyncedStep(Rule):
     """
 
     needs = (Fact.UPDATES, Fact.GRADIENTS, Fact.COLLECTIVES)
-    min_updates = _MIN_UNSYNCED_STEPS
+    min_updates = MIN_OCCASIONS
     call_types = (events.Forward,)
     explains = ("distributed/replica-drift",)
 
     def prepare(self) -> None:
         self._last_wrapper_forward: Call[events.Forward] | None = None
+        # By wrapper. A rank may take a step or two alone, to warm up or to try a batch size.
+        self._unsynced: Recurrences[Update] = Recurrences()
 
     def why_not_applicable(self) -> str | None:
         if self.state.replicas.averagings:
             return "the job seems to average its weights instead of its gradients"
-        return None if self.state.replicas.wrappers else "no DistributedDataParallel was used"
+        return (
+            None
+            if self.state.replicas.wrappers
+            else "no DistributedDataParallel spanned several ranks"
+        )
 
     def on_call(self, call: Call[Any]) -> None:
         if call.event.grad_enabled and call.event.module in self.state.replicas.wrappers:
@@ -63,13 +67,15 @@ class UnsyncedStep(Rule):
     def on_update(self, update: Update) -> None:
         for module, wrapper in self.state.replicas.wrappers.items():
             backward = update.unreduced(wrapper.parameters)
+            if update.parameters & wrapper.parameters:
+                self._unsynced[module].record(None if backward is None else update)
             if backward is not None and not self.seen_again(key := backward.call.event.stack):
                 self.report(key, self._describe(update, backward, module))
 
     def conclude(self) -> Iterator[RawFinding]:
         uses_local_sgd = self.state.replicas.averagings > 0
-        if not uses_local_sgd:
-            yield from (each for each in super().conclude() if each.count >= _MIN_UNSYNCED_STEPS)
+        if not uses_local_sgd and self._unsynced.at_least(Pattern.INTERMITTENT):
+            yield from (each for each in super().conclude() if each.count > 1)
 
     def _describe(self, update: Update, backward: BackwardPass, module: int) -> RawFinding:
         state, step = self.state, messages.step(update.optimizer)

@@ -49,7 +49,11 @@ class UnusedParameters(Rule):
         self._last_backward: dict[int, BackwardPass] = {}
 
     def why_not_applicable(self) -> str | None:
-        return None if self.state.replicas.wrappers else "no DistributedDataParallel was used"
+        return (
+            None
+            if self.state.replicas.wrappers
+            else "no DistributedDataParallel spanned several ranks"
+        )
 
     def on_backward(self, backward: BackwardPass) -> None:
         for module, wrapper in self.state.replicas.wrappers.items():

@@ -51,7 +51,7 @@ class DeadWeight(Rule):
     needs_whole_run = True
 
     def why_not_applicable(self) -> str | None:
-        ages = (self.state.step - each.at.step for each in self.state.data.resumptions)
+        ages = (self.state.step - each.at.step for each in self.state.checkpoints.resumptions)
         is_judged = max(ages, default=0) >= events.STEPS_UNTIL_CHECKPOINT_IS_JUDGED
         return None if is_judged else "the run ended soon after its checkpoint was loaded"
 

@@ -1,7 +1,6 @@
 """Finds gradient clipping that has no effect on the update."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from ....replayer import formatting, torch_errors
@@ -12,33 +11,10 @@ from ....traces.records import events
 from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
+from ...engine.recurrence import MIN_OCCASIONS, Pattern, Recurrences
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
-# Clipping a batch that is then skipped affects no update either, but not this many times in a row.
-_MIN_CONSECUTIVE_MISSES = 3
-
-# Fewer misses are enough for a call that has never had an effect, and may run only once an epoch.
-_MIN_MISSES_IF_NEVER_EFFECTIVE = 2
-
 _FIX = "clip after the last backward and before the step"
-
-
-@dataclass(eq=False)
-class _ClipSite:
-    """The history of one line that clips. A miss is an update that its clipping did not limit."""
-
-    first_miss: tuple[Clipping, Update] | None = None  # of the streak that will be reported
-    misses: int = 0
-    consecutive_misses: int = 0
-    had_long_streak: bool = False
-    was_ever_effective: bool = False
-
-    def record_miss(self, clipping: Clipping, update: Update) -> None:
-        if not self.had_long_streak and self.consecutive_misses == 0:
-            self.first_miss = (clipping, update)
-        self.misses += 1
-        self.consecutive_misses += 1
-        self.had_long_streak |= self.consecutive_misses >= _MIN_CONSECUTIVE_MISSES
 
 
 class ClipMisplaced(Rule):
@@ -67,17 +43,20 @@ class ClipMisplaced(Rule):
 
     ## Limits
 
-    - The call must miss three updates in a row, or two if it never had any effect.
+    - The call must miss persistently, since clipping a batch that
+      is then skipped has no effect either.
     - A limit of a million or more is assumed to be there only to measure the norm, and is ignored.
     - Clipping the accumulated gradients after every micro-batch does limit the update, but gives
-      earlier micro-batches less weight. That gets a note.
+      earlier micro-batches less weight. That gets a warning if a partial sum exceeded the limit,
+      and otherwise a note.
     """
 
     needs = (Fact.CLIPS, Fact.UPDATES, Fact.GRADIENTS, Fact.EVERY_CALL)
-    min_updates = _MIN_MISSES_IF_NEVER_EFFECTIVE
+    min_updates = MIN_OCCASIONS
+    may_cause = ("autograd/non-finite",)
 
     def prepare(self) -> None:
-        self._sites: dict[int, _ClipSite] = {}  # by stack id
+        self._misses: Recurrences[tuple[Clipping, Update]] = Recurrences()  # by stack id
 
     def on_failure(self, call: Call[Any]) -> None:
         """Report a `clip_grad_value_` that raised because it found no gradient at all."""
@@ -103,21 +82,16 @@ class ClipMisplaced(Rule):
         applied = {c.clipping for c in update.fresh if c.clipping in relevant}
         latest_by_site = {c.call.event.stack: c for c in relevant}
         for stack, clipping in latest_by_site.items():
-            site = self._sites.setdefault(stack, _ClipSite())
             if applied and not _accumulated_after_clipping(update):
-                site.consecutive_misses, site.was_ever_effective = 0, True
+                self._misses[stack].kept()
                 self._check_partial_sums(update, relevant)
             elif applied or not clipping.used:
-                site.record_miss(clipping, update)
+                self._misses[stack].broken((clipping, update))
 
     def conclude(self) -> Iterator[RawFinding]:
         yield from super().conclude()
-        for site in self._sites.values():
-            always_misses = (
-                not site.was_ever_effective and site.misses >= _MIN_MISSES_IF_NEVER_EFFECTIVE
-            )
-            if site.first_miss is not None and (site.had_long_streak or always_misses):
-                yield self._describe(*site.first_miss, site.misses)
+        for (clipping, update), count in self._misses.at_least(Pattern.PERSISTENT):
+            yield self._describe(clipping, update, count)
 
     def _check_partial_sums(self, update: Update, clippings: list[Clipping]) -> None:
         """Report one line that clipped several times while the gradients accumulated."""
@@ -126,7 +100,8 @@ class ClipMisplaced(Rule):
         is_repeated = first is not last and first.call.event.stack == last.call.event.stack
         if not is_repeated or not sources or sources[0].call.order > first.call.order:
             return
-        key = first.call.event.stack
+        is_cut = any((c.norm or 0) > c.call.event.limit for c in clippings[:-1])
+        key = (first.call.event.stack, is_cut)
         if not self.seen_again(key):
             evidence = [
                 RawEvidence(
@@ -139,7 +114,8 @@ class ClipMisplaced(Rule):
             ]
             message = "gradients are clipped after each micro-batch, so earlier ones count for less"
             fix = "clip once, just before the step"
-            self.report(key, RawFinding(Severity.NOTE, message, first.call, evidence, fix))
+            severity = Severity.WARNING if is_cut else Severity.NOTE
+            self.report(key, RawFinding(severity, message, first.call, evidence, fix))
 
     def _describe(self, clipping: Clipping, update: Update, count: int) -> RawFinding:
         name, step = messages.clip(clipping), messages.step(update.optimizer)

@@ -15,19 +15,8 @@ from ....traces.records import events
 from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
+from ...engine.recurrence import LONG_STREAK, MIN_OCCASIONS, Pattern, Recurrence
 from ...engine.rule import RawEvidence, RawFinding, Rule
-
-# A job that skips bad batches discards some gradients too. A fault does so repeatedly, and either
-# before most steps, or so that half of all steps find no gradient.
-_MIN_DISCARDS = 3
-_MIN_AFFECTED_STEP_FRACTION = 0.8
-_MIN_EMPTY_STEP_FRACTION = 0.5
-
-# More backward passes than a warm-up makes.
-_MIN_PASSES_BEYOND_WARM_UP = 8
-
-# More steps than a stretch of bad batches affects.
-_MIN_STEPS_BEYOND_BAD_BATCHES = 8
 
 
 @dataclass(eq=False)
@@ -42,35 +31,24 @@ class _Discard:
 
 @dataclass(eq=False)
 class _BackwardSite:
-    """The history of one line that calls backward, counted from its first discard."""
+    """The history of one line that calls backward."""
 
     first_discard: _Discard
     optimizer: Optimizer
+    affected: Recurrence[Update]  # the steps that followed a discard
     discards: int = 0
     discards_since_step: int = 0
-    steps: int = 0
-    steps_after_discard: int = 0
     steps_without_gradient: int = 0
-    streak_length: int = 0
-    discards_per_step_in_streak: int = 0
-    had_long_streak: bool = False
-    first_affected_step: Update | None = None
     is_only_gradient_source: bool = True  # of every affected step
     only_between_epochs: bool = True
 
     def record_step(self, update: Update, stack: int) -> None:
-        discards, self.discards_since_step = self.discards_since_step, 0
-        self.steps += 1
-        if discards != self.discards_per_step_in_streak:
-            self.streak_length, self.discards_per_step_in_streak = 0, discards
-        self.streak_length += 1
-        if discards == 0:
+        if not self.discards_since_step:
+            self.affected.kept()
             return
-        self.steps_after_discard += 1
-        if not update.contributions:
-            self.steps_without_gradient += 1
-        self.first_affected_step = self.first_affected_step or update
-        self.had_long_streak |= self.streak_length >= _MIN_STEPS_BEYOND_BAD_BATCHES
+        self.affected.broken(update, self.only_between_epochs)
+        self.discards_since_step = 0
+        self.steps_without_gradient += not update.contributions
         self.is_only_gradient_source &= all(_comes_from(c, stack) for c in update.contributions)
 
 
@@ -102,8 +80,8 @@ class DiscardedGradient(Rule):
 
     ## Limits
 
-    - A job that skips bad batches discards gradients too. So the rule needs eight affected steps in
-      a row, or 80% of the steps since the first discard, or half of them left with no gradient.
+    - A job that skips bad batches discards gradients too. So the fault must be persistent, or
+      leave half of the steps with no gradient.
     - Gradients that the job reads before clearing them, as SAM and gradient statistics do, count as
       used. So does a backward pass of which any part was used, such as a GAN's.
     - What a backward hook reads cannot be seen. So if the optimizer is from outside torch, and its
@@ -112,7 +90,7 @@ class DiscardedGradient(Rule):
     """
 
     needs = (Fact.BACKWARDS, Fact.UPDATES, Fact.GRADIENTS, Fact.WEIGHTS, Fact.EVERY_CALL)
-    min_updates = _MIN_DISCARDS
+    min_updates = MIN_OCCASIONS
     explains = (
         "autograd/no-gradient",
         "optimizer/clip-misplaced",
@@ -198,7 +176,8 @@ class DiscardedGradient(Rule):
         if not self.has_room(self._sites, stack):
             return
         if optimizers := self.state.optimizers.holding(discard.contribution.parameters):
-            site = self._sites.setdefault(stack, _BackwardSite(discard, optimizers[-1]))
+            steps = Recurrence[Update](occasions=optimizers[-1].updates)
+            site = self._sites.setdefault(stack, _BackwardSite(discard, optimizers[-1], steps))
             site.discards += discard.contribution.count
             site.discards_since_step += discard.contribution.count
             site.only_between_epochs &= self._epoch_ended_since(source)
@@ -217,18 +196,18 @@ class DiscardedGradient(Rule):
         optimizer = self.state.optimizers.innermost(discard.clear.event.optimizer)
         if optimizer.updates == 0:
             discards = self._discards_before_first_step.setdefault(optimizer, [])
-            if len(discards) < _MIN_PASSES_BEYOND_WARM_UP:
+            if len(discards) < LONG_STREAK:
                 discards.append(discard)
 
     def _check_site(self, stack: int, site: _BackwardSite) -> RawFinding | None:
         use = self._uses.get(stack)
         # A line that also feeds the steps is a training line, even if it logs a gradient norm.
-        is_training_line = site.is_only_gradient_source and site.steps_after_discard > 0
+        is_training_line = site.is_only_gradient_source and site.affected.count > 0
         is_for_statistics = use is GradientUse.MEASURED and not is_training_line
-        if use is GradientUse.USED or is_for_statistics or site.discards < _MIN_DISCARDS:
+        if use is GradientUse.USED or is_for_statistics or site.discards < MIN_OCCASIONS:
             return None
-        if site.first_affected_step is None:
-            if self._never_trained(site.optimizer):
+        if site.affected.example is None:
+            if self._never_trained(site.optimizer) and site.discards > MIN_OCCASIONS:
                 return self._describe_no_step(site.optimizer, site.first_discard, site.discards)
             return None
         if not site.is_only_gradient_source and use is None:
@@ -239,26 +218,18 @@ class DiscardedGradient(Rule):
             # Another library's optimizer may read an extra backward through hooks, unseen.
             is_certain = site.is_only_gradient_source or site.optimizer.is_builtin
             return self._describe(site, Severity.WARNING if is_certain else Severity.NOTE)
-        is_repeated = site.steps_after_discard >= _MIN_DISCARDS
-        if site.is_only_gradient_source and is_repeated and site.only_between_epochs:
+        if site.is_only_gradient_source and site.affected.pattern is Pattern.AT_EPOCH_BOUNDARIES:
             return self._describe(site, Severity.NOTE)
         return None
 
     def _is_persistent(self, site: _BackwardSite) -> bool:
         """Return whether the discards are too regular for a warm-up or for skipped bad batches."""
-        many_empty_steps = site.steps_without_gradient >= max(
-            _MIN_STEPS_BEYOND_BAD_BATCHES, _MIN_EMPTY_STEP_FRACTION * site.steps
-        )
-        if site.had_long_streak or many_empty_steps:
-            return True
-        affected = site.steps_after_discard
+        affected = site.affected
+        half_are_empty = site.steps_without_gradient >= max(LONG_STREAK, affected.occasions / 2)
         # One affected step looks like a warm-up, unless the only step was left outside the loop.
-        step_is_outside_loop = site.is_only_gradient_source and site.optimizer.updates == 1
-        if affected == 1 and not step_is_outside_loop:
-            return False
-        exceeds_warm_up = self.state.finished and site.discards >= _MIN_PASSES_BEYOND_WARM_UP
-        is_repeated = affected >= _MIN_DISCARDS or exceeds_warm_up
-        return is_repeated and affected >= _MIN_AFFECTED_STEP_FRACTION * site.steps
+        is_only_step = site.is_only_gradient_source and site.optimizer.updates == 1
+        is_outside_loop = is_only_step and self.state.finished and site.discards >= LONG_STREAK
+        return affected.is_persistent or half_are_empty or is_outside_loop
 
     def _never_trained(self, optimizer: Optimizer) -> bool:
         """Return whether the job finished with this optimizer's weights unstepped and unchanged."""
@@ -279,12 +250,12 @@ class DiscardedGradient(Rule):
         """
         discards = self._discards_before_first_step.get(optimizer, [])
         job_read_them = any(self._uses.get(d.source.call.event.stack) for d in discards)
-        if len(discards) >= _MIN_PASSES_BEYOND_WARM_UP and not job_read_them:
+        if len(discards) >= LONG_STREAK and not job_read_them:
             yield self._describe_no_step(optimizer, discards[0], len(discards))
             return
         accumulated = self.state.gradients.on(optimizer.parameters)
         passes = sum(contribution.count for contribution in accumulated)
-        if passes < _MIN_PASSES_BEYOND_WARM_UP:
+        if passes < LONG_STREAK:
             return
         last = accumulated[-1]
         if last.source is not None and self._is_for_training(last, last.source):
@@ -301,7 +272,7 @@ class DiscardedGradient(Rule):
         return evidence
 
     def _describe(self, site: _BackwardSite, severity: Severity) -> RawFinding:
-        update, discard = site.first_affected_step, site.first_discard
+        update, discard = site.affected.example, site.first_discard
         assert update is not None
         evidence, step = (
             self._discard_evidence(discard, "before any step"),
@@ -326,7 +297,7 @@ class DiscardedGradient(Rule):
             evidence,
             "call zero_grad() once per step: right after it, or before its first backward",
             discard.contribution.parameters | update.optimizer.parameters,
-            count=site.steps_after_discard,
+            count=site.affected.count,
         )
 
     def _describe_no_step(self, optimizer: Optimizer, discard: _Discard, count: int) -> RawFinding:

@@ -64,7 +64,8 @@ class EvalInTrainMode(Rule):
     - A forward counts as validation if no backward uses its output, and it is either compared with
       labels or run over a DataLoader that is never used for training.
     - A forward that follows a `train()` call made just for it, as in Monte Carlo dropout or batch
-      norm recalibration, is not reported.
+      norm recalibration, is not reported. Neither is a model in eval mode of which the job has put
+      some layers back, as for test-time adaptation.
     - Computing a metric on the training batch gets a note.
     """
 
@@ -98,7 +99,9 @@ class EvalInTrainMode(Rule):
         elif isinstance(event, events.Forward) and state.active_layers(event):
             # Checkpoint recomputations and closures are part of training.
             is_nested = call.enclosing(events.Backward) or call.enclosing(events.Step)
-            if not is_nested:
+            change = state.last_mode_change(state.contents.get(event.module, 0))
+            is_chosen = not event.training and change is not None and change.training
+            if not is_nested and not is_chosen:
                 self._record_forward(call)
 
     def on_window(self, window: Window) -> None:

@@ -13,10 +13,8 @@ from ....traces.records import events
 from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
+from ...engine.recurrence import MIN_OCCASIONS
 from ...engine.rule import RawEvidence, RawFinding, Rule
-
-# One such update may fall between a change to the model and the rebuilding of its optimizer.
-_MIN_CONSECUTIVE_UPDATES = 2
 
 
 @dataclass(eq=False)
@@ -77,7 +75,7 @@ class OrphanedParameters(Rule):
     """
 
     needs = (Fact.UPDATES, Fact.GRADIENTS, Fact.WEIGHTS, Fact.EVERY_CALL)
-    min_updates = _MIN_CONSECUTIVE_UPDATES
+    min_updates = MIN_OCCASIONS
     is_about_layers = True
     explains = (
         "autograd/no-gradient",
@@ -87,6 +85,7 @@ class OrphanedParameters(Rule):
         "optimizer/stale-gradient",
         "optimizer/step-without-gradient",
         "optimizer/unoptimized-parameters",
+        "optimizer/weights-stuck",
     )
 
     def prepare(self) -> None:
@@ -127,7 +126,8 @@ class OrphanedParameters(Rule):
 
     def _check(self, mismatch: _Mismatch) -> None:
         """Report a mismatch that has ended, if it came from replaced parameters."""
-        if mismatch.updates < _MIN_CONSECUTIVE_UPDATES:
+        # A single one may fall between a change to the model and the rebuilding of its optimizer.
+        if mismatch.updates < MIN_OCCASIONS:
             return
         unchanged = mismatch.unoptimized & mismatch.compared & ~mismatch.changed
         orphans, replacements = self._match(mismatch.idle, unchanged & ~self.state.optimizers.held)

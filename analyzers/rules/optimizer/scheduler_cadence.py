@@ -1,16 +1,17 @@
 """Finds learning-rate schedulers that are stepped too often or too seldom."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ....replayer import formatting, frameworks
 from ....replayer.state.calls import Call, Location
+from ....replayer.state.curves import Curve
 from ....replayer.state.optimizers import Optimizer, Update
 from ....replayer.state.schedulers import Schedule
 from ...engine.facts import Fact
 from ...engine.findings import Severity
+from ...engine.recurrence import LONG_STREAK, Pattern, Recurrences
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
 
@@ -29,10 +30,7 @@ _COLLAPSE_LEVELS = (
     _CollapseLevel(lr_fraction=0.0101, run_fraction=0.9),  # includes a floor of exactly 1%
 )
 
-# A shorter run shows too little of its schedule.
-_MIN_UPDATES = 8
-
-# A StepLR that decays several times in each epoch may be intended, unless it falls this far.
+# A schedule that drops several times in each epoch may be intended, unless it falls this far.
 _STEEP_DECAY_LR_FRACTION = 0.01
 
 # How far two counts must be apart to show a different cadence, and not just rounding.
@@ -40,12 +38,13 @@ _MIN_CADENCE_RATIO = 1.5
 # The wider margin, for telling "once an epoch" from "once a batch".
 _MIN_BATCHES_PER_EPOCH = 2.25
 
-# For runs whose epochs cannot be counted: a scheduler that was stepped this many times its length
-# was sized in epochs. A MultiStepLR's length is its last milestone, which comes before the end.
-_MIN_OVERRUN_BY_CLASS = {"CosineAnnealingLR": 4, "MultiStepLR": 6}
+# For runs whose epochs cannot be counted: a schedule that was stepped this many times its length
+# was sized in epochs. A stepwise one's length is its last drop, which comes before the end.
+_MIN_OVERRUN = 4
+_MIN_STEPWISE_OVERRUN = 6
 
-# A single extra step may be a deliberate adjustment.
-_MIN_DOUBLE_STEPS = 2
+# A restart leaps back to the peak. A cosine that is stepped past its end creeps up again.
+_MAX_SMOOTH_REBOUND = 0.5
 
 _EPOCH_FIX = "step the scheduler once per epoch, or size it in optimizer steps"
 _UPDATE_FIX = "step the scheduler exactly once for each optimizer step, and size it to match"
@@ -56,7 +55,6 @@ class _LearningRateHistory:
     """A summary of the largest learning rate among one optimizer's parameter groups."""
 
     peak: float = 0.0
-    lowest_since_peak: float = 0.0
     # For each collapse level, the update (and its number) since which the rate has been below it.
     below_since: list[tuple[int, Update] | None] = field(
         default_factory=lambda: [None] * len(_COLLAPSE_LEVELS)
@@ -95,32 +93,26 @@ class SchedulerCadence(Rule):
 
     - The learning rate must collapse, or the schedule's length must match the run's number of
       epochs or optimizer steps. A gentle decay at the wrong cadence shows neither.
-    - The length is read from `T_max`, `total_steps`, `total_iters`, `milestones` or transformers'
-      `num_training_steps`. The same curve written as your own `LambdaLR` has no known length, and
-      the schedulers inside a `SequentialLR` are not examined.
-    - Some checks depend on the scheduler's class name: `StepLR`, `MultiStepLR`,
-      `CosineAnnealingLR`, `ConstantLR`, and names that contain `MultiStep` or `Plateau`. A subclass
-      with another name does not get those checks, so the same fault may go unreported.
+    - The length is the one that the scheduler declares, or else the step at which its rate stopped
+      falling or turned round. A schedule that starts again at its peak is taken for a cycle.
     - The length and the learning rate are not checked in runs of fewer than eight optimizer steps,
       or when accelerate steps the scheduler once for each of several processes.
     """
 
     needs = (Fact.SCHEDULES, Fact.UPDATES, Fact.SKIPPED_UPDATES, Fact.EVERY_CALL)
-    min_updates = _MIN_UPDATES
+    min_updates = LONG_STREAK
     needs_whole_run = True
     explains = ("optimizer/scheduler-order",)
 
     def prepare(self) -> None:
         self._histories: dict[Optimizer, _LearningRateHistory] = {}
-        self._double_steps: Counter[tuple[int, int]] = Counter()  # by the two calls' stack ids
+        self._double_steps: Recurrences[tuple[Schedule, Call[Any], Call[Any]]] = Recurrences()
 
     def on_update(self, update: Update) -> None:
         optimizer = update.optimizer
-        known = [lr for lr in optimizer.learning_rates if lr is not None]
-        if not known:
+        if (lr := optimizer.rate) is None:
             return
-        history, lr = self._histories.setdefault(optimizer, _LearningRateHistory()), max(known)
-        history.lowest_since_peak = lr if lr >= history.peak else min(history.lowest_since_peak, lr)
+        history = self._histories.setdefault(optimizer, _LearningRateHistory())
         history.peak = max(history.peak, lr)
         for index, level in enumerate(_COLLAPSE_LEVELS):
             is_below = lr < level.lr_fraction * history.peak
@@ -138,31 +130,31 @@ class SchedulerCadence(Rule):
         if previous is None or burst.call is not call or call.event.explicit:
             return
         is_another_line = previous.call.event.stack != call.event.stack
-        no_update_between = 0 < burst.updates == previous.updates
-        if is_another_line and no_update_between and schedule.changes_lr:
-            key = (previous.call.event.stack, call.event.stack)
-            self._double_steps[key] += 1
-            if self._double_steps[key] >= _MIN_DOUBLE_STEPS and not self.seen_again(schedule):
-                self.report(schedule, _describe_double_step(schedule, previous.call, call))
+        is_double = is_another_line and 0 < burst.updates == previous.updates
+        if self.has_room(self._double_steps, key := (schedule, call.event.stack)):
+            self._double_steps[key].record((schedule, previous.call, call) if is_double else None)
 
     def conclude(self) -> Iterator[RawFinding]:
+        for (schedule, first, second), count in self._double_steps.at_least(Pattern.INTERMITTENT):
+            if schedule.changes_lr:
+                self.report(schedule, _describe_double_step(schedule, first, second, count))
         for schedule in self.state.schedules.all():
             history = self._histories.get(schedule.optimizer)
             if history is None or not schedule.changes_lr or self.seen_again(schedule, times=0):
                 continue
-            if schedule.optimizer.updates < _MIN_UPDATES or _is_stepped_per_process(schedule):
+            if schedule.optimizer.updates < LONG_STREAK or _is_stepped_per_process(schedule):
                 continue
-            finding = self._check_size(schedule, history) or self._check_collapse(schedule, history)
+            finding = self._check_size(schedule) or self._check_collapse(schedule, history)
             if finding is not None:
                 yield finding
         yield from super().conclude()
 
-    def _check_size(self, schedule: Schedule, history: _LearningRateHistory) -> RawFinding | None:
+    def _check_size(self, schedule: Schedule) -> RawFinding | None:
         """Compare what the scheduler was sized for with how often it was stepped."""
         per_batch = "is sized in epochs but stepped per batch"
-        if self._is_step_lr_sized_in_epochs(schedule, history):
+        if self._has_period_in_epochs(schedule.curve) and not schedule.takes_metric:
             return self._describe(schedule, per_batch, _EPOCH_FIX)
-        if schedule.total_steps < 2 or schedule.last.call.event.explicit:
+        if schedule.last.call.event.explicit:
             return None
         steps, updates = schedule.steps, schedule.optimizer.updates
         is_sized_in_updates = self.state.finished and abs(schedule.total_steps - updates) <= 1
@@ -172,32 +164,30 @@ class SchedulerCadence(Rule):
             return self._describe(
                 schedule, "is sized in optimizer steps but is stepped far less often", _UPDATE_FIX
             )
-        if _is_decay(schedule, history) and self._overran_length_in_epochs(schedule):
+        if self._overran_length_in_epochs(schedule):
             return self._describe(schedule, per_batch, _EPOCH_FIX)
         return None
 
-    def _is_step_lr_sized_in_epochs(
-        self, schedule: Schedule, history: _LearningRateHistory
-    ) -> bool:
-        """Return whether a StepLR decayed several times an epoch, instead of a few times in all."""
-        period, epochs = schedule.settings.get("step_size", 0), self.state.epochs
-        if schedule.name != "StepLR" or not 1 < period < epochs:
-            return False
-        decays_twice_an_epoch = schedule.steps >= 2 * period * epochs
-        is_steep = history.lowest_since_peak < _STEEP_DECAY_LR_FRACTION * history.peak
-        return decays_twice_an_epoch and is_steep
+    def _has_period_in_epochs(self, curve: Curve) -> bool:
+        """Return whether the rate dropped several times an epoch, instead of a few times in all."""
+        epochs = self.state.epochs
+        drops_twice_an_epoch = 1 < curve.period < epochs and curve.changes >= 2 * epochs
+        return drops_twice_an_epoch and curve.rate < _STEEP_DECAY_LR_FRACTION * curve.peak
 
     def _overran_length_in_epochs(self, schedule: Schedule) -> bool:
         """Return whether the schedule's length counts epochs, and it was stepped far more often."""
-        length, epochs = schedule.total_steps, self.state.epochs
-        steps, updates = schedule.steps, schedule.optimizer.updates
+        curve, epochs = schedule.curve, self.state.epochs
+        length, steps, updates = _length(schedule), schedule.steps, schedule.optimizer.updates
         # A cosine whose length is one epoch, or half of one, is used as a cycle.
-        if length != epochs and updates in (epochs * length, 2 * epochs * length):
+        if length < 2 or (length != epochs and updates in (epochs * length, 2 * epochs * length)):
             return False
-        is_stepped_per_batch = _MIN_CADENCE_RATIO * steps >= updates
-        if epochs <= 1 and schedule.name in _MIN_OVERRUN_BY_CLASS and is_stepped_per_batch:
-            return steps >= _MIN_OVERRUN_BY_CLASS[schedule.name] * length
-        counts_epochs = length == epochs or (length < epochs and "MultiStep" in schedule.name)
+        if epochs <= 1 and _MIN_CADENCE_RATIO * steps >= updates:
+            if curve.trough:
+                return steps >= _MIN_OVERRUN * length
+            return curve.is_stepwise and steps >= _MIN_STEPWISE_OVERRUN * length
+        # A curve shows its length only to within a step.
+        is_as_long = abs(length - epochs) <= (not schedule.total_steps and length > 2)
+        counts_epochs = is_as_long or (length < epochs and curve.is_stepwise)
         return counts_epochs and steps >= _MIN_BATCHES_PER_EPOCH * epochs
 
     def _check_collapse(
@@ -209,7 +199,7 @@ class SchedulerCadence(Rule):
             return None
         # ReduceLROnPlateau collapses the learning rate by design, once the model has converged.
         steps_within_epochs = epochs > 1 and steps >= _MIN_CADENCE_RATIO * epochs
-        if "Plateau" in schedule.name and not steps_within_epochs:
+        if schedule.takes_metric and not steps_within_epochs:
             return None
         for level, since in zip(_COLLAPSE_LEVELS, history.below_since, strict=True):
             if since is None:
@@ -251,12 +241,16 @@ class SchedulerCadence(Rule):
         return RawFinding(Severity.WARNING, message, at, evidence, fix, count=schedule.steps)
 
 
-def _is_decay(schedule: Schedule, history: _LearningRateHistory) -> bool:
-    """Return whether the schedule lowered the learning rate, and is not a warm-up."""
-    settings = schedule.settings
-    ramps_up = settings.get("start_factor", 1) < settings.get("end_factor", 0)
-    is_warm_up = ramps_up or schedule.name == "ConstantLR"
-    return history.lowest_since_peak < history.peak and not is_warm_up
+def _length(schedule: Schedule) -> int:
+    """Return the number of steps after which a decay is over, or 0 if it is none, or a cycle."""
+    curve = schedule.curve
+    # A cyclic schedule climbs for about as long as it falls, unlike a warm-up.
+    is_cycle = curve.rebound > _MAX_SMOOTH_REBOUND or 0 < curve.trough <= 2 * curve.peak_step
+    if not curve.decays or schedule.takes_metric:
+        return 0
+    return schedule.total_steps or (
+        0 if is_cycle or "total_size" in schedule.settings else curve.length
+    )
 
 
 def _is_stepped_per_process(schedule: Schedule) -> bool:
@@ -265,11 +259,13 @@ def _is_stepped_per_process(schedule: Schedule) -> bool:
     return last.steps > 1 and frameworks.steps_scheduler_per_process(last.call.stack)
 
 
-def _describe_double_step(schedule: Schedule, first: Call[Any], second: Call[Any]) -> RawFinding:
+def _describe_double_step(
+    schedule: Schedule, first: Call[Any], second: Call[Any], count: int
+) -> RawFinding:
     evidence = [
         RawEvidence(first, f"{schedule.name}.step() ran"),
         RawEvidence(second, "it ran again, with no optimizer step in between"),
     ]
     message = f"the {schedule.name} is stepped from two places, so it runs ahead of training"
     fix = "remove one of the two calls"
-    return RawFinding(Severity.WARNING, message, second, evidence, fix, count=_MIN_DOUBLE_STEPS)
+    return RawFinding(Severity.WARNING, message, second, evidence, fix, count=count)

@@ -10,10 +10,8 @@ from ....replayer.state.schedulers import Schedule
 from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
+from ...engine.recurrence import MIN_OCCASIONS
 from ...engine.rule import RawEvidence, RawFinding, Rule
-
-# A single step with an idle optimizer may fall at the change from one phase to the next.
-_MIN_IDLE_STEPS = 2
 
 
 @dataclass(eq=False)
@@ -54,12 +52,12 @@ class SchedulerOrder(Rule):
 
     - These are not reported: a `step(epoch)` with an explicit epoch, steps that catch up when a run
       resumes, and steps for an optimizer that starts late.
-    - A scheduler whose class name contains `Plateau` may be given a first metric before training,
-      so it is never reported for stepping early. One with another name does not get this exception.
+    - A scheduler that follows a metric may be given a first one before training, so it is never
+      reported for stepping early.
     """
 
     needs = (Fact.SCHEDULES, Fact.UPDATES, Fact.SKIPPED_UPDATES, Fact.EVERY_CALL)
-    min_updates = 2
+    min_updates = MIN_OCCASIONS
     needs_whole_run = True
 
     def prepare(self) -> None:
@@ -109,8 +107,7 @@ class SchedulerOrder(Rule):
             return False
         caught_up_on_resume = first.steps != last.steps
         counts_micro_batches = schedule.bursts > optimizer.updates + 1
-        may_take_initial_metric = "Plateau" in schedule.name
-        if caught_up_on_resume or counts_micro_batches or may_take_initial_metric:
+        if caught_up_on_resume or counts_micro_batches or schedule.takes_metric:
             return False
         if self.state.finished:
             # In the right order, the run would have ended with a step of the scheduler.
@@ -121,7 +118,7 @@ class SchedulerOrder(Rule):
     def _has_wrong_optimizer(self, schedule: Schedule, streak: _IdleStreak) -> bool:
         """Return whether the scheduler was meant for the optimizer that trained instead."""
         attached, active = schedule.optimizer, streak.active_optimizer
-        if streak.length < _MIN_IDLE_STEPS or active.lr_changes != streak.lr_changes_at_start:
+        if streak.length < MIN_OCCASIONS or active.lr_changes != streak.lr_changes_at_start:
             return False
         has_no_scheduler = self.state.schedules.driving(active) is None
         is_in_no_model = not attached.parameters & self.state.parameters.in_modules
@@ -159,7 +156,7 @@ class SchedulerOrder(Rule):
             ),
         ]
         # After a change to another kind of optimizer, the old one's schedule may just be left over.
-        is_left_over = attached.updates and attached.name != active.name
+        is_left_over = attached.updates and not attached.is_like(active)
         return RawFinding(
             Severity.NOTE if is_left_over else Severity.WARNING,
             f"the {schedule.name} is attached to an optimizer that does not step, "

@@ -7,6 +7,7 @@ from ....traces.records import events
 from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
+from ...engine.recurrence import MIN_OCCASIONS
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
 
@@ -45,10 +46,11 @@ class StaleGradient(Rule):
     """
 
     needs = (Fact.UPDATES, Fact.GRADIENTS, Fact.GRADIENT_VALUES)
-    min_updates = 2
+    min_updates = MIN_OCCASIONS
     explains = ("optimizer/foreign-gradient", "optimizer/step-failed", "optimizer/scaler-order")
 
     def on_update(self, update: Update) -> None:
+        self._check_closure(update)
         reused = [c for c in update.contributions if update.optimizer.id in c.used]
         if update.skipped or not reused:
             return
@@ -61,6 +63,24 @@ class StaleGradient(Rule):
     def on_per_sample_reuse(self, reuse: PerSampleReuse) -> None:
         finding = self._describe_per_sample(reuse)
         self.report((reuse.call.event.stack, "per sample", finding.failure is None), finding)
+
+    def _check_closure(self, update: Update) -> None:
+        """Report an optimizer that ran its closure from two places, with no clear between them."""
+        inside = [s.call for s in update.sources if s.call.order > update.call.order]
+        places = {tuple(s for s in c.stack if s.module.startswith("torch.optim.")) for c in inside}
+        if len(places) > 1 and not self.seen_again(key := (update.call.event.stack, "closure")):
+            step = messages.step(update.optimizer)
+            evidence = [
+                RawEvidence(inside[0], f"{step} ran the closure, and used its gradients"),
+                RawEvidence(inside[-1], "it ran the closure again, which added to them"),
+            ]
+            message = f"{step} runs its closure several times, and the gradients add up"
+            fix = "call zero_grad() inside the closure"
+            self.report(key, RawFinding(Severity.ERROR, message, update.call, evidence, fix))
+
+    def measurement(self) -> str:
+        updates = formatting.plural(self.state.optimizers.updates, "optimizer step")
+        return f"no gradient was used twice in {updates}"
 
     def _confirmed_stale(self, update: Update, reused: list[Contribution]) -> list[Contribution]:
         """Return the reused gradients that the job cannot have replaced through `.data`.
@@ -97,17 +117,18 @@ class StaleGradient(Rule):
                 RawEvidence(added[0].call, "backward added new gradients to the old ones")
             )
         evidence.append(RawEvidence(update.call, f"{step} used the old gradients again"))
+        why = "no zero_grad() cleared them"
         if update.clears:
             fix = f"clear through the optimizer ({optimizer.name}.zero_grad()) after each step"
         elif added:
             fix = "call zero_grad() on the optimizer after each step, before the next backward"
         else:
-            fix = "step once for each backward, and call zero_grad() after the step"
+            why = "it is a second step on the same backward"
+            fix = "step once for each backward"
         is_certain = not all(c.edited for c in stale)
         return RawFinding(
             Severity.ERROR if is_certain else Severity.WARNING,
-            f"{step} used gradients that an earlier step had already used: "
-            "no zero_grad() cleared them",
+            f"{step} used gradients that an earlier step had already used: {why}",
             update.call,
             evidence,
             fix,

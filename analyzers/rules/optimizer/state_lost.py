@@ -13,11 +13,8 @@ from ....traces.records import events
 from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
+from ...engine.recurrence import MIN_OCCASIONS
 from ...engine.rule import RawEvidence, RawFinding, Rule
-
-# One rebuild marks a change of phase. If the hyperparameters differ each time, so may two.
-_MIN_REBUILDS = 2
-_MIN_REBUILDS_WITH_NEW_SETTINGS = 3
 
 # Bounds memory for a job that trains many models, as a hyperparameter search does.
 _MAX_TRACKED_MODELS = 64
@@ -71,13 +68,14 @@ class StateLost(Rule):
     - A rebuild counts only if the weights continue from where the last optimizer left them. So
       cross-validation folds, federated clients and restarts are not reported, and neither is any
       rebuild that follows a `load_state_dict` into those weights.
-    - The old and new optimizers must have the same class name. One named `LBFGS` is not reported,
+    - The old and new optimizers must have the same kinds of setting. L-BFGS is not reported,
       since resetting its history is normal.
     - A new optimizer every several epochs may mark a round or a task, and gets a note. One for
       every single epoch cannot be told from the fault.
     """
 
     needs = (Fact.UPDATES, Fact.MODELS, Fact.WEIGHTS)
+    explains = ("optimizer/partial-resume",)
 
     def prepare(self) -> None:
         # By set of parameters: the last optimizer to begin stepping on it, and its setup then.
@@ -115,8 +113,8 @@ class StateLost(Rule):
         yield from super().conclude()
         for site in self._sites.values():
             same_settings = all(settings == site.settings[0] for settings in site.settings)
-            min_rebuilds = _MIN_REBUILDS if same_settings else _MIN_REBUILDS_WITH_NEW_SETTINGS
-            if site.weights_carried_over and site.count >= min_rebuilds:
+            # One rebuild marks a change of phase. If the hyperparameters differ, so may two.
+            if site.weights_carried_over and site.count >= MIN_OCCASIONS + (not same_settings):
                 yield self._describe(site)
 
     def _record_rebuild(
@@ -124,10 +122,10 @@ class StateLost(Rule):
     ) -> None:
         """Count a new optimizer's first update, if it continues `old`'s work without its state."""
         new = update.optimizer
-        if old.last_step is None or new.built is None or old.name != new.name:
+        if old.last_step is None or new.built is None or not old.is_like(new):
             return
         lost_state = old.state_entries > 0 and new.state_at_start == 0
-        if not lost_state or new.name == "LBFGS":
+        if not lost_state or "history_size" in new.settings:
             return
         existed_side_by_side = new.built.order < old.last_step.order
         if existed_side_by_side or self._weights_were_reset(new.parameters, old.last_step):
@@ -140,7 +138,7 @@ class StateLost(Rule):
         site.count += 1
         site.each_lasted_several_epochs &= setup.epochs_so_far - old_setup.epochs_so_far > 1
         site.weights_carried_over |= bool(self._sampled_at_last_step & new.parameters)
-        if len(site.settings) < _MIN_REBUILDS_WITH_NEW_SETTINGS:
+        if len(site.settings) <= MIN_OCCASIONS:
             site.settings.append(new.settings)
 
     def _weights_were_reset(self, parameters: Mask, last_step: Location) -> bool:
@@ -166,7 +164,7 @@ class StateLost(Rule):
             return
         for other in self.state.optimizers.inner():
             is_replaced = not other.updates and other.parameters == optimizer.parameters
-            if other.loaded is None or other.name != optimizer.name:
+            if other.loaded is None or not other.is_like(optimizer):
                 continue
             at: Location
             if other is optimizer and optimizer.is_builtin:

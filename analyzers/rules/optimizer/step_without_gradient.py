@@ -8,13 +8,8 @@ from ....traces.records import events
 from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
+from ...engine.recurrence import MIN_OCCASIONS, Recurrence
 from ...engine.rule import RawEvidence, RawFinding, Rule
-
-# One or two steps without gradients may be there to warm an optimizer up.
-_MIN_EMPTY_STEPS = 3
-
-# A job that skips backward on bad batches does not do so this many times in a row, up to its end.
-_MIN_EMPTY_STEPS_AFTER_TRAINING = 8
 
 
 @dataclass(eq=False)
@@ -23,10 +18,11 @@ class _StepHistory:
 
     first_update: Update
     stacks_with_gradient: set[int] = field(default_factory=set)  # of the steps that found one
-    streak_length: int = 0
+    empty: Recurrence[Update] = field(default_factory=Recurrence)
     streak_start: Update | None = None
     calls_before_streak: list[RawEvidence] = field(default_factory=list)
     backward_passes_in_streak: int = 0
+    was_trainable: bool = False
 
 
 class StepWithoutGradient(Rule):
@@ -55,8 +51,9 @@ class StepWithoutGradient(Rule):
 
     ## Limits
 
-    - An optimizer that never had a gradient is reported after three steps. One that had gradients
-      earlier must be one of torch's own, and must end the run with eight steps that had none.
+    - An optimizer that had gradients earlier must have torch's own `step`, and the fault must last
+      to the end of the run.
+    - One whose parameters are all frozen gets a note if other weights train.
     - Gradients that were zeroed instead of set to None may have been filled through `.data`, so a
       step on those is not reported.
     - An optimizer that stops getting gradients while backward passes continue is assumed to belong
@@ -64,7 +61,7 @@ class StepWithoutGradient(Rule):
     """
 
     needs = (Fact.UPDATES, Fact.GRADIENTS, Fact.WEIGHTS, Fact.EVERY_CALL)
-    min_updates = _MIN_EMPTY_STEPS
+    min_updates = MIN_OCCASIONS
     needs_whole_run = True
     explains = ("optimizer/clip-misplaced", "optimizer/scheduler-order")
 
@@ -73,34 +70,38 @@ class StepWithoutGradient(Rule):
 
     def on_update(self, update: Update) -> None:
         state, optimizer = self.state, update.optimizer
-        if update.skipped or not optimizer.parameters & state.parameters.trainable:
+        if update.skipped:
             return
         if (history := self._histories.get(optimizer)) is None:
             history = self._histories[optimizer] = _StepHistory(update)
+        is_trainable = bool(optimizer.parameters & state.parameters.trainable)
+        history.was_trainable |= is_trainable
         if update.contributions or optimizer.parameters & state.gradients.present:
-            history.streak_length = history.backward_passes_in_streak = 0
+            history.empty.kept()
+            history.backward_passes_in_streak = 0
             history.stacks_with_gradient.add(update.call.event.stack)
-            return
-        if history.streak_length == 0:
-            history.streak_start, history.calls_before_streak = update, self._calls_before(update)
-        history.streak_length += 1
-        history.backward_passes_in_streak += update.backward_passes
+        elif is_trainable or not history.was_trainable:  # and not merely frozen for a phase
+            if not history.empty.streak:
+                history.streak_start, history.calls_before_streak = update, self._before(update)
+            history.empty.broken(update)
+            history.backward_passes_in_streak += update.backward_passes
 
     def conclude(self) -> Iterator[RawFinding]:
         for optimizer, history in self._histories.items():
             if not history.stacks_with_gradient:
                 # An optimizer may need no gradient, like one that searches at random.
-                weights_changed = optimizer.parameters & self.state.parameters.changed
-                if history.streak_length >= _MIN_EMPTY_STEPS and not weights_changed:
+                if history.empty.lasts and not optimizer.parameters & self.state.parameters.changed:
                     yield self._describe(history)
-                continue
-            is_long_streak = history.streak_length >= _MIN_EMPTY_STEPS_AFTER_TRAINING
-            if is_long_streak and not history.backward_passes_in_streak and optimizer.is_builtin:
+            elif (
+                history.empty.lasts
+                and optimizer.is_builtin
+                and not history.backward_passes_in_streak
+            ):
                 yield self._describe(history)
             elif (finding := self._check_one_batch_behind(history)) is not None:
                 yield finding
 
-    def _calls_before(self, update: Update) -> list[RawEvidence]:
+    def _before(self, update: Update) -> list[RawEvidence]:
         state = self.state
         evidence = [messages.clear_evidence(state, clear, "ran") for clear in update.clears[-1:]]
         if (forward := state.last.get(events.Forward)) is not None:
@@ -118,7 +119,11 @@ class StepWithoutGradient(Rule):
         assert update is not None
         optimizer, step = update.optimizer, messages.step(update.optimizer)
         found = f"{step} found no gradient on {parameters.names(optimizer.parameters)}"
-        if history.backward_passes_in_streak:
+        if not history.was_trainable:
+            why, fix = "they are all frozen", "call requires_grad_(True) on what should train"
+            others_train = parameters.changed & self.state.gradients.ever_written
+            severity = Severity.NOTE if others_train else Severity.WARNING
+        elif history.backward_passes_in_streak:
             why, fix = "no backward reached them", "call backward() on this optimizer's own loss"
             in_modules = optimizer.parameters & parameters.in_modules
             is_never_called = in_modules and not in_modules & parameters.called
@@ -133,7 +138,7 @@ class StepWithoutGradient(Rule):
             [*history.calls_before_streak, RawEvidence(update.call, found)],
             fix,
             optimizer.parameters,
-            count=history.streak_length,
+            count=history.empty.streak,
         )
 
     def _check_one_batch_behind(self, history: _StepHistory) -> RawFinding | None:

@@ -1,5 +1,6 @@
 """Finds training that continues in eval mode because nothing called `train()` again."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,14 +13,12 @@ from ....traces.records import events
 from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
+from ...engine.recurrence import MIN_OCCASIONS, Recurrence
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
 _Forward = Call[events.Forward]
 # A stack id and the grad mode. One line may serve both training and validation.
 _CallSite = tuple[int, bool]
-
-# If no validation explains an `eval()`, only its recurrence shows that it is no change of phase.
-_MIN_EVAL_PERIODS = 2
 
 # Bounds each collection below, for a job that generates code or switches modes constantly.
 _MAX_TRACKED_CALLS = 64
@@ -31,7 +30,7 @@ class _EvalPeriod:
 
     change: ModeChange
     forward_after_change: _Forward | None  # the validation, if there was one
-    last_training_forward: _Forward
+    last_training_forward: _Forward | None
     first_affected_forward: _Forward
     first_affected_update: Update
     covers_whole_model: bool
@@ -47,6 +46,9 @@ class _ModelHistory:
     training_mode_sites: set[_CallSite] = field(default_factory=set)
     period: _EvalPeriod | None = None
     whole_model_periods: int = 0
+    # The updates with no layer active, before any had one, and the `eval()` that is behind them.
+    from_start: Recurrence[tuple[_Forward, Update]] = field(default_factory=Recurrence)
+    first_eval: tuple[ModeChange, _Forward] | None = None
 
 
 class TrainInEvalMode(Rule):
@@ -77,14 +79,14 @@ class TrainInEvalMode(Rule):
 
     ## Limits
 
-    - A model that never trained in training mode is assumed to be meant that way. So is a single
-      switch to `eval()` that no validation follows.
+    - A model that never trained in training mode is assumed to be meant that way, unless `eval()`
+      was called by a routine that evaluates it. So is a single `eval()` that no validation follows.
     - Only torch's own dropout, normalization, attention and recurrent layers count, and its
-      functional dropout, which is recognized by the function's name.
+      functional dropout.
     """
 
     needs = (Fact.UPDATES, Fact.FORWARDS, Fact.GRADIENTS, Fact.EVERY_CALL)
-    min_updates = 2
+    min_updates = MIN_OCCASIONS
     call_types = (events.Forward,)
 
     def prepare(self) -> None:
@@ -129,6 +131,7 @@ class TrainInEvalMode(Rule):
         """Start, continue or end a model's eval period, given the forwards behind an update."""
         forward = max(calls, key=lambda call: (self._active_layers(call), call.order))
         reference, period = model.reference, model.period
+        self._record_start(model, forward, update)
         if reference is None or self._active_layers(forward) >= self._active_layers(reference):
             model.reference, model.period = forward, None
             model.training_mode_sites.add(_call_site(forward))
@@ -139,7 +142,7 @@ class TrainInEvalMode(Rule):
                 return
             if period.covers_whole_model:
                 model.whole_model_periods += 1
-            is_recurring = model.whole_model_periods >= _MIN_EVAL_PERIODS
+            is_recurring = model.whole_model_periods >= MIN_OCCASIONS
             if is_recurring and _is_unintended(model, period, calls):
                 self._report(period, updates=1)
         elif period.is_reported:
@@ -148,6 +151,25 @@ class TrainInEvalMode(Rule):
             self._report(period, updates=2)  # this one, and the one that began the period
         elif not period.covers_whole_model:
             model.reference, model.period = forward, None  # some layers were frozen on purpose
+
+    def _record_start(self, model: _ModelHistory, forward: _Forward, update: Update) -> None:
+        """Follow a model that an evaluation left in eval mode before it ever trained."""
+        if not model.from_start.occasions:
+            change = self.state.last_mode_change(self.state.contents.get(forward.event.module, 0))
+            evaluation = self._forward_after.get(change) if change and change.layers else None
+            if change and evaluation and _is_made_for(change, evaluation, forward):
+                model.first_eval = (change, evaluation)
+        model.from_start.record(None if forward.event.training else (forward, update))
+
+    def conclude(self) -> Iterator[RawFinding]:
+        yield from super().conclude()
+        for model in self._models.values():
+            history = model.from_start
+            if model.first_eval and history.example and history.lasts:
+                change, evaluation = model.first_eval
+                period = _EvalPeriod(change, evaluation, None, *history.example, True)
+                if history.count == history.occasions and not history.example[0].event.active:
+                    yield self._describe(period, history.count)
 
     def _active_layers(self, forward: _Forward) -> int:
         return self.state.active_layers(forward.event)
@@ -185,12 +207,12 @@ class TrainInEvalMode(Rule):
         before, first = period.last_training_forward, period.first_affected_forward
         validation, update = period.forward_after_change, period.first_affected_update
         name = self.state.module_name(first.event.module)
-        layers = formatting.plural(self._active_layers(before), "layer")
+        count = self._active_layers(before) if before else period.change.layers
+        active = f"dropout or batch norm active in {formatting.plural(count, 'layer')}"
         at, switched = _eval_call(period.change), self.state.module_name(period.change.module)
-        evidence = [
-            RawEvidence(before, f"{name} trained with dropout or batch norm active in {layers}"),
-            RawEvidence(at, f"{switched}.eval() switched that off"),
-        ]
+        evidence = [RawEvidence(before, f"{name} trained with {active}")] if before else []
+        effect = "switched that off" if before else f"ended the mode that has {active}"
+        evidence.append(RawEvidence(at, f"{switched}.eval() {effect}"))
         if validation is not None and _call_site(validation) != _call_site(first):
             evidence.append(RawEvidence(validation, "the model was evaluated"))
         evidence += [
@@ -199,7 +221,8 @@ class TrainInEvalMode(Rule):
         ]
         return RawFinding(
             Severity.WARNING,
-            f"{name} continues training in eval mode, without its dropout or batch statistics",
+            f"{name} {'continues training' if before else 'trains'} in eval mode, "
+            "without its dropout or batch statistics",
             at,
             evidence,
             "call model.train() after validation, or before each training step",
@@ -211,13 +234,19 @@ def _is_unintended(model: _ModelHistory, period: _EvalPeriod, calls: list[_Forwa
     """Return whether the usual training loop resumed after a validation, or a recurring eval()."""
     if _call_site(period.first_affected_forward) not in model.training_mode_sites:
         return False  # another loop, for another phase
-    if period.covers_whole_model and model.whole_model_periods >= _MIN_EVAL_PERIODS:
+    if period.covers_whole_model and model.whole_model_periods >= MIN_OCCASIONS:
         return True
     if period.forward_after_change is None:
         return False
     site = _call_site(period.forward_after_change)
     is_training_site = site in model.training_mode_sites or site in map(_call_site, calls)
     return not is_training_site
+
+
+def _is_made_for(change: ModeChange, evaluation: _Forward, training: _Forward) -> bool:
+    """Return whether `eval()` is called in a routine that evaluates, and that does not train."""
+    callers = [{(s.file, s.line) for s in each.stack} for each in (change, evaluation, training)]
+    return not evaluation.event.grad_enabled and bool(callers[0] & callers[1] - callers[2])
 
 
 def _may_affect(change: ModeChange, parameters: Mask) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from ....replayer import frameworks
-from ....replayer.locations import is_built_by_library
 from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask, mask_of, members
 from ....replayer.state.op_window import BackwardPass, Window
@@ -13,10 +12,9 @@ from ....traces.records import ops
 from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
+from ...engine.recurrence import MIN_OCCASIONS, ParameterTally
+from ...engine.roles import Role, Roles
 from ...engine.rule import RawEvidence, RawFinding, Rule
-
-# A probe or a warm-up may write gradients once or twice that no step is meant to use.
-_MIN_STEPS_WITH_GRADIENT = 3
 
 # The ops of real layers, which tell a network from a few loose parameters.
 _LAYER_OPS = frozenset({"addmm", "mm", "bmm", "convolution", "embedding", "mkldnn_rnn_layer"})
@@ -53,23 +51,21 @@ class UnoptimizedParameters(Rule):
     - Parameters that may be fixed on purpose get only a note: those that were copied, built by an
       installed library or put in eval mode, a network that only supplies targets, and a model whose
       input is what is optimized. `requires_grad_(False)` says that it is meant, and saves the work.
-    - Parameters that were loaded with `load_state_dict` get only a note too, even if the whole
-      model was loaded. So in a fine-tuning or resumed run, a forgotten layer gives no warning.
-    - The parameters must get gradients in three steps, and samples must show that they never
+    - So do those that were loaded apart from the ones that train, and the first layers or the
+      larger part of a loaded model, as under a linear probe.
+    - The parameters must get gradients in several steps, and samples must show that they never
       change. An `nn.Parameter` that is in no module is seen only inside an op window.
     """
 
     needs = (Fact.UPDATES, Fact.GRADIENTS, Fact.WEIGHTS)
-    min_updates = _MIN_STEPS_WITH_GRADIENT
+    min_updates = MIN_OCCASIONS
     is_about_layers = True
     needs_whole_run = True
 
     def prepare(self) -> None:
-        # Entry n holds the unoptimized parameters that got gradients in more than n steps.
-        self._written_in_steps: list[Mask] = [0] * _MIN_STEPS_WITH_GRADIENT
+        self._unused = ParameterTally()  # a probe or a warm-up may write gradients once or twice
         self._written_since_update: Mask = 0
         self._first_occurrences: list[tuple[Mask, BackwardPass, Update]] = []
-        self._in_eval: Mask = 0
         self._affected_steps = 0
         self._seen_in_window: Mask = 0
         self._teachers: Mask = 0
@@ -83,16 +79,10 @@ class UnoptimizedParameters(Rule):
         unoptimized = self._written_since_update & ~self.state.optimizers.ever_held
         self._written_since_update = 0
         sources = [source for source in update.sources if source.written & unoptimized]
-        if not sources:
-            return
-        self._affected_steps += 1
-        self._in_eval |= unoptimized & self.state.parameters.in_eval
-        written = self._written_in_steps
-        if new := unoptimized & ~written[0]:
+        if sources and (new := unoptimized & ~self._unused.ever):
             self._first_occurrences.append((new, sources[-1], update))
-        for steps in reversed(range(1, len(written))):
-            written[steps] |= unoptimized & written[steps - 1]
-        written[0] |= unoptimized
+        self._affected_steps += bool(sources)
+        self._unused.add(unoptimized if sources else 0)
 
     def on_window(self, window: Window) -> None:
         feeding = window.feeding()
@@ -101,10 +91,10 @@ class UnoptimizedParameters(Rule):
 
     def conclude(self) -> Iterator[RawFinding]:
         optimizers, parameters = self.state.optimizers, self.state.parameters
-        unoptimized = self._written_in_steps[-1] & ~optimizers.ever_held & parameters.compared
+        unoptimized = self._unused.recurring & ~optimizers.ever_held & parameters.compared
         for group in self._group_by_model(unoptimized):
             if not group & parameters.changed:
-                yield self._describe(group)
+                yield self._describe(group, Roles(self.state))
         held_shapes = set(map(parameters.shape, members(optimizers.ever_held)))
         for shape, (op, backward) in self._standalone.items():
             # An optimizer that stepped only outside the window may hold one of the same shape.
@@ -149,29 +139,25 @@ class UnoptimizedParameters(Rule):
             if trained and len(steps) > 1 and not window.writers(tensor) and not is_sharded:
                 self._standalone.setdefault(tensor.shape, (reading_ops[0], trained[0]))
 
-    def _likely_intentional_reason(self, group: Mask) -> str | None:
+    def _likely_intentional_reason(self, group: Mask, roles: Roles) -> str | None:
         """Return why these parameters may be left out of the optimizer on purpose, if they may."""
         parameters, first = self.state.parameters, next(members(group))
         held, seen_in_window = self.state.optimizers.ever_held, bool(group & self._seen_in_window)
-        if group & parameters.loaded:
-            return "they were loaded from a state dict"
-        if not group & ~self._in_eval:
-            return "they are in eval mode"
-        if not held & parameters.called:
-            return "what is optimized is their input"
         # Layers are often cloned with `deepcopy`. If a window saw them, it can tell a teacher.
         is_cloned_layer = frameworks.is_deep_copy(parameters.made_at(first)) and seen_in_window
-        if parameters.is_copy(first) and not is_cloned_layer:
-            return "their model is a copy"
-        if is_built_by_library(parameters.made_at(first)):
-            return "a library built them"
+        copy = () if is_cloned_layer else (Role.COPY,)
+        loaded = (Role.PRETRAINED, Role.BACKBONE)
+        if role := roles.first(first, *loaded, Role.IN_EVAL_MODE, *copy, Role.FROM_LIBRARY):
+            return role.value
+        if not held & parameters.called:
+            return "what is optimized is their input"
         held_names = {parameters.with_shape(parameter) for parameter in members(held)}
         mirrors_trained_model = all(parameters.with_shape(p) in held_names for p in members(group))
         if group & self._teachers or (mirrors_trained_model and not seen_in_window):
             return "they only supply targets"
         return None
 
-    def _describe(self, group: Mask) -> RawFinding:
+    def _describe(self, group: Mask, roles: Roles) -> RawFinding:
         state, first = self.state, next(members(group))
         backward, update = next((b, u) for new, b, u in self._first_occurrences if new & group)
         optimizer, names = update.optimizer, state.parameters.names(group)
@@ -187,7 +173,7 @@ class UnoptimizedParameters(Rule):
             RawEvidence(update.call, f"{messages.step(optimizer)} did not update them"),
         ]
         message = f"no optimizer holds {names}{owner}, so their gradients are never used"
-        if reason := self._likely_intentional_reason(group):
+        if reason := self._likely_intentional_reason(group, roles):
             message += f"; this may be intentional, since {reason}"
         severity = Severity.NOTE if reason else Severity.WARNING
         at = Location(built.stack, update.call.step, built.order)

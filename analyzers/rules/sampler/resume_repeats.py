@@ -1,8 +1,8 @@
 from collections.abc import Iterator
 
 from ....replayer import formatting
-from ....replayer.engine.run import Process
-from ....replayer.state.dataloaders import Resumption, Save
+from ....replayer.engine.run import Process, origin_of
+from ....replayer.state.checkpoints import Resumption, Save
 from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, RunRule
@@ -47,9 +47,11 @@ class ResumeRepeats(RunRule):
     needs = (Fact.CHECKPOINTS, Fact.INDICES)
 
     def why_not_applicable(self) -> str | None:
-        resumptions = (each for process in self.run.processes for each in process.data.resumptions)
+        resumptions = (
+            each for process in self.run.processes for each in process.checkpoints.resumptions
+        )
         if not any(each.has_weights and each.then for each in resumptions):
-            return "no training went on from a checkpoint"
+            return "no DataLoader went on from a checkpoint"
         return None if any(self._pairs()) else "the run that saved the checkpoint is not here"
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
@@ -59,23 +61,16 @@ class ResumeRepeats(RunRule):
 
     def _pairs(self) -> Iterator[tuple[Process, Save, Process, Resumption]]:
         """Yield each resumption after the save that it read, both with their processes."""
-        saves = [(p, file, save) for p in self.run.processes for file, save in p.data.saves]
         for process in self.run.processes:
-            for resumption in process.data.resumptions:
-                earlier = [
-                    (saver, save)
-                    for saver, file, save in saves
-                    if (saver.rank, file) == (process.rank, resumption.file)
-                    and save.time <= resumption.time
-                ]
-                if earlier and resumption.has_weights:
-                    saver, save = max(reversed(earlier), key=lambda pair: pair[1].time)
-                    yield saver, save, process, resumption
+            for resumption in process.checkpoints.resumptions:
+                peers = [each for each in self.run.processes if each.rank == process.rank]
+                if resumption.has_weights and (origin := origin_of(resumption, peers)):
+                    yield *origin, process, resumption
 
 
 def _check_resumption(saver: Process, save: Save, resumption: Resumption) -> RawFinding | None:
     """Return a finding if training restarted the epoch during which the checkpoint was saved."""
-    if resumption.then is None or save.taken < _MIN_BATCHES:
+    if resumption.then is None or save.during is None or save.taken < _MIN_BATCHES:
         return None
     loader, epoch = resumption.then
     indices = save.during.indices

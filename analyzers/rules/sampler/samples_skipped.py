@@ -5,13 +5,11 @@ from ....replayer.state.dataloaders import Loader, LoaderEpoch
 from ....traces.records.definitions import Sampler
 from ...engine.facts import Fact
 from ...engine.findings import Severity
+from ...engine.recurrence import LONG_STREAK
 from ...engine.rule import RawEvidence, RawFinding, Rule
 
 # Sharding a shard again keeps at most half of it, plus padding. `drop_last` keeps far more.
 _MAX_KEPT_FRACTION = 0.8
-
-# Fewer iterators that each give one batch could be a few very short epochs.
-_MIN_RESTARTS = 8
 
 
 class SamplesSkipped(Rule):
@@ -97,7 +95,7 @@ def _is_sharding(sampler: Sampler) -> bool:
 def _find_restarts(loader: Loader) -> RawFinding | None:
     """Find a loop that makes a new iterator for each step, and so always gets the same batch."""
     last, passes = loader.current, [p for p in loader.first_passes if p.first_trained]
-    if loader.passes < _MIN_RESTARTS or last is None or len(passes) < 2:
+    if loader.passes < LONG_STREAK or last is None or len(passes) < 2:
         return None
     # Only the first passes are kept. For the later ones, the totals have to do.
     first_took_one = all(p.taken == 1 and not p.ended for p in passes)
@@ -122,4 +120,4 @@ def _have_same_first_batch(loader: Loader, passes: list[LoaderEpoch]) -> bool:
     """Compare the first batch of each pass: by indices or, for an iterable dataset, by content."""
     if passes[0].orders:
         return all(one.repeats(passes[0]) for one in passes)
-    return len(loader.samples) >= _MIN_RESTARTS and len(set(loader.samples[1:])) == 1
+    return len(loader.samples) >= LONG_STREAK and len(set(loader.samples[1:])) == 1

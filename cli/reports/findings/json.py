@@ -6,6 +6,7 @@ from typing import Any
 
 from ....analyzers.engine.findings import Finding, Report
 from ....analyzers.filters.fingerprints import fingerprints
+from ....traces.records.definitions import Site
 
 SCHEMA_VERSION = 1
 
@@ -25,6 +26,7 @@ def checks(report: Report) -> dict[str, Any]:
         "passed": report.passed,
         "not_checked": report.not_checked,
         "explained": report.explained,
+        "measured": report.measured,
     }
 
 
@@ -48,13 +50,17 @@ def _run(report: Report) -> dict[str, Any]:
     }
 
 
+def _line(site: Site | None) -> dict[str, Any] | None:
+    return {"file": site.file, "line": site.line, "source": site.source} if site else None
+
+
 def _finding(finding: Finding) -> dict[str, Any]:
-    location = finding.location
     return {
         "rule": finding.rule,
         "severity": finding.severity.label,
         "message": finding.message,
-        "location": {"file": location.file, "line": location.line, "source": location.source},
+        "location": _line(finding.location),
+        "library": _line(finding.library),
         "ranks": finding.ranks,
         "step": finding.step,
         "count": finding.count,
@@ -65,6 +71,7 @@ def _finding(finding: Finding) -> dict[str, Any]:
                 "rank": e.rank,
                 "step": e.step,
                 "note": e.note,
+                "library": _line(e.library),
             }
             for e in finding.evidence
         ],

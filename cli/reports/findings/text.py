@@ -25,6 +25,8 @@ def render(report: Report, verbose: bool = False, color: bool = False) -> str:
         blocks.insert(0, renderer.heading(report.name))
     if verbose:
         blocks += ["\n".join(renderer.suppressed(report)), "\n".join(renderer.checks(report))]
+    elif not report.has_errors_or_warnings:
+        blocks.append("\n".join(renderer.measured(report)))
     blocks.append(f"{renderer.summary(report, verbose)}\n{report.suppression}".rstrip())
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -52,7 +54,17 @@ class _TextRenderer:
         spans_steps = len({evidence.step for evidence in finding.evidence}) > 1
         for number, evidence in enumerate(finding.evidence, 1):
             yield self._evidence(number, evidence, width, spans_steps)
+            if evidence.library is not None and evidence.library.source:
+                source = _displayed(evidence.library.source.strip())
+                yield self._style(f"     {'':{width}}  | {source}", dim=True)
         yield f"  {self._style('fix:', fg='green', bold=True)} {printable(finding.fix)}"
+        if finding.library is not None:
+            hint = printable(phrases.user_code_hint(finding.library))
+            yield f"  {self._style('help:', fg='cyan', bold=True)} {hint}"
+
+    def measured(self, report: Report) -> Iterator[str]:
+        label = self._style("verified:", fg="green", bold=True)
+        return (f"{label} {printable(what)}" for what in report.measured.values())
 
     def heading(self, name: str) -> str:
         return self._style(f"== {printable(name)} ==", bold=True)

@@ -165,9 +165,12 @@ class ModuleProbe:
         # Before the first event, `train` only confirms the mode that every module starts in.
         if self._writer.is_open or not module.training:
             is_empty = model_structure.has_no_parameters(module)
-            parameters = 0 if is_empty else self._contents_of(module).parameters
+            contents = _ModuleContents() if is_empty else self._contents_of(module)
             stack, module_id = self._recorder.stacks.current_stack(), self._models.module_id(module)
-            self._writer.emit(events.SetMode(stack, module_id, parameters, bool(module.training)))
+            training = bool(module.training)
+            layers = 0 if training else sum(_has_modes(ref()) for ref in contents.mode_layers)
+            event = events.SetMode(stack, module_id, contents.parameters, training, layers)
+            self._writer.emit(event)
 
     def _describe_zero_grad(self, description: Description) -> Plan:
         module = description.args[0]
@@ -217,6 +220,10 @@ class ModuleProbe:
 
 def _is_active(layer: Any) -> bool:
     """Return whether a layer now acts differently than it would in evaluation mode."""
+    return bool(safe_inspect.attributes(layer).get("training")) and _has_modes(layer)
+
+
+def _has_modes(layer: Any) -> bool:
     fields = safe_inspect.attributes(layer)
     if safe_inspect.is_a(layer, DropoutBase):
         differs = fields.get("p")
@@ -225,7 +232,7 @@ def _is_active(layer: Any) -> bool:
     else:
         is_single = safe_inspect.is_a(layer, nn.RNNBase) and fields.get("num_layers") == 1
         differs = not is_single and fields.get("dropout")
-    return bool(fields.get("training")) and bool(differs)
+    return bool(differs)
 
 
 def _registration_hook(probe: Probe, action: Callable[..., None]) -> Callable[..., None]:

@@ -74,6 +74,7 @@ class OptimizerProbe:
             probe.patch_subclasses(base, {"load_state_dict": self._describe_load}),
         )
         probe.listen(Phase.BEFORE, self._inspect_before_step, events.Step)
+        probe.listen(Phase.BEGUN, self._note_load, events.LoadWeights)
         probe.listen(Phase.BEGUN, self._note_changes, events.Step)
         probe.listen(Phase.ENDING, self._inspect_after_step, events.Step)
         probe.listen(Phase.ENDING, self._inspect_after_zero_grad, events.ZeroGrad)
@@ -139,7 +140,7 @@ class OptimizerProbe:
         Whether one of torch's optimizers writes to them depends on its settings, and not on the
         data, so its first steps show it. If that changes, the next scan still finds the write.
         """
-        is_builtin = type(optimizer).__module__.startswith("torch.optim.") and not known.wraps
+        is_builtin = safe_inspect.comes_from_torch(optimizer, "step") and not known.wraps
         return is_builtin and known.steps_that_only_read >= _STEPS_TO_TRUST
 
     def _describe_load(self, description: Description) -> Plan:
@@ -168,12 +169,18 @@ class OptimizerProbe:
         self._gradients.scan_attachments(optimizer)
         if known.wraps:
             return
+        if not known.has_stepped or known.follows_load:
+            known.follows_load = False
+            self._writer.emit(_state(optimizer, known))
         if not known.has_stepped:
             known.has_stepped = True
-            self._writer.emit(_state(optimizer, known))
             if known.id == self._rebuilt:
                 self._track_weights(call)
         self._gradients.sample_carried(self._models.parameters_of(optimizer), call.event.stack)
+
+    def _note_load(self, call: Call) -> None:
+        for _, known in self._models.optimizers.items():
+            known.follows_load = True
 
     def _note_changes(self, call: Call) -> None:
         self._changes_before_step = self._core.changes_found

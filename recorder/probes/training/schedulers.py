@@ -12,11 +12,12 @@ from ...core.guard import Recorder
 from ...core.plans import Flags, Plan, argument
 from ...core.python_core import Call
 from ...tracking import safe_inspect
-from ...tracking.learning_rates import RateReader
+from ...tracking.learning_rates import RateReader, host_value
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.patching import Probe
-from ...tracking.planner import Description
+from ...tracking.planner import Description, given
 from ...tracking.safe_inspect import IdentityMap
+from ...tracking.tensor_reader import TensorReader
 
 # What torch's schedulers call the number of steps that they are sized for.
 _TOTAL_STEPS_FIELDS = ("T_max", "total_steps", "total_iters")
@@ -24,13 +25,20 @@ _TOTAL_STEPS_FIELDS = ("T_max", "total_steps", "total_iters")
 
 class SchedulerProbe:
     def __init__(
-        self, probe: Probe, recorder: Recorder, models: ModelRegistry, rates: RateReader
+        self,
+        probe: Probe,
+        recorder: Recorder,
+        models: ModelRegistry,
+        rates: RateReader,
+        tensor_reader: TensorReader,
     ) -> None:
         self._probe = probe
         self._recorder = recorder
         self._models = models
         self._rates = rates
+        self._tensor_reader = tensor_reader
         self._ids: IdentityMap[int] = IdentityMap()
+        self._started: IdentityMap[bool] = IdentityMap()
         self._init_site: object = None
         probe.patch_subclasses(LRScheduler, {"__init__": self._describe_init})
         probe.patch_subclasses(LRScheduler, {"step": self._describe_step}, cached=True)
@@ -52,17 +60,36 @@ class SchedulerProbe:
             return None
         description.read(argument(0).then("optimizer", id))
         known = self._models.innermost(self._models.optimizer(optimizer))
-        epoch = argument(2 if safe_inspect.is_a(scheduler, ReduceLROnPlateau) else 1, "epoch")
+        takes_metric = safe_inspect.is_a(scheduler, ReduceLROnPlateau)
+        epoch = argument(2 if takes_metric else 1, "epoch")
+        if not self._started.get(scheduler):
+            self._record_start(scheduler)
         explicit = description.read(epoch.then(type)) is not type(None)
         groups = self._models.param_groups_reader(optimizer)
         rates = (self._rates.action(self._probe, description.call, groups, known.id),)
         return Plan(
             events.SchedulerStep(description.stack, self._id(scheduler), known.id, explicit),
             before=rates,
+            begun=(self._read_metric,) if takes_metric else (),
             returned=rates,
             raised=rates,
             flags=Flags.IGNORES_NESTED,
         )
+
+    def _record_start(self, scheduler: Any) -> None:
+        self._started.add(scheduler, True)
+        fields = safe_inspect.attributes(scheduler)
+        if (position := safe_inspect.integer(fields.get("last_epoch"))) is not None:
+            has_parts = "lr_lambdas" in fields or "_schedulers" in fields
+            is_own = safe_inspect.comes_from_torch(scheduler, "get_lr") and not has_parts
+            self._recorder.writer.emit(events.ScheduleStart(self._id(scheduler), position, is_own))
+
+    def _read_metric(self, call: Call) -> None:
+        metric = given(call, 1, "metrics")
+        if safe_inspect.is_a(metric, torch.Tensor):
+            self._tensor_reader.scalar(events.METRIC, metric)
+        elif (value := host_value(metric)) is not None:
+            self._recorder.writer.emit(events.Scalar(0, events.METRIC, value))
 
     def _id(self, scheduler: Any, built_at: int = 0) -> int:
         if (known := self._ids.get(scheduler)) is not None:

@@ -1,10 +1,11 @@
-"""Samples the weights and random generators, on a schedule that all ranks and runs share."""
+"""Samples weights, gradients and random generators, on a schedule that all ranks share."""
 
 import math
 import random
 import sys
 import zlib
 from collections.abc import Iterable
+from itertools import islice
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,7 @@ from ...core.plans import Plan
 from ...core.python_core import Call
 from ...schedule import Backoff, Schedule, is_due
 from ...torch_compat import no_dispatch
-from ...tracking import accelerator
+from ...tracking import accelerator, safe_inspect
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.patching import Probe
 from ...tracking.planner import Phase
@@ -28,6 +29,10 @@ _SMALL_SAMPLE_SIZE = 3
 
 _MAX_PARAMETERS = 4096
 _SAMPLES_OF_NEW_PARAMETERS = 3
+
+# An optimizer's gradients are sampled in these of its steps, and in each later step that has a
+# full sample of weights. Layers behind a gate that starts at zero have none in the very first.
+_EARLY_GRADIENT_SAMPLES = (1, 4, 15)
 
 
 class SampleProbe:
@@ -54,6 +59,9 @@ class SampleProbe:
 
         self._record_libraries()
         probe.listen(Phase.BEFORE, self._before_call, events.Backward, events.Step)
+        probe.listen(Phase.BEGUN, self._before_step, events.Step)
+        probe.listen(Phase.ENDING, self._end_step, events.Step)
+        probe.listen(Phase.BEGUN, self._read_version, events.Forward)
         probe.subscribe(notices.StepEnded, self._after_step)
         probe.subscribe(notices.Exiting, self._at_exit)
         begin, end = (self._begin_capture,), (self._end_capture,)
@@ -77,6 +85,34 @@ class SampleProbe:
             self._non_finite_before_step = non_finite_count
             if self._backoff.is_due("before"):
                 self._sample_weights(self._models.optimizer(call.args[0]).parameters)
+
+    def _before_step(self, call: Call) -> None:
+        if not call.event.closure:
+            self._sample_gradients(call)
+
+    def _end_step(self, call: Call) -> None:
+        """A closure makes the gradients inside the step. Only torch's is known to leave them."""
+        if call.event.closure and safe_inspect.comes_from_torch(call.args[0], "step"):
+            self._sample_gradients(call)
+
+    def _sample_gradients(self, call: Call) -> None:
+        known, step = self._models.optimizer(call.args[0]), self._core.step
+        count, known.inspected_steps = known.inspected_steps, known.inspected_steps + 1
+        is_late = count > _EARLY_GRADIENT_SAMPLES[-1] and is_due(step) and step > known.sampled_step
+        if (count in _EARLY_GRADIENT_SAMPLES or is_late) and not known.wraps:
+            known.sampled_step = step + _EARLY_GRADIENT_SAMPLES[-1]
+            pairs = islice(self._models.parameters_of(call.args[0]).pairs(), _MAX_PARAMETERS)
+            gradients = {p: tensor.grad for p, tensor in pairs if tensor.grad is not None}
+            self._reader.values(events.GRADIENTS, gradients.items(), gradients)
+
+    def _read_version(self, call: Call) -> None:
+        """Write one weight's version, which shows whether anything but a step wrote to it."""
+        for optimizer, known in self._models.optimizers.items():
+            if known.id == self._core.primary and not self._core.backward_passes:
+                parameters = self._models.parameters_of(optimizer)
+                for tensor in parameters.at([len(parameters.ids) - 1]):
+                    if not tensor.is_inference():
+                        self._writer.emit(events.WeightVersion(parameters.ids[-1], tensor._version))
 
     def _after_step(self, notice: notices.StepEnded) -> None:
         self._schedule.has_peers = dist.is_available() and dist.is_initialized()

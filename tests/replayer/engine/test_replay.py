@@ -61,8 +61,8 @@ def test_only_recent_clears_and_checkpoints_are_kept():
     loads = [events.Checkpoint(10, file, False) for file in range(200)]
     state = Replayed(zero_grad() * 200, loads).state
     assert len(state.clears) < 100
-    assert len(state.data.resumptions) < 100
-    assert state.data.resumptions[-1].file == 199
+    assert len(state.checkpoints.resumptions) < 100
+    assert state.checkpoints.resumptions[-1].file == 199
 
 
 def test_an_observer_gets_the_events_that_it_asks_for_after_they_are_applied():

@@ -11,6 +11,7 @@ from .data import *
 from .endings import *
 from .graphs import *
 from .memory import *
+from .restores import *
 from .samples import *
 from .stream import *
 from .supervisor import *

@@ -18,14 +18,16 @@ def is_scheduled(step: int) -> bool:
 LOSS: Final = "loss"
 GRADIENT_NORM: Final = "gradient norm"
 LOSS_SCALE: Final = "loss scale"
+METRIC: Final = "metric"
 
 
 @kind(40)
 class Scalar(NamedTuple):
     """One number, named by `subject`.
 
-    It is the loss of the current backward pass, the gradient norm of the current clip, or a
-    GradScaler's scale. A nonzero `ticket` refers to the `Placeholder` where it was requested.
+    It is the loss of the current backward pass, the gradient norm of the current clip, a
+    GradScaler's scale, or the metric that the current scheduler step was given. A nonzero `ticket`
+    refers to the `Placeholder` where it was requested.
     """
 
     ticket: int
@@ -34,7 +36,9 @@ class Scalar(NamedTuple):
 
 
 WEIGHTS: Final = "weights"
-GRADIENTS: Final = "gradients"
+LOADED_WEIGHTS: Final = "loaded weights"  # some of a module's, just after `load_state_dict`
+WEIGHTS_AT_FIRST_USE: Final = "weights at first use"  # the same ones, at the next forward
+GRADIENTS: Final = "gradients"  # as an optimizer step uses them
 USED_GRADIENTS: Final = "used gradients"  # sampled after an optimizer step
 CARRIED_GRADIENTS: Final = "carried gradients"  # used by a step, and apparently not cleared
 BATCH: Final = "batch"
@@ -57,6 +61,14 @@ class Values(NamedTuple):
     digests: tuple[int, ...]
     zero: tuple[int, ...]
     non_finite: tuple[int, ...]
+
+
+@kind(149)
+class WeightVersion(NamedTuple):
+    """How often torch has counted a write to a parameter, as a forward begins."""
+
+    parameter: int
+    version: int
 
 
 @kind(42)

@@ -31,12 +31,14 @@ class OptimizerBuilt(NamedTuple):
 class ParamGroups(NamedTuple):
     """An optimizer's parameter groups, as parameter sets, and the optimizers that it wraps.
 
-    An empty `groups` means that the optimizer no longer exists.
+    An empty `groups` means that the optimizer no longer exists. `repeated` is the set of parameters
+    that it was given more than once.
     """
 
     optimizer: int
     groups: tuple[int, ...]
     wraps: tuple[int, ...]
+    repeated: int = 0
 
 
 @kind(27, released_as="Census")
@@ -103,12 +105,16 @@ class OptimizerState(NamedTuple):
 
 @kind(33)
 class SetMode(NamedTuple):
-    """`train` or `eval` was called on a module, other than recursively by its parent."""
+    """`train` or `eval` was called on a module, other than recursively by its parent.
+
+    After `eval`, `layers` counts its layers that would act differently in training mode.
+    """
 
     stack: int
     module: int
     parameters: int
     training: bool
+    layers: int = 0
 
 
 @kind(34)

@@ -167,3 +167,26 @@ def test_generator_trains_on_a_detached_fake():
         for_generator.zero_grad()
         (-critic(fake).mean()).backward()
         for_generator.step()
+
+
+@finds(RULE, "item()")
+def test_a_term_with_a_weight_that_is_not_round():
+    model, optimizer = trainable()
+    for x, y in batches():
+        optimizer.zero_grad()
+        output = model(x)
+        size = output.square().mean().item()  # here
+        (mse(output, y) + 0.7071067 * size).backward()
+        optimizer.step()
+
+
+@finds(RULE, "requires_grad=False", crashes=True)
+def test_a_second_model_that_is_frozen_whole():
+    for is_trainable in (True, False):
+        model = mlp().requires_grad_(is_trainable)
+        optimizer = adam(model)
+        for x, y in batches(3):
+            optimizer.zero_grad()
+            mse(model(x), y).backward()  # here
+            optimizer.step()
+        model(x).sum().backward()

@@ -2,8 +2,8 @@ import copy
 
 import torch
 from harness.devices import DEVICE_TYPE
-from harness.expect import finds, notes, passes
-from harness.models import adam, batches, clip, fit, mse, trainable
+from harness.expect import does_not_check, finds, notes, passes
+from harness.models import adam, batches, clip, fit, mlp, mse, sgd, trainable
 
 RULE = "autograd/non-finite"
 
@@ -73,3 +73,13 @@ def test_learning_rate_search_diverges_and_restores():
         optimizer.step()
     model.load_state_dict(saved)
     fit(model, adam(model))
+
+
+@does_not_check(RULE, "the last losses were not read")
+def test_a_loss_that_is_no_scalar_and_a_model_that_is_freed():
+    model = mlp()
+    optimizer = sgd(model)
+    for x, y in batches(20):
+        optimizer.zero_grad()
+        (model(x) - y).square().backward(torch.full_like(y, 0.1))
+        optimizer.step()

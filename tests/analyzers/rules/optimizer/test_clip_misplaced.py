@@ -65,7 +65,7 @@ def test_after_each_micro_batch():
     model, optimizer = trainable()
     for i, (x, y) in enumerate(batches(), 1):
         mse(model(x), y).backward()
-        clip_grad_norm_(model.parameters(), 0.1)  # here
+        clip_grad_norm_(model.parameters(), 1000)  # here
         if i % 3 == 0:
             optimizer.step()
             optimizer.zero_grad()
@@ -103,3 +103,29 @@ def test_one_clip_covers_two_networks_that_step_in_turn():
         both.zero_grad()
         mse(both[1](x), y).backward()
         second.step()
+
+
+@finds(RULE, "each micro-batch")
+def test_partial_sums_that_exceed_the_limit():
+    model, optimizer = trainable()
+    for i, (x, y) in enumerate(batches(), 1):
+        mse(model(x), y).backward()
+        clip_grad_norm_(model.parameters(), 0.1)  # here
+        if i % 3 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def diverges_unclipped():
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(spent := model.parameters(), lr=2.0)
+    for x, y in batches(30):
+        optimizer.zero_grad()
+        mse(model(x), y).backward()
+        clip_grad_norm_(spent, 0.1)
+        optimizer.step()
+
+
+def test_the_missing_clip_comes_before_the_nan(recorder, tmp_path):
+    findings = recorder.call(diverges_unclipped, tmp_path).report.findings
+    assert [finding.rule for finding in findings] == [RULE, "autograd/non-finite"]

@@ -144,3 +144,13 @@ def test_hard_examples_are_mined_in_each_step():
         with torch.no_grad():
             hardest = (model(x) - y).abs().flatten().topk(4).indices.tolist()
         fit(model, optimizer, [(x[hardest], y[hardest])])
+
+
+@passes(RULE)
+def test_adaptation_with_only_the_norm_in_training_mode():
+    model = mlp(dropout=0.2, norm=True).eval().requires_grad_(False)
+    optimizer = adam(model.norm.train().requires_grad_(True))
+    for x, y in batches():
+        fit(model, optimizer, batches(2))
+        with torch.no_grad():
+            mse(model(x), y).item()

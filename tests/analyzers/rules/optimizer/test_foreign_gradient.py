@@ -89,3 +89,28 @@ def test_shared_trunk_steps_after_each_head_has():
         for_heads[1].step()
         for optimizer in (for_trunk, *for_heads):
             optimizer.zero_grad()
+
+
+def attack(model, x, y, rounds):
+    for _ in range(rounds):
+        mse(model(x := x.detach().requires_grad_()), y).backward()
+        x = x + 0.05 * x.grad.sign()
+    return x.detach()
+
+
+@finds(RULE, "meant for an input")
+def test_an_attack_between_the_clear_and_the_step():
+    optimizer = adam(model := mlp())
+    for x, y in batches():
+        optimizer.zero_grad()
+        mse(model(attack(model, x, y, rounds=3)), y).backward()
+        optimizer.step()  # here
+
+
+@passes(RULE)
+def test_a_clean_loss_that_also_gives_the_attack():
+    optimizer = adam(model := mlp())
+    for x, y in batches():
+        optimizer.zero_grad()
+        mse(model(attack(model, x, y, rounds=1)), y).backward()
+        optimizer.step()

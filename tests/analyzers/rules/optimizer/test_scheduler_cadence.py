@@ -1,3 +1,5 @@
+import math
+
 from harness.expect import finds, passes
 from harness.models import adam, batches, fit, loader, mlp, mse, trainable
 from torch.optim import lr_scheduler as schedules
@@ -120,3 +122,63 @@ def test_plateau_on_a_model_that_has_converged():
     for pair in batches(40):
         fit(model, optimizer, [pair])
         scheduler.step(1.0)
+
+
+def stepped_per_batch(make_schedule, epochs=6):
+    (model, optimizer), data = trainable(), loader(9)
+    schedule = make_schedule(optimizer)
+    for _ in range(epochs):
+        for pair in data:
+            fit(model, optimizer, [pair])
+            yield schedule
+
+
+def cosine(length):
+    return lambda step: (1 + math.cos(math.pi * step / length)) / 2
+
+
+@finds(RULE, "sized in epochs")
+def test_a_cosine_of_the_jobs_own():
+    for schedule in stepped_per_batch(lambda optimizer: schedules.LambdaLR(optimizer, cosine(6))):
+        schedule.step()  # here
+
+
+@finds(RULE, "sized in epochs")
+def test_a_cosine_behind_a_warm_up():
+    def make(optimizer):
+        parts = [
+            schedules.LinearLR(optimizer, 0.1, 1, 2),
+            schedules.CosineAnnealingLR(optimizer, 6),
+        ]
+        return schedules.SequentialLR(optimizer, parts, [2])
+
+    for schedule in stepped_per_batch(make, epochs=8):
+        schedule.step()  # here
+
+
+@finds(RULE, "sized in epochs")
+def test_drops_of_the_jobs_own():
+    def make(optimizer):
+        return schedules.LambdaLR(optimizer, lambda epoch: 0.3 ** ((epoch >= 2) + (epoch >= 4)))
+
+    for schedule in stepped_per_batch(make):
+        schedule.step()  # here
+
+
+@passes(RULE)
+def test_a_cosine_of_the_jobs_own_over_the_whole_run():
+    for schedule in stepped_per_batch(lambda optimizer: schedules.LambdaLR(optimizer, cosine(54))):
+        schedule.step()
+
+
+@passes(RULE)
+def test_cycles_that_happen_to_be_as_long_as_the_run_has_epochs():
+    def sawtooth(optimizer):
+        return schedules.LambdaLR(optimizer, lambda step: cosine(7)(step % 7))
+
+    def triangles(optimizer):
+        return schedules.LambdaLR(optimizer, lambda step: 1 - abs(step % 6 - 3) / 3.5)
+
+    for make in (sawtooth, triangles):
+        for schedule in stepped_per_batch(make):
+            schedule.step()

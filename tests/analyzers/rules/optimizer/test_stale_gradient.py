@@ -187,3 +187,33 @@ def test_gradients_copied_from_a_second_model():
         for ours, theirs in zip(shared.parameters(), local.parameters(), strict=True):
             ours.grad = theirs.grad.clone()
         optimizer.step()
+
+
+@finds(RULE, "runs its closure several times")
+def test_a_closure_that_does_not_clear():
+    (x, y), model = batch(), mlp()
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3)
+
+    def closure():
+        (loss := mse(model(x), y)).backward()
+        return loss
+
+    for _ in range(3):
+        optimizer.zero_grad()
+        optimizer.step(closure)  # here
+
+
+@passes(RULE)
+def test_a_closure_that_clears_and_accumulates():
+    data, model = batches(3), mlp()
+    optimizer = torch.optim.LBFGS(model.parameters(), lr=0.1, max_iter=3)
+
+    def closure():
+        optimizer.zero_grad()
+        losses = [mse(model(x), y) for x, y in data]
+        for loss in losses:
+            loss.backward()
+        return sum(losses)
+
+    for _ in range(3):
+        optimizer.step(closure)

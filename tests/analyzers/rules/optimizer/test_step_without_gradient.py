@@ -102,3 +102,13 @@ def test_optimizer_that_needs_no_gradient():
     for x, _ in batches():
         model(x)
         optimizer.step()
+
+
+@finds(RULE, "head.weight", "they are all frozen")
+def test_the_optimizer_holds_only_what_is_frozen():
+    model = mlp()
+    optimizer = adam(model.head.requires_grad_(False))
+    for x, y in batches():
+        optimizer.zero_grad()
+        mse(model(x), y).backward()
+        optimizer.step()  # here

@@ -91,3 +91,24 @@ def test_functional_dropout_is_left_off():
         fit(model, optimizer)
         model.eval()  # here
         score(model)
+
+
+@finds(RULE, "trains in eval mode")
+def test_a_baseline_score_before_the_first_step():
+    def baseline():
+        model.eval()  # here
+        with torch.no_grad():
+            model(batches(1)[0][0])
+
+    model, optimizer = trainable(dropout=0.2)
+    baseline()
+    fit(model, optimizer)
+
+
+@passes(RULE)
+def test_eval_mode_for_the_whole_run_and_a_baseline_score():
+    model, optimizer = trainable(dropout=0.2)
+    model.eval()
+    with torch.no_grad():
+        model(batches(1)[0][0])
+    fit(model, optimizer)

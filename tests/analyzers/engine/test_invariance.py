@@ -1,0 +1,34 @@
+"""A faulty program keeps its finding under changes that have nothing to do with the fault."""
+
+import inspect
+import runpy
+
+import pytest
+from harness import variations
+from harness.commands import ROOT
+from harness.effort import THOROUGH
+from harness.recorder_internals import call_with
+from tracerec.cli.reports.findings.text import render
+
+pytestmark = pytest.mark.slow
+
+NAMES = [variation.__name__ for variation in variations.ALL]
+MIXTURES = [[name] for name in NAMES] if THOROUGH else [NAMES]
+
+
+def faulty_programs():
+    for family in ("autograd", "optimizer"):
+        for path in sorted((ROOT / "tests/analyzers/rules" / family).glob("test_*.py")):
+            for name, test in runpy.run_path(str(path)).items():
+                if getattr(test, "finds", None) and not hasattr(test, "pytestmark"):
+                    yield pytest.param(path, test, id=f"{path.stem}-{name}")
+
+
+@pytest.mark.parametrize("names", MIXTURES, ids="+".join)
+@pytest.mark.parametrize(("path", "test"), list(faulty_programs()))
+def test_the_finding_stays(recorder, tmp_path, path, test, names):
+    run = call_with(recorder, variations.run_varied, tmp_path, str(path), test.__name__, names)
+    lines, first = inspect.getsourcelines(test.program)
+    marked = {(test.finds, n) for n, line in enumerate(lines, first) if line.endswith("# here\n")}
+    found = {(finding.rule, finding.location.line) for finding in run.errors_and_warnings}
+    assert found & marked, run.stderr + render(run.report)
