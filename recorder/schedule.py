@@ -29,7 +29,7 @@ SECONDS_BETWEEN_MEMORY_SAMPLES_IN_LONG_STEP = 0.05
 FIRST_PERIODIC_WINDOW_STEP = 1024
 
 # Some loops call `train` in every step, so that cannot always cause a model scan. The gap between
-# such scans starts at this many steps, and grows.
+# such scans starts at this many steps for each new optimizer, and grows.
 MIN_STEPS_BETWEEN_MODE_SCANS = 4
 
 # A step may hold a whole evaluation, or never end. Its inspection stops after this many calls.

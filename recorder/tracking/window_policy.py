@@ -18,7 +18,7 @@ _OP_BUDGET = 100_000
 _REFILL_PER_STEP = 2
 _OPENING_COST = 500
 
-# The first window covers two iterations, to show what one passes on to the next.
+# An optimizer's first window covers two iterations, to show what one passes on to the next.
 _FIRST_WINDOW_ITERATIONS = 2
 
 # At most this many optimizers get a window for their first step.
@@ -44,7 +44,8 @@ class WindowPolicy:
         self._transitions: set[_Transition] = set()
         self._optimizers: set[int] = set()
         self._in_window: Counter[_Transition] = Counter()
-        self._windows = 0
+        self._iterations = _FIRST_WINDOW_ITERATIONS
+        self._has_step = False  # the open window
         self._step = 0
         self._periodic_window_due = False
 
@@ -53,13 +54,18 @@ class WindowPolicy:
         self._step = step
         self._periodic_window_due |= step >= FIRST_PERIODIC_WINDOW_STEP and step & (step - 1) == 0
 
+    def record_new_optimizer(self) -> None:
+        if len(self._optimizers) < _MAX_OPTIMIZERS:
+            self._iterations, self._has_step = _FIRST_WINDOW_ITERATIONS, False
+
     def opened(self) -> None:
-        self._windows += 1
         self._budget -= _OPENING_COST
         self._periodic_window_due = False
 
     def closed(self, ops: int) -> None:
         self._budget -= ops
+        if self._has_step:
+            self._iterations, self._has_step = 1, False
         self._in_window.clear()
 
     def wants_window(self, call: CallEvent, previous_stack: int, is_open: bool) -> bool:
@@ -78,9 +84,8 @@ class WindowPolicy:
             self._in_window.clear()
         self._transitions.add(transition)
         self._in_window[transition] += 1
-        extra_iterations = self._in_window[transition] - (
-            _FIRST_WINDOW_ITERATIONS if self._windows == 1 else 1
-        )
+        self._has_step |= type(call) is Step
+        extra_iterations = self._in_window[transition] - self._iterations
         if type(call) is Forward:
             # A recurrent cell is called many times for one backward.
             extends_graph = (

@@ -250,6 +250,7 @@ class Replay:
     def _optimizer_built(self, event: events.OptimizerBuilt) -> None:
         optimizer = self._state.optimizers[event.optimizer]
         optimizer.built = self._locate_as_last_seen(event.stack)
+        optimizer.passes_at_last_step = self._state.backward_passes
         self._observer.on_build(optimizer)
 
     def _values(self, values: events.Values) -> None:

@@ -47,7 +47,6 @@ class TrainingEvents:
                 self._in_backward,
             ),
         }
-        self._passes_at_last_step: dict[int, int] = {}
         self.reset()
 
     def reset(self) -> None:
@@ -275,11 +274,11 @@ class TrainingEvents:
             contributions,
             clears=_after(since, state.clears, lambda clear: clear.order),
             clippings=_after(since, state.clippings, lambda clipping: clipping.call.order),
-            backward_passes=state.backward_passes - self._passes_at_last_step.get(optimizer.id, 0),
+            backward_passes=state.backward_passes - optimizer.passes_at_last_step,
             through_scaler=call.enclosing(events.ScalerCall) is not None,
             skipped=skipped,
         )
-        self._passes_at_last_step[optimizer.id] = state.backward_passes
+        optimizer.passes_at_last_step = state.backward_passes
         optimizer.skipped_at_start += skipped and optimizer.skipped_at_start == optimizer.updates
         optimizer.updates += 1
         state.optimizers.updates += 1

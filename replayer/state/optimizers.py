@@ -41,6 +41,7 @@ class Optimizer:
     updates: int = 0
     skipped_at_start: int = 0  # by a GradScaler, before any update went through
     last_step: Call[Any] | None = None
+    passes_at_last_step: int = 0  # the backward passes up to then, or up to its construction
     last_updated: Mask = 0  # the parameters that its last step wrote
     per_sample: frozenset[str] = frozenset()
     used_per_sample: frozenset[str] = frozenset()

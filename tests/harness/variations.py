@@ -1,7 +1,6 @@
 """Changes to a faulty program that must not matter to its finding."""
 
 import copy
-import functools
 import runpy
 
 import torch
@@ -37,19 +36,16 @@ def loaded_first():
     _edit_models(lambda model: model.load_state_dict(copy.deepcopy(model.state_dict())))
 
 
-class Padded(nn.Linear):
-    """The first layer, with 70 more tensors that each get a gradient."""
-
-    def __init__(self, layer):
-        super().__init__(layer.in_features, layer.out_features)
-        self.shifts = nn.ParameterList(torch.zeros(layer.out_features) for _ in range(70))
-
-    def forward(self, x):
-        return super().forward(x) + sum(self.shifts) / 70
+def _add_shifts(layer, inputs, output):
+    return output + sum(layer.shifts) / len(layer.shifts)
 
 
 def many_tensors():
-    _edit_models(lambda model: setattr(model, "body", Padded(model.body)))
+    def pad(model):
+        model.body.shifts = nn.ParameterList(torch.zeros(8) for _ in range(70))
+        model.body.register_forward_hook(_add_shifts)
+
+    _edit_models(pad)
 
 
 def other_constants():
@@ -63,7 +59,7 @@ def from_step_500():
 
 
 def in_a_helper(program):
-    return [functools.partial(program)() for _ in range(1)]
+    return program()
 
 
 ALL = (subclassed, loaded_first, many_tensors, other_constants, from_step_500)

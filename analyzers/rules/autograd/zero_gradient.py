@@ -54,7 +54,7 @@ class ZeroGradient(Rule):
     needs_whole_run = True
 
     def prepare(self) -> None:
-        self._zero = ParameterTally()
+        self._zero: dict[Mask, ParameterTally] = {}  # by the parameters that were sampled together
         self._nonzero: Mask = 0
         self._read_whole: Mask = 0  # in some op window
         self._gathered: Mask = 0  # read in part, so that a sample may miss what is in use
@@ -63,8 +63,10 @@ class ZeroGradient(Rule):
 
     def on_values(self, values: events.Values) -> None:
         if values.subject == events.GRADIENTS:
-            self._zero.add(mask_of(values.zero))
-            self._nonzero |= mask_of(values.keys) & ~mask_of(values.zero)
+            sampled, zero = mask_of(values.keys), mask_of(values.zero)
+            self._nonzero |= sampled & ~zero
+            if self.has_room(self._zero, sampled):
+                self._zero.setdefault(sampled, ParameterTally()).add(zero)
 
     def on_update(self, update: Update) -> None:
         held = update.optimizer.parameters
@@ -83,10 +85,11 @@ class ZeroGradient(Rule):
                 self._flat_ops.setdefault(op.event.stack, op)
 
     def why_not_applicable(self) -> str | None:
-        return None if self._nonzero or self._zero.ever else "no gradient was sampled"
+        return None if self._zero else "no gradient was sampled"
 
     def conclude(self) -> Iterator[RawFinding]:
-        zero = self._zero.recurring & ~self._nonzero & ~self._gathered
+        zero = union(tally.recurring for tally in self._zero.values())
+        zero &= ~self._nonzero & ~self._gathered
         zero &= self._read_whole | ~self._matrices(zero)
         for held, (update, backward) in self._updates.items():
             if dead := zero & held:

@@ -4,7 +4,7 @@ from typing import Any
 
 from ....replayer import formatting
 from ....replayer.state.calls import Call
-from ....replayer.state.definitions import Mask, mask_of
+from ....replayer.state.definitions import Mask, mask_of, members
 from ....replayer.state.optimizers import Optimizer, Update
 from ....traces.records import events
 from ...engine import messages
@@ -46,14 +46,15 @@ class PartialReset(Rule):
 
     def prepare(self) -> None:
         self._first_digests: dict[int, int] = {}
+        self._stepped: Mask = 0
         self._first_rates: dict[Optimizer, float | None] = {}
         self._resets: dict[Optimizer, Call[Any]] = {}
         self._restored: set[Optimizer] = set()  # since their last step
 
     def on_values(self, values: events.Values) -> None:
         state, digests = self.state, dict(zip(values.keys, values.digests, strict=False))
-        if values.subject == events.WEIGHTS and not state.optimizers.updates:
-            self._first_digests.update(digests)
+        if values.subject == events.WEIGHTS and (new := mask_of(digests) & ~self._stepped):
+            self._first_digests.update((p, digests[p]) for p in members(new))
         elif values.subject == events.LOADED_WEIGHTS and events.LoadWeights in state.last:
             same = mask_of(p for p, each in digests.items() if self._first_digests.get(p) == each)
             for optimizer in state.optimizers.holding(same):
@@ -66,6 +67,7 @@ class PartialReset(Rule):
 
     def on_update(self, update: Update) -> None:
         optimizer = update.optimizer
+        self._stepped |= optimizer.parameters
         if optimizer.updates == 1 and self.has_room(self._first_rates, optimizer):
             self._first_rates[optimizer] = optimizer.rate
         load, is_restored = self._resets.pop(optimizer, None), optimizer in self._restored

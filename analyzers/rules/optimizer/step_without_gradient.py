@@ -121,7 +121,8 @@ class StepWithoutGradient(Rule):
         found = f"{step} found no gradient on {parameters.names(optimizer.parameters)}"
         if not history.was_trainable:
             why, fix = "they are all frozen", "call requires_grad_(True) on what should train"
-            others_train = parameters.changed & self.state.gradients.ever_written
+            steps = (o.last_step for o in self.state.optimizers.inner() if o.last_updated)
+            others_train = any(step and step.order > update.call.order for step in steps)
             severity = Severity.NOTE if others_train else Severity.WARNING
         elif history.backward_passes_in_streak:
             why, fix = "no backward reached them", "call backward() on this optimizer's own loss"

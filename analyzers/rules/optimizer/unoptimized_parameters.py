@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from ....replayer import frameworks
 from ....replayer.state.calls import Location
-from ....replayer.state.definitions import Mask, mask_of, members
+from ....replayer.state.definitions import Mask, mask_of, members, union
 from ....replayer.state.op_window import BackwardPass, Window
 from ....replayer.state.ops import Op, descendants
 from ....replayer.state.optimizers import Update
@@ -95,11 +95,11 @@ class UnoptimizedParameters(Rule):
         for group in self._group_by_model(unoptimized):
             if not group & parameters.changed:
                 yield self._describe(group, Roles(self.state))
-        held_shapes = set(map(parameters.shape, members(optimizers.ever_held)))
         for shape, (op, backward) in self._standalone.items():
             # An optimizer that stepped only outside the window may hold one of the same shape.
-            updates_by_observed = sum(optimizers[id].updates for id in backward.stepped_by)
-            if shape not in held_shapes or updates_by_observed == optimizers.updates:
+            later = (o for o in optimizers.all() if o.last_step and o.last_step.order > op.order)
+            unobserved = union(o.parameters for o in later if o.id not in backward.stepped_by)
+            if shape not in map(parameters.shape, members(unobserved)):
                 yield self._describe_standalone(shape, op, backward)
 
     def _group_by_model(self, parameters: Mask) -> list[Mask]:

@@ -102,9 +102,9 @@ class WeightsStuck(Rule):
             history.stepped &= ~sample.parameters
 
     def on_window(self, window: Window) -> None:
-        if self._update_by_hand is None and not self.state.optimizers.updates:
+        if self._update_by_hand is None and (unheld := self._without_optimizer()):
             readers = descendants(op for ops in window.readers.values() for op in ops)
-            updates = (op for op in readers if op.parameters and op.name in ("add", "sub"))
+            updates = (op for op in readers if op.parameters & unheld and op.name in ("add", "sub"))
             self._update_by_hand = min(updates, key=lambda op: op.number, default=None)
 
     def why_not_applicable(self) -> str | None:
@@ -118,16 +118,20 @@ class WeightsStuck(Rule):
             return f"all {total:,} trained weights moved" if total > 1 else "the one weight moved"
         return f"{moved:,} of the {total:,} trained weights moved in their samples"
 
+    def _without_optimizer(self) -> Mask:
+        """Return the parameters with gradients that no optimizer was seen to step on."""
+        stepping = (each for each in self.state.optimizers.all() if each.last_step)
+        return self.state.gradients.ever_written & ~union(each.parameters for each in stepping)
+
     def _trained(self) -> Mask:
         state = self.state
-        held = state.optimizers.ever_held or state.gradients.ever_written
+        held = state.optimizers.ever_held or ~0
         return held & state.gradients.ever_written & state.parameters.compared
 
     def conclude(self) -> Iterator[RawFinding]:
         for history in self._histories.values():
             yield from self._check(history)
-        if not self.state.optimizers.updates:
-            yield from self._check_unseen_updates()
+        yield from self._check_unseen_updates()
 
     def _check(self, history: _History) -> Iterator[RawFinding]:
         optimizer, parameters = history.first.optimizer, self.state.parameters
@@ -158,7 +162,7 @@ class WeightsStuck(Rule):
         return found.dtype if found else ""
 
     def _describe(self, history: _History, stuck: Mask, why: str, fix: str) -> RawFinding:
-        update, names = history.first, self.state.parameters.names(stuck)
+        update = history.first
         optimizer, steps = update.optimizer, formatting.plural(history.steps, "time")
         evidence = [RawEvidence(s.call, "backward wrote gradients") for s in update.sources[-1:]]
         evidence.append(
@@ -166,10 +170,14 @@ class WeightsStuck(Rule):
         )
         if optimizer.built is not None:
             evidence.insert(0, RawEvidence(optimizer.built, f"the {optimizer.name} was built"))
-        message = f"{names} never {messages.agree(stuck, 'changes', 'change')}: {why}"
+        message = self._message(stuck, why)
         return RawFinding(
             Severity.WARNING, message, update.call, evidence, fix, stuck, count=history.steps
         )
+
+    def _message(self, stuck: Mask, why: str) -> str:
+        names = self.state.parameters.names(stuck)
+        return f"{names} never {messages.agree(stuck, 'changes', 'change')}: {why}"
 
     def _describe_late(self, history: _History, since: Location) -> RawFinding:
         optimizer = history.first.optimizer
@@ -184,19 +192,23 @@ class WeightsStuck(Rule):
         )
 
     def _check_unseen_updates(self) -> Iterator[RawFinding]:
-        """Report a job that updates by hand or in compiled code, if no weight at all moved."""
-        state, stuck, backward = self.state, self._trained(), self.state.last_backward
-        if not stuck or state.parameters.changed or backward is None or not state.finished:
+        """Report a job that updates by hand or in compiled code, if none of those weights moved."""
+        state, backward = self.state, self.state.last_backward
+        stuck = self._without_optimizer() & state.parameters.compared
+        if not stuck or stuck & state.parameters.changed or backward is None or not state.finished:
             return
         evidence = [RawEvidence(backward.call, "backward wrote gradients")]
         at: Location | None = self._update_by_hand
         if at is not None and state.backward_passes > MIN_OCCASIONS:
             evidence.append(RawEvidence(at, "they were added to the weights, into a new tensor"))
             why, fix = "the update makes a copy", "update in place, under torch.no_grad()"
-        elif state.compiled_loop and state.optimizers.held and state.backward_passes >= LONG_STREAK:
+        elif (
+            state.compiled_loop
+            and stuck & state.optimizers.held
+            and state.backward_passes >= LONG_STREAK
+        ):
             at, why = backward.call, "the compiled step has no effect"
             fix = "record a short run without torch.compile, which will show the cause"
         else:
             return
-        message = f"no weight ever changes: {why}"
-        yield RawFinding(Severity.WARNING, message, at, evidence, fix, stuck)
+        yield RawFinding(Severity.WARNING, self._message(stuck, why), at, evidence, fix, stuck)

@@ -152,6 +152,7 @@ class WindowProbe:
 
     def _after_optimizer_built(self, notice: notices.OptimizerReady) -> None:
         """Open the first window of a job that has no modules, and so no forward pass."""
+        self._policy.record_new_optimizer()
         is_first = not self._core.updates and not self._sequences.forwards_since(0)
         if is_first and self._window.log is None and not self._models.has_modules:
             self._open("the first optimizer", full=False)

@@ -79,7 +79,7 @@ class ModuleProbe:
         self._sequences = sequences
         self._input_sizes = input_sizes
         self._contents: IdentityMap[_ModuleContents] = IdentityMap()
-        self._next_scan_step = MIN_STEPS_BETWEEN_MODE_SCANS
+        self._phase_start, self._next_scan_step = 0, MIN_STEPS_BETWEEN_MODE_SCANS
 
         on_parameter = _registration_hook(probe, self._parameter_registered)
         module_hooks.register_module_parameter_registration_hook(on_parameter)
@@ -93,6 +93,11 @@ class ModuleProbe:
         probe.patch(nn.Module, "zero_grad", self._describe_zero_grad, cached=True)
         probe.patch(nn.Module, "load_state_dict", self._describe_load)
         probe.subscribe(notices.Forked, self._after_fork)
+        probe.subscribe(notices.OptimizerReady, self._begin_phase)
+
+    def _begin_phase(self, notice: notices.OptimizerReady) -> None:
+        self._phase_start = self._core.step
+        self._next_scan_step = self._phase_start + MIN_STEPS_BETWEEN_MODE_SCANS
 
     def _after_fork(self, notice: notices.Forked) -> None:
         self._contents = IdentityMap()
@@ -161,7 +166,8 @@ class ModuleProbe:
         # Layers are frozen and unfrozen between epochs, and give no notice.
         if step >= self._next_scan_step:
             self._models.invalidate()
-            self._next_scan_step = step * 5 // 4 + MIN_STEPS_BETWEEN_MODE_SCANS
+            gap = (step - self._phase_start) // 4 + MIN_STEPS_BETWEEN_MODE_SCANS
+            self._next_scan_step = step + gap
         # Before the first event, `train` only confirms the mode that every module starts in.
         if self._writer.is_open or not module.training:
             is_empty = model_structure.has_no_parameters(module)

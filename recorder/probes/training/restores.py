@@ -26,7 +26,7 @@ from ...tracking.tensor_reader import TensorReader
 _MAX_DEPTH = 3
 _MAX_BREADTH = 32
 
-_SAMPLED_WEIGHTS = 32
+_SAMPLED_WEIGHTS = 64
 
 
 class _Taken(NamedTuple):

@@ -53,6 +53,7 @@ class SampleProbe:
         self._libraries: set[str] = set()
         self._trained = False
         self._trainable_changes = 0
+        self._baseline = (0, 0)  # the counts of those changes and of updates, at a first sample
         self._extra_samples = 0
         self._non_finite_before_step = 0
         self._non_finite_after_step = 0
@@ -73,11 +74,15 @@ class SampleProbe:
         if self._core.backward_passes:
             return
         self._reader.collect()
+        changes, updates = self._models.trainable_changes, self._core.updates
         if not self._trained:
-            self._trained = True
-            self._trainable_changes = self._models.trainable_changes
+            self._trained, self._trainable_changes = True, changes
+            self._baseline = (changes, updates)
             self._sample()
-        elif not self._core.updates and self._backoff.is_due("no update"):
+        elif changes != self._baseline[0] and self._backoff.is_due("baseline"):
+            self._baseline = (changes, updates)
+            self._sample_weights()  # new parameters, before their first step
+        elif updates == self._baseline[1] and self._backoff.is_due(("no update", updates)):
             self._sample_weights()  # the job may be updating them by hand
         # A non-finite loss or norm is followed by samples on both sides of the step.
         non_finite_count = self._reader.non_finite_count
