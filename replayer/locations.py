@@ -41,10 +41,10 @@ class Locator:
         return next(filter(_is_library, inside), None)
 
 
-def is_built_by_library(stack: Stack) -> bool:
-    """Whether an installed package, and not the user, chose to build a layer."""
-    builder = next((site for site in stack if _is_library(site)), None)
-    return builder is not None and builder.installed
+def is_called_by_library(stack: Stack) -> bool:
+    """Whether an installed package, and not the user, chose to make a call or build a layer."""
+    caller = next((site for site in stack if _is_library(site)), None)
+    return caller is not None and caller.installed
 
 
 def _is_in(module: str, packages: Sequence[str]) -> bool:

@@ -4,7 +4,7 @@ import enum
 import math
 
 from ...replayer import frameworks
-from ...replayer.locations import is_built_by_library
+from ...replayer.locations import is_called_by_library
 from ...replayer.state.definitions import Mask, Stack, mask_of, members, union
 from ...replayer.state.training_state import State
 
@@ -54,7 +54,7 @@ class Roles:
             case Role.COPY:
                 return parameters.is_copy(parameter)
             case Role.FROM_LIBRARY:
-                return is_built_by_library(parameters.made_at(parameter))
+                return is_called_by_library(parameters.made_at(parameter))
             case Role.IDLE_MODEL:
                 return bool(bit & parameters.in_modules) and not self._trained_beside(parameter)
             case Role.ALTERNATIVE:

@@ -81,7 +81,9 @@ class DataMemoryEvents:
     def _checkpoint(self, event: events.Checkpoint) -> None:
         state, at = self._state, self._locate(event.stack)
         if not event.saved:
-            state.checkpoints.on_read(Resumption(at, event.file, state.time))
+            state.checkpoints.on_read(
+                Resumption(at, event.file, state.time), state.gradients.ever_written
+            )
             return
         save = Save(at, event.file, state.time)
         save.setups = [Setup.of(o) for o in state.optimizers.holding(-1) if o.updates]

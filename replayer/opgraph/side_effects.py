@@ -7,7 +7,7 @@ from ..state.ops import Op, Use
 
 _FUSED_DROPOUTS = ("native_dropout", "_fused_dropout")
 _BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
-_OVERWRITES = ("copy_", "zero_", "fill_")
+_OVERWRITES = ("copy_", "zero_", "fill_", "normal_", "uniform_", "bernoulli_", "random_")
 
 # A batch norm's arguments are its input, weight, bias, running mean and variance, and its mode.
 _RUNNING_MEAN, _TRAINING = 3, 5
@@ -21,7 +21,8 @@ class Effect(enum.Enum):
 
 def of_forward(ops: list[Op]) -> Iterator[tuple[Effect, Op]]:
     """Yield the effects among the ops of one forward."""
-    made, read = set[int | None](), set[int | None]()
+    weights = (use.tensor for op in ops for use in op.inputs if use.tensor.parameter is not None)
+    made, read = {tensor.storage for tensor in weights}, set[int | None]()
     for op in ops:
         inputs = {use.tensor.storage for use in op.inputs}
         if is_dropout(op):
@@ -50,6 +51,12 @@ def is_dropout(op: Op) -> bool:
     return op.name == "bernoulli_" and any(each.name == "div_" for each in op.consumers)
 
 
+def replaces_whole(op: Op) -> bool:
+    """Return whether an op copies over a whole buffer, as a recurrent layer does with its state."""
+    sources = (source for use in _written(op) for source in use.sources)
+    return op.name == "copy_" and not any(each.name in ("slice", "select") for each in sources)
+
+
 def feeds(op: Op, feeding: set[Op]) -> bool:
     """Return whether one of the `feeding` ops reads the memory that this op wrote."""
     written = {use.tensor.storage for use in _written(op)}
@@ -62,7 +69,7 @@ def _updates_statistics(op: Op) -> bool:
 
 
 def _written(op: Op) -> list[Use]:
-    """Return the tensors that an op changed, other than parameters and the forward's own input."""
+    """Return the tensors that an op changed, other than those in the graph."""
     return [
         use
         for use in op.inputs

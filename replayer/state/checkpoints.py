@@ -73,6 +73,7 @@ class Restart:
     has each of those optimizers' first step, and `schedules` their schedulers once the run is over.
     """
 
+    trained_before: Mask = 0  # the parameters that had had gradients in this process
     files: list[Resumption] = field(default_factory=list)
     loads: list[tuple[Call[events.LoadWeights], Mask]] = field(default_factory=list)
     starts: dict[Optimizer, Call[Any]] = field(default_factory=dict)
@@ -93,11 +94,11 @@ class Checkpoints:
         self.saves.append(save)
         self._last = save
 
-    def on_read(self, resumption: Resumption) -> None:
+    def on_read(self, resumption: Resumption, trained: Mask) -> None:
         self.resumptions.append(resumption)
         self._last = resumption
         if not self.restarts or self.restarts[-1].has_trained:
-            self.restarts.append(Restart())
+            self.restarts.append(Restart(trained))
         self.restarts[-1].files[:] = [*self.restarts[-1].files[-_MAX_PARTS:], resumption]
 
     def on_saved_optimizer(self, saved: events.SavedOptimizer) -> None:

@@ -35,6 +35,7 @@ class Parameters:
         self.trainable: Mask = 0
         self.in_modules: Mask = 0  # in some module at the last model scan
         self.loads: list[Mask] = []  # the distinct sets that `load_state_dict` was called on
+        self.flagged: Mask = 0  # under a module whose own `requires_grad` attribute is false
         self.in_eval: Mask = 0
         self.called: Mask = 0  # under a module that was called
         self.compared: Mask = 0  # sampled twice or more
@@ -51,10 +52,11 @@ class Parameters:
 
     def on_layouts(self, event: events.ModelLayouts) -> None:
         found = (self._definitions.get(definitions.Layout, layout) for layout in event.layouts)
-        self.in_modules = 0
+        self.in_modules = self.flagged = 0
         # Where two models share a parameter, the larger one names it.
         for layout in sorted(filter(None, found), key=lambda layout: len(layout.parameters)):
             self.in_modules |= mask_of(layout.parameters)
+            self.flagged |= self._definitions.mask(layout.flagged)
             self._paths.update(zip(layout.parameters, layout.paths, strict=False))
             self._layouts.update(dict.fromkeys(layout.parameters, layout))
 

@@ -30,10 +30,10 @@ def test_links_lead_somewhere(page):
 
 def test_the_worked_rule_passes_its_worked_tests(recorder, tmp_path, monkeypatch):
     source, tests = re.findall(r"^````python\n(.*?)^````", PAGES[1].read_text(), re.M | re.S)
-    module = types.ModuleType(f"{rules.__name__}.optimizer.zero_learning_rate")
+    module = types.ModuleType(f"{rules.__name__}.optimizer.negative_clip")
     module.__package__ = f"{rules.__name__}.optimizer"
     exec(source, vars(module))
-    monkeypatch.setattr(rules, "ALL", [*rules.ALL, module.ZeroLearningRate])
+    monkeypatch.setattr(rules, "ALL", [*rules.ALL, module.NegativeClip])
     (tmp_path / "programs.py").write_text(tests)
     programs = runpy.run_path(str(tmp_path / "programs.py"))
 

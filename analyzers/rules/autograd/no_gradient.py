@@ -155,6 +155,8 @@ class NoGradient(Rule):
             return "they are used as fixed weights" if is_fixed else None
         if role := roles.first(parameter, *_UNUSED_ON_PURPOSE):
             return role.value
+        if history.count <= MIN_OCCASIONS:
+            return "the run may be too short to have used them"
         if history.gradient_set_varies:
             return Role.ALTERNATIVE.value
         is_bias = self._uses_create_graph and len(self.state.parameters.shape(parameter)) == 1

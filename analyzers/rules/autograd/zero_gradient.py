@@ -118,6 +118,8 @@ class ZeroGradient(Rule):
             )
         elif is_all and dead != matrices:
             at, why = backward.call, "the loss is flat"
+            if backward.loss == 0:  # as a hinge is, once it is satisfied
+                why, severity = "the loss is 0 from the start", Severity.NOTE
             fix = "look for a saturated activation or clamp, or a loss that cancels itself"
         elif dead := self._whole_layers(dead):
             at, why, severity = backward.call, "the loss is flat in them", Severity.NOTE

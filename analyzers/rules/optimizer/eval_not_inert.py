@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ....replayer.locations import is_built_by_library
+from ....replayer.locations import is_called_by_library
 from ....replayer.opgraph import forward_outputs, side_effects
 from ....replayer.opgraph.forward_outputs import OutputUse
 from ....replayer.opgraph.side_effects import Effect
@@ -67,6 +67,7 @@ class EvalNotInert(Rule):
     - Dropout gets only a note if the output is not compared with labels, as when sampling, or is
       computed several times for one input, as in Monte Carlo dropout. Other randomness is allowed.
     - A buffer is seen only if it is changed in place, by a line that also changes it in training.
+      One that is replaced whole may be a recurrent state that the job resets, and gets a note.
     - What a library's own layer does gets a note.
     """
 
@@ -118,10 +119,12 @@ class EvalNotInert(Rule):
                     continue
                 changing.add(forward.event.module)
             name, (what, fix) = state.module_name(forward.event.module), _WORDS[effect]
-            is_certain = is_scored or effect is not Effect.DROPOUT
+            is_certain = (
+                is_scored if effect is Effect.DROPOUT else not side_effects.replaces_whole(op)
+            )
             yield RawFinding(
                 Severity.WARNING
-                if is_certain and not is_built_by_library(op.stack)
+                if is_certain and not is_called_by_library(op.stack)
                 else Severity.NOTE,
                 f"in eval mode, {name} {what}",
                 op,

@@ -6,7 +6,8 @@ from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask, union
 from ....replayer.state.optimizers import Update
 from ....replayer.state.parameters import WeightSample
-from ....traces.records import definitions
+from ....traces.records import events
+from ....traces.records.kinds import Record
 from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
@@ -43,12 +44,20 @@ class FrozenWeightsMove(Rule):
     min_updates = MIN_OCCASIONS
     explains = ("optimizer/stale-gradient",)
     is_about_layers = True
+    event_types = (events.Trainable,)
 
     def prepare(self) -> None:
-        table = self.state.definitions
-        self._flagged = union(table.mask(each.flagged) for each in table.all(definitions.Layout))
+        self._ever_frozen: Mask = 0
         self._frozen_since_sample: Mask = 0
         self._stepped_on: dict[Mask, Update] = {}  # frozen parameters, on an old gradient
+
+    @property
+    def _flagged(self) -> Mask:
+        """A job that has really frozen a parameter knows how to, and keeps the flag for itself."""
+        return self.state.parameters.flagged & ~self._ever_frozen
+
+    def on_event(self, event: Record) -> None:
+        self._ever_frozen |= self.state.parameters.in_modules & ~self.state.parameters.trainable
 
     def on_update(self, update: Update) -> None:
         fresh = union(contribution.parameters for contribution in update.fresh)

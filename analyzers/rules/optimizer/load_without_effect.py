@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from ....replayer import formatting
-from ....replayer.locations import is_built_by_library
+from ....replayer.locations import is_called_by_library
 from ....replayer.state.calls import Call, Location
-from ....replayer.state.definitions import Mask, mask_of
+from ....replayer.state.definitions import Mask, mask_of, union
 from ....traces.records import events
 from ....traces.records.kinds import Record
 from ...engine import messages
@@ -42,9 +42,12 @@ class LoadWithoutEffect(Rule):
     ## Limits
 
     - A load that lacks only some weights, such as a new head's, is reported only if it ignored
-      tensors of the same shapes, under the same names but for a prefix.
-    - An initializer is recognized only if it changed every sampled matrix, and zeroed a vector.
+      tensors of the same shapes, under the same names but for a prefix. That gets a note unless
+      it concerns most of the model.
+    - An initializer is recognized only if it changed every sampled matrix, and zeroed half of the
+      vectors.
     - A load that a library makes and that matches nothing gets a note, since it may try several.
+    - A kept dictionary that the job fills in place, to restore the model, is reported too.
     - Only the first loads from each line are examined.
     """
 
@@ -86,7 +89,7 @@ class LoadWithoutEffect(Rule):
         for earlier, finding in list(self._unmatched.items()):
             if not finding.parameters & ~(own & ~self._missing):
                 del self._unmatched[earlier]
-        is_empty = own and own == self._missing and loaded.ignored == loaded.offered
+        is_empty = own and own == self._missing and loaded.ignored == loaded.offered > 0
         lost = own if is_empty else mask(loaded.renamed)
         if not lost or not self.has_room(self._unmatched, load):
             return
@@ -97,8 +100,9 @@ class LoadWithoutEffect(Rule):
             ),
             RawEvidence(load, f"{names(lost)} stayed as before"),
         ]
+        is_most = 2 * lost.bit_count() > own.bit_count()
         self._unmatched[load] = RawFinding(
-            Severity.NOTE if is_built_by_library(load.stack) else Severity.WARNING,
+            Severity.WARNING if is_most and not is_called_by_library(load.stack) else Severity.NOTE,
             "load_state_dict matched no key"
             if is_empty
             else f"load_state_dict missed {names(lost)}, whose keys differ by a prefix",
@@ -111,7 +115,10 @@ class LoadWithoutEffect(Rule):
     def _check_copy(self, load: Call[events.LoadWeights], itself: events.LoadedItself) -> None:
         state = self.state
         shared, own = map(state.definitions.mask, (itself.parameters, load.event.parameters))
-        trained = shared & state.gradients.ever_written & state.optimizers.ever_held
+        # The call may have followed a second optimizer's update, in the step that it names.
+        inner = state.optimizers.inner()
+        since = (o for o in inner if o.last_step and o.last_step.step > itself.step)
+        trained = shared & union(optimizer.last_updated for optimizer in since)
         if shared != own or not trained or itself.step >= load.step:
             return
         taken = Location(state.definitions.stack(itself.stack), itself.step, 0)
@@ -132,7 +139,9 @@ class LoadWithoutEffect(Rule):
         both = [p for p in before.keys() & after.keys() if not self._missing >> p & 1]
         matrices = [p for p in both if len(parameters.shape(p)) > 1]
         zeroed = mask_of(used.zero) & ~mask_of(loaded.zero) & mask_of(both) & ~mask_of(matrices)
-        if not zeroed or not matrices or any(before[p] == after[p] for p in matrices):
+        vectors = mask_of(both) & ~mask_of(matrices) & ~mask_of(loaded.zero)
+        is_initializer = zeroed and 2 * zeroed.bit_count() >= vectors.bit_count()
+        if not is_initializer or not matrices or any(before[p] == after[p] for p in matrices):
             return
         lost, forward = mask_of(matrices) | zeroed, self.state.calls.innermost or load
         evidence = [

@@ -50,7 +50,8 @@ class PartialResume(RunRule):
 
     - Fine-tuning loads the weights alone too. So a warning needs a sign that the run goes on:
       another part is restored, the job saves to the file that it read, or the same line built the
-      same optimizer in the run that saved. Otherwise an unused optimizer state gets a note.
+      same optimizer in another process, which saved. Otherwise an unused optimizer state gets a
+      note.
     - A checkpoint that has only weights is reported only across traces with the same `--run-id`.
     - The checkpoint must be read with `torch.load`. State that is the job's own, such as a moving
       average, is not followed.
@@ -92,7 +93,8 @@ class _Start:
         loads = [(call, mask) for call, mask in self._restart.loads if mask & optimizer.parameters]
         if not loads or optimizer.parameters & ~union(mask for _, mask in loads):
             return None
-        if optimizer.state_entries and not optimizer.state_at_start:
+        is_next_stage = optimizer.parameters & self._restart.trained_before
+        if optimizer.state_entries and not optimizer.state_at_start and not is_next_stage:
             return self._check_optimizer(loads[-1][0])
         return None
 
@@ -129,6 +131,8 @@ class _Start:
         if not (was_under_way or position) or not self._has_same_rate(saved):
             return None
         assert schedule.start is not None
+        if schedule.start.initial_rate not in (None, saved.initial_rate):
+            return None  # the job chose a new rate for a new phase
         curve = schedule.curve
         depends_on_position = schedule.start.is_self_contained and not curve.is_geometric
         if not depends_on_position and not _jumps([saved.rate or 0, *curve.first]):
@@ -180,7 +184,8 @@ class _Start:
 
     def _sign_of_same_run(self) -> RawEvidence | None:
         for saver, save in self._origins:
-            return RawEvidence(save.at, "the same optimizer's run saved the checkpoint", saver)
+            if saver is not self._process:  # in one process, it may be a second stage
+                return RawEvidence(save.at, "the same optimizer's run saved the checkpoint", saver)
         files = {file.file for file in self._restart.files} - {0}
         saves = (save for save in self._process.checkpoints.saves if save.file in files)
         later = (save.at for save in saves if save.at.order > self._first_step.order)

@@ -43,9 +43,6 @@ _MIN_BATCHES_PER_EPOCH = 2.25
 _MIN_OVERRUN = 4
 _MIN_STEPWISE_OVERRUN = 6
 
-# A restart leaps back to the peak. A cosine that is stepped past its end creeps up again.
-_MAX_SMOOTH_REBOUND = 0.5
-
 _EPOCH_FIX = "step the scheduler once per epoch, or size it in optimizer steps"
 _UPDATE_FIX = "step the scheduler exactly once for each optimizer step, and size it to match"
 
@@ -94,7 +91,7 @@ class SchedulerCadence(Rule):
     - The learning rate must collapse, or the schedule's length must match the run's number of
       epochs or optimizer steps. A gentle decay at the wrong cadence shows neither.
     - The length is the one that the scheduler declares, or else the step at which its rate stopped
-      falling or turned round. A schedule that starts again at its peak is taken for a cycle.
+      falling or turned round. A rate that leaps up again, or zigzags, is taken for a cycle.
     - The length and the learning rate are not checked in runs of fewer than eight optimizer steps,
       or when accelerate steps the scheduler once for each of several processes.
     """
@@ -184,7 +181,8 @@ class SchedulerCadence(Rule):
         if epochs <= 1 and _MIN_CADENCE_RATIO * steps >= updates:
             if curve.trough:
                 return steps >= _MIN_OVERRUN * length
-            return curve.is_stepwise and steps >= _MIN_STEPWISE_OVERRUN * length
+            is_declared = curve.is_stepwise and schedule.total_steps > 0
+            return is_declared and steps >= _MIN_STEPWISE_OVERRUN * length
         # A curve shows its length only to within a step.
         is_as_long = abs(length - epochs) <= (not schedule.total_steps and length > 2)
         counts_epochs = is_as_long or (length < epochs and curve.is_stepwise)
@@ -245,7 +243,7 @@ def _length(schedule: Schedule) -> int:
     """Return the number of steps after which a decay is over, or 0 if it is none, or a cycle."""
     curve = schedule.curve
     # A cyclic schedule climbs for about as long as it falls, unlike a warm-up.
-    is_cycle = curve.rebound > _MAX_SMOOTH_REBOUND or 0 < curve.trough <= 2 * curve.peak_step
+    is_cycle = curve.trough and (not curve.is_smooth or curve.trough <= 2 * curve.peak_step)
     if not curve.decays or schedule.takes_metric:
         return 0
     return schedule.total_steps or (

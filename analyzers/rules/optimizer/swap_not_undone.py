@@ -67,7 +67,7 @@ class SwapNotUndone(Rule):
             return
         updates, self._updates, self._last = self._updates, 0, event
         if last is None or last.parameter != event.parameter:
-            self._writes_per_update = None
+            self._writes_per_update = self._evaluation = None
             return
         writes = event.version - last.version
         if not updates:
@@ -99,7 +99,7 @@ class SwapNotUndone(Rule):
             ]
             yield RawFinding(
                 Severity.NOTE,
-                "the weights are overwritten before each evaluation, and not restored after it",
+                "the weights are overwritten before each evaluation, and no restore was seen",
                 update.call,
                 evidence,
                 "if averaged weights are copied in for the evaluation, copy the trained ones back",

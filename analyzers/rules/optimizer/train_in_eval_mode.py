@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ....replayer import formatting
+from ....replayer.locations import is_called_by_library
 from ....replayer.state.calls import Call, Location
 from ....replayer.state.definitions import Mask, Stack
 from ....replayer.state.optimizers import Update
@@ -155,7 +156,13 @@ class TrainInEvalMode(Rule):
     def _record_start(self, model: _ModelHistory, forward: _Forward, update: Update) -> None:
         """Follow a model that an evaluation left in eval mode before it ever trained."""
         if not model.from_start.occasions:
-            change = self.state.last_mode_change(self.state.contents.get(forward.event.module, 0))
+            parameters = self.state.contents.get(forward.event.module, 0)
+            change = None  # the job's own first `eval()` since any `train()`
+            for each in reversed(self.state.mode_changes):
+                if each.parameters & parameters and each.training:
+                    break
+                if each.parameters & parameters and not is_called_by_library(each.stack):
+                    change = each
             evaluation = self._forward_after.get(change) if change and change.layers else None
             if change and evaluation and _is_made_for(change, evaluation, forward):
                 model.first_eval = (change, evaluation)

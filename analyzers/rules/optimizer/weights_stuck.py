@@ -61,7 +61,8 @@ class WeightsStuck(Rule):
     ## Limits
 
     - Only 32 elements of each weight are sampled. So single weights are reported only in 16-bit
-      types, and only if the same elements of their gradients were not zero.
+      types, and only if the same elements of their gradients were not zero. A run that ends
+      during its warm-up gets a note.
     - An optimizer whose weights moved at first, and then all stopped, gets a note.
     - Without an optimizer, an op window must show that the job added a gradient to its weight.
     """
@@ -142,7 +143,11 @@ class WeightsStuck(Rule):
         if rounded and history.steps >= LONG_STREAK:
             why = f"{self._dtype(next(members(rounded)))} rounds each update away"
             fix = "keep the weights in float32, and run the forward under torch.autocast"
-            yield self._describe(history, rounded, why, fix)
+            finding = self._describe(history, rounded, why, fix)
+            schedule = self.state.schedules.driving(optimizer)
+            if schedule is not None and schedule.curve.peak_step == schedule.curve.steps:
+                finding.severity = Severity.NOTE  # the run ended during its warm-up
+            yield finding
         elif not own or own != never_moved:
             since = history.all_still.example if own & self._nonzero_gradient else None
             if history.all_still.lasts and since is not None:

@@ -82,7 +82,11 @@ class SchedulerProbe:
         if (position := safe_inspect.integer(fields.get("last_epoch"))) is not None:
             has_parts = "lr_lambdas" in fields or "_schedulers" in fields
             is_own = safe_inspect.comes_from_torch(scheduler, "get_lr") and not has_parts
-            self._recorder.writer.emit(events.ScheduleStart(self._id(scheduler), position, is_own))
+            bases = fields.get("base_lrs")
+            rates = map(host_value, bases) if type(bases) is list else ()
+            initial = max((rate for rate in rates if rate is not None), default=None)
+            start = events.ScheduleStart(self._id(scheduler), position, is_own, initial)
+            self._recorder.writer.emit(start)
 
     def _read_metric(self, call: Call) -> None:
         metric = given(call, 1, "metrics")

@@ -61,6 +61,7 @@ def test_a_report_lists_every_rule(tmp_path):
     assert re.search(f"explained +run/crashed +by {CAUSE}", output("-v"))
     assert json.loads(output("--format=json"))["checks"]["explained"]["run/crashed"] == CAUSE
     (checks,) = json.loads(output("--format=sarif"))["runs"][0]["properties"]["checks"]
+    assert checks.pop("measured").keys() <= set(checks["passed"])
     assert sorted(rule for listed in checks.values() for rule in listed) == ALL
     (suite,) = JUnitXml.fromstring(output("--format=junit").encode())
     assert sorted({case.name.split()[0] for case in suite} - {"trace/incomplete"}) == ALL
@@ -82,7 +83,7 @@ def test_a_consequence_of_a_consequence_names_the_finding():
     verdicts = Verdicts()
     for rule, cause in ("ab", "bc", "de", "ed"):
         verdicts.explain(rule, cause)
-    passed, not_checked, explained = verdicts.outcomes("abcde", {"c"}, is_complete=True)
+    passed, not_checked, explained, _ = verdicts.outcomes("abcde", {"c"}, is_complete=True)
     assert (passed, list(not_checked), explained) == ([], ["d", "e"], {"a": "c", "b": "c"})
 
 

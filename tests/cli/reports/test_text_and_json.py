@@ -1,8 +1,11 @@
 import json
 
 import pytest
+from harness.commands import tracerec
+from harness.models import batches, mse, trainable
 from harness.replays import BOTH, DEFINITIONS, SGD, backward, step, zero_grad
 from harness.streams import line, trace_bytes
+from torch.utils.checkpoint import checkpoint
 from tracerec.analyzers.analysis import analyze
 from tracerec.cli.reports.findings import json as json_report
 from tracerec.cli.reports.findings import text as text_report
@@ -84,3 +87,34 @@ def test_what_was_not_watched_is_not_passed(report_of, event, reason):
 
 def test_ranks_are_folded_into_ranges():
     assert formatting.ranks([0, 1, 2, 3, 7]) == "ranks 0-3, 7"
+
+
+def test_the_librarys_line_behind_the_users_is_shown(report_of):
+    sites = [*line(5, "loss.backward()", file="mylib/loop.py", installed=True), *line(6)]
+    stream = [*sites, definitions.Stack(7, (1005, 1006)), events.Forward(7, 0, True, True, 0)]
+    stream += [events.Failure(1, 7, "ValueError", ""), events.Raise(1), events.Uncaught(1)]
+    report = report_of(stream, status=1)
+    text = text_report.render(report)
+    assert "| loss.backward()" in text
+    assert "help: `--user-code mylib` places this finding at mylib/loop.py:5" in text
+    (finding,) = json.loads(json_report.render(report))["findings"]
+    assert finding["library"] == {"file": "mylib/loop.py", "line": 5, "source": "loss.backward()"}
+    assert "help:" not in text_report.render(report_of(stream, status=1, user_code=["mylib"]))
+
+
+def recomputes():
+    model, optimizer = trainable()
+    for x, y in batches(3):
+        optimizer.zero_grad()
+        mse(checkpoint(model, x, use_reentrant=False), y).backward()
+        optimizer.step()
+
+
+def test_torchs_own_control_flow_is_no_failure(recorder, tmp_path):
+    run = recorder.call(recomputes, tmp_path)
+    assert any("StopRecomputation" in event.type_name for event in run.events(events.Failure))
+    for command in (("replay",), ("export", "-o", "timeline.json")):
+        result = tracerec(tmp_path, *command, "trace.zst")
+        assert result.returncode == 0, result.stderr
+        assert "StopRecomputation" not in result.stdout
+    assert "StopRecomputation" not in (tmp_path / "timeline.json").read_text()

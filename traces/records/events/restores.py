@@ -58,9 +58,11 @@ class SavedSchedule(NamedTuple):
 class ScheduleStart(NamedTuple):
     """A scheduler's count of steps, just before its first recorded one.
 
-    `is_self_contained` means that its rates depend on no function of the job's.
+    `is_self_contained` means that its rates depend on no function of the job's. `initial_rate` is
+    the highest of the rates that it starts from.
     """
 
     scheduler: int
     position: int
     is_self_contained: bool
+    initial_rate: float | None

@@ -74,3 +74,15 @@ def test_networks_that_are_frozen_in_turn(recorder, tmp_path):
 @does_not_check(RULE, "no optimizer holds a frozen weight")
 def test_nothing_is_frozen():
     fit(*trainable())
+
+
+def test_a_flag_that_is_left_after_a_real_freeze(recorder, tmp_path):
+    assert not recorder.call(frozen_and_thawed, tmp_path).report.findings
+
+
+def frozen_and_thawed():
+    model, optimizer = trainable(adam)
+    model.body.requires_grad_(False).requires_grad = False
+    fit(model, optimizer)
+    model.body.requires_grad_(True)
+    fit(model, optimizer, batches(20))

@@ -64,3 +64,14 @@ def test_a_rollback_to_the_best_weights():
     fit(model, optimizer)
     model.load_state_dict(best)
     fit(model, optimizer)
+
+
+@passes(RULE)
+def test_the_first_weights_are_only_evaluated():
+    model, optimizer = trainable(adam)
+    initial = copy.deepcopy(model.state_dict())
+    for _ in range(3):
+        fit(model, optimizer)
+        trained = copy.deepcopy(model.state_dict())
+        model.load_state_dict(initial)
+        model.load_state_dict(trained)

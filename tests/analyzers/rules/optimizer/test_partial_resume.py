@@ -145,3 +145,12 @@ def test_a_checkpoint_of_weights_across_the_traces_of_one_run(tmp_path):
     both = as_json(tmp_path, "analyze", "first.zst", "second.zst")
     assert places(both) == [(RULE, "train.py", line)]
     assert as_json(tmp_path, "analyze", "second.zst")["findings"] == []
+
+
+def a_second_stage_from_the_same_function():
+    train_and_save(build())
+    train_and_save(resume(build(), "model"), "second.pt")
+
+
+def test_a_second_stage_in_one_process(recorder, tmp_path):
+    assert not recorder.call(a_second_stage_from_the_same_function, tmp_path).errors_and_warnings

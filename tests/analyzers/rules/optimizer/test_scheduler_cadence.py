@@ -179,6 +179,9 @@ def test_cycles_that_happen_to_be_as_long_as_the_run_has_epochs():
     def triangles(optimizer):
         return schedules.LambdaLR(optimizer, lambda step: 1 - abs(step % 6 - 3) / 3.5)
 
-    for make in (sawtooth, triangles):
+    def fading(optimizer):
+        return schedules.LambdaLR(optimizer, lambda step: cosine(7)(step % 7) / 3 ** (step // 7))
+
+    for make in (sawtooth, triangles, fading):
         for schedule in stepped_per_batch(make):
             schedule.step()

@@ -14,7 +14,7 @@ def validate(model):
     model.train()
 
 
-@notes(RULE, "not restored")
+@notes(RULE, "no restore")
 def test_an_average_that_stays_in():
     model, optimizer = trainable()
     average = torch.optim.swa_utils.AveragedModel(model)
