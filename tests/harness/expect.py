@@ -38,7 +38,7 @@ def notes(rule, *mentions):
         assert found, render(run.report)
         _check_finding(program, run, found[0], mentions)
 
-    return _as_test(check)
+    return _as_test(check, finds=rule)
 
 
 def passes(rule):

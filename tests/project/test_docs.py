@@ -41,5 +41,5 @@ def test_the_worked_rule_passes_its_worked_tests(recorder, tmp_path, monkeypatch
         run = recorder.call(programs[name].program, tmp_path / name)
         return [finding.rule for finding in run.report.findings]
 
-    assert found("test_a_rate_that_rounds_to_zero") == [programs["RULE"]]
-    assert found("test_a_warm_up_from_zero") == []
+    assert found("test_a_limit_of_minus_one") == [programs["RULE"]]
+    assert found("test_an_infinite_limit") == []
