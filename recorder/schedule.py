@@ -11,7 +11,7 @@ of weights is due, and otherwise a few times a second.
 
 from collections.abc import Hashable
 
-from ..traces.records.events import DENSE_STEPS, STEPS_BETWEEN_SMALL_SAMPLES
+from ..traces.records.events import DENSE_STEPS, STEPS_BETWEEN_SMALL_SAMPLES, StepEnd
 from .core import limits, notices
 from .core.guard import WRITER_PROBE, Recorder
 
@@ -118,6 +118,7 @@ class Schedule:
             self._update()
 
     def _begin_step(self, step: int) -> None:
+        self._recorder.writer.note_written(StepEnd)
         self._calls_left = _MAX_INSPECTED_CALLS
         if is_due(step):
             self._last_inspected_step = max(self._last_inspected_step, step)

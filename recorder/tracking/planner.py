@@ -187,6 +187,11 @@ class Planner:
         self._recorder.writer.note_written(type(call.event))
 
     def _on_close(self, call: Call) -> None:
+        # The core writes these by itself.
+        if call.error is None:
+            self._recorder.writer.note_written(events.Return)
+        if self._core.changes:
+            self._recorder.writer.note_written(events.Gradients)
         listener: Any
         for listener in self._listeners[Phase.ENDED, type(call.event)]:
             listener(call)

@@ -223,7 +223,7 @@ class KindWritten(NamedTuple):
     """The stream holds a record of the kind with this `number`.
 
     A tool that copies a trace drops the kinds that it does not know. This lets a later reader tell
-    that from a job in which nothing of the kind happened. Kinds that every step has are not listed.
+    that from a job in which nothing of the kind happened.
     """
 
     number: int

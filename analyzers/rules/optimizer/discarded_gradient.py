@@ -37,12 +37,14 @@ class _BackwardSite:
     optimizer: Optimizer
     affected: Recurrence[Update]  # the steps that followed a discard
     discards: int = 0
+    steps: int = 0  # since the first discard
     discards_since_step: int = 0
     steps_without_gradient: int = 0
     is_only_gradient_source: bool = True  # of every affected step
     only_between_epochs: bool = True
 
     def record_step(self, update: Update, stack: int) -> None:
+        self.steps += 1
         if not self.discards_since_step:
             self.affected.kept()
             return
@@ -100,7 +102,7 @@ class DiscardedGradient(Rule):
     )
 
     def prepare(self) -> None:
-        # Passes that were cleared at least in part. A step may yet use the rest.
+        # Passes that were cleared at least in part, by their last clear. A step may use the rest.
         self._pending: dict[BackwardPass, _Discard] = {}
         self._sites: dict[int, _BackwardSite] = {}  # by stack id
         self._discards_in_window: list[_Discard] = []
@@ -117,7 +119,7 @@ class DiscardedGradient(Rule):
             if self._is_for_training(contribution, source) and not _is_in_same_step(source, call):
                 at = messages.caller_of(clear, "zero_grad") if clear is not None else source.call
                 discard = _Discard(contribution, source, at, clear)
-                self._pending.setdefault(source, discard)
+                self._pending[source] = discard
                 self._record_if_never_stepped(discard)
         self._resolve_pending()
 
@@ -225,7 +227,7 @@ class DiscardedGradient(Rule):
     def _is_persistent(self, site: _BackwardSite) -> bool:
         """Return whether the discards are too regular for a warm-up or for skipped bad batches."""
         affected = site.affected
-        half_are_empty = site.steps_without_gradient >= max(LONG_STREAK, affected.occasions / 2)
+        half_are_empty = site.steps_without_gradient >= max(LONG_STREAK, site.steps / 2)
         # One affected step looks like a warm-up, unless the only step was left outside the loop.
         is_only_step = site.is_only_gradient_source and site.optimizer.updates == 1
         is_outside_loop = is_only_step and self.state.finished and site.discards >= LONG_STREAK

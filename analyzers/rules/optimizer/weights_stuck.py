@@ -67,7 +67,7 @@ class WeightsStuck(Rule):
     - Without an optimizer, an op window must show that the job added a gradient to its weight.
     """
 
-    needs = (Fact.BACKWARDS, Fact.WEIGHTS)
+    needs = (Fact.BACKWARDS, Fact.WEIGHTS, Fact.GRADIENT_SAMPLES)
     is_about_layers = True
     needs_whole_run = True
 

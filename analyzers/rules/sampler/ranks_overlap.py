@@ -75,7 +75,7 @@ def _can_be_compared(process: Process) -> bool:
 
 
 def _check_group(group: list[Process]) -> RawFinding | None:
-    by_rank = [[loader for loader in p.data.loaders.values() if loader.trains] for p in group]
+    by_rank = [[loader for loader in p.data.loaders.values() if loader.trains and loader.passes] for p in group]
     if not any(by_rank):
         return _find_same_losses(group)
     # All ranks run the same script, so their nth training loaders correspond.
