@@ -7,6 +7,8 @@ error or warning is on a line marked `# culprit`. Any error or warning on a twin
 """
 
 import json
+import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -14,12 +16,20 @@ from collections import Counter
 from pathlib import Path
 
 FOLDERS = sorted((Path(__file__).resolve().parent / "bug_reports").iterdir())
+ENVIRONMENT = {**os.environ, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def launcher(program: Path) -> list[str]:
+    ranks = re.findall(r"^# ranks = (\d+)", program.read_text(), re.MULTILINE)[0]
+    torchrun = ["torchrun", "--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return ["python"] if ranks == "1" else torchrun
 
 
 def reported_lines(program: Path, *arguments: str) -> list[int]:
     with tempfile.TemporaryDirectory() as folder:
-        record = ["tracerec", "run", "--", "python", str(program), *arguments]
-        subprocess.run(record, cwd=folder, capture_output=True, check=True)
+        record = ["tracerec", "run", "--", *launcher(program), str(program), *arguments]
+        is_twin = bool(arguments)
+        subprocess.run(record, cwd=folder, env=ENVIRONMENT, capture_output=True, check=is_twin)
         analyze = ["tracerec", "analyze", "trace.zst", "--format=json", "--fail-on=never"]
         findings = json.loads(subprocess.check_output(analyze, cwd=folder))["findings"]
     return [each["location"]["line"] for each in findings if each["severity"] != "note"]
@@ -36,7 +46,10 @@ def judge(program: Path) -> str:
 
 def main() -> None:
     for folder in [Path(name).resolve() for name in sys.argv[1:]] or FOLDERS:
-        outcomes = Counter(map(judge, sorted(folder.glob("*.py"))))
+        outcomes: Counter[str] = Counter()
+        for program in sorted(folder.glob("*.py")):
+            outcomes[outcome := judge(program)] += 1
+            print(f"{program.stem}: {outcome}", file=sys.stderr)
         print(json.dumps({"folder": folder.name, "programs": outcomes.total(), **outcomes}))
 
 
