@@ -29,3 +29,8 @@ def total_steps_of(lr_lambda: object) -> Any:
     if type(lr_lambda) is functools.partial:
         return lr_lambda.keywords.get("num_training_steps")
     return None
+
+
+# These know `random.seed` and `numpy.random.seed` by the objects that they found when they were
+# imported, and could not compile a call of a later replacement.
+COMPILE_SEED_FUNCTIONS = ("numba",)

@@ -129,6 +129,20 @@ TRACE_STARTS = tuple(
     if name.startswith("_create_") and ("_from_trace" in name or "_by_tracing" in name)
 )
 
+# The ways in which a job can learn that a collective has finished.
+WAITS = tuple(
+    (owner, name)
+    for owner, names in (
+        (
+            _find("torch._C:_distributed_c10d.Work"),
+            ("wait", "synchronize", "block_current_stream", "is_completed", "get_future", "result"),
+        ),
+        (torch._C, ("_cuda_synchronize", "_xpu_synchronize", "_accelerator_synchronizeDevice")),
+    )
+    for name in names
+    if name in vars(owner)
+)
+
 # Dynamo's modules take seconds to import, so they are patched only once the job has imported them.
 DYNAMO = "torch._dynamo"
 DYNAMO_EVAL_FRAME = "torch._dynamo.eval_frame"

@@ -29,6 +29,13 @@ def size(count: float) -> str:
     return f"{count:.1f} {unit}" if abs(count) < 10 and unit != "bytes" else f"{count:.0f} {unit}"
 
 
+def duration(seconds: float) -> str:
+    """Format a length of time, as in "8 s" or "30 min"."""
+    if seconds >= 120:
+        return f"{seconds / 60:,.0f} min"
+    return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
+
+
 def quote(failure: Failure) -> str:
     """Return an exception's name and the start of its message."""
     text = next((line.strip() for line in failure.message.splitlines() if line.strip()), "")

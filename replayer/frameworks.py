@@ -4,10 +4,12 @@ Rules and the replayer never name a library themselves. They ask the functions h
 table, so supporting another library means adding one entry to `FRAMEWORKS`.
 """
 
+import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 
-from ..traces.records.definitions import Layout, Parameter, Site
+from ..traces.records.definitions import Layout, Parameter, Sampler, Site
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Framework:
     per_sample_attributes: tuple[str, ...] = ()
     # The attribute in which its samplers keep their number of shards.
     shard_count_attribute: str | None = None
-    # The module that shards parameters, and gathers them for each forward.
+    # The module that shards parameters or their state, and reduces the gradients for that.
     sharding_module: str | None = None
     # The module that steps a scheduler once for each process, and expects it to be sized for that.
     per_process_scheduler_module: str | None = None
@@ -46,7 +48,10 @@ FRAMEWORKS = (
         per_process_scheduler_module="accelerate.scheduler",
     ),
     Framework(
-        "DeepSpeed", engine_packages=("deepspeed",), engine_attributes=("ds_id", "_hp_mapping")
+        "DeepSpeed",
+        engine_packages=("deepspeed",),
+        engine_attributes=("ds_id", "_hp_mapping"),
+        sharding_module="deepspeed.runtime.zero",
     ),
     Framework("Megatron", engine_packages=("megatron",)),
     Framework("an engine that uses main_grad", engine_attributes=("main_grad",)),
@@ -68,7 +73,7 @@ FRAMEWORKS = (
 
 WRAPPER_ATTRIBUTES = frozenset(name for f in FRAMEWORKS for name in f.wrapper_attributes)
 PER_SAMPLE_ATTRIBUTES = frozenset(name for f in FRAMEWORKS for name in f.per_sample_attributes)
-SHARD_COUNT_ATTRIBUTES = tuple(filter(None, (f.shard_count_attribute for f in FRAMEWORKS)))
+_SHARD_COUNT_ATTRIBUTES = tuple(filter(None, (f.shard_count_attribute for f in FRAMEWORKS)))
 
 
 def gradient_engine(layouts: Iterable[Layout], parameters: Iterable[Parameter]) -> str | None:
@@ -79,6 +84,31 @@ def gradient_engine(layouts: Iterable[Layout], parameters: Iterable[Parameter]) 
         if any(_is_in(name, package) for package in framework.engine_packages for name in classes):
             return framework.name
     return next((f.name for f in FRAMEWORKS if attributes.intersection(f.engine_attributes)), None)
+
+
+def shard_count(sampler: Sampler) -> int:
+    """Return the number of ranks between which a sampler is set up to split its data."""
+    counts = (value for name, value in sampler.settings if name in _SHARD_COUNT_ATTRIBUTES)
+    return max([1, *(count for count in counts if isinstance(count, int))])
+
+
+class Issuer(enum.Enum):
+    """Whose decision a collective was."""
+
+    JOB = enum.auto()
+    SHARDING_ENGINE = enum.auto()
+    TORCH = enum.auto()  # a wrapper's, or one that a `DTensor`'s placements call for
+
+
+def issuer_of_collective(stack: tuple[Site, ...]) -> Issuer:
+    own = tuple(takewhile(lambda site: site.installed, stack))
+    if _runs_in(own, "torch.distributed.tensor"):
+        return Issuer.TORCH
+    if is_sharding(own):
+        return Issuer.SHARDING_ENGINE
+    is_from_python = _runs_in(own[:1], "torch.distributed")
+    is_wrappers = _runs_in(own, "torch.nn.parallel", "torch.nn.modules._functions")
+    return Issuer.JOB if is_from_python and not is_wrappers else Issuer.TORCH
 
 
 def is_sharding(stack: Iterable[Site]) -> bool:

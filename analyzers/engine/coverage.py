@@ -36,6 +36,7 @@ _REPLAYED = "the replay of a CUDA graph hides the calls that it captured"
 _FACTS_OF_SUBJECT: dict[str, Iterable[Fact]] = {
     events.LOSS: [Fact.LOSSES],
     events.GRADIENT_NORM: [Fact.LOSSES],
+    events.LOCAL_GRADIENT_NORM: [Fact.LOSSES],
     events.LOSS_SCALE: [Fact.SCALER_CALLS],
     events.LEARNING_RATES: [Fact.SCHEDULES],
     events.WEIGHTS: [Fact.WEIGHTS],

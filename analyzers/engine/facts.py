@@ -48,6 +48,8 @@ class Fact(enum.Enum):
     INDICES = _Source("the indices that loaders draw", ("loaders", "indices"))
     BATCHES = _Source("samples of each loader's first batches", ("loaders", "samples"))
     WORKERS = _Source("loader workers and their random generators", ("workers",))
+    STORED_RECORDS = _Source("whether a fetch alters a dataset's records", ("records", "loaders"))
+    SEEDS = _Source("where generators are seeded, and their states after that", ("seeds",))
     CHECKPOINTS = _Source("torch.save and torch.load", ("checkpoints",))
     CHECKPOINT_PARTS = _Source("the states in each checkpoint", ("checkpoints", "restores"))
     CHECKPOINT_USE = _Source("whether a checkpoint is still read", ("checkpoints", "windows"))

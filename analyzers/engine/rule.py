@@ -257,8 +257,21 @@ class RunRule(RuleBase):
     def data_parallel_groups(self) -> Iterator[list[Process]]:
         """Yield each group of two or more fully observed ranks that reduce gradients together."""
         for ranks in self.run.attempts():
-            for peers in dict.fromkeys(process.replicas.peers for process in ranks.values()):
-                recorded = [ranks[rank] for rank in peers if rank in ranks]
+            groups = {group for p in ranks.values() for group in p.replicas.data_parallel}
+            for peers in _connected(groups):
+                recorded = [ranks[rank] for rank in sorted(peers) if rank in ranks]
                 group = [process for process in recorded if process.observed(*self.probes)]
                 if len(group) > 1:
                     yield group
+
+
+def _connected(groups: Collection[tuple[int, ...]]) -> list[set[int]]:
+    """Join the groups that share a rank, as the two dimensions of hybrid sharding do."""
+    joined: dict[int, set[int]] = {}
+    for group in sorted(groups):
+        parts = {id(joined[rank]): joined[rank] for rank in group if rank in joined}
+        whole = max(parts.values(), key=len, default=set())
+        added = set(group).union(*(part for part in parts.values() if part is not whole))
+        whole |= added
+        joined.update(dict.fromkeys(added, whole))
+    return list({id(ranks): ranks for ranks in joined.values()}.values())

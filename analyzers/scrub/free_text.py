@@ -14,7 +14,7 @@ REMOVED = "[removed]"
 _HOLDER_PREFIX = re.compile(
     r"an autograd graph|a reference cycle|objects"
     r"|a (list|dict|deque|set|defaultdict|OrderedDict) of [\d,]+ items"
-    r"( in (a local variable|itertools\.cycle|the global variable|the attribute))?"
+    r"( in ((a|the) local variable|itertools\.cycle|the global variable|the attribute))?"
 )
 
 _ELLIPSIS = "..."

@@ -21,11 +21,18 @@ def find(source: str) -> list[range]:
     Source that does not parse, as when the file was edited after the job started, has no loops.
     """
     try:
-        with _parser_warnings_ignored():
-            tree = ast.parse(source, _FILENAME)
-        return list(_loops_in(tree))
-    except (SyntaxError, ValueError, RecursionError, MemoryError, SystemError):
+        return list(_loops_in(parse(source)))
+    except RecursionError:
         return []
+
+
+def parse(source: str) -> ast.Module:
+    """Return the syntax tree of some source, or an empty one."""
+    try:
+        with _parser_warnings_ignored():
+            return ast.parse(source, _FILENAME)
+    except (SyntaxError, ValueError, RecursionError, MemoryError, SystemError):
+        return ast.Module([], [])
 
 
 def around(loops: Iterable[range], code: CodeType, line: int) -> tuple[int, ...]:

@@ -179,7 +179,7 @@ class Core:
         get_grad, get_version = self._tensors.grad.__get__, self._tensors.version.__get__
         stamps, used, change, has_any = self._stamps, self._used, array("i"), False
         claims, own_claims = self.claims, self.thread.claims
-        has_foreign = claims != own_claims
+        has_foreign, plain = claims != own_claims, self._tensors.tensor_type
         for reader, addresses, ids in action.lists:
             tensors = _flatten(call.try_read(reader) or ())
             places = zip(memoryview(addresses).cast("Q"), memoryview(ids).cast("i"), strict=True)
@@ -195,7 +195,10 @@ class Core:
                     continue
                 has_any = True
                 try:
-                    stamp = (id(gradient), get_version(gradient))
+                    version = get_version(gradient)
+                    if type(gradient) is not plain and type(local := _local_of(gradient)) is plain:
+                        version += get_version(local)
+                    stamp = (id(gradient), version)
                 except RuntimeError as error:  # one that was made in inference mode has no version
                     if is_the_jobs(error):
                         raise
@@ -300,6 +303,14 @@ _RUN_ACTION: dict[type, Callable[[Core, Any, "Call"], None]] = {
 
 def _has(claims: bytes, parameter: int) -> bool:
     return parameter < len(claims) and claims[parameter] != 0
+
+
+def _local_of(gradient: Any) -> Any:
+    """FSDP2 accumulates into a DTensor's local tensor, which leaves the DTensor's own version."""
+    try:
+        return object.__getattribute__(gradient, "_local_tensor")
+    except AttributeError:
+        return None
 
 
 def _flatten(tensors: Any) -> list[Any]:

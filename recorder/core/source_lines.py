@@ -1,5 +1,6 @@
 """Describes a place in the code: whose file it is, and what the line says."""
 
+import ast
 import functools
 import itertools
 import os
@@ -35,6 +36,15 @@ def describe_line(id: int, filename: str, line: int, project: str) -> Site:
     module = file.removesuffix(".py").replace("/", ".") if installed else ""
     source = _with_ignore_comments(_source(filename, line), filename, line)
     return Site(id, file, line, "", module, installed, source)
+
+
+def is_users(filename: str, module: str, project: str) -> bool:
+    return not _classify(filename, module, project)[1]
+
+
+@functools.lru_cache(2)
+def syntax_tree(filename: str) -> ast.Module:
+    return enclosing_loops.parse("".join(_lines(filename)))
 
 
 def _source(filename: str, line: int) -> str:

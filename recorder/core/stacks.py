@@ -86,6 +86,20 @@ class StackTable:
                 )
         return self._define(tuple(sites))
 
+    def is_users(self, frame: FrameType) -> bool:
+        code, module = frame.f_code, str(frame.f_globals.get("__name__", ""))
+        is_users = source_lines.is_users(code.co_filename, module, self._project)
+        return is_users and not _is_hidden(code)
+
+    def user_files(self) -> list[str]:
+        """Return the user's files among those of all stacks so far."""
+        files = dict.fromkeys(filename for _, filename, _ in self._sites)
+        return [name for name in files if source_lines.is_users(name, "", self._project)]
+
+    def site_at(self, frame: FrameType, line: int) -> int:
+        """Return the id of the site for a whole line of the frame's function."""
+        return self._site(frame, -line, line)
+
     def _intern(self, positions: list[_Position]) -> int:
         self._code.update((id(frame.f_code), frame.f_code) for frame, _, _ in positions)
         kept = [p for p in positions if not _is_hidden(p[0].f_code)]

@@ -24,5 +24,8 @@ class BuiltinStandIn:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._function(*args, **kwargs)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__dict__["__wrapped__"], name)
+
     def __reduce__(self) -> str:
         return self.__name__

@@ -26,6 +26,7 @@ from ..tracking.model_registry import ModelRegistry
 from ..tracking.op_log import CurrentWindow
 from ..tracking.patching import Probe
 from ..tracking.planner import Planner
+from ..tracking.process_groups import ProcessGroups
 from ..tracking.sampler_registry import SamplerRegistry
 from ..tracking.step_counter import StepCounter
 from ..tracking.tensor_reader import TensorReader
@@ -53,12 +54,14 @@ def install(recorder: Recorder, stall_listener: StallListener) -> None:
 
 
 def _services(recorder: Recorder, stall_listener: StallListener) -> dict[str, Any]:
-    schedule, models = Schedule(recorder), ModelRegistry(recorder)
+    groups = ProcessGroups(recorder.writer)
+    schedule, models = Schedule(recorder), ModelRegistry(recorder, groups)
     tensor_reader = TensorReader(recorder, schedule)
     return {
         "recorder": recorder,
         "stall_listener": stall_listener,
         "schedule": schedule,
+        "groups": groups,
         "models": models,
         "tensor_reader": tensor_reader,
         "rates": RateReader(recorder, tensor_reader),

@@ -32,6 +32,7 @@ from ..core.plans import ParameterList, Reader, result_of
 from . import safe_inspect
 from .model_structure import children_of, inner_optimizers, own_parameters, parameter_lists, walk
 from .parameters import Parameters
+from .process_groups import ProcessGroups
 from .safe_inspect import IdentityMap, comes_from_torch
 from .thread_claims import ThreadClaims
 
@@ -105,7 +106,8 @@ class ModelRegistry:
     `is_behind` means that a scan is due, and has been put off to save time.
     """
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, groups: ProcessGroups) -> None:
+        self._groups = groups
         self._core = recorder.core
         self._writer = recorder.writer
         self._stacks = recorder.stacks
@@ -272,6 +274,15 @@ class ModelRegistry:
         found.groups.append(unoptimized)
         return found
 
+    def frozen_parameters(self) -> list[tuple[int, torch.Tensor]]:
+        """Return the parameters of modules that `all_parameters` leaves out."""
+        return [
+            (known.id, tensor)
+            for address, known in self._parameters.items()
+            if known.module and known.optimizer is None and known.id not in self._trainable
+            if id(tensor := _parameter_of(*known.module)) == address
+        ]
+
     def update(self) -> None:
         """Scan the modules if they may have changed, and the time limit allows."""
         if self._outdated:
@@ -401,6 +412,7 @@ class ModelRegistry:
             str(tensor.device),
             type(tensor).__name__,
             tuple(safe_inspect.attributes(tensor)),
+            self._groups.placements(tensor),
         )
         if described != known.described:
             known.described = described

@@ -63,7 +63,7 @@ class Probe:
         original = getattr(owner, name)
         site = self.site(describe, is_method=isinstance(owner, type), cached=cached)
         wrapper = wrap(original, site, replaces_arguments)
-        if inspect.isbuiltin(original):
+        if not inspect.isfunction(original) and inspect.ismodule(owner):
             wrapper = BuiltinStandIn(original, wrapper, owner.__name__)
         for exporter in (owner, *aliases):
             if getattr(exporter, name, None) is original:

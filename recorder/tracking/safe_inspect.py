@@ -104,6 +104,11 @@ def dtype_of(tensor: torch.Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
+def is_distributed(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is a `DTensor`, without importing that class."""
+    return type(tensor).__name__ == "DTensor"
+
+
 def has_own_storage(tensor: torch.Tensor) -> bool:
     """Return False for sparse and nested tensors, and those that wrap other tensors."""
     return (

@@ -142,6 +142,8 @@ class TensorReader:
         is_scalar = safe_inspect.is_a(tensor, torch.Tensor) and tensor.numel() == 1
         if not is_scalar or not self.may_read() or not (sample := self._sample(subject, tensor, 1)):
             return
+        if subject == events.GRADIENT_NORM and _is_partial(tensor):
+            subject = events.LOCAL_GRADIENT_NORM
         parts, key = [[sample]], weight[0] if weight else -1
         beside = sample_of(weight[1], _SAMPLED_ELEMENTS, False) if weight else None
         if isinstance(beside, Sample) and beside.tensor.device == sample.tensor.device:
@@ -231,6 +233,11 @@ class TensorReader:
 
     def _leave_device(self) -> None:
         self._step_of_device_error = self._recorder.core.step
+
+
+def _is_partial(tensor: Any) -> bool:
+    """Return whether this rank holds only its own term of a tensor's value."""
+    return safe_inspect.is_distributed(tensor) and any(p.is_partial() for p in tensor.placements)
 
 
 def _digest_events(

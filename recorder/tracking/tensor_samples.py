@@ -50,7 +50,7 @@ def sample_of(tensor: torch.Tensor, elements: int, is_in_use: bool) -> Sample | 
 
     Return the reason if such a tensor can never be read, and None if there is nothing to read now.
     """
-    if type(tensor).__name__ == "DTensor":
+    if safe_inspect.is_distributed(tensor):
         tensor = tensor._local_tensor  # type: ignore[attr-defined]
     if tensor.is_sparse:
         with no_dispatch():

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...traces.records import definitions, events
+from ..state import reductions
 from ..state.calls import TRAINING_CALLS, Call, Location
 from ..state.checkpoints import Resumption, Save, Setup
 from ..state.memory import LeakSite
@@ -48,6 +49,7 @@ class DataMemoryEvents:
                 event, locate(event.stack)
             ),
             events.Replicated: self._replicated,
+            events.LeftLocal: self._left_local,
             events.GradientSync: self._gradient_sync,
             events.GroupProgress: lambda e: state.collectives.progress.update({e.name: e}),
         }
@@ -69,14 +71,14 @@ class DataMemoryEvents:
         elif isinstance(event, events.Collective):
             if state.window is not None:
                 state.window.record_collective(event)
-            state.collectives.on_collective(call, state.definitions)
-            state.replicas.on_collective(call, self._ranks(event.group), state.parameters)
+            state.collectives.on_collective(call, state.definitions, state.rank or 0)
+            state.replicas.on_collective(call, self._ranks(event.group), state.last_backward)
 
     def on_window(self, window: Window) -> None:
         state = self._state
         if groups := state.definitions.all(definitions.ProcessGroup):
             ranks = {group.id: group.ranks for group in groups}
-            state.replicas.on_window(window, ranks, state.parameters)
+            state.replicas.on_reductions(reductions.of_gradients(window), ranks)
 
     def _checkpoint(self, event: events.Checkpoint) -> None:
         state, at = self._state, self._locate(event.stack)
@@ -130,13 +132,18 @@ class DataMemoryEvents:
         self._observer.on_memory()
 
     def _leaked_allocations(self, event: events.LeakedAllocations) -> None:
-        sites = self._state.memory.leak_searches.setdefault(self._state.iteration, [])
-        sites.append(LeakSite(self._locate(event.stack), event))
+        site = LeakSite(self._locate(event.stack), event, self._locate(event.keeper))
+        self._state.memory.on_leak(site, self._state.iteration)
 
     def _replicated(self, event: events.Replicated) -> None:
         parameters = self._state.definitions.mask(event.parameters)
-        wrapper = Wrapper(self._locate(event.stack), parameters, event.finds_unused)
-        self._state.replicas.on_wrapper(event, wrapper, self._ranks(event.group))
+        ranks = self._ranks(event.group)
+        wrapper = Wrapper(self._locate(event.stack), parameters, event.finds_unused, ranks)
+        self._state.replicas.on_wrapper(event.module, wrapper)
+
+    def _left_local(self, event: events.LeftLocal) -> None:
+        parameters = self._state.definitions.mask(event.parameters)
+        self._state.replicas.left_local[parameters] = self._locate(event.stack)
 
     def _gradient_sync(self, event: events.GradientSync) -> None:
         if (wrapper := self._state.replicas.wrappers.get(event.module)) is not None:

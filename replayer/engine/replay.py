@@ -71,7 +71,8 @@ class Replay:
             ops.WindowOpen: self._open_window,
             ops.WindowClose: lambda event: self._close_window(event.reason),
             **dict.fromkeys(
-                (ops.Tensor, ops.Op, ops.OpResult, ops.OpFailure, ops.Free), self._in_window
+                (ops.Tensor, ops.Op, ops.OpResult, ops.OpFailure, ops.Free, ops.Wait),
+                self._in_window,
             ),
             **self._training.handlers,
             **self._data_memory.handlers,
@@ -97,6 +98,7 @@ class Replay:
         state = self._state
         self._close_window("the end of the trace")
         state.data.close()
+        state.replicas.close(state.gradients.ever_written | state.parameters.changed)
         for restart in state.checkpoints.restarts:
             restart.schedules = {o: state.schedules.driving(o) for o in restart.starts}
         state.ending.open_calls = state.calls.still_open()
@@ -137,6 +139,8 @@ class Replay:
         if kind is events.Forward:
             contents = state.contents.get(event.module, 0)
             state.parameters.called |= contents
+            state.replicas.on_forward(event)
+            state.data.on_forward(event)
             if not event.training:
                 state.parameters.in_eval |= contents
         elif kind is events.Collective:
@@ -256,11 +260,14 @@ class Replay:
     def _values(self, values: events.Values) -> None:
         state = self._state
         self._observer.on_values(values)
+        if (
+            values.subject in (events.WEIGHTS, events.FROZEN_WEIGHTS)
+            and state.collectives.has_joined
+        ):
+            state.replicas.on_weights(state.step, values)
         if values.subject == events.BATCH:
             state.data.on_batch_sample(values)
         elif values.subject == events.WEIGHTS:
-            if state.replicas.parameters and events.is_scheduled(state.step):
-                state.replicas.on_weights(state.step, values)
             self._observer.on_weights(state.parameters.on_sample(values), self._locate(0))
         elif values.subject == events.USED_GRADIENTS:
             state.gradients.on_used_sample(values)
@@ -349,3 +356,5 @@ class Replay:
             window.fail_op(self._failures.get(event.failure), calls.thread)
         elif isinstance(event, ops.Free):
             window.record_freed(event)
+        elif isinstance(event, ops.Wait):
+            window.waits_before.add(len(window.ops))

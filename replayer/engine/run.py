@@ -11,7 +11,6 @@ from ...traces.format.frames import SUPERVISOR_STREAM
 from ...traces.format.reader import Stream
 from ...traces.records import definitions, events
 from ...traces.sources.trace import Trace
-from ..state.calls import Location
 from ..state.checkpoints import Checkpoints, Resumption, Save
 from ..state.collectives import Collectives
 from ..state.dataloaders import DataLoaders
@@ -21,7 +20,7 @@ from ..state.memory import Memory
 from ..state.replicas import Replicas
 from ..state.training_state import State
 from . import attempts
-from .observer import Observer
+from .observer import Broadcast, Observer
 from .replay import Replay
 
 # A shell reports a command that died of signal N as this plus N.
@@ -29,7 +28,6 @@ _SHELL_SIGNAL_BASE = 128
 _MAX_SIGNAL_NUMBER = 64
 _MAX_RANKS_LISTED = 8
 _Observer = TypeVar("_Observer", bound=Observer)
-_LOADS = (events.LoadWeights, events.LoadOptimizerState)
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
 
 # A rise in memory may explain a death only if it came in the last three seconds.
@@ -80,8 +78,6 @@ class Process:
     memory: Memory
     collectives: Collectives
     replicas: Replicas
-    # By `LoadWeights` and `LoadOptimizerState`: the number of such calls, and the last one.
-    loads: dict[type, tuple[int, Location]]
     has_gaps: bool
 
     def variable(self, name: str) -> str | None:
@@ -151,7 +147,7 @@ class Run:
     def replay_again(process: Process, watch: Callable[[State], _Observer]) -> _Observer:
         """Replay a process again, to collect evidence that its summary has no room for."""
         state = State(DefinitionTable(process.stream.definitions()))
-        Replay(state, observer := watch(state)).run(process.stream.events())
+        Replay(state, Broadcast([observer := watch(state)])).run(process.stream.events())
         return observer
 
     def attempts(self) -> list[dict[int, Process]]:
@@ -260,7 +256,7 @@ def replay_process(
     Replay(state, watch(state)).run(stream.events())
     infer_status_from_shell(state.ending, recording)
     since, until = state.time_of_last_call, state.ending.ended_at or math.inf
-    state.ending.quiet = until - since
+    state.ending.last_call_time, state.ending.quiet = since, until - since
     state.ending.stalled = any(since < time <= until for time in recording.silences)
     return _summarize(state, recording, stream), state
 
@@ -336,6 +332,5 @@ def _summarize(state: State, recording: Recording, stream: Stream) -> Process:
         memory=state.memory,
         collectives=state.collectives,
         replicas=state.replicas,
-        loads={k: (state.counts[k], state.last[k]) for k in _LOADS if k in state.last},
         has_gaps=state.gaps > 0,
     )

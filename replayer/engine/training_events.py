@@ -3,6 +3,7 @@
 `state/gradients.py` describes the model of gradients that these handlers maintain.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -167,7 +168,7 @@ class TrainingEvents:
     def _scalar(self, scalar: events.Scalar) -> None:
         if scalar.subject == events.LOSS and (backward := self._open_pass()) is not None:
             backward.loss, backward.is_loss_late = scalar.value, bool(scalar.ticket)
-        elif scalar.subject == events.GRADIENT_NORM and self._state.clippings:
+        elif _is_whole_norm(scalar) and self._state.clippings:
             self._state.clippings[-1].norm = scalar.value
         elif scalar.subject == events.LOSS_SCALE:
             self._state.loss_scale = scalar.value
@@ -288,11 +289,8 @@ class TrainingEvents:
         state.checkpoints.on_update(optimizer, update.call)
         parameters = state.parameters
         parameters.trained_in_train_mode |= state.gradients.present & ~parameters.in_eval
-        if optimizer.parameters & state.replicas.parameters:
-            if update.unreduced(state.replicas.parameters) is not None:
-                state.replicas.unsynced += 1
-            if state.replicas.wrappers and events.LEARNING_RATES not in state.unseen:
-                state.replicas.learning_rates.add(optimizer.learning_rates)
+        if state.collectives.groups:
+            state.replicas.on_update(update, events.LEARNING_RATES not in state.unseen)
         caller = call.parent
         while caller is not None:
             self._stepped.add(caller)
@@ -315,6 +313,12 @@ class TrainingEvents:
             optimizer.state_before_step = event.entries
             if not optimizer.updates:
                 optimizer.state_at_start = event.entries
+
+
+def _is_whole_norm(scalar: events.Scalar) -> bool:
+    """A shard's norm says nothing of the whole, unless it is not finite."""
+    is_spoiled = scalar.subject == events.LOCAL_GRADIENT_NORM and not math.isfinite(scalar.value)
+    return scalar.subject == events.GRADIENT_NORM or is_spoiled
 
 
 def _after(order: int, recent: Any, order_of: Callable[[Any], int]) -> list[Any]:

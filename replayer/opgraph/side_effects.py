@@ -3,6 +3,7 @@
 import enum
 from collections.abc import Iterator
 
+from .. import frameworks
 from ..state.ops import Op, Use
 
 _FUSED_DROPOUTS = ("native_dropout", "_fused_dropout")
@@ -31,6 +32,8 @@ def of_forward(ops: list[Op]) -> Iterator[tuple[Effect, Op]]:
             yield Effect.BATCH_STATISTICS, op
         elif lasting := [use for use in _written(op) if use.tensor.storage not in made]:
             # A buffer that is overwritten before it is read is only scratch space.
+            if op.namespace == "c10d" or frameworks.is_sharding(op.stack):
+                continue  # it gathers the weights
             if op.name not in _OVERWRITES or lasting[0].tensor.storage in read:
                 yield Effect.STATE, op
             else:

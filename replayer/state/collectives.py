@@ -25,6 +25,7 @@ _UNEVEN_OPERATIONS = (
 _JOIN_MODULE = "torch.distributed.algorithms.join"
 _MAX_RECENT_CALLS = 8
 _MAX_LINES = 4096
+_MAX_CHANNELS = 256
 
 
 class GroupKey(NamedTuple):
@@ -38,6 +39,15 @@ class GroupKey(NamedTuple):
     ranks: tuple[int, ...]
 
 
+class Channel(NamedTuple):
+    """The messages from one rank to another, which are matched in order. Its ranks are global."""
+
+    group: GroupKey
+    source: int
+    destination: int
+    tag: int
+
+
 class Signature(NamedTuple):
     """The properties of a collective that all members of its group must agree on."""
 
@@ -49,7 +59,7 @@ class Signature(NamedTuple):
 
 @dataclass(eq=False)
 class GroupHistory:
-    """One rank's collectives on one group: a hash of all signatures, and the latest calls."""
+    """One rank's calls on one group or channel: a hash of all signatures, and the latest calls."""
 
     timeout: float = 0
     history: RollingHash = field(default_factory=RollingHash)
@@ -67,14 +77,16 @@ class Collectives:
     """One rank's history on every process group.
 
     `lines` holds the user's lines that have issued a collective. `progress` holds the backend's own
-    counts at the last stall, by group name.
+    counts at the last stall, by group name. `unmatchable` says why `channels` lacks some messages.
     """
 
     def __init__(self) -> None:
         self.groups: dict[GroupKey, GroupHistory] = {}
         self.lines: set[tuple[str, int]] = set()
         self.generation = 0
-        self.uses_join = self.sends_or_receives = False
+        self.channels: dict[Channel, GroupHistory] = {}
+        self.unmatchable = ""
+        self.uses_join = False
         self.progress: dict[str, events.GroupProgress] = {}
 
     @property
@@ -86,10 +98,13 @@ class Collectives:
         found = table.get(definitions.ProcessGroup, group)
         return GroupKey(self.generation, found.name, found.ranks) if found else None
 
-    def on_collective(self, call: Call[events.Collective], table: DefinitionTable) -> None:
-        key = self.key(call.event.group, table)
-        self.sends_or_receives |= call.event.operation in POINT_TO_POINT
-        if key is None or call.event.operation in POINT_TO_POINT:
+    def on_collective(
+        self, call: Call[events.Collective], table: DefinitionTable, rank: int
+    ) -> None:
+        if (key := self.key(call.event.group, table)) is None:
+            return
+        if call.event.operation in POINT_TO_POINT:
+            self._on_message(call, key, table, rank)
             return
         if (group := self.groups.get(key)) is None:
             found = table.get(definitions.ProcessGroup, call.event.group)
@@ -101,10 +116,37 @@ class Collectives:
         group.history.add(signature(call.event))
         group.recent.append(call)
 
+    def _on_message(
+        self, call: Call[events.Collective], key: GroupKey, table: DefinitionTable, rank: int
+    ) -> None:
+        event, group = call.event, table.get(definitions.ProcessGroup, call.event.group)
+        if event.peer is None or not 0 <= event.peer < len(key.ranks) or group is None:
+            self.unmatchable = "a rank receives from any source"
+            return
+        if event.tag is None:
+            self.unmatchable = "the trace does not have the tags of its sends"
+            return
+        ends = (rank, key.ranks[event.peer])
+        source, destination = ends if event.operation == "send" else ends[::-1]
+        channel = Channel(key, source, destination, 0 if group.backend == "nccl" else event.tag)
+        if channel not in self.channels and len(self.channels) >= _MAX_CHANNELS:
+            self.unmatchable = f"a rank uses over {_MAX_CHANNELS} pairs of a peer and a tag"
+            return
+        calls = self.channels.get(channel) or self.channels.setdefault(
+            channel, GroupHistory(group.timeout)
+        )
+        calls.history.add(message(event))
+        calls.recent.append(call)
+
 
 def elements(event: events.Collective) -> int:
     """Return the total number of elements in a collective's tensors."""
     return sum(map(math.prod, event.shapes))
+
+
+def message(event: events.Collective) -> tuple[int, str]:
+    """Return what a send and its receive must agree on."""
+    return elements(event), event.dtype
 
 
 def signature(event: events.Collective) -> Signature:

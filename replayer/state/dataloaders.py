@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from ...traces.records import definitions, events
+from .. import frameworks
 from .calls import Call, Location
 from .definitions import DefinitionTable
 
@@ -18,7 +19,8 @@ class LoaderEpoch:
 
     `orders` maps a number of batches to the hash of the indices drawn up to then. `optimizer` made
     the last update during the epoch. `first_trained` is the position of the first batch that a
-    backward followed.
+    backward followed. `follows` is the loader that was last trained on when the epoch began, and
+    it `evaluates` if one of its batches went into a forward that was not for training.
     """
 
     began: Call[events.LoaderPass]
@@ -29,6 +31,8 @@ class LoaderEpoch:
     indices: events.Indices | None = None  # the latest
     first_trained: int | None = None
     optimizer: int = 0
+    follows: "Loader | None" = None
+    evaluates: bool = False
 
     def repeats(self, other: "LoaderEpoch", fewest_batches: int = 1) -> bool:
         """Whether both epochs drew the same indices in the same order, as far as both are known."""
@@ -49,6 +53,7 @@ class Loader:
     definition: definitions.Loader | None
     built: Location
     samplers: list[tuple[definitions.Sampler, Location]]
+    split_at: Location  # where its `Subset` was built
     passes: int = 0
     position: int = 0  # batches taken in the current pass
     batches: int = 0
@@ -64,6 +69,15 @@ class Loader:
         """Return a sampler's setting, from the outermost sampler that has it."""
         found = (dict(sampler.settings).get(name) for sampler, _ in self.samplers)
         return next((value for value in found if value is not None), None)
+
+    @property
+    def shards(self) -> int:
+        """The number of ranks between which its samplers are set up to split the data."""
+        return max((frameworks.shard_count(sampler) for sampler, _ in self.samplers), default=1)
+
+    @property
+    def sources(self) -> int:
+        return self.definition.sources if self.definition else 0
 
     @property
     def sampler_location(self) -> Location:
@@ -121,7 +135,7 @@ class DataLoaders:
     def begin_pass(self, call: Call[events.LoaderPass]) -> None:
         loader = self.loader(call.event.loader)
         loader.passes += 1
-        loader.position, loader.current = 0, LoaderEpoch(call, loader.passes)
+        loader.position, loader.current = 0, LoaderEpoch(call, loader.passes, follows=self.training)
         if len(loader.first_passes) < _MAX_FIRST_PASSES:
             loader.first_passes.append(loader.current)
         self.exhaustions["loader", loader.id] = Exhaustion(call, loader=loader.id)
@@ -186,6 +200,10 @@ class DataLoaders:
         current.first_trained = loader.position
         return loader, current
 
+    def on_forward(self, event: events.Forward) -> None:
+        if not event.grad_enabled and self.last_loader and self.last_loader.current:
+            self.last_loader.current.evaluates = True
+
     def record_update(self, optimizer: int) -> None:
         if self.training is not None and (current := self.training.current) is not None:
             current.optimizer = optimizer
@@ -199,9 +217,9 @@ class DataLoaders:
         while sampler is not None and len(samplers) < _MAX_SAMPLER_DEPTH:
             samplers.append((sampler, Location(table.stack(sampler.stack), 0, 0)))
             sampler = table.get(definitions.Sampler, sampler.inner)
-        return Loader(
-            id, found, Location(table.stack(found.stack) if found else (), 0, 0), samplers
-        )
+        stacks = (found.stack, found.split) if found else (0, 0)
+        built, split_at = (Location(table.stack(stack), 0, 0) for stack in stacks)
+        return Loader(id, found, built, samplers, split_at)
 
     def begin_sampling(self, event: events.SamplerPass, location: Location) -> None:
         self.sampler_passes += 1

@@ -31,6 +31,7 @@ class Ending:
     other_threads: list[tuple[str, Location]] = field(default_factory=list)
     stall: Location | None = None  # where the process stalled, if it made no call after that
     stalled: bool = False  # whether the supervisor saw no progress after the last call
+    last_call_time: int = 0
     quiet: float = 0  # the microseconds from its last call to its end
     # From the supervisor.
     memory_limit: events.MemoryLimit | None = None

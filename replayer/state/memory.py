@@ -1,8 +1,9 @@
 """A process's memory over time, and the results of the recorder's leak searches."""
 
+import math
 import statistics
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from ...traces.records import events
@@ -20,8 +21,20 @@ _QUARTERS = 4
 _TAIL_FRACTION = 0.2
 _MIN_TAIL_RATE_FRACTION = 0.25
 
-# Allocators and caches move by about this much on their own.
-_MIN_GROWTH_BYTES = 24 << 20
+# Growth that has not levelled off may also come in stairs. Then there are several, and none is most
+# of the total.
+_MIN_STAIRS = 4
+_MIN_STAIR_FRACTION = 0.04
+
+# The host's allocator moves by about this much on its own. Less will do if a search has found live
+# allocations, and a device's counter is exact.
+_HOST_NOISE_BYTES = 24 << 20
+_MIN_CONFIRMED_BYTES = 8 << 20
+_MIN_DEVICE_BYTES = 1 << 20
+
+# Resident memory also grows through fragmentation, and as pages are touched for the first time. It
+# counts as a leak only if allocations that stay alive make up this fraction of the growth rate.
+MIN_LEAKED_FRACTION = 0.25
 
 # A leak search begins up to this many iterations before it reports.
 _LEAK_SEARCH_ITERATIONS = 12
@@ -61,7 +74,7 @@ class Series:
     def can_show_growth(self) -> bool:
         return len(self.points) >= _WARM_UP_ITERATIONS + _MIN_POINTS
 
-    def growth(self, since: int) -> MemoryGrowth | None:
+    def growth(self, since: int, noise: int = _HOST_NOISE_BYTES) -> MemoryGrowth | None:
         """Return the steady growth from iteration `since` to the end, or None if there is none.
 
         Healthy jobs grow too. An allocator takes a new block, a long batch makes a spike, and a
@@ -70,8 +83,9 @@ class Series:
 
         First, the samples are cut into quarters, and the median of each must exceed that of the one
         before. Medians ignore spikes, and one jump cannot raise all four. Second, the last fifth
-        must still rise at a good part of the overall rate, which rules out a cache that has filled.
-        Third, the total must exceed what allocators move by on their own.
+        must still rise at a good part of the overall rate, or the next stair must not be overdue,
+        which rules out a cache that has filled. Third, the total must exceed `noise`, even without
+        its largest single rise.
         """
         points = [
             (iteration, size) for iteration, size in self.points.items() if iteration >= since
@@ -85,15 +99,34 @@ class Series:
         rate = _slope(medians[0], medians[-1])
         tail = points[-max(4, int(_TAIL_FRACTION * len(points))) :]
         half = len(tail) // 2
-        if (
-            _slope(_median_point(tail[:half]), _median_point(tail[half:]))
-            < _MIN_TAIL_RATE_FRACTION * rate
-        ):
+        tail_rate = _slope(_median_point(tail[:half]), _median_point(tail[half:]))
+        floor = _floor(points)
+        if tail_rate < _MIN_TAIL_RATE_FRACTION * rate and not _is_still_on_stairs(floor):
             return None
         start, end = points[0][0], points[-1][0]
         size = max(size for _, size in tail)  # the last sample may follow the job's own cleanup
         total = int(rate * (end - start))
-        return MemoryGrowth(start, end, rate, total, size) if total >= _MIN_GROWTH_BYTES else None
+        jump = max(b[1] - a[1] - rate * (b[0] - a[0]) for a, b in pairwise(floor))
+        is_enough = total >= noise and floor[-1][1] - floor[0][1] - jump >= noise / 2
+        return MemoryGrowth(start, end, rate, total, size) if is_enough else None
+
+
+def _floor(points: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Return the memory that is never given back, but for the job's own cleanup at its end."""
+    sizes = [size for _, size in points[:-1]]
+    lowest = list(accumulate(reversed([*sizes, max(sizes[-1], points[-1][1])]), min))
+    return list(zip((iteration for iteration, _ in points), reversed(lowest), strict=True))
+
+
+def _is_still_on_stairs(floor: list[tuple[int, int]]) -> bool:
+    height = max(1.0, _MIN_STAIR_FRACTION * (floor[-1][1] - floor[0][1]))
+    stairs = [floor[0]]
+    for point in floor:
+        if point[1] >= stairs[-1][1] + height:
+            stairs.append(point)
+    widths = [b[0] - a[0] for a, b in pairwise(stairs)]
+    is_overdue = floor[-1][0] - stairs[-1][0] > 2 * statistics.median(widths or [0])
+    return len(widths) >= _MIN_STAIRS and not is_overdue
 
 
 def _median_point(points: list[tuple[int, int]]) -> tuple[float, float]:
@@ -106,10 +139,14 @@ def _slope(a: tuple[float, float], b: tuple[float, float]) -> float:
 
 
 class LeakSite(NamedTuple):
-    """A line whose allocations outlived a leak search."""
+    """A line whose allocations outlived a leak search, and the line that keeps them.
+
+    Either may be unknown, and then has no stack.
+    """
 
     at: Location
     leak: events.LeakedAllocations
+    keeper: Location
 
 
 @dataclass(eq=False)
@@ -119,6 +156,7 @@ class Memory:
     `series`, `peaks` and `uses` are keyed by `HOST` or by the type of the job's devices, which
     stands for the fullest of them. `peaks` are the process's own high-water marks, not the highest
     samples. `leak_searches` maps the iteration of each search to the sites that it found.
+    `containers` has, for a type of device, the leak that was found from its growing holder.
     """
 
     series: dict[str, Series] = field(default_factory=dict)
@@ -128,6 +166,13 @@ class Memory:
     uses: dict[str, events.MemoryUse] = field(default_factory=dict)
     largest: list[events.LargeTensor] = field(default_factory=list)
     leak_searches: dict[int, list[LeakSite]] = field(default_factory=dict)
+    containers: dict[str, LeakSite] = field(default_factory=dict)
+
+    def on_leak(self, site: LeakSite, iteration: int) -> None:
+        if site.leak.stack or not site.leak.holder:
+            self.leak_searches.setdefault(iteration, []).append(site)
+        else:
+            self.containers[site.leak.device] = site
 
     def on_host_memory(self, event: events.HostMemory, iteration: int) -> None:
         self.resident, self.peaks[HOST] = event
@@ -147,8 +192,10 @@ class Memory:
         """Mark a site as bounded, since its allocations were freed after all."""
         for sites in self.leak_searches.values():
             sites[:] = [
-                LeakSite(at, found._replace(bounded=found.bounded or found.stack == event.stack))
-                for at, found in sites
+                site._replace(leak=site.leak._replace(bounded=True))
+                if site.leak.stack == event.stack
+                else site
+                for site in sites
             ]
 
     @property
@@ -162,13 +209,32 @@ class Memory:
 
     def growth(self, device: str) -> tuple[MemoryGrowth, list[LeakSite]] | None:
         """Return a device's growth, with the sites that a leak search found, largest first."""
-        series = self.series.get(device, Series())
-        for iteration in self.leak_searches:
-            if growth := series.growth(
-                max(_WARM_UP_ITERATIONS, iteration - _LEAK_SEARCH_ITERATIONS)
-            ):
-                later = [s for t, s in self.leak_searches.items() if t >= iteration]
-                on_device = [[s for s in found if s.leak.device == device] for found in later]
-                return growth, next(filter(None, reversed(on_device)), [])
-        growth = series.growth(_WARM_UP_ITERATIONS)
-        return (growth, []) if growth else None
+        series, container = self.series.get(device, Series()), self.containers.get(device)
+        starts = [
+            (max(_WARM_UP_ITERATIONS, t - _LEAK_SEARCH_ITERATIONS), t) for t in self.leak_searches
+        ]
+        for since, search in (*starts, (_WARM_UP_ITERATIONS, math.inf)):
+            later = [sites for t, sites in self.leak_searches.items() if t >= search]
+            on_device = [[s for s in found if s.leak.device == device] for found in later]
+            sites = _with_holder(next(filter(None, reversed(on_device)), []), container)
+            growth = series.growth(
+                since, _MIN_CONFIRMED_BYTES if device == HOST else _MIN_DEVICE_BYTES
+            )
+            if growth is None:
+                continue
+            is_confirmed = sum(s.leak.size for s in sites) >= MIN_LEAKED_FRACTION * growth.rate
+            if is_confirmed or device != HOST or series.growth(since):
+                return growth, sites
+        return None
+
+
+def _with_holder(sites: list[LeakSite], container: LeakSite | None) -> list[LeakSite]:
+    """Join the growing container to the largest site, if they are about the same bytes."""
+    if container is None:
+        return sites
+    if not sites or sites[0].leak.size < MIN_LEAKED_FRACTION * container.leak.size:
+        return [container, *sites]
+    if sites[0].leak.holder:
+        return sites
+    leak = container.leak._replace(stack=sites[0].leak.stack, size=sites[0].leak.size)
+    return [LeakSite(sites[0].at, leak, container.keeper), *sites[1:]]

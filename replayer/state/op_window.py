@@ -68,7 +68,9 @@ class Window:
     """
 
     def __init__(self, opened: ops.WindowOpen) -> None:
-        self.full = opened.full
+        self.full, self.shows_waits = opened.full, opened.shows_waits
+        self.waits_before: set[int] = set()  # the numbers of the ops that followed a `Wait`
+        self.gradient_tensors: dict[BackwardPass, dict[int, ops.Tensor]] = {}  # by parameter
         self.closed_by = ""
         self.opaque = False
         self.ops: list[Op] = []
@@ -103,7 +105,7 @@ class Window:
 
     def writers(self, tensor: ops.Tensor) -> list[Op]:
         """Return the ops that wrote to this tensor's storage, oldest first."""
-        return self._writers.get(_memory_key(tensor), [])
+        return self._writers.get(memory_key(tensor), [])
 
     def begin_op(
         self, event: ops.Op, name: str, location: Location, call: Call[Any] | None, thread: int
@@ -128,10 +130,10 @@ class Window:
             op.ancestry |= parent.ancestry
             parent.consumers.append(op)
         for use in inputs:
-            if (backward := self._gradients.get(_memory_key(use.tensor))) is not None:
+            if (backward := self._gradients.get(memory_key(use.tensor))) is not None:
                 self.readers[backward].append(op)
         for written in event.writes:
-            self._writers.setdefault(_memory_key(self._tensor(written)), []).append(op)
+            self._writers.setdefault(memory_key(self._tensor(written)), []).append(op)
         self.ops.append(op)
         self._running.setdefault(thread, []).append(op)
 
@@ -159,10 +161,11 @@ class Window:
 
     def on_gradient_tensors(self, named: ops.GradientTensors, backward: BackwardPass) -> None:
         """Record which tensors are the gradients that a pass wrote."""
-        self.readers[backward] = []
+        self.readers[backward], self.gradient_tensors[backward] = [], {}
         for parameter, tensor in named.gradients:
             if mask_of([parameter]) & backward.written:
-                self._gradients[_memory_key(self._tensor(tensor))] = backward
+                self._gradients[memory_key(self._tensor(tensor))] = backward
+                self.gradient_tensors[backward][parameter] = self._tensor(tensor)
 
     def record_freed(self, freed: ops.Free) -> None:
         self._freed.update(freed.storages)
@@ -200,7 +203,7 @@ class Window:
             if op.order > backward.call.order and op.call is backward.call.parent:
                 for use in op.inputs:
                     is_new = use.tensor.id > newest and not use.sources and not use.autograd_state
-                    if is_new and _memory_key(use.tensor) not in self._gradients:
+                    if is_new and memory_key(use.tensor) not in self._gradients:
                         yield op, use.tensor
 
     def _reads_inner_gradients(self, backward: BackwardPass) -> bool:
@@ -213,14 +216,6 @@ class Window:
         )
         end = next((op.order for op in forwards), math.inf)
         return any(op.order < end and t.shape in shapes for op, t in self.readers_after(backward))
-
-    def reductions_of(self, backward: BackwardPass) -> list[events.Collective]:
-        """Return the all-reduces of this pass's gradients that came before any step used them."""
-        readers = [op for op in self.readers.get(backward, []) if not op.within(events.Step)]
-        reached = (op for op in descendants(readers) if op.step == backward.call.step)
-        return [
-            op.collective for op in reached if op.collective and op.name.startswith("allreduce")
-        ]
 
     def is_alive(self, tensor: ops.Tensor) -> bool:
         return tensor.storage is not None and tensor.storage not in self._freed
@@ -259,6 +254,6 @@ def _is_housekeeping(op: Op, clips: bool) -> bool:
     return bool(op.within(events.ZeroGrad) or op.within(events.ScalerCall)) or op.name == "zero_"
 
 
-def _memory_key(tensor: ops.Tensor) -> tuple[str, int]:
+def memory_key(tensor: ops.Tensor) -> tuple[str, int]:
     """Return a key for a tensor's memory, which its views share."""
     return ("tensor", tensor.id) if tensor.storage is None else ("storage", tensor.storage)

@@ -60,7 +60,7 @@ class State:
         self.checkpoints = Checkpoints()
         self.memory = Memory()
         self.collectives = Collectives()
-        self.replicas = Replicas()
+        self.replicas = Replicas(table, self.parameters)
         self.ending = Ending()
         self.window: Window | None = None
         self.windows = 0

@@ -93,7 +93,8 @@ class Parameter(NamedTuple):
     """A tensor that a module or an optimizer holds. A later definition replaces an earlier one.
 
     `stack` is where it was registered on its module. `attributes` names the extra attributes that
-    libraries have set on it.
+    libraries have set on it. For each dimension of a `DTensor`'s mesh, `placements` has this rank's
+    `ProcessGroup`, and whether the tensor is replicated over it.
     """
 
     id: int
@@ -103,6 +104,7 @@ class Parameter(NamedTuple):
     device: str
     type_name: str
     attributes: tuple[str, ...] = ()
+    placements: tuple[tuple[int, bool], ...] = ()
 
 
 @kind(71)
@@ -184,7 +186,13 @@ class Sampler(NamedTuple):
 
 @kind(77)
 class Loader(NamedTuple):
-    """A DataLoader. `sampler` is 0 for an iterable dataset."""
+    """A DataLoader. `sampler` is 0 for an iterable dataset.
+
+    Loaders with the same nonzero `sources` read the same dataset objects, through any `Subset` and
+    `ConcatDataset`. `view` is a hash of which records those select, or 0. `length` is that of the
+    dataset, and `parent_length` that of the one under a `Subset`, if torch's own code can tell.
+    `split` is the stack that built that `Subset`.
+    """
 
     id: int
     stack: int
@@ -194,6 +202,11 @@ class Loader(NamedTuple):
     batch_size: int | None
     workers: int
     drop_last: bool
+    sources: int = 0
+    view: int = 0
+    length: int | None = None
+    parent_length: int | None = None
+    split: int = 0
 
 
 @kind(78)
@@ -227,3 +240,18 @@ class KindWritten(NamedTuple):
     """
 
     number: int
+
+
+@kind(81)
+class Branch(NamedTuple):
+    """An `if`, `except`, `for` or `while` in the user's code. Only a distributed job has these.
+
+    `id` is that of its `Site`. The statement spans the lines from `first` to `last`, and can skip
+    those up to `reach`. `leaves` is the first line of the outermost loop that it can end, or 0.
+    """
+
+    id: int
+    first: int
+    last: int
+    reach: int
+    leaves: int

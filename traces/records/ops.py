@@ -17,10 +17,14 @@ LEAF: Final = 2
 
 @kind(96)
 class WindowOpen(NamedTuple):
-    """An op window opens. Unless it is `full`, it omits backward passes and data loading."""
+    """An op window opens. Unless it is `full`, it omits backward passes and data loading.
+
+    `shows_waits` means that it has `Wait` events.
+    """
 
     reason: str
     full: bool
+    shows_waits: bool = False
 
 
 @kind(97)
@@ -114,3 +118,8 @@ class GradientTensors(NamedTuple):
     """
 
     gradients: tuple[tuple[int, int], ...]
+
+
+@kind(105)
+class Wait(NamedTuple):
+    """The job waited for a device, or waited for or asked about some collective's handle."""

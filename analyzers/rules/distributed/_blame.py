@@ -11,10 +11,13 @@ divergence is a `distributed/collective-mismatch`, and `culprit` picks its line.
 
 from typing import NamedTuple
 
-from ....replayer.state.calls import Location
+from ....replayer.state.calls import Call, Location
+from ....traces.records import events
 from ....traces.records.definitions import Site
 from ...engine import endings
+from ._decisions import Decisions, loops_around, user_sites
 from ._divergence import Divergence, Side
+from ._progress import Progress
 
 
 class UnevenSides(NamedTuple):
@@ -54,7 +57,8 @@ def culprit(divergence: Divergence) -> tuple[Side, Location]:
 
     1. An exception that a side was handling when it issued its collective. A barrier in a
        `finally` block is only a symptom.
-    2. The line at which a side that never arrived is blocked, if all the other ranks agree.
+    2. The line at which a side that never arrived is blocked, if all the other ranks agree, and
+       unless it is itself waiting for them in a training step.
     3. The collective of the most suspicious side.
     """
     present, absent = divergence.present, divergence.absent
@@ -63,11 +67,33 @@ def culprit(divergence: Divergence) -> tuple[Side, Location]:
             return side, side.call.handling
     if absent is not None and len(present) == 1:
         ending = absent.representative.ending
-        if (location := endings.blocked_at(ending)) is not None and not endings.finished(ending):
+        location, last = endings.blocked_at(ending), ending.last_seen
+        waits_in_step = (
+            isinstance(last, Call)
+            and isinstance(last.event, events.Collective)
+            and Progress(last).is_training
+            and not present[0].progress.is_training
+        )
+        if location is not None and not endings.finished(ending) and not waits_in_step:
             return absent, location
     side = max(present, key=lambda side: _suspicion(side, present))
     assert side.call is not None
     return side, side.call
+
+
+def skipping_branches(side: Side, other: Side) -> list[Site]:
+    """Return the branches by which `other` can have skipped a collective that it should issue.
+
+    One that it has never issued is rather an extra call of `side`, unless a jump passes over it.
+    """
+    call, previous = side.call, side.progress.previous
+    if call is None or call.handling is not None:
+        return []
+    if other.call is not None and user_sites(other.call.stack) == _user_sites(side):
+        return []
+    only_jumps = not _is_known_to(side, other)
+    decisions = Decisions(side.representative)
+    return decisions.skipping(call.stack, previous.stack if previous else (), only_jumps)
 
 
 def _suspicion(side: Side, present: list[Side]) -> _Suspicion:
@@ -90,7 +116,9 @@ def _has_left_loop(side: Side, training: Side) -> bool:
     epoch, training_epoch = side.progress.epoch, training.progress.epoch
     if epoch is not None and training_epoch is not None:
         if training_epoch > epoch:
-            return False  # both ended the epoch, and `side` made an extra call between epochs
+            # Both ended the epoch. A call inside the loop over epochs is merely an extra one.
+            loops = loops_around(training.call.stack) if training.call else []
+            return bool(loops) and _enclosing_loops(side).isdisjoint(loops)
         return side.progress.is_loader_exhausted or _is_in_extra_loop(training, side)
     # With no loader to go by, the call must look like one that every rank is meant to reach.
     is_after_all_loops = not any(site.loops for site in _user_sites(side))
@@ -114,9 +142,8 @@ def _is_in_extra_loop(side: Side, other: Side) -> bool:
 
 
 def _enclosing_loops(side: Side) -> set[tuple[str, int]]:
-    return {(site.file, line) for site in _user_sites(side) for line in site.loops}
+    return set(loops_around(side.call.stack)) if side.call else set()
 
 
 def _user_sites(side: Side) -> list[Site]:
-    """Return the frames of the side's collective that are not in an installed library."""
-    return [site for site in side.call.stack if not site.installed] if side.call else []
+    return user_sites(side.call.stack) if side.call else []

@@ -14,49 +14,22 @@ its calls in that range. The first position at which those calls differ is the d
 import functools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 from ....replayer import torch_errors
-from ....replayer.engine.observer import Observer
 from ....replayer.engine.run import Process, Run
 from ....replayer.state import collectives
-from ....replayer.state.calls import TRAINING_CALLS, Call
+from ....replayer.state.calls import Call
 from ....replayer.state.collectives import GroupHistory, GroupKey
-from ....replayer.state.exit_status import SIGABRT
 from ....replayer.state.rolling_hash import first_divergence
-from ....replayer.state.training_state import State
 from ....traces.records import events
-from ...engine import endings
+from . import _waiting
+from ._progress import Progress, ProgressCollector
 
 # One rank is replayed again for each distinct sequence of collectives. Each replay is a full pass
 # over that rank, so their number is limited.
 _MAX_EVIDENCE_REPLAYS = 8
 
-# No watchdog gives up sooner. A rank that aborts within this time did so of its own accord.
-_MIN_WATCHDOG_SECONDS = 1
-
 CUT_SHORT = "the job ended before all ranks had issued the same collectives"
-
-
-@dataclass(eq=False)
-class Progress:
-    """How far a rank had got in its training loop when it issued a collective.
-
-    For a rank that never issued it, `call` is None and the rest describes the end of its trace.
-    """
-
-    call: Call[events.Collective] | None
-    epoch: int | None = None  # the passes begun over the training loader, if there is one
-    is_loader_exhausted: bool = False
-    # Training forwards that no backward followed, as when the loop skips a batch.
-    first_skipped_forward: Call[events.Forward] | None = None
-    skipped_backwards: int = 0
-
-    @property
-    def is_training(self) -> bool:
-        """Whether the collective is part of a step, and not of logging or validation."""
-        enclosing = [self.call.enclosing(kind) for kind in TRAINING_CALLS] if self.call else []
-        return any(call and getattr(call.event, "grad_enabled", True) for call in enclosing)
 
 
 @dataclass(eq=False)
@@ -118,17 +91,19 @@ def _root_cause(divergences: list[Divergence]) -> Divergence:
 
     A rank that is blocked in one group goes missing from all its other groups. So conflicting calls
     come first, then a rank that is missing for a reason of its own, and last a rank that is missing
-    because it waits elsewhere.
+    because it waits elsewhere. If two wait for each other, a training step's call is the innocent one.
     """
     faults = (each for each in divergences if each.is_fault)
     waiting = {p for each in faults for side in each.present for p in side.processes}
 
     def priority(divergence: Divergence) -> int:
         if not divergence.is_fault:
-            return 3
+            return 4
         if (absent := divergence.absent) is None:
             return 0
-        return 2 if absent.representative in waiting else 1
+        if absent.representative not in waiting:
+            return 1
+        return 3 if divergence.present[0].progress.is_training else 2
 
     return min(divergences, key=priority)
 
@@ -205,97 +180,13 @@ def _failed_in_group(process: Process, group: GroupHistory) -> bool:
 
 
 def _is_fault(divergence: Divergence) -> bool:
-    """Return whether the divergence is a fault, and not merely where the job was cut short.
-
-    When a job is stopped from outside or one rank crashes, some ranks have always issued a few more
-    collectives than others. So if the only difference is that some ranks issued nothing, it is a
-    fault only if they finished their script, or were still alive while another rank waited.
-    """
     absent = divergence.absent
     if absent is None or len(divergence.sides) > 2:
         return True
-    missing = absent.representative
-    ending = missing.ending
-    if not missing.stream.closed and not ending.stalled:
-        return False  # the call may be in the lost end of its trace
-    if ending.failure is not None and not torch_errors.is_external(ending.failure):
-        return False  # it crashed, and that is the finding
     others = (process for side in divergence.present for process in side.processes)
-    return endings.finished(ending) or any(
-        _waited_for(other, missing, divergence.group) for other in others
-    )
+    waiters = [(other, other.collectives.groups[divergence.group]) for other in others]
+    return _waiting.is_missed(absent.representative, waiters)
 
 
-def _waited_for(waiter: Process, missing: Process, group: GroupKey) -> bool:
-    """Return whether `waiter` timed out or stalled while `missing` was still alive."""
-    if waiter.ending.stalled and missing.ending.stalled:
-        return True
-    gave_up_at = _time_of_timeout(waiter, waiter.collectives.groups[group])
-    died_at = missing.ending.ended_at if missing.ending.failed else None
-    # A rank that died before the wait timed out has crashed, and is not merely late.
-    return gave_up_at is not None and not (died_at and died_at < gave_up_at)
-
-
-def _time_of_timeout(process: Process, group: GroupHistory) -> int | None:
-    """Return when the process gave up waiting for its peers, or None if it did not.
-
-    gloo raises an exception. NCCL raises nothing in Python: its watchdog aborts the process, which
-    by then may have gone on to block at any later use of the device.
-    """
-    ending = process.ending
-    if ending.failure is not None:
-        failures = ending.failure.chain()
-        return failures[-1].time if any(map(torch_errors.waited_for_peer, failures)) else None
-    # The job may have shortened the group's timeout, and ran on for a part of it.
-    least = 0 if group.recent[-1] is ending.last_seen else group.timeout / 2
-    has_waited = ending.quiet / 1e6 >= max(least, _MIN_WATCHDOG_SECONDS)
-    return ending.ended_at if ending.signal == SIGABRT and has_waited else None
-
-
-def _replay_collectives(process: Process, key: GroupKey, positions: range) -> "_ProgressCollector":
-    return Run.replay_again(process, lambda state: _ProgressCollector(state, key, positions))
-
-
-class _ProgressCollector(Observer):
-    """Records a rank's `Progress` at each of some positions in a group's collectives."""
-
-    def __init__(self, state: State, key: GroupKey, positions: range) -> None:
-        self.by_position: dict[int, Progress] = {}
-        self._state, self._key, self._positions = state, key, positions
-        self._awaiting_backward: Call[events.Forward] | None = None
-        self._first_skipped: Call[events.Forward] | None = None
-        self._skips = 0
-
-    def on_call(self, call: Call[Any]) -> None:
-        state, event = self._state, call.event
-        if isinstance(event, events.Forward) and event.grad_enabled and call.parent is None:
-            # The same line runs again with no backward since, so the loop skipped one.
-            previous = self._awaiting_backward
-            if previous is not None and previous.event.stack == event.stack:
-                self._record_skip(previous)
-            self._awaiting_backward = call
-        elif isinstance(event, events.Backward):
-            self._awaiting_backward = None
-        elif (group := state.collectives.groups.get(self._key)) and group.recent[-1] is call:
-            position = group.history.count - 1
-            if position in self._positions:
-                self.by_position[position] = self.progress(call)
-
-    def progress(self, call: Call[events.Collective] | None) -> Progress:
-        """Return the rank's progress at the point that the replay has reached."""
-        data = self._state.data
-        loader = data.training
-        if loader is None or loader.current is None:
-            return Progress(call, None, False, self._first_skipped, self._skips)
-        # A script may build a new loader for each epoch, so count all that this line built.
-        epoch = sum(
-            each.passes for each in data.loaders.values() if each.built.stack == loader.built.stack
-        )
-        if loader.current.ended and self._awaiting_backward is not None:
-            self._record_skip(self._awaiting_backward)  # the epoch's last batch was skipped
-            self._awaiting_backward = None
-        return Progress(call, epoch, loader.current.ended, self._first_skipped, self._skips)
-
-    def _record_skip(self, forward: Call[events.Forward]) -> None:
-        self._first_skipped = self._first_skipped or forward
-        self._skips += 1
+def _replay_collectives(process: Process, key: GroupKey, positions: range) -> ProgressCollector:
+    return Run.replay_again(process, lambda state: ProgressCollector(state, key, positions))

@@ -3,12 +3,17 @@
 from collections.abc import Iterator
 
 from ....replayer import formatting
+from ....replayer.engine.run import Process
+from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Stack
+from ....traces.records.definitions import Site
 from ...engine import endings
 from ...engine.rule import RawEvidence
+from . import _waiting
 from ._divergence import Divergence, Side
 
 _MAX_SIDES_SHOWN = 4
+_MAX_DECISIONS_SHOWN = 3
 
 
 def ranks(side: Side) -> str:
@@ -28,18 +33,29 @@ def collective(side: Side) -> str:
 
 
 def evidence(divergence: Divergence) -> list[RawEvidence]:
-    """List the backwards that only some sides skipped, and then what each side did."""
-    found = []
+    """List what each side did."""
     shown = divergence.sides[:_MAX_SIDES_SHOWN]
-    fewest_skips = min(side.progress.skipped_backwards for side in divergence.sides)
-    for side in shown:
-        forward = side.progress.first_skipped_forward
-        if forward is not None and side.progress.skipped_backwards > fewest_skips:
-            note = f"on {ranks(side)}, no backward followed this forward"
-            found.append(RawEvidence(forward, note, side.representative))
-    for side in shown:
-        found += _side_evidence(side, divergence.position)
-    return found
+    return [each for side in shown for each in _side_evidence(side, divergence.position)]
+
+
+def decisions(sites: list[Site], at: Location, process: Process) -> list[RawEvidence]:
+    """List the statements at which the ranks can have parted."""
+    notes = ["the ranks can part here", *["or here"] * (_MAX_DECISIONS_SHOWN - 1)]
+    pairs = zip(sites, notes, strict=False)
+    return [RawEvidence(Location((s,), at.step, at.order), note, process) for s, note in pairs]
+
+
+def waits(processes: list[Process]) -> str:
+    """Say who waited, where and for how long, as in "; rank 0 waited 8 s at train.py:12"."""
+    ending = processes[0].ending
+    seconds, at = (
+        _waiting.seconds_waited(processes[0]),
+        ending.failure or endings.blocked_at(ending),
+    )
+    if seconds is None or at is None or (line := _user_line(at.stack)) is None:
+        return ""
+    who = formatting.ranks(process.rank for process in processes)
+    return f"; {who} waited {formatting.duration(seconds)} at {line[0]}:{line[1]}"
 
 
 def _side_evidence(side: Side, position: int) -> Iterator[RawEvidence]:

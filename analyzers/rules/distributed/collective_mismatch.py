@@ -1,7 +1,10 @@
+"""Finds the first collective on which the ranks of a group disagree."""
+
 from collections.abc import Iterator
 
 from ....replayer import formatting
 from ....replayer.engine.run import Process
+from ....replayer.state.calls import Location
 from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawFinding, RunRule
@@ -36,7 +39,6 @@ class CollectiveMismatch(RunRule):
 
     ## Limits
 
-    - Point-to-point sends and receives are not compared.
     - A rank that never arrives is reported only if it finished its script, or if another rank
       timed out, stalled or was aborted by NCCL's watchdog while waiting for it.
     - Two collectives of the same kind, size and dtype look alike, whatever each was meant for.
@@ -62,8 +64,6 @@ class CollectiveMismatch(RunRule):
                 self.defer_to(UnevenSteps.id)
             else:
                 yield _describe(divergence)
-        if any(p.collectives.sends_or_receives and p.ending.failed for p in self.run.processes):
-            self.cannot_tell("a rank failed, and its sends and receives are not compared")
 
 
 def _describe(divergence: Divergence) -> tuple[Process, RawFinding]:
@@ -86,6 +86,12 @@ def _describe(divergence: Divergence) -> tuple[Process, RawFinding]:
         message = f"{who} issued {ours} where {rest} issued {theirs}"
         if call.event.operation == other.call.event.operation:
             fix = "give every rank the same shape, dtype and root here, by padding if need be"
-    finding = RawFinding(Severity.ERROR, message, at, _messages.evidence(divergence), fix)
+    evidence = _messages.evidence(divergence)
+    if sites := _blame.skipping_branches(side, other):
+        at = Location((sites[0],), at.step, at.order)
+        evidence[:0] = _messages.decisions(sites, at, side.representative)
+        fix = "decide together, by all-reducing the flag that this line tests"
+    message += _messages.waits((other if call is None or call.handling else side).processes)
+    finding = RawFinding(Severity.ERROR, message, at, evidence, fix)
     finding.involves, finding.explains_death = divergence.processes, True
     return side.representative, finding

@@ -1,31 +1,45 @@
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+"""Finds weights, or learning rates, that differ between ranks on which they should be equal."""
 
+from collections.abc import Iterator
+from typing import Any
+
+from ....replayer import formatting
 from ....replayer.engine.observer import Observer
 from ....replayer.engine.run import Process, Run
 from ....replayer.state.calls import Call, Location
 from ....replayer.state.definitions import mask_of
 from ....replayer.state.optimizers import Update
-from ....replayer.state.replicas import replicated_digests
+from ....replayer.state.replicas import Basis
 from ....replayer.state.rolling_hash import first_divergence
 from ....replayer.state.schedulers import Schedule
 from ....replayer.state.training_state import State
-from ....traces.records import events
+from ....replayer.state.weight_digests import Digests
+from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, RunRule
+from . import _copies, _drift_causes
+from ._copies import Comparison
+from ._drift_history import History, Samples, UpdateFacts, facts_of
 
-_LOAD_NAMES = {events.LoadWeights: "weights", events.LoadOptimizerState: "optimizer state"}
-_MAX_LRS_SHOWN = 3
+_SEVERITIES = {
+    Basis.DECLARED: Severity.ERROR,
+    Basis.REDUCED: Severity.ERROR,
+    Basis.LEFT_LOCAL: Severity.NOTE,
+}
 
 
 class ReplicaDrift(RunRule):
-    """Weights or learning rates that should be equal on all ranks are not.
+    """Weights or learning rates that should be equal on several ranks are not.
 
-    Data-parallel training averages only the gradients, and relies on every rank to apply them in
-    the same way to the same weights. That breaks if a scheduler sees each rank's local loss, if
-    only one rank loads a checkpoint, or if the initial weights were never broadcast. The ranks then
-    train different models, and only one of those is saved.
+    Parallel training reduces only gradients, and relies on every rank to apply them in the same way
+    to the same weights. Otherwise the ranks train different models, and only one of those is saved.
+
+    A weight must be equal on the ranks over which a wrapper or a mesh replicates it, or over which
+    the job all-reduces its gradient. One that merely started equal must stay so if it trains along
+    with such weights, was broadcast, or was kept equal in its first steps. The finding gives the
+    steps between which the copies parted, and what differed: a load, a batch, a rate, a clip, a
+    missing or unfinished reduction, or a write by the job.
 
     ## Example
 
@@ -42,173 +56,159 @@ class ReplicaDrift(RunRule):
 
     ## Limits
 
-    - The rule compares the parameters of a `DistributedDataParallel`, and parameters whose
-      gradients the job all-reduces itself. Buffers and sharded parameters are not compared.
     - Weights are compared only at sampled steps, and must still differ at the last of those.
-    - Jobs that use `Join` or local SGD are not reported, since their ranks may differ on purpose.
+      Buffers are not compared.
+    - Jobs that use `Join` or local SGD are not checked, since their ranks may differ on purpose.
+      Nor are undeclared copies in a job that exchanges activations itself, which may be experts,
+      shards or stages that only look alike.
+    - A weight that the wrapper was told to ignore gets a note.
     """
 
     needs = (Fact.UPDATES, Fact.COLLECTIVES, Fact.WEIGHTS)
 
-    def why_not_applicable(self) -> str | None:
-        if reason := super().why_not_applicable():
-            return reason
-        has_replicas = any(process.replicas.parameters for process in self.run.processes)
-        return None if has_replicas else "no weights are replicated by DDP or a plain all_reduce"
+    _compared = 0  # the most weights that were compared between two ranks
 
-    def measurement(self) -> str | None:
-        for group in self.data_parallel_groups():
-            samples = set.intersection(*(set(process.replicas.weights) for process in group))
-            return f"the {len(group)} replicas were equal at {len(samples):,} samples"
-        return None
+    def why_not_applicable(self) -> str | None:
+        reason = "no weight was found to have a copy on another rank"
+        return super().why_not_applicable() or (None if self._compared else reason)
+
+    def measurement(self) -> str:
+        return f"{formatting.plural(self._compared, 'weight')} matched the copies on other ranks"
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
-        for group in self.data_parallel_groups():
-            if any(p.collectives.uses_join or p.replicas.averagings for p in group):
+        for ranks in self.run.attempts():
+            observed = {rank: p for rank, p in ranks.items() if p.observed(*self.probes)}
+            if any(p.collectives.uses_join or p.replicas.averagings for p in observed.values()):
                 self.cannot_tell("under Join or local SGD, ranks may differ on purpose")
-            elif found := _compare_lrs(group):
+            elif found := _compare_lrs(observed) or self._compare_weights(observed):
                 yield found
-            elif any(process.replicas.unsynced for process in group):
-                self.cannot_tell("some steps used gradients that were not reduced")
-            elif found := _compare_weights(group):
-                yield found
-            elif not any(set.intersection(*(set(p.replicas.weights) for p in group))):
+
+    def _compare_weights(self, ranks: dict[int, Process]) -> tuple[Process, RawFinding] | None:
+        comparisons = list(filter(self._should_agree, _copies.compare(ranks)))
+        for each in comparisons:
+            self._compared = max(self._compared, each.compared)
+            if each.basis <= Basis.REDUCED and not each.compared:
                 self.cannot_tell("the ranks' weights were not sampled after the same step")
+        differing = (each for each in comparisons if each.drifted or each.at_exit)
+        worst = min(differing, key=lambda each: (not each.drifted, each.basis), default=None)
+        if worst is None:
+            return None
+        if (found := _describe(worst)) is None:
+            self.cannot_tell("the ranks' weights differed only after their last shared sample")
+        else:
+            found[1].involves = [ranks[rank] for rank in worst.ranks if rank in ranks]
+        return found
 
-
-class _UpdateLrs(NamedTuple):
-    """The learning rates of one optimizer step, and the last scheduler step before it."""
-
-    lrs: tuple[float | None, ...]
-    step_call: Call[Any]
-    scheduler_call: Call[Any] | None
+    def _should_agree(self, comparison: Comparison) -> bool:
+        replicas, loader = comparison.other.replicas, comparison.other.data.training
+        if comparison.basis <= Basis.KEPT_EQUAL:
+            return True
+        if comparison.basis is Basis.BROADCAST:  # and not independent runs from one start
+            works_together = replicas.sends_by_hand or bool(loader and loader.shards > 1)
+            return works_together and not replicas.gathers_by_hand
+        if (replicas.gathers_by_hand or replicas.sends_by_hand) and comparison.drifted:
+            self.cannot_tell("weights that started equal now differ, and may be experts or shards")
+            return False
+        return True
 
 
 class _LrCollector(Observer):
-    """Collects the learning rates of some updates, in a second replay of one rank."""
+    """Collects some of the updates whose rates `Replicas` hashes, in a second replay of a rank."""
 
     def __init__(self, state: State, positions: range) -> None:
-        self._state, self._positions = state, positions
-        self._scheduler_call: Call[Any] | None = None
-        self.by_position: dict[int, _UpdateLrs] = {}
+        self._lrs, self._positions = state.replicas.learning_rates, positions
+        self._scheduler: Call[Any] | None = None
+        self.by_position: dict[int, UpdateFacts] = {}
 
     def on_schedule(self, schedule: Schedule, call: Call[Any]) -> None:
-        self._scheduler_call = call
+        self._scheduler = call
 
     def on_update(self, update: Update) -> None:
-        replicas, optimizer = self._state.replicas, update.optimizer
-        position = replicas.learning_rates.count - 1
-        if optimizer.parameters & replicas.parameters and position in self._positions:
-            lrs = _UpdateLrs(optimizer.learning_rates, update.call, self._scheduler_call)
-            self.by_position.setdefault(position, lrs)
+        if (position := self._lrs.count - 1) in self._positions:
+            self.by_position.setdefault(position, facts_of(update, self._scheduler))
 
 
-class _WeightCollector(Observer):
-    """Collects each replicated parameter's digest at one step, in a second replay of one rank."""
-
-    def __init__(self, state: State, step: int) -> None:
-        self.state, self._step = state, step
-        self.digests: dict[int, int] = {}
-        # The last optimizer step before the digests were taken, or else the first one after.
-        self.step_call: Call[Any] | None = None
-
-    def on_update(self, update: Update) -> None:
-        updates_replicas = update.optimizer.parameters & self.state.replicas.parameters
-        if updates_replicas and (not self.digests or self.step_call is None):
-            self.step_call = update.call
-
-    def on_values(self, values: events.Values) -> None:
-        if values.subject == events.WEIGHTS and self.state.step == self._step and not self.digests:
-            self.digests = replicated_digests(values, self.state.replicas.parameters)
+def _compare_lrs(ranks: dict[int, Process]) -> tuple[Process, RawFinding] | None:
+    """Find an update of one tensor's copies or shards in which the rates differed."""
+    groups = {g for p in ranks.values() for g in (*p.replicas.data_parallel, *p.replicas.meshes)}
+    for group in sorted(groups):
+        processes = [ranks[rank] for rank in group if rank in ranks]
+        if processes and (cause := _first_different_lrs(processes)):
+            message = f"{cause.why}, so their weights drift apart"
+            finding = RawFinding(Severity.ERROR, message, cause.at, cause.evidence, cause.fix)
+            finding.involves = processes
+            return cause.process, finding
+    return None
 
 
-def _compare_lrs(group: list[Process]) -> tuple[Process, RawFinding] | None:
-    """Find the first update in which a rank used other learning rates than the group's first."""
+def _first_different_lrs(group: list[Process]) -> _drift_causes.Cause | None:
     first, history = group[0], group[0].replicas.learning_rates
     differing = [p for p in group if p.replicas.learning_rates.digest != history.digest]
     if not differing:
         return None
     # Prefer a rank with as many updates. Any other may merely have been stopped at another step.
     other = min(differing, key=lambda p: p.replicas.learning_rates.count != history.count)
-    positions = first_divergence([history, other.replicas.learning_rates])
-    if positions is None:
-        return None
+    positions = first_divergence([history, other.replicas.learning_rates]) or range(0)
     ours, theirs = (
         Run.replay_again(process, lambda state: _LrCollector(state, positions)).by_position
         for process in (first, other)
     )
-    for position in sorted(ours.keys() & theirs.keys()):
-        if ours[position].lrs != theirs[position].lrs:
-            return _describe_lrs(group, {first: ours[position], other: theirs[position]})
-    return None
+    pairs = ({first: ours[n], other: theirs[n]} for n in sorted(ours.keys() & theirs.keys()))
+    return next(filter(None, map(_drift_causes.different_lrs, pairs)), None)
 
 
-def _describe_lrs(
-    group: list[Process], updates: dict[Process, _UpdateLrs]
-) -> tuple[Process, RawFinding]:
-    """Describe two ranks' updates, and blame the rank whose scheduler stepped last."""
-
-    def last_scheduled(process: Process) -> int:
-        call = updates[process].scheduler_call
-        return call.step if call else -1
-
-    blamed = max(updates, key=last_scheduled)
-    scheduler_call = updates[blamed].scheduler_call
-    at = scheduler_call or updates[blamed].step_call
-    evidence = [RawEvidence(at, "the scheduler set the rate", blamed)] if scheduler_call else []
-    for process, update in updates.items():
-        listed = ", ".join(f"{lr:g}" for lr in update.lrs[:_MAX_LRS_SHOWN] if lr is not None)
-        note = f"{process.name} stepped at a rate of {listed}"
-        evidence.append(RawEvidence(update.step_call, note, process))
-    names = " and ".join(process.name for process in updates)
-    message = f"learning rates differ between {names}, so their weights drift apart"
-    fix = "step the scheduler on every rank, and give it a metric that was reduced over all of them"
-    return blamed, RawFinding(Severity.ERROR, message, at, evidence, fix, involves=group)
-
-
-def _compare_weights(group: list[Process]) -> tuple[Process, RawFinding] | None:
-    """Find a rank whose weights differ from those of the group's first, up to the last sample."""
-    for other in group[1:]:
-        ours, theirs = group[0].replicas.weights, other.replicas.weights
-        steps = sorted(ours.keys() & theirs.keys())
-        last_equal = max((step for step in steps if ours[step] == theirs[step]), default=-1)
-        if later := [step for step in steps if step > last_equal]:
-            return _describe_weights(group, other, last_equal, later[0])
-    return None
-
-
-def _describe_weights(
-    group: list[Process], other: Process, last_equal: int, step: int
-) -> tuple[Process, RawFinding] | None:
-    """Name the parameters that differ at `step`. `last_equal` is -1 if they were never equal."""
-    first = group[0]
-    ours, theirs = (
-        Run.replay_again(process, lambda state: _WeightCollector(state, step))
-        for process in (first, other)
-    )
-    if len(ours.digests) != len(theirs.digests) or ours.step_call is None:
+def _describe(comparison: Comparison) -> tuple[Process, RawFinding] | None:
+    first, other = comparison.first, comparison.other
+    step, last_equal, pairs = _first_difference(comparison)
+    steps = range(step if last_equal is None else last_equal, step)
+    histories = {
+        process: Run.replay_again(
+            process,
+            lambda state, side=side: History(state, _mask(pairs, side), steps),  # type: ignore[misc]
+        )
+        for side, process in enumerate((first, other))
+    }
+    cause = _drift_causes.find(_drift_causes.Drift(comparison, histories, last_equal))
+    if not comparison.drifted and (cause is None or cause.at.step >= step):
         return None
-    # Parameter ids are local to a process, so the digests are paired by order.
-    pairs = zip(ours.digests.items(), theirs.digests.values(), strict=True)
-    differing = mask_of(parameter for (parameter, digest), their in pairs if digest != their)
-    names = ours.state.parameters.names(differing or ours.state.replicas.parameters)
+    ours = histories[first]
+    made_at = messages.made_at(ours.state, pairs[0][0].parameter)
+    at = Location((ours.step_call or made_at).stack, step, 0)
+    names, ranks = ours.state.parameters.names(ours.parameters), f"{first.name} and {other.name}"
     since = ", the first that was compared"
-    if last_equal >= 0:
+    if last_equal is not None:
         since = f"; at step {last_equal:,} they were equal"
-    evidence = [RawEvidence(ours.step_call, f"{names} differed at step {step:,}{since}")]
-    blamed, at = first, Location(ours.step_call.stack, step, 0)
+    evidence = [RawEvidence(at, f"{names} differed at step {step:,}{since}", first)]
+    message = f"{names} should be equal on {ranks}, and drifted apart"
+    if comparison.basis > Basis.REDUCED:
+        message = f"{names} started equal on {ranks}, and drifted apart"
+    elif last_equal is None and cause is None:
+        message = f"{names} should be equal on {ranks}, and differed from the start"
     fix = "start from the same weights, and change them only in ways that every rank repeats"
-    for kind, what in _LOAD_NAMES.items():
-        if _load_count(first, kind) != _load_count(other, kind):
-            blamed = first if _load_count(first, kind) > _load_count(other, kind) else other
-            _, at = blamed.loads[kind]
-            note = f"{blamed.name} loaded {what}, and the other did not"
-            evidence.insert(0, RawEvidence(at, note, blamed))
-            fix = "load the checkpoint on every rank"
-            break
-    message = f"{names} should be equal on {first.name} and {other.name}, and drifted apart"
-    return blamed, RawFinding(Severity.ERROR, message, at, evidence, fix, involves=group)
+    finding = RawFinding(_SEVERITIES.get(comparison.basis, Severity.WARNING), message, at, [], fix)
+    if cause is not None:
+        finding.message, finding.at, finding.fix = f"{message}: {cause.why}", cause.at, cause.fix
+    finding.evidence = [*(cause.evidence if cause else ()), *evidence]
+    return cause.process if cause else first, finding
 
 
-def _load_count(process: Process, kind: type) -> int:
-    return process.loads[kind][0] if kind in process.loads else 0
+def _mask(pairs: list[tuple[Digests, Digests]], side: int) -> int:
+    return mask_of(pair[side].parameter for pair in pairs)
+
+
+def _first_difference(
+    comparison: Comparison,
+) -> tuple[int, int | None, list[tuple[Digests, Digests]]]:
+    """Return when the first weights parted for good, their last equal step, and those weights."""
+    pairs = comparison.drifted or comparison.at_exit
+    ours = Run.replay_again(comparison.first, lambda state: Samples(state, _mask(pairs, 0)))
+    theirs = Run.replay_again(comparison.other, lambda state: Samples(state, _mask(pairs, 1)))
+    parted: dict[tuple[int, int], list[tuple[Digests, Digests]]] = {}
+    for pair in pairs:
+        one, other = ours.digests[pair[0].parameter], theirs.digests[pair[1].parameter]
+        steps = sorted(one.keys() & other.keys())
+        last_equal = max((step for step in steps if one[step] == other[step]), default=-1)
+        step = next((step for step in steps if step > last_equal), last_equal)
+        parted.setdefault((step, last_equal), []).append(pair)
+    step, last_equal = min(parted)
+    return step, None if last_equal < 0 else last_equal, parted[step, last_equal]

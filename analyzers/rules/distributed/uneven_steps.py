@@ -1,11 +1,12 @@
+"""Finds ranks that run different numbers of steps."""
+
 from collections.abc import Iterator
 
-from ....replayer import formatting
 from ....replayer.engine.run import Process
 from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawFinding, RunRule
-from . import _blame, _divergence, _messages
+from . import _blame, _divergence, _messages, _parting
 from ._divergence import Divergence, Side
 
 
@@ -14,7 +15,8 @@ class UnevenSteps(RunRule):
 
     Every backward of a data-parallel model issues collectives, which all ranks must join. A rank
     that has fewer batches, skips a batch or stops early by itself leaves the loop first. The other
-    ranks then hang in their next backward.
+    ranks then hang in a later backward, perhaps epochs later. The finding is at the step in which
+    the ranks first parted, and at the branch or the loop that let them.
 
     ## Example
 
@@ -37,6 +39,8 @@ class UnevenSteps(RunRule):
     - Under `torch.distributed.algorithms.Join`, a rank that has run out of batches keeps issuing
       the collectives, so nothing is reported.
     - Skipped steps go unnoticed if every rank ends up skipping the same number.
+    - Which way a branch went is not recorded. If several could have parted the ranks, the evidence
+      lists them.
     """
 
     needs = (Fact.BACKWARDS, Fact.COLLECTIVES, Fact.LOADERS)
@@ -49,23 +53,19 @@ class UnevenSteps(RunRule):
             elif (sides := _blame.uneven_sides(divergence)) is None:
                 self.cannot_tell("the ranks' collectives diverged for another reason")
             else:
-                yield sides.still_training.representative, _describe(divergence, *sides)
+                yield _describe(divergence, *sides)
 
 
-def _describe(divergence: Divergence, left: Side, training: Side) -> RawFinding:
+def _describe(divergence: Divergence, left: Side, training: Side) -> tuple[Process, RawFinding]:
     assert training.call is not None
-    steps = left.call.step if left.call else left.representative.steps
-    if left.progress.skipped_backwards > training.progress.skipped_backwards:
-        why = "skipped a backward"
-        fix = "decide together whether to skip, by all-reducing the flag"
-    else:
-        why = "ran out of batches" if left.progress.is_loader_exhausted else "left the loop"
-        fix = "give every rank the same number of steps, or train under Join"
+    parting = _parting.find(left, training)
+    other = training if parting.side is left else left
     message = (
-        f"{_messages.ranks(left)} {why} after {formatting.plural(steps, 'step')}, "
-        f"while {_messages.ranks(training)} went on"
+        f"{_messages.ranks(parting.side)} {parting.what}, while {_messages.ranks(other)} went on"
+        + _messages.waits(training.processes)
     )
-    evidence = _messages.evidence(divergence)
-    finding = RawFinding(Severity.ERROR, message, training.call, evidence, fix)
+    evidence = [*parting.evidence, *_messages.evidence(divergence)]
+    side, at = (parting.side, parting.at) if parting.at else (training, training.call)
+    finding = RawFinding(Severity.ERROR, message, at, evidence, parting.fix)
     finding.involves, finding.explains_death = divergence.processes, True
-    return finding
+    return side.representative, finding

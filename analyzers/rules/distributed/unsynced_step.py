@@ -95,9 +95,12 @@ class UnsyncedStep(Rule):
             fix = "call the wrapper itself, and not its .module or one of that module's methods"
         else:
             why = "this backward did not start the wrapper's reduction"
-            fix = "run one backward for each forward through the wrapper"
+            fix = (
+                "cast or move the model only before wrapping it, and give each forward one backward"
+            )
+            forward = None
         at = forward or backward.call
-        peers = formatting.ranks(state.replicas.peers)
+        peers = formatting.ranks(wrapper.ranks)
         evidence = [
             RawEvidence(wrapper.built, f"the model was replicated on {peers}"),
             RawEvidence(at, why),

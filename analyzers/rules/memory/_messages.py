@@ -96,18 +96,41 @@ def growth_evidence(state: State, device: str, growth: MemoryGrowth, at: Locatio
         f"{memory_name(state, device)} grew by {formatting.size(growth.rate)} a {unit} "
         f"from {unit} {growth.start:,} to {growth.end:,}, reaching {formatting.size(growth.size)}"
     )
-    limit = _capacity(state, device)
-    if limit and limit > growth.size and exhausted_device(state) != device:
-        last = growth.end + int((limit - growth.size) / growth.rate)
-        note += f"; the {formatting.size(limit)} available run out near {unit} {last:,}"
+    if (left := steps_until_full(state, device, growth)) is not None:
+        limit = formatting.size(_capacity(state, device) or 0)
+        note += f"; the {limit} available run out near {unit} {growth.end + left:,}"
     return RawEvidence(at, note)
 
 
-def leak_evidence(state: State, site: LeakSite) -> RawEvidence:
-    """Describe a line whose allocations stay alive, and what refers to them if that is known."""
-    size, unit = formatting.size(site.leak.size), iteration_unit(state)
-    holder = f", held by {site.leak.holder}" if site.leak.holder else ""
-    return RawEvidence(site.at, f"{size} allocated here each {unit} stays alive{holder}")
+def steps_until_full(state: State, device: str, growth: MemoryGrowth) -> int | None:
+    """Return None if the limit is not known, or has been reached."""
+    limit = _capacity(state, device)
+    has_room = limit and limit > growth.size and exhausted_device(state) != device
+    return int((limit - growth.size) / growth.rate) if limit and has_room else None
+
+
+def iterations(state: State, count: int) -> str:
+    """Round a forecast to two digits, as in "1,200 steps"."""
+    unit = iteration_unit(state)
+    return formatting.plural(int(float(f"{count:.2g}")), unit, "batches" * (unit == "batch"))
+
+
+def leak_evidence(state: State, site: LeakSite) -> list[RawEvidence]:
+    """Describe the line whose allocations stay alive, and the one that keeps them."""
+    leak, unit, evidence = site.leak, iteration_unit(state), []
+    size = formatting.size(leak.size)
+    view = f"a view of {formatting.size(leak.view_size)} keeps all of its base alive"
+    if site.at.stack:
+        holder = f", held by {leak.holder}" if leak.holder and not site.keeper.stack else ""
+        evidence.append(
+            RawEvidence(site.at, f"{size} allocated here each {unit} stays alive{holder}")
+        )
+    if site.keeper.stack:
+        note = f"this line stores {size} a {unit}, held by {leak.holder}"
+        evidence.append(RawEvidence(site.keeper, note))
+    if leak.view_size and evidence:
+        evidence.append(RawEvidence(evidence[-1].at, view))
+    return evidence
 
 
 def _capacity(state: State, device: str) -> int | None:

@@ -92,7 +92,7 @@ class GraphRetained(Rule):
             if (found := state.memory.growth(device)) is not None:
                 growth, sites = found
                 if sites:
-                    finding.evidence.append(_messages.leak_evidence(state, sites[0]))
+                    finding.evidence += _messages.leak_evidence(state, sites[0])
                 finding.evidence.append(_messages.growth_evidence(state, device, growth, at))
                 if _messages.exhausted_device(state) == device:
                     _messages.mark_fatal(state, finding)

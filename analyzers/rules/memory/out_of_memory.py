@@ -65,7 +65,7 @@ class OutOfMemory(Rule):
         evidence += [RawEvidence(at, note) for note in self._memory_breakdown(device, failure)]
         last_leaks = next(reversed(state.memory.leak_searches.values()), [])
         if last_leaks and last_leaks[0].leak.device == device:
-            evidence.append(_messages.leak_evidence(state, last_leaks[0]))
+            evidence += _messages.leak_evidence(state, last_leaks[0])
         call = failure.raised_in if failure else endings.last_open_call(ending)
         when = messages.in_phase_of_step(call, state.step)
         yield RawFinding(

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ....replayer.state.op_window import BackwardPass
 from ....replayer.state.optimizers import Optimizer, Update
 from ....traces.records import events
 from ...engine import messages
@@ -22,6 +23,7 @@ class _StepHistory:
     streak_start: Update | None = None
     calls_before_streak: list[RawEvidence] = field(default_factory=list)
     backward_passes_in_streak: int = 0
+    others_got_gradients: bool = False  # in the streak
     was_trainable: bool = False
 
 
@@ -56,8 +58,8 @@ class StepWithoutGradient(Rule):
     - One whose parameters are all frozen gets a note if other weights train.
     - Gradients that were zeroed instead of set to None may have been filled through `.data`, so a
       step on those is not reported.
-    - An optimizer that stops getting gradients while backward passes continue is assumed to belong
-      to an unused head. One whose modules are never called gets a note.
+    - An optimizer that stops getting gradients while other parameters still do is assumed to
+      belong to an unused head. One whose modules are never called gets a note.
     """
 
     needs = (Fact.UPDATES, Fact.GRADIENTS, Fact.WEIGHTS, Fact.EVERY_CALL)
@@ -67,6 +69,12 @@ class StepWithoutGradient(Rule):
 
     def prepare(self) -> None:
         self._histories: dict[Optimizer, _StepHistory] = {}
+        self._last_write = 0  # the order of the last backward that left a gradient
+
+    def on_backward(self, backward: BackwardPass) -> None:
+        # Only an engine that shards can hold back the gradients of a whole backward.
+        if backward.written or not self.state.replicas.meshes:
+            self._last_write = backward.call.order
 
     def on_update(self, update: Update) -> None:
         state, optimizer = self.state, update.optimizer
@@ -78,13 +86,15 @@ class StepWithoutGradient(Rule):
         history.was_trainable |= is_trainable
         if update.contributions or optimizer.parameters & state.gradients.present:
             history.empty.kept()
-            history.backward_passes_in_streak = 0
+            history.backward_passes_in_streak, history.others_got_gradients = 0, False
             history.stacks_with_gradient.add(update.call.event.stack)
         elif is_trainable or not history.was_trainable:  # and not merely frozen for a phase
             if not history.empty.streak:
                 history.streak_start, history.calls_before_streak = update, self._before(update)
             history.empty.broken(update)
             history.backward_passes_in_streak += update.backward_passes
+            since = update.previous.order if update.previous else 0
+            history.others_got_gradients |= self._last_write > since
 
     def conclude(self) -> Iterator[RawFinding]:
         for optimizer, history in self._histories.items():
@@ -92,11 +102,7 @@ class StepWithoutGradient(Rule):
                 # An optimizer may need no gradient, like one that searches at random.
                 if history.empty.lasts and not optimizer.parameters & self.state.parameters.changed:
                     yield self._describe(history)
-            elif (
-                history.empty.lasts
-                and optimizer.is_builtin
-                and not history.backward_passes_in_streak
-            ):
+            elif history.empty.lasts and optimizer.is_builtin and not history.others_got_gradients:
                 yield self._describe(history)
             elif (finding := self._check_one_batch_behind(history)) is not None:
                 yield finding
@@ -124,6 +130,10 @@ class StepWithoutGradient(Rule):
             steps = (o.last_step for o in self.state.optimizers.inner() if o.last_updated)
             others_train = any(step and step.order > update.call.order for step in steps)
             severity = Severity.NOTE if others_train else Severity.WARNING
+        elif history.backward_passes_in_streak and not history.others_got_gradients:
+            why = "backward ran, but no gradient reached the shards"
+            fix = "switch gradient sync back on for the last backward before each step"
+            severity = Severity.WARNING
         elif history.backward_passes_in_streak:
             why, fix = "no backward reached them", "call backward() on this optimizer's own loss"
             in_modules = optimizer.parameters & parameters.in_modules

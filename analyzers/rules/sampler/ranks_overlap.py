@@ -1,3 +1,6 @@
+"""Finds data-parallel ranks whose shares of the data do not add up to the whole."""
+
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ....replayer import formatting
@@ -7,6 +10,7 @@ from ....traces.records import events
 from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, RunRule
+from . import _sketches
 
 # Fewer distinct batches, or losses, could be equal on all ranks because the data is constant.
 _MIN_DISTINCT_BATCHES = 3
@@ -26,7 +30,7 @@ class RanksOverlap(RunRule):
     Without a distributed sampler, and with the same seed, every rank computes the same gradient,
     so more GPUs add nothing. With a `DistributedSampler` whose seed differs between ranks, each
     rank takes its shard from a different permutation. The shards then overlap, and each epoch
-    misses part of the data.
+    misses part of the data. So it does if the sampler shards a `Subset` that differs between ranks.
 
     ## Example
 
@@ -44,18 +48,21 @@ class RanksOverlap(RunRule):
 
     - Only ranks that reduce their gradients together are compared, so tensor and pipeline
       parallelism are not reported.
-    - Overlap between shards is estimated from a sample of the indices of one complete epoch.
-    - Three cases could be deliberate, and are reported as notes: each rank shuffles the whole
-      dataset independently; the batches are equal, but each rank may use only a part of them; or
+    - Overlap between shards is estimated from a sample of the records of each of the first four
+      epochs, through any `Subset` and `ConcatDataset`.
+    - Four cases could be deliberate, and are reported as notes: every record goes to several ranks,
+      as in repeated augmentation; each rank shuffles the whole dataset independently;
+      the batches are equal, but each rank may use only a part of them; or
       the losses are equal, and there is no `DataLoader` whose batches could be compared.
     """
 
+    explains = ("sampler/incomplete-epochs",)
     needs = (Fact.BACKWARDS, Fact.INDICES, Fact.BATCHES, Fact.COLLECTIVES)
 
     def why_not_applicable(self) -> str | None:
         if reason := super().why_not_applicable():
             return reason
-        if not any(process.replicas.peers for process in self.run.processes):
+        if not any(process.replicas.data_parallel for process in self.run.processes):
             return "no ranks are data-parallel"
         has_data = any(p.data.training or p.replicas.losses for p in self.run.processes)
         return None if has_data else "there is no loader or loss to compare"
@@ -71,16 +78,18 @@ class RanksOverlap(RunRule):
 
 def _can_be_compared(process: Process) -> bool:
     sampled = (each for each in process.data.loaders.values() if each.trains and each.samplers)
-    return all(map(_first_complete_epoch, sampled))
+    return all(map(_sketches.training_epochs, sampled))
 
 
 def _check_group(group: list[Process]) -> RawFinding | None:
-    by_rank = [[loader for loader in p.data.loaders.values() if loader.trains and loader.passes] for p in group]
+    by_rank = list(map(_sketches.training_loaders, group))
     if not any(by_rank):
         return _find_same_losses(group)
-    # All ranks run the same script, so their nth training loaders correspond.
     for loaders in zip(*by_rank, strict=False):
-        if finding := _find_same_batches(group, loaders) or _find_overlapping_shards(loaders):
+        by_epoch = zip(*map(_sketches.training_epochs, loaders), strict=False)
+        overlaps = (_find_overlapping_shards(loaders, epochs) for epochs in by_epoch)
+        finding = _find_same_batches(group, loaders) or _find_different_views(group, loaders)
+        if finding := finding or next(filter(None, overlaps), None):
             return finding
     return None
 
@@ -130,16 +139,35 @@ def _find_same_batches(group: list[Process], loaders: Sequence[Loader]) -> RawFi
     )
 
 
-def _find_overlapping_shards(loaders: Sequence[Loader]) -> RawFinding | None:
-    """Find indices that several ranks drew in their first training epoch."""
-    epochs = [epoch for epoch in map(_first_complete_epoch, loaders) if epoch is not None]
-    if len(epochs) < len(loaders) or loaders[0].setting("replacement") is True:
+def _find_different_views(group: list[Process], loaders: Sequence[Loader]) -> RawFinding | None:
+    """Find a sampler that takes this rank's share of a subset which too few ranks have."""
+    loader, views = loaders[0], Counter(each.definition.view for each in loaders if each.definition)
+    sharers = max(views.values(), default=0)
+    is_whole_group = all(len(ranks) <= len(group) for ranks in group[0].replicas.data_parallel)
+    if len(views) < 2 or sharers >= loader.shards or not is_whole_group:
         return None
-    repeated, compared = _count_repeats(epochs)
-    fraction = repeated / compared
+    evidence = [
+        RawEvidence(loader.split_at, "each rank selected other records here"),
+        RawEvidence(loader.sampler_location, f"the sampler takes 1 in {loader.shards} of those"),
+    ]
+    message = "the ranks shard datasets that already differ, so each epoch misses part of the data"
+    fix = "give every rank the same dataset, or drop the distributed sampler"
+    at = loader.sampler_location if loader.sampler_location.stack else loader.first_passes[0].began
+    return RawFinding(Severity.WARNING, message, at, evidence, fix)
+
+
+def _find_overlapping_shards(
+    loaders: Sequence[Loader], epochs: Sequence[events.Indices]
+) -> RawFinding | None:
+    """Find records that several ranks drew in one epoch."""
+    if loaders[0].setting("replacement") is True:
+        return None
+    records = [record for sample in _sketches.samples(epochs) for record in sample]
+    repeated = len(records) - len(set(records))
+    fraction = repeated / max(1, len(records))
     if repeated < _MIN_REPEATED_INDICES or fraction < _MIN_REPEATED_FRACTION:
         return None
-    evidence = _overlap_evidence(loaders, fraction)
+    evidence = _overlap_evidence(loaders, fraction, epochs[0].number)
 
     if all(epoch.items > _MIN_COVERAGE_FRACTION * (epoch.largest + 1) for epoch in epochs):
         # Every rank drew the whole dataset. If they did so in the same order, they must have
@@ -157,34 +185,30 @@ def _find_overlapping_shards(loaders: Sequence[Loader]) -> RawFinding | None:
     if not is_meant_as_partition or fraction * drawn <= 2 * padding:
         return None
     sampler, began = loaders[0].sampler_location, loaders[0].first_passes[0].began
+    if _repeats_on_purpose(loaders, records):
+        message = "several ranks draw each record, so an epoch covers only part of the data"
+        fix = "unless this is repeated augmentation, give each rank records of its own"
+        return RawFinding(
+            Severity.NOTE, message, sampler if sampler.stack else began, evidence, fix
+        )
     message = "the ranks' shards overlap, so each epoch repeats some samples and misses others"
     fix = "shuffle with the same seed on every rank, and only then take each rank's share"
     return RawFinding(Severity.WARNING, message, sampler if sampler.stack else began, evidence, fix)
 
 
-def _first_complete_epoch(loader: Loader) -> events.Indices | None:
-    """Return the indices of the loader's first training epoch, if that ran to its end."""
-    epoch = next((p.indices for p in loader.first_passes if p.first_trained and p.indices), None)
-    return epoch if epoch is not None and epoch.done and epoch.sketch else None
+def _repeats_on_purpose(loaders: Sequence[Loader], records: list[int]) -> bool:
+    """Shards that overlap by accident leave many records that only one rank draws."""
+    counts, positions = Counter(records), [loader.setting("rank") for loader in loaders]
+    has_wrong_rank = None not in positions and len(set(positions)) < len(positions)
+    singles = sum(count == 1 for count in counts.values())
+    return singles < _MIN_REPEATED_FRACTION * len(counts) and not has_wrong_rank
 
 
-def _count_repeats(epochs: list[events.Indices]) -> tuple[int, int]:
-    """Return how many indices of a sample repeat another rank's, and the size of that sample.
-
-    The trace holds only a MinHash sketch of each epoch: the smallest hashes of its indices. Up to
-    the lowest of the sketches' largest hashes, every sketch is complete. The hashes in that range
-    are therefore the same random sample of the dataset on every rank.
-    """
-    cutoff = min(epoch.sketch[-1] for epoch in epochs)
-    hashes = [value for epoch in epochs for value in epoch.sketch if value <= cutoff]
-    return len(hashes) - len(set(hashes)), len(hashes)
-
-
-def _overlap_evidence(loaders: Sequence[Loader], fraction: float) -> list[RawEvidence]:
+def _overlap_evidence(loaders: Sequence[Loader], fraction: float, epoch: int) -> list[RawEvidence]:
     first, evidence = loaders[0], []
     seeds = [loader.setting("seed") for loader in loaders]
     if different := [seed for seed in seeds if seed != seeds[0]]:
         note = f"the sampler's seed is {seeds[0]} on one rank and {different[0]} on another"
         evidence.append(RawEvidence(first.sampler_location, note))
-    note = f"about {fraction:.0%} of an epoch's draws repeated another rank's"
+    note = f"about {fraction:.0%} of the draws of epoch {epoch} repeated another rank's"
     return [*evidence, RawEvidence(first.first_passes[0].began, note)]

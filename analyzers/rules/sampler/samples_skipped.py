@@ -2,7 +2,6 @@ from collections.abc import Iterator
 
 from ....replayer import formatting, frameworks
 from ....replayer.state.dataloaders import Loader, LoaderEpoch
-from ....traces.records.definitions import Sampler
 from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.recurrence import LONG_STREAK
@@ -59,7 +58,7 @@ class SamplesSkipped(Rule):
 
 def _find_double_sharding(loader: Loader) -> RawFinding | None:
     """Find two nested samplers that both shard, so that an epoch draws only part of the shard."""
-    sharders = [(sampler, built) for sampler, built in loader.samplers if _is_sharding(sampler)]
+    sharders = [pair for pair in loader.samplers if frameworks.shard_count(pair[0]) > 1]
     epoch = next((p for p in loader.first_passes if p.indices and p.indices.done), None)
     if len(sharders) < 2 or epoch is None or epoch.indices is None:
         return None
@@ -82,14 +81,6 @@ def _find_double_sharding(loader: Loader) -> RawFinding | None:
         "give the framework a loader with no distributed sampler, or do not let it shard",
         count=loader.passes,
     )
-
-
-def _is_sharding(sampler: Sampler) -> bool:
-    """Return whether the sampler is set up to split its data between several ranks."""
-    counts = (
-        value for name, value in sampler.settings if name in frameworks.SHARD_COUNT_ATTRIBUTES
-    )
-    return any(isinstance(count, int) and count > 1 for count in counts)
 
 
 def _find_restarts(loader: Loader) -> RawFinding | None:

@@ -1,3 +1,5 @@
+"""Finds loader workers that repeat one another, or themselves."""
+
 from collections.abc import Iterator
 
 from ....replayer.engine.run import Process
@@ -20,7 +22,8 @@ class WorkersDuplicate(RunRule):
     Each worker gets its own copy of the dataset. An `IterableDataset` that ignores
     `get_worker_info()` is read in full by every worker, so each record is trained on once per
     worker. A random generator that the dataset or a transform holds is copied too, so every worker
-    applies the same augmentations, in every epoch.
+    applies the same augmentations, in every epoch. A `worker_init_fn` that seeds by the worker's id
+    alone makes the workers differ, but still repeats them in every epoch.
 
     ## Example
 
@@ -50,7 +53,7 @@ class WorkersDuplicate(RunRule):
 
     def why_not_applicable(self) -> str | None:
         has_workers = any(_parallel_loaders(process) for process in self.run.processes)
-        return None if has_workers else "no loader had several workers"
+        return None if has_workers else "no loader had several workers, or one for several epochs"
 
     def check(self) -> Iterator[tuple[Process, RawFinding]]:
         # The workers that used a random generator, by their recording and their parent's pid.
@@ -63,23 +66,24 @@ class WorkersDuplicate(RunRule):
             pid = process.definition.pid if process.definition else 0
             workers = children.get((process.recording, pid), [])
             for loader in _parallel_loaders(process):
-                if finding := _find_same_records(loader) or _find_same_seed(loader, workers):
+                finding = _find_same_records(loader) or _find_same_seed(loader, workers)
+                if finding := finding or _find_same_epochs(loader, workers):
                     yield process, finding
 
 
 def _parallel_loaders(process: Process) -> list[Loader]:
-    """Return the loaders that have several workers and were iterated."""
+    """Return the loaders that started more than one worker, at once or in turn."""
     return [
         loader
         for loader in process.data.loaders.values()
-        if loader.definition and loader.definition.workers > 1 and loader.passes
+        if loader.definition and loader.definition.workers * loader.passes > 1
     ]
 
 
 def _find_same_records(loader: Loader) -> RawFinding | None:
     """Find an iterable dataset of which every worker yields the same batches."""
     assert loader.definition is not None
-    if loader.definition.sampler:
+    if loader.definition.sampler or loader.definition.workers == 1:
         return None  # a map-style dataset, whose workers are given different indices
     workers, name = loader.definition.workers, loader.definition.dataset_type.rpartition(".")[2]
     epoch = loader.first_passes[0]
@@ -109,6 +113,29 @@ def _find_same_seed(loader: Loader, workers: list[Process]) -> RawFinding | None
     message = f"the loader's workers draw the same random numbers from {name}"
     fix = "in a worker_init_fn, seed it from torch.utils.data.get_worker_info().seed"
     return RawFinding(Severity.WARNING, message, loader.built, evidence, fix)
+
+
+def _find_same_epochs(loader: Loader, workers: list[Process]) -> RawFinding | None:
+    """Find a generator that the first worker of every epoch used from the same state."""
+    assert loader.definition is not None
+    kind = loader.definition.dataset_type
+    firsts = [
+        set(process.data.generators)
+        for process in workers
+        if (w := process.data.worker) and (w.id, w.dataset_type, w.iterable) == (0, kind, False)
+    ]
+    epochs = [each for each in loader.first_passes if each.optimizer]
+    is_one_run = len(epochs) > 1 and len({each.optimizer for each in epochs}) == 1
+    if not is_one_run or len(firsts) < len(epochs) or not (repeated := set.intersection(*firsts)):
+        return None
+    name = min(generator.name for generator in repeated)
+    evidence = [
+        RawEvidence(epochs[0].began, f"the first worker drew from {name}"),
+        RawEvidence(epochs[1].began, "the next epoch's began from the same state"),
+    ]
+    message = f"the loader's workers draw the same random numbers from {name} in every epoch"
+    fix = "in a worker_init_fn, seed it from torch.utils.data.get_worker_info().seed"
+    return RawFinding(Severity.WARNING, message, loader.built, evidence, fix, count=loader.passes)
 
 
 def _duplicated_generator(loader: Loader, workers: list[Process]) -> str | None:

@@ -192,7 +192,7 @@ struct Call {
 };
 
 extern struct Names {
-    PyObject *f_back, *f_lasti, *params, *lr;
+    PyObject *f_back, *f_lasti, *params, *lr, *local_tensor;
 } names;
 
 extern PyTypeObject *thread_type, *site_type, *call_type, *plan_type;

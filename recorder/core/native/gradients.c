@@ -137,6 +137,28 @@ typedef struct {
     bool has_any;
 } Scan;
 
+static long long version_of(const Tensors *tensors, PyObject *tensor)
+{
+    PyObject *version = get(tensors->version, tensor);
+    long long number = version ? PyLong_AsLongLong(version) : 0;
+    if (discard(version) < 0)
+        PyErr_Clear(); /* a gradient that was made in inference mode has no version */
+    return number;
+}
+
+/* FSDP2 accumulates into a DTensor's local tensor, which leaves the DTensor's own version. */
+static long long local_version_of(const Tensors *tensors, PyObject *gradient)
+{
+    if (Py_TYPE(gradient) == tensors->type)
+        return 0;
+    PyObject *local = PyObject_GenericGetAttr(gradient, names.local_tensor);
+    bool is_plain = local && Py_TYPE(local) == tensors->type;
+    long long number = is_plain ? version_of(tensors, local) : 0;
+    if (discard(local) < 0)
+        PyErr_Clear();
+    return number;
+}
+
 /* Reads a gradient's address and version. Both stay zero if there is no gradient. */
 static int read_stamp(const Tensors *tensors, PyObject *tensor, Stamp *found)
 {
@@ -144,11 +166,8 @@ static int read_stamp(const Tensors *tensors, PyObject *tensor, Stamp *found)
     PyObject *gradient = get(tensors->grad, tensor);
     Py_DECREF(tensor);
     if (gradient && gradient != Py_None) {
-        PyObject *version = get(tensors->version, gradient);
         found->address = gradient;
-        found->version = version ? PyLong_AsLongLong(version) : 0;
-        if (discard(version) < 0)
-            PyErr_Clear(); /* a gradient that was made in inference mode has no version */
+        found->version = version_of(tensors, gradient) + local_version_of(tensors, gradient);
     }
     return discard(gradient);
 }

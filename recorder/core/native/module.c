@@ -267,6 +267,7 @@ static int execute(PyObject *module)
     static PyTypeObject *core_type;
     bool is_ready = intern(&names.f_back, "f_back") && intern(&names.f_lasti, "f_lasti") &&
                     intern(&names.params, "params") && intern(&names.lr, "lr") &&
+                    intern(&names.local_tensor, "_local_tensor") &&
                     make_type(&thread_type, &thread_spec) && make_type(&site_type, &site_spec) &&
                     make_type(&call_type, &call_spec) && make_type(&plan_type, &plan_spec) &&
                     make_type(&core_type, &core_spec);

@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, Subset
 
 from ....traces.records import definitions, events
 from ...core import limits, notices
@@ -20,6 +20,7 @@ from ...tracking.planner import Description, Phase
 from ...tracking.safe_inspect import IdentityMap
 from ...tracking.sampler_registry import SamplerRegistry, inner_sampler
 from ...tracking.tensor_reader import TensorReader
+from .dataset_views import ViewDescriber
 
 _MAX_TENSORS = 8
 _MAX_SAMPLER_DEPTH = 8
@@ -41,12 +42,14 @@ class LoaderProbe:
         self._loaders: IdentityMap[int] = IdentityMap()
         self._batches: Counter[int] = Counter()
         self._sampled_step = -1
+        self._views = ViewDescriber()
         self._if_step_is_long = IfStepIsLong(
             ticks(SECONDS_BETWEEN_MEMORY_SAMPLES_IN_LONG_STEP),
             probe.callback(lambda call: recorder.publish(notices.LongStep())),
         )
 
         probe.patch(DataLoader, "__init__", after(self._after_init))
+        probe.patch(Subset, "__init__", after(self._after_subset))
         probe.patch(DataLoader, "__iter__", self._describe_pass)
         probe.patch(LoaderIterator, "__next__", self._describe_batch, cached=True)
         probe.listen(Phase.ENDING, self._inspect_batch, events.Batch)
@@ -56,6 +59,9 @@ class LoaderProbe:
         self._built_at.add(loader, self._recorder.stacks.current_stack())
         for name in ("sampler", "batch_sampler"):
             self._samplers.adopt(safe_inspect.attributes(loader).get(name))
+
+    def _after_subset(self, call: Call) -> None:
+        self._built_at.add(call.args[0], self._recorder.stacks.current_stack())
 
     def _describe_pass(self, description: Description) -> Plan:
         loader = description.args[0]
@@ -111,6 +117,8 @@ class LoaderProbe:
                 safe_inspect.integer(loader.batch_size),
                 safe_inspect.integer(loader.num_workers) or 0,
                 bool(loader.drop_last),
+                split=self._built_at.get(loader.dataset) or 0,
+                **self._views.describe(loader),
             )
         )
         return known

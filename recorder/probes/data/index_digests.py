@@ -1,14 +1,15 @@
 """Records the indices that each loader draws from its sampler, as digests of a fixed size.
 
 A checksum of the indices in order shows whether two epochs or ranks drew the same sequence. A
-MinHash sketch, the smallest hashes of the indices, estimates how far two ranks overlap.
+MinHash sketch, the smallest hashes of the records that they select, estimates overlaps.
 """
 
+import contextlib
 import ctypes
 import functools
-import heapq
 import inspect
 import itertools
+import weakref
 import zlib
 from array import array
 from collections import Counter
@@ -21,14 +22,18 @@ from ....traces.records import events
 from ...core import limits, notices
 from ...core.guard import Recorder
 from ...core.python_core import Call
+from ...schedule import Backoff
 from ...torch_compat import NEXT_INDEX, never_compile, no_dispatch
 from ...tracking import safe_inspect
 from ...tracking.patching import Probe
 from ...tracking.planner import Phase
 from ...tracking.sampler_registry import SamplerRegistry
 from ...tracking.tensor_reader import TensorReader
+from . import dataset_views
 
+# The first epochs get a sketch that also shows a small validation set beside a large training set.
 _SKETCH_SIZE = 48
+_LARGE_SKETCH_SIZE = 256
 
 # The checksum is recorded after 1, 2, 4, ... batches. In between, batches are queued and then
 # digested together, unless one is long or might hold a tensor.
@@ -44,23 +49,53 @@ _MAX_FOR_TENSOR_OPS = 16_384
 _GOLDEN_RATIO = 0x9E3779B97F4A7C15 - (1 << 64)
 _MAX_HASH = 0xFFFFFFFF
 
+_Condition = Callable[[], bool]
+
 
 def _hash(index: Any) -> Any:
     """Hash an integer, or each element of an int64 tensor."""
     return (index + 1) * _GOLDEN_RATIO >> 32 & _MAX_HASH
 
 
+class _Sketch:
+    """The smallest hashes of some records of a dataset. It is empty if they cannot be told."""
+
+    def __init__(self, dataset: Any, size: int, may_run_ops: _Condition) -> None:
+        self.hashes: list[int] = []
+        self._size = size
+        self._may_run_ops = may_run_ops
+        self._view = weakref.ref(dataset) if dataset_views.is_view(dataset) else None
+        self._sources: tuple[int, ...] = ()
+        with contextlib.suppress(*dataset_views.UNRESOLVED):
+            self._sources = dataset_views.source_addresses(dataset)
+
+    def add(self, indices: "array[int]") -> None:
+        if self._view is not None and self._size:
+            try:
+                indices = array("q", dataset_views.records(self._view(), indices, self._sources))
+            except dataset_views.UNRESOLVED:
+                self._size = 0
+        bound = self.hashes[-1] if 0 < self._size == len(self.hashes) else _MAX_HASH
+        if len(indices) >= _MIN_FOR_TENSOR_OPS and self._may_run_ops():
+            with no_dispatch():
+                hashes = _hash(torch.frombuffer(indices, dtype=torch.int64))
+                candidates = hashes[hashes <= bound].tolist()
+        else:
+            candidates = map(_hash, indices)
+        self.hashes = sorted({*self.hashes, *candidates})[: self._size]
+
+
 class _EpochDigest:
     """The digests of one pass over a loader."""
 
-    def __init__(self, loader: int, number: int, may_run_ops: Callable[[], bool]) -> None:
+    def __init__(self, loader: int, number: int, sketch: _Sketch, may_run_ops: _Condition) -> None:
         self.waiting: list[Any] = []
         self.room = 0  # for so many more lists of plain integers in `waiting`
         self._digest_at = 1  # the length of `waiting` at which to digest it
         self.summary = events.Indices(loader, number, 0, 0, 0, True, -1, (), False)
         self.is_numeric = True
         self._may_run_ops = may_run_ops
-        self._sketch: list[int] = []
+        self._sketch = sketch
 
     def add(self, batch: Any) -> bool:
         """Queue a batch or digest it. Return whether the summary is now due to be written."""
@@ -87,22 +122,20 @@ class _EpochDigest:
     def final(self, done: bool) -> events.Indices:
         self._digest()
         self.room = 0
-        return self.summary._replace(sketch=tuple(self._sketch), done=done)
+        return self.summary._replace(sketch=tuple(self._sketch.hashes), done=done)
 
     def _add(self, indices: "array[int]") -> None:
         old = self.summary
         may_be_sorted = old.ascending and indices[0] >= old.largest
         if len(indices) >= _MIN_FOR_TENSOR_OPS and self._may_run_ops():
-            bound = self._sketch[-1] if len(self._sketch) == _SKETCH_SIZE else _MAX_HASH
             with no_dispatch():
                 tensor = torch.frombuffer(indices, dtype=torch.int64)
-                hashes = _hash(tensor)
-                candidates, largest = hashes[hashes <= bound].tolist(), int(tensor.max())
+                largest = int(tensor.max())
                 is_sorted = may_be_sorted and bool((tensor[1:] >= tensor[:-1]).all())
         else:
-            candidates, largest = map(_hash, indices), max(indices)
+            largest = max(indices)
             is_sorted = may_be_sorted and indices.tolist() == sorted(indices)
-        self._sketch = heapq.nsmallest(_SKETCH_SIZE, {*self._sketch, *candidates})
+        self._sketch.add(indices)
         self.summary = old._replace(
             items=old.items + len(indices),
             order=zlib.crc32(indices, old.order),
@@ -163,6 +196,7 @@ class IndexProbe:
         # The same by the address of an iterator, from its first batch until a pass begins.
         self._by_iterator: dict[int, _EpochDigest] = {}
         self._epoch_counts: Counter[int] = Counter()
+        self._backoff = Backoff()
         # A loader prefetches inside `__iter__`, before its iterator is known to belong to it.
         self._starting_loader = 0
 
@@ -183,7 +217,9 @@ class IndexProbe:
             self._finish(next(iter(self._epochs)), done=False)
         count = self._epoch_counts[loader] + 1
         limits.put_bounded(self._epoch_counts, loader, count, limits.MAX_BACKOFF_KEYS)
-        self._epochs[loader] = _EpochDigest(loader, count, self._may_run_ops)
+        size = _LARGE_SKETCH_SIZE if self._backoff.is_due(call.event.stack) else _SKETCH_SIZE
+        sketch = _Sketch(call.args[0].dataset, size, self._may_run_ops)
+        self._epochs[loader] = _EpochDigest(loader, count, sketch, self._may_run_ops)
 
     def _watch(self, next_index: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Wrap the method by which a loader's iterator draws a batch of indices.

@@ -1,13 +1,9 @@
-"""Records a DataLoader worker's identity, its progress, and the random generators it draws from."""
+"""Records a DataLoader worker's identity and progress, and the state of its copy of the dataset."""
 
 import functools
-import random
-import sys
-import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from ....traces.records import definitions, events
@@ -18,14 +14,11 @@ from ...core.python_core import Call
 from ...schedule import Backoff
 from ...settings import PROBES
 from ...torch_compat import FetcherBase, IterableFetcher, MapFetcher, require
-from ...tracking import safe_inspect
+from ...tracking import random_states, safe_inspect
 from ...tracking.patching import Probe
 from ...tracking.planner import Phase
-
-# Limits on the search for generators among a dataset's attributes, such as its transforms.
-_MAX_DEPTH = 4
-_MAX_OBJECTS = 256
-_MAX_MEMBERS = 16
+from ...tracking.safe_inspect import IdentityMap
+from . import dataset_attributes
 
 
 class WorkerProbe:
@@ -39,11 +32,26 @@ class WorkerProbe:
         # worker inherits this decision.
         self._should_record = True
         self._is_watching = False
+        self._workers_settings: IdentityMap[dict[str, Any]] = IdentityMap()  # by loader
         FetcherBase.__init__ = self._watch_construction(FetcherBase.__init__)
         probe.listen(Phase.BEFORE, self._before_pass, events.LoaderPass)
 
     def _before_pass(self, call: Call) -> None:
         self._should_record = self._backoff.is_due(call.event.stack)
+        loader = call.args[0]
+        fields = safe_inspect.attributes(loader)
+        if not fields.get("persistent_workers"):
+            return
+        now, theirs = (
+            dataset_attributes.settings(loader.dataset),
+            self._workers_settings.get(loader),
+        )
+        if theirs is None or fields.get("_iterator") is None:
+            self._workers_settings.add(loader, now)
+        else:
+            # NaN differs from itself.
+            stale = (path for path in now if repr(theirs.get(path, now[path])) != repr(now[path]))
+            self._recorder.writer.emit(events.WorkersReused(call.event.loader, next(stale, "")))
 
     def _watch_construction(self, original: Callable[..., None]) -> Callable[..., None]:
         """Patch `fetch` once a worker makes its fetcher, so that the main process pays nothing."""
@@ -95,43 +103,12 @@ class WorkerProbe:
 
 def _generator_states(dataset: Any) -> Iterator[tuple[str, int]]:
     """Yield a name and a digest of the state for each generator that a dataset may use."""
-    yield "torch's global generator", _state_of(torch.default_generator) or 0
-    yield "the random module", zlib.crc32(repr(random.getstate()).encode())
-    if (module := sys.modules.get("numpy.random")) is not None:
-        yield "numpy.random", _state_of(module.mtrand._rand) or 0
-    pending = [("dataset", dataset, 0)]
-    for path, value, depth in pending:
-        if (state := _state_of(value)) is not None:
+    yield events.TORCH_GENERATOR, random_states.of_torch()
+    yield events.PYTHON_GENERATOR, random_states.of_python()
+    yield events.NUMPY_GENERATOR, random_states.of_numpy()
+    for path, value in dataset_attributes.walk(dataset):
+        if (state := random_states.of(value)) is not None:
             yield path, state
-        elif depth < _MAX_DEPTH and len(pending) < _MAX_OBJECTS:
-            pending += [(path + step, member, depth + 1) for step, member in _members(value)]
-
-
-def _members(value: Any) -> list[tuple[str, Any]]:
-    """Return the items or attributes of a value, each with the suffix that its path gets."""
-    if type(value) in (list, tuple):
-        return (
-            [(f"[{n}]", item) for n, item in enumerate(value)] if len(value) <= _MAX_MEMBERS else []
-        )
-    is_instance = not safe_inspect.is_a(value, (type, type(sys), torch.Tensor))
-    fields = safe_inspect.attributes(value) if is_instance else {}
-    return [(f".{name}", member) for name, member in list(fields.items())[: 4 * _MAX_MEMBERS]]
-
-
-def _state_of(value: Any) -> int | None:
-    """Return a digest of a generator's state, or None if the value is not a generator."""
-    if type(value) is torch.Generator and value.device.type == "cpu":
-        return zlib.crc32(bytes(value.get_state().tolist()))
-    if type(value) is random.Random:
-        return zlib.crc32(repr(value.getstate()).encode())
-    numpy = sys.modules.get("numpy.random")
-    if numpy is not None and type(value) in (numpy.Generator, numpy.RandomState):
-        state = (
-            value.bit_generator.state if type(value) is numpy.Generator else value.get_state(False)
-        )
-        parts = (getattr(part, "tolist", lambda p=part: p)() for part in state["state"].values())
-        return zlib.crc32(repr(list(parts)).encode())
-    return None
 
 
 install = WorkerProbe

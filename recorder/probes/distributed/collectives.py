@@ -21,7 +21,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from ....traces.records import definitions, events
+from ....traces.records import events
 from ...core import notices
 from ...core.guard import Recorder
 from ...core.plans import Plan, Reader, argument, result_of
@@ -31,9 +31,11 @@ from ...tracking import safe_inspect
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.patching import Probe, after, before
 from ...tracking.planner import Description
+from ...tracking.process_groups import ProcessGroups
 from ...tracking.wrappers import wrap
 
 _NAMESPACE = "c10d::"
+_FSDP = "torch.distributed.fsdp"
 _PEER_ARGUMENTS = ("root_rank", "src", "dst")
 _MAX_SHAPES = 8
 
@@ -48,12 +50,14 @@ _HANDLED_TYPE = result_of(sys.exc_info).then(0)
 
 
 class CollectiveProbe:
-    def __init__(self, probe: Probe, recorder: Recorder, models: ModelRegistry) -> None:
+    def __init__(
+        self, probe: Probe, recorder: Recorder, models: ModelRegistry, groups: ProcessGroups
+    ) -> None:
         self._recorder = recorder
         self._writer = recorder.writer
         self._models = models
-        self._groups: dict[str, int] = {}
-        self._uses_gloo = self._has_issued = False
+        self._groups = groups
+        self._has_issued = False
         self._sleep = time.sleep
         if not dist.is_available():
             return
@@ -64,6 +68,9 @@ class CollectiveProbe:
         probe.patch(c10d, "init_process_group", self._describe_init, dist, device_mesh)
         probe.patch(c10d, "destroy_process_group", before(self._before_destroy), dist)
         probe.patch(torch.nn.parallel.DistributedDataParallel, "__init__", after(self._after_ddp))
+        probe.when_imported(
+            _FSDP, lambda: probe.patch(sys.modules[_FSDP], "fully_shard", after(self._after_fsdp))
+        )
         probe.subscribe(notices.Exiting, lambda notice: self._wait_for_gloo())
         probe.subscribe(notices.Forked, self._after_fork)
         # The kernels are unregistered when this object is collected.
@@ -90,7 +97,7 @@ class CollectiveProbe:
         read(_metadata_reader(inputs, description.call.read(inputs)))
         group = readers["process_group"].then(dist.ProcessGroup.unbox)
         read(group.then("group_name"))
-        group_id = self._group(description.call.read(group))
+        group_id = self._groups.id(description.call.read(group))
         # The dispatcher leaves out an argument that has its default value.
         peer = next((read(readers[a]) or 0 for a in _PEER_ARGUMENTS if a in readers), None)
         is_synchronous = "async_op" in readers and read(readers["async_op"]) is False
@@ -106,6 +113,7 @@ class CollectiveProbe:
                 peer,
                 not is_synchronous,
                 self._failure_being_handled(),
+                (read(readers["tag"]) or 0) if "tag" in readers else None,
             )
         )
 
@@ -127,27 +135,38 @@ class CollectiveProbe:
     def _after_ddp(self, call: Call) -> None:
         wrapper = call.args[0]
         self._models.update()
-        ids = map(self._models.parameter_id, wrapper._module_parameters)
+        ids = set(map(self._models.parameter_id, wrapper._module_parameters))
+        self._record_ignored(set(self._models.parameters_under(wrapper)) - ids)
         self._writer.emit(
             events.Replicated(
                 self._recorder.stacks.current_stack(),
                 self._models.module_id(wrapper),
                 self._writer.parameter_set(known for known in ids if known is not None),
-                self._group(wrapper.process_group),
+                self._groups.id(wrapper.process_group),
                 bool(wrapper.find_unused_parameters or wrapper.static_graph),
             )
         )
 
+    def _after_fsdp(self, call: Call) -> None:
+        if type(ignored := call.kwargs.get("ignored_params")) in (set, list, tuple) and ignored:
+            self._models.update()
+            self._record_ignored(set(map(self._models.parameter_id, ignored)) - {None})
+
+    def _record_ignored(self, ids: set[Any]) -> None:
+        if ids:
+            stack = self._recorder.stacks.current_stack()
+            self._writer.emit(events.LeftLocal(stack, self._writer.parameter_set(ids)))
+
     def _forget_groups(self) -> None:
-        self._groups.clear()
+        self._groups.forget_names()
         self._recorder.core.forget_plans()
 
     def _wait_for_gloo(self) -> None:
-        if self._uses_gloo:
+        if self._groups.uses_gloo:
             self._sleep(_GLOO_WAIT_SECONDS)
 
     def _after_fork(self, notice: notices.Forked) -> None:
-        self._uses_gloo = False
+        self._groups.uses_gloo = False
 
     def _failure_being_handled(self) -> int:
         """Return the id of the exception that this thread is handling, or 0.
@@ -157,32 +176,6 @@ class CollectiveProbe:
         error = sys.exc_info()[1]
         is_failure = isinstance(error, Exception) and not isinstance(error, StopIteration)
         return self._recorder.failures.record(error) if error and is_failure else 0
-
-    def _group(self, group: Any) -> int:
-        """Return a process group's id, defining it if it is new, or 0 if it cannot be described."""
-        try:
-            name = group.group_name
-        except RuntimeError:  # built by hand, outside `new_group`
-            return 0
-        if name not in self._groups:
-            try:
-                backend, ranks = str(dist.get_backend(group)), dist.get_process_group_ranks(group)
-            except (KeyError, ValueError):  # not registered yet, or no longer
-                return 0
-            self._uses_gloo |= "gloo" in backend or backend == "undefined"
-            self._groups[name] = group_id = self._writer.new_id()
-            timeout = _watchdog_seconds(group) if "nccl" in backend else 0
-            self._writer.define(
-                definitions.ProcessGroup(group_id, name, backend, tuple(ranks), timeout)
-            )
-        return self._groups[name]
-
-
-def _watchdog_seconds(group: Any) -> float:
-    try:
-        return float(group._get_backend(torch.device("cuda")).options._timeout.total_seconds())
-    except (RuntimeError, AttributeError):  # a debugging wrapper has no options
-        return 0
 
 
 def _metadata_reader(inputs: Reader, value: Any) -> Reader:

@@ -13,7 +13,7 @@ from ...tracking import safe_inspect
 from ...tracking.live_storages import address_of
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.op_log import OpLog
-from . import referrers
+from . import heap
 
 _REPORTED_TENSORS = 5
 _MAX_STATE_TENSORS = 8  # for one parameter
@@ -45,7 +45,7 @@ def record_use(writer: EventWriter, models: ModelRegistry) -> None:
 
 def record_largest(writer: EventWriter, models: ModelRegistry) -> None:
     """Record the largest live tensors, which are those on a GPU if there are any."""
-    tensors = {address_of(tensor): tensor for tensor in referrers.live_tensors()}
+    tensors = {address_of(tensor): tensor for tensor in heap.live_tensors()}
     tensors.pop(None, None)
     on_device = [tensor for tensor in tensors.values() if not (tensor.is_cpu or tensor.is_meta)]
     for tensor in heapq.nlargest(_REPORTED_TENSORS, on_device or tensors.values(), key=_size):
@@ -73,7 +73,7 @@ def record_live_storages(
     roles = {address_of(t): (events.STATE, parameter_id(p)) for p, t in _state_by_owner(models)}
     roles |= {address_of(t): (events.WEIGHT, parameter_id(t)) for t in weights(models)}
     tensors: dict[int, torch.Tensor] = {}
-    for tensor in referrers.live_tensors():
+    for tensor in heap.live_tensors():
         address = address_of(tensor)
         # A storage is best described by the tensor that covers most of it.
         if address is not None and tensor.numel() >= tensors.get(address, tensor).numel():

@@ -101,7 +101,7 @@ class MemoryProbe:
             breakdown.record_use(self._writer, self._models)
             self._other_type = self._find_other_type()
         last_dense_step = max(FIRST_STEPS, self._record_shapes_until)
-        self._end_iteration(notice.step <= last_dense_step or is_due(notice.step))
+        self._end_iteration(notice.step, notice.step <= last_dense_step or is_due(notice.step))
         if self._leak_search.is_running:
             self._schedule.inspect()
 
@@ -111,7 +111,7 @@ class MemoryProbe:
     def _after_fetch(self, notice: notices.BatchesFetched) -> None:
         if self._is_time(notice.batches <= FIRST_STEPS):
             self._writer.emit(events.Fetched(notice.batches))
-        self._end_iteration(notice.batches <= FIRST_STEPS)
+        self._end_iteration(notice.batches, notice.batches <= FIRST_STEPS)
 
     def _record_large_input(self, call: Call) -> None:
         """Record the input shapes of an unusually large batch, and of the two steps after it."""
@@ -171,11 +171,11 @@ class MemoryProbe:
     def _is_time(self, is_wanted: bool) -> bool:
         return is_wanted or self._clock() - self._last_sample_time >= SECONDS_BETWEEN_MEMORY_SAMPLES
 
-    def _end_iteration(self, is_wanted: bool) -> None:
+    def _end_iteration(self, iteration: int, is_wanted: bool) -> None:
         self._leak_search.on_iteration()
         if self._is_time(is_wanted):
             for device, used in self.sample().items():
-                self._leak_search.on_sample(device, used)
+                self._leak_search.on_sample(device, iteration, used)
 
     def _find_other_type(self) -> str | None:
         """Return the type of the parameters' device, if only `torch.accelerator` reaches it."""

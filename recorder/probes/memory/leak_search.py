@@ -11,6 +11,7 @@ allocating stack, and the heap is searched for what refers to the largest. One s
 stays under watch, because its release shows a bounded buffer and not a leak.
 """
 
+import functools
 import tracemalloc
 from collections import Counter, deque
 from itertools import pairwise
@@ -21,12 +22,14 @@ from ...core import notices
 from ...core.guard import Recorder
 from ...tracking.live_storages import Allocation, AllocationTracker
 from ...tracking.patching import Probe
-from . import host_tracer, referrers
+from . import host_tracer, keeping_lines, referrers
+from .container_search import ContainerSearch
 
 # Memory is growing if it rose in most of the last samples, and by a minimum amount in all.
 _GROWTH_SAMPLES = 7
 _MIN_RISES = 4
 _MIN_GROWTH_BYTES = 8 << 20
+_MIN_DEVICE_GROWTH_BYTES = 1 << 20  # its counter is exact
 
 # Growth counts from this sample. Before it, optimizers and the first windows take what they need.
 _BASELINE_SAMPLE = 2
@@ -41,6 +44,9 @@ _MAX_SEARCHES = 3
 
 _MAX_SITES = 4
 _MIN_SITE_BYTES = 1 << 10  # in each iteration
+
+# A leak of this much in each iteration is taken to explain the growth.
+_MIN_EXPLAINING_BYTES = 1 << 16
 
 
 class _LeakSite(NamedTuple):
@@ -63,6 +69,7 @@ class LeakSearch:
         self.tracer.stop()
         self._allocations.watching = False
         self._recent: dict[str, deque[int]] = {}
+        self._containers: dict[str, ContainerSearch] = {}
         self._searches = 0
         self._thresholds: dict[str, int] = {}
         self._iterations: int | None = None  # since the search began
@@ -74,17 +81,27 @@ class LeakSearch:
     def is_running(self) -> bool:
         return self._iterations is not None
 
-    def on_sample(self, device: str, used: int) -> None:
+    def on_sample(self, device: str, iteration: int, used: int) -> None:
         """Start a search if this sample shows that memory on a device type is growing."""
         recent = self._recent.setdefault(device, deque(maxlen=_GROWTH_SAMPLES))
         recent.append(used)
-        if self.is_running or len(recent) < _GROWTH_SAMPLES or self._searches >= _MAX_SEARCHES:
+        min_growth = _MIN_GROWTH_BYTES if device == "cpu" else _MIN_DEVICE_GROWTH_BYTES
+        if len(recent) > _BASELINE_SAMPLE and device not in self._containers:
+            self._thresholds[device] = used + min_growth
+            report = functools.partial(self._record_leak, 0, device)
+            self._containers[device] = ContainerSearch(device, used, min_growth, report)
+        self._begin_if_steady(device, list(recent))
+        if containers := self._containers.get(device):
+            may_search = not self.is_running and iteration > _GROWTH_SAMPLES
+            containers.on_sample(iteration, used, may_search)
+
+    def _begin_if_steady(self, device: str, sizes: list[int]) -> None:
+        if self.is_running or len(sizes) < _GROWTH_SAMPLES or self._searches >= _MAX_SEARCHES:
             return
-        sizes = list(recent)
+        used = sizes[-1]
         rises = [after - before for before, after in pairwise(sizes) if after > before]
         # Slow growth may add up over many samples.
-        threshold = self._thresholds.setdefault(device, sizes[_BASELINE_SAMPLE] + _MIN_GROWTH_BYTES)
-        if len(rises) >= _MIN_RISES and used >= threshold and used > sizes[0]:
+        if len(rises) >= _MIN_RISES and used >= self._thresholds[device] and used > sizes[0]:
             self._thresholds[device] = used + (_MIN_GROWTH_BYTES << 2 * (self._searches + 1))
             self._begin(device)
 
@@ -147,14 +164,24 @@ class LeakSearch:
                 found.append(_LeakSite(size // _TRACED_ITERATIONS, stack, "cpu", set()))
         found.sort(key=lambda site: -site.size)
         for number, (size, stack, device, addresses) in enumerate(found[:_MAX_SITES]):
+            is_large = number == 0 and size >= _MIN_EXPLAINING_BYTES
             referrer = referrers.Referrer()
-            if number == 0:
-                referrer = (
-                    referrers.of_storages(addresses) if addresses else referrers.of_host_memory()
-                )
             if addresses:
                 self._leak_examples[stack] = leaked[stack, device][0]
-            self._recorder.writer.emit(events.LeakedAllocations(stack, device, size, *referrer))
+                referrer = referrers.of_storages(addresses) if number == 0 else referrer
+            self._record_leak(stack, device, size, referrer)
+            if is_large and (containers := self._containers.get(device)):
+                containers.finish() if referrer.description else containers.hurry()
+
+    def _record_leak(
+        self, stack: int, device: str, size: int, referrer: referrers.Referrer
+    ) -> None:
+        stacks = self._recorder.stacks
+        line = keeping_lines.find(referrer.names, stacks.user_files(), not referrer.has_collection)
+        keeper = stacks.of_lines([line]) if line else 0
+        holder = (referrer.description, referrer.in_graph, referrer.bounded)
+        leak = events.LeakedAllocations(stack, device, size, *holder, keeper, referrer.view_size)
+        self._recorder.writer.emit(leak)
 
 
 def _is_ours(traceback: tracemalloc.Traceback) -> bool:

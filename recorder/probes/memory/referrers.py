@@ -6,64 +6,44 @@ has found.
 
 import gc
 import itertools
+import sys
 import time
 import types
 from collections import deque
-from collections.abc import Container, Iterable
 from typing import Any, NamedTuple
 
-import torch
-
+from ...core.interrupts import OWN_FILES
 from ...tracking import safe_inspect
 from ...tracking.live_storages import address_of
+from . import heap
+from .keeping_lines import Name
 
-_SEARCH_SECONDS = 2.0
+SEARCH_SECONDS = 2.0
 _MAX_HOPS = 6
 
-# A shorter container is taken for one leaked record, and not for the collection of them.
-_MIN_COLLECTION_ITEMS = 4
-
-_CONTAINERS = frozenset({list, dict, deque, set})
+# Code that uses one of these may hold the dictionary of its own local variables.
+_READS_LOCALS = frozenset({"locals", "vars", "eval", "exec", "f_locals"})
 
 
 class Referrer(NamedTuple):
-    """What keeps memory alive, in words. `bounded` is true for a deque with a `maxlen`."""
+    """What keeps memory alive, in words. `bounded` is true for a deque with a `maxlen`.
+
+    `names` lead outwards from the collection or, unless it `has_collection`, from the tensor.
+    `view_size` is as in `heap.Contents`.
+    """
 
     description: str = ""
     in_graph: bool = False
     bounded: bool = False
-
-
-def _objects_of(classes: Container[type]) -> list[Any]:
-    """Return all objects of exactly these classes that the garbage collector tracks.
-
-    The list of the whole heap is built, filtered and cleared inside one call into C, so that no
-    other thread runs meanwhile. A thread that is still building a tuple fails if anything else
-    refers to that tuple.
-    """
-    heap: list[Any] = []
-    fill: Iterable[Any] = filter(None, map(heap.extend, itertools.starmap(gc.get_objects, [()])))
-    choose = itertools.compress(heap, map(classes.__contains__, map(type, heap)))
-    return list(itertools.chain(fill, choose, iter(heap.clear, None)))
-
-
-def _with_subclasses(base: type) -> set[type]:
-    classes, pending = {base}, [base]
-    while pending:
-        new: set[type] = set(type.__subclasses__(pending.pop())) - classes
-        classes |= new
-        pending += new
-    return classes
-
-
-def live_tensors() -> list[torch.Tensor]:
-    return _objects_of(_with_subclasses(torch.Tensor))
+    names: tuple[Name, ...] = ()
+    has_collection: bool = False
+    view_size: int = 0
 
 
 def of_storages(addresses: set[int]) -> Referrer:
     """Describe what refers to a tensor on one of these storages."""
-    deadline = time.monotonic() + _SEARCH_SECONDS
-    tensors = live_tensors()
+    deadline = time.monotonic() + SEARCH_SECONDS
+    tensors = heap.live_tensors()
     found = [
         t
         for t in itertools.takewhile(lambda _: time.monotonic() < deadline, tensors)
@@ -71,112 +51,128 @@ def of_storages(addresses: set[int]) -> Referrer:
     ]
     del tensors
     if not found:
-        return (
-            Referrer("an autograd graph", in_graph=True)
-            if time.monotonic() < deadline
-            else Referrer()
-        )
+        is_complete = time.monotonic() < deadline
+        return Referrer("an autograd graph", in_graph=True) if is_complete else Referrer()
+    found = [min(found, key=lambda tensor: tensor.nbytes)]  # a view keeps its base alive
     in_graph = found[0].requires_grad and not found[0]._is_view() and not found[0].is_leaf
-    del found[1:]
-    return _follow_referrers(found, deadline)._replace(in_graph=in_graph)
+    size = found[0].nbytes * (found[0].nbytes < found[0].untyped_storage().nbytes())
+    return follow(found, deadline)._replace(in_graph=in_graph, view_size=size)
 
 
-def of_host_memory() -> Referrer:
-    """Describe the container that holds the most bytes in arrays, byte strings or tensors."""
-    deadline = time.monotonic() + _SEARCH_SECONDS
-    # A dictionary of numbers and arrays is not tracked, and shows only as a referent.
-    tracked = _objects_of(_with_subclasses(object) - _with_subclasses(tuple))
-    referents = itertools.chain.from_iterable(map(gc.get_referents, tracked))
-    large = (r for r in referents if type(r) in _CONTAINERS and len(r) >= _MIN_COLLECTION_ITEMS)
-    in_time = itertools.takewhile(lambda _: time.monotonic() < deadline, large)
-    collections = [r for r in tracked if type(r) in _CONTAINERS and len(r) >= _MIN_COLLECTION_ITEMS]
-    found = [max(itertools.chain(collections, in_time), key=_estimated_bytes, default=None)]
-    tracked.clear()  # it holds itself, and would keep everything until the next collection
-    del tracked, referents, large, in_time, collections
-    return (
-        _follow_referrers(found, deadline)
-        if found[0] and _estimated_bytes(found[0])
-        else Referrer()
-    )
-
-
-def _estimated_bytes(container: Any) -> int:
-    """Estimate a container's size as its length times the size of its newest item."""
-    try:
-        items = container.values() if type(container) is dict else container
-        newest = next(iter(items) if type(container) is set else reversed(items))
-    except (RuntimeError, StopIteration):  # another thread is changing it
-        return 0
-    parts = newest[:8] if type(newest) in (tuple, list) else [newest]
-    return len(container) * sum(map(_bytes_in, parts))
-
-
-def _bytes_in(value: Any) -> int:
-    if type(value) in (bytes, bytearray):
-        return len(value)
-    is_array = type(value) is torch.Tensor or type(value).__name__ == "ndarray"
-    return int(value.nbytes) if is_array and not getattr(value, "is_sparse", False) else 0
-
-
-def _follow_referrers(chain: list[Any], deadline: float) -> Referrer:
+def follow(chain: list[Any], deadline: float) -> Referrer:
     """Extend a chain of referrers until it has passed a collection and reached a name."""
-    collection = chain[0] if _is_collection(chain[0]) else None
+    start = 0 if _is_collection(chain[0]) else None  # the position of the collection
+    names: list[Name] = []
     while len(chain) <= _MAX_HOPS and time.monotonic() < deadline:
-        referrers = [
-            r
-            for r in gc.get_referrers(chain[-1])
-            if r is not chain and not safe_inspect.is_a(r, (types.FrameType, types.CellType))
-        ]
+        referrers = _referrers_of_last(chain)
         unvisited = [r for r in referrers if id(r) not in map(id, chain)]
         if not unvisited:
-            if referrers and collection is None:
+            if referrers and start is None:
                 off = "" if gc.isenabled() else ", and the garbage collector is disabled"
-                return Referrer(f"a reference cycle through {_class_names(chain)}{off}")
-            if not referrers and collection is not None:
+                description = f"a reference cycle through {_class_names(chain)}{off}"
+                return Referrer(description, names=tuple(names[:1]))
+            if not referrers and start is not None:
                 # The collector does not show running frames, so only a local can be holding it.
-                return _describe(collection, "a local variable")
+                names = _local_names(chain[-1])
+                named = f"the local variable `{names[0].text}`" if names else "a local variable"
+                return _describe(chain[start], named, names)
             break
-        parent = next(filter(_is_collection, unvisited), unvisited[0])
-        if collection is not None and (name := _name_in(parent, chain[-1])):
-            return _describe(collection, name)
-        collection = parent if collection is None and _is_collection(parent) else collection
-        chain.append(parent)
+        chain.append(next(filter(_is_collection, unvisited), unvisited[0]))
         del referrers, unvisited
-    if collection is None:
-        return Referrer(f"objects of {_class_names(chain)}" if _class_names(chain) else "")
-    return _describe(collection)
+        if start is not None and type(chain[-1]) is itertools.cycle:
+            return _describe(chain[start], "itertools.cycle", [])
+        # Reading an instance's attributes gives it a dictionary, which is one more hop.
+        if (start is not None or len(chain) == 2) and (name := _name_of_previous(chain)):
+            if start is not None:
+                return _describe(chain[start], _in_words(name), [name, *_owners_names(chain, name)])
+            names.append(name)
+        if start is None and _is_collection(chain[-1]):
+            start = len(chain) - 1
+    if start is None:
+        description = f"objects of {_class_names(chain)}" if _class_names(chain) else ""
+        return Referrer(description, names=tuple(names[:1]))
+    return _describe(chain[start], "", [])
+
+
+def _referrers_of_last(chain: list[Any]) -> list[Any]:
+    hidden = (types.FrameType, types.CellType)
+    found = gc.get_referrers(chain[-1])
+    return [r for r in found if r is not chain and not safe_inspect.is_a(r, hidden)]
 
 
 def _is_collection(value: Any) -> bool:
-    if not safe_inspect.is_a(value, tuple(_CONTAINERS)) or len(value) < _MIN_COLLECTION_ITEMS:
+    is_container = safe_inspect.is_a(value, tuple(heap.CONTAINERS))
+    if not is_container or len(value) < heap.MIN_COLLECTION_ITEMS:
         return False
     # A dictionary whose keys are identifiers is a namespace, and not a collection of leaked items.
     return not safe_inspect.is_a(value, dict) or not all(
         type(key) is str and key.isidentifier()
-        for key in itertools.islice(value, _MIN_COLLECTION_ITEMS)
+        for key in itertools.islice(value, heap.MIN_COLLECTION_ITEMS)
     )
 
 
-def _describe(collection: Any, owner: str = "") -> Referrer:
+def _describe(collection: Any, owner: str, names: list[Name]) -> Referrer:
     what = f"a {type(collection).__name__} of {len(collection):,} items"
-    is_bounded = type(collection) is deque and collection.maxlen is not None
-    return Referrer(f"{what} in {owner}" if owner else what, bounded=is_bounded)
+    return Referrer(
+        f"{what} in {owner}" if owner else what,
+        bounded=type(collection) is deque and collection.maxlen is not None,
+        names=tuple(names),
+        has_collection=True,
+    )
 
 
-def _name_in(parent: Any, child: Any) -> str:
-    """Return in words the name under which `parent` holds `child`, or "" if it has none."""
-    if type(parent) is itertools.cycle:
-        return "itertools.cycle"
-    fields = parent if type(parent) is dict else safe_inspect.attributes(parent)
-    name = next((key for key, value in list(fields.items()) if value is child), None)
-    if type(name) is not str:
-        return ""
+def _in_words(name: Name) -> str:
+    if name.is_attribute:
+        return f"the attribute `{name.text}` of {name.scope}"
+    return f"the global variable `{name.text}`"
+
+
+def _name_of_previous(chain: list[Any]) -> Name | None:
+    """Return the name under which the chain's last object holds the one before it.
+
+    If the last is an instance's dictionary, the instance is appended.
+    """
+    fields = chain[-1] if type(chain[-1]) is dict else safe_inspect.attributes(chain[-1])
+    text = next((key for key, value in list(fields.items()) if value is chain[-2]), None)
+    if type(text) is not str:
+        return None
     if "__name__" in fields:
-        return f"the global variable `{name}`"
-    owners = gc.get_referrers(parent) if type(parent) is dict else [parent]
-    classes = (type(o).__name__ for o in owners if getattr(type(o), "__dictoffset__", 0))
-    owner = next((f" of {cls}" for cls in classes), "")
-    return f"the attribute `{name}`{owner}"
+        return Name(text, str(fields.get("__file__")))
+    if fields is chain[-1]:
+        owners = [r for r in _referrers_of_last(chain) if safe_inspect.attributes(r) is fields]
+        if not owners:
+            return None
+        chain.append(owners[0])
+    return Name(text, "", type(chain[-1]).__name__, is_attribute=True)
+
+
+def _owners_names(chain: list[Any], name: Name) -> list[Name]:
+    """Return a name of the object that has this attribute, since a library may store into it."""
+    if not name.is_attribute:
+        return []
+    found = _local_names(chain[-1])
+    for referrer in () if found else _referrers_of_last(chain):
+        if outer := _name_of_previous([chain[-1], referrer]):
+            found.append(outer)
+    return [each._replace(holds_container=False) for each in found[:1]]
+
+
+def _local_names(value: Any) -> list[Name]:
+    """Return the local variables of this thread's functions that hold a value, innermost first."""
+    found: list[Name] = []
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and sys.gettrace() is None:
+        code = frame.f_code
+        is_function = bool(code.co_flags & 1)  # CO_OPTIMIZED
+        is_safe = is_function and _READS_LOCALS.isdisjoint(code.co_names)
+        if is_safe and not code.co_filename.startswith(OWN_FILES):
+            variables = frame.f_locals
+            texts = [text for text, held in variables.items() if held is value]
+            found += [Name(text, code.co_filename, code.co_name) for text in texts]
+            if type(variables) is dict:  # before Python 3.13, a copy that the frame would keep
+                variables.clear()
+        frame = frame.f_back
+    return found
 
 
 def _class_names(chain: list[Any]) -> str:

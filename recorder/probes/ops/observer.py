@@ -32,6 +32,7 @@ import torch
 from ...torch_compat import (
     TRACE_STARTS,
     TRANSFORM_STARTS,
+    WAITS,
     DispatchKeySet,
     all_op_names,
     dispatch_library,
@@ -66,10 +67,13 @@ _ABSENT = object()
 class OpObserver:
     """Observes one thread at a time, from `start` to `stop`, except while it is paused."""
 
-    def __init__(self, on_op: OnOp, on_interruption: Callable[[str], Any]) -> None:
+    def __init__(
+        self, on_op: OnOp, on_wait: Callable[[], Any], on_interruption: Callable[[str], Any]
+    ) -> None:
         # These are used outside the guard, where an exception would reach the job.
         require(exclude_keys, is_key_included, is_key_excluded, set_key_included)
         self._on_op = on_op
+        self._on_wait = on_wait
         self._on_interruption = on_interruption
         self._redispatcher = Redispatcher()
         self._key = parse_key(_KEY_NAME)
@@ -161,6 +165,7 @@ class OpObserver:
                 (*start, self._interrupting(getattr(*start), "torch.jit.trace"))
                 for start in TRACE_STARTS
             ),
+            *((*wait, self._noting(getattr(*wait))) for wait in WAITS),
         ):
             self._replaced.append((owner, name, vars(owner).get(name, _ABSENT), replacement))
             setattr(owner, name, replacement)
@@ -179,6 +184,13 @@ class OpObserver:
             return original(*args, **kwargs)
 
         return interrupting
+
+    def _noting(self, wait: Callable[..., Any]) -> Callable[..., Any]:
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            self._on_wait()
+            return wait(*args, **kwargs)
+
+        return noting
 
     def _new_tensor(self, new: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
         if cls is torch.Tensor:

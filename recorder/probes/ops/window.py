@@ -62,7 +62,11 @@ class WindowProbe:
         self._allocations = allocations
         self._window = window
         self._policy = WindowPolicy()
-        self._observer = OpObserver(self._on_op, functools.partial(probe.guard, self._close))
+        self._observer = OpObserver(
+            self._on_op,
+            functools.partial(probe.guard, self._record_wait),
+            functools.partial(probe.guard, self._close),
+        )
         operators = OperatorTable(recorder.writer, schema_of)
         self._services = OpServices(
             recorder, models, sequences, tensor_reader, operators, allocations, window
@@ -198,7 +202,7 @@ class WindowProbe:
         self._full, self._ops_at_last_call = full, 0
         self._policy.opened()
         self._schedule.hold(self._probe.name)
-        self._recorder.writer.emit(ops.WindowOpen(reason, full))
+        self._recorder.writer.emit(ops.WindowOpen(reason, full, shows_waits=True))
         log.record_gradient_ids(self._models.all_parameters(even_if_shared=False))
 
     def _close(self, reason: str, at_once: bool = False) -> None:
@@ -214,6 +218,10 @@ class WindowProbe:
         self._window.log = self._paused_by = None
         self._observer.stop(at_once)
         self._schedule.hold(self._probe.name, False)
+
+    def _record_wait(self) -> None:
+        if self._window.log is not None:
+            self._recorder.writer.emit(ops.Wait())
 
     def _on_op(
         self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], run: Callable[[], Any]

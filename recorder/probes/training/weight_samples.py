@@ -1,13 +1,10 @@
 """Samples weights, gradients and random generators, on a schedule that all ranks share."""
 
 import math
-import random
 import sys
-import zlib
 from collections.abc import Iterable
 from itertools import islice
 
-import torch
 import torch.distributed as dist
 
 from ....traces.records import definitions, events
@@ -17,8 +14,7 @@ from ...core.guard import Recorder
 from ...core.plans import Plan
 from ...core.python_core import Call
 from ...schedule import Backoff, Schedule, is_due
-from ...torch_compat import no_dispatch
-from ...tracking import accelerator, safe_inspect
+from ...tracking import accelerator, random_states, safe_inspect
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.patching import Probe
 from ...tracking.planner import Phase
@@ -78,6 +74,7 @@ class SampleProbe:
         if not self._trained:
             self._trained, self._trainable_changes = True, changes
             self._baseline = (changes, updates)
+            self._schedule.has_peers = _has_peers()
             self._sample()
         elif changes != self._baseline[0] and self._backoff.is_due("baseline"):
             self._baseline = (changes, updates)
@@ -120,12 +117,14 @@ class SampleProbe:
                         self._writer.emit(events.WeightVersion(parameters.ids[-1], tensor._version))
 
     def _after_step(self, notice: notices.StepEnded) -> None:
-        self._schedule.has_peers = dist.is_available() and dist.is_initialized()
+        self._schedule.has_peers = _has_peers()
         if is_due(notice.step):
             self._models.invalidate()  # some changes, such as freezing a layer, give no notice
             self._sample(self._just_updated())
         else:
-            if notice.step % self._schedule.small_sample_interval == 0:
+            if self._schedule.has_peers and notice.step.bit_count() == 1:
+                self._sample_weights(self._just_updated())
+            elif notice.step % self._schedule.small_sample_interval == 0:
                 self._sample_few_weights()
             if self._follows_new_parameters():
                 self._sample_weights(self._just_updated())
@@ -177,23 +176,17 @@ class SampleProbe:
     def _sample(self, in_use: Iterable[int] = ()) -> None:
         self._record_libraries()
         self._sample_weights(in_use)
+        self._sample_frozen_weights()
         if self._reader.may_read():
-            with no_dispatch():
-                host = zlib.crc32(bytes(torch.get_rng_state().tolist()))
-                devices = self._digest_device_generators()
-            python = zlib.crc32(repr(random.getstate()).encode())
-            self._writer.emit(events.RandomState(host, python, devices))
+            devices = random_states.of_devices(self._models.all_parameters().tensors())
+            states = (random_states.of_torch(), random_states.of_python(), devices)
+            self._writer.emit(events.RandomState(*states))
 
-    def _digest_device_generators(self) -> int:
-        """A device's generator is a seed and an offset, which are kept on the host."""
-        if (device_type := accelerator.started_type()) is None:
-            return 0
-        devices = {tensor.device for tensor in self._models.all_parameters().tensors()}
-        digest = 0
-        for index in sorted(device.index for device in devices if device.type == device_type):
-            state = accelerator.module_of(device_type).get_rng_state(index)
-            digest = zlib.crc32(bytes(state.tolist()), digest)
-        return digest
+    def _sample_frozen_weights(self) -> None:
+        """No step changes these, but their replicas can drift all the same."""
+        if self._schedule.has_peers:
+            frozen = self._models.frozen_parameters()[:_MAX_PARAMETERS]
+            self._reader.values(events.FROZEN_WEIGHTS, frozen)
 
     def _sample_few_weights(self) -> None:
         parameters = self._models.all_parameters()
@@ -209,6 +202,10 @@ class SampleProbe:
         if spacing > 1:
             self._writer.unseen(events.WEIGHTS, f"only {_MAX_PARAMETERS:,} parameters are sampled")
         self._reader.values(events.WEIGHTS, parameters[::spacing], set(in_use))
+
+
+def _has_peers() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 install = SampleProbe

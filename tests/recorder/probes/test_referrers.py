@@ -8,7 +8,7 @@ from tracerec.recorder.probes.memory import referrers
 
 
 def follow(value, deadline=math.inf):
-    return referrers._follow_referrers([value], deadline).description
+    return referrers.follow([value], deadline).description
 
 
 class Cache:

@@ -153,7 +153,8 @@ class Collective(NamedTuple):
     """A collective or point-to-point operation was issued. It may complete after it returns.
 
     `shapes` and `dtype` describe this rank's tensors; `peer` is the root, source or destination,
-    as a rank of the group. `handling` is the failure that was being handled, if any.
+    as a rank of the group. `handling` is the failure that was being handled, if any. `tag` is that
+    of a send or a receive.
     """
 
     stack: int
@@ -164,6 +165,7 @@ class Collective(NamedTuple):
     peer: int | None
     asynchronous: bool
     handling: int = 0
+    tag: int | None = None
 
 
 CallEvent = (

@@ -47,8 +47,8 @@ class Indices(NamedTuple):
     With prefetching, this is ahead of the batches delivered. `number` counts the loader's epochs
     from 1. `order` is a hash of the index sequence, `ascending` says whether the sequence is
     sorted, and `largest` is the highest index. `sketch` is a MinHash sketch (the smallest hashes of
-    the indices), which estimates the overlap between ranks. It is present only once the epoch is
-    `done` or abandoned.
+    the records that the indices select, through any `Subset` and `ConcatDataset`), which estimates
+    overlaps. It is present only once the epoch is `done` or abandoned.
     """
 
     loader: int
@@ -86,3 +86,27 @@ class WorkerRandom(NamedTuple):
     name: str
     before: int
     after: int
+
+
+@kind(152)
+class StoredRecord(NamedTuple):
+    """A dataset's own copy of a record was compared before and after a fetch.
+
+    If two fetches in a row changed it, `altered` names the attribute that holds it, and `stack` is
+    the line that wrote to it, if that was found.
+    """
+
+    stack: int
+    altered: str
+
+
+@kind(153)
+class WorkersReused(NamedTuple):
+    """The `LoaderPass` that follows reuses persistent workers.
+
+    `stale` is the path of an attribute that a fetch reads, and that has changed since the workers
+    got their copies of the dataset. It is empty if there is none.
+    """
+
+    loader: int
+    stale: str

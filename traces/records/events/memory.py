@@ -64,7 +64,10 @@ class LeakedAllocations(NamedTuple):
     The recorder searches while memory grows, by checking which allocations are still alive later.
     An iteration is a step, or a batch in a DataLoader worker. `holder` describes the object that
     refers to them, if one was found. `in_graph` means that an autograd graph keeps them alive, and
-    `bounded` that the holder is a container with a maximum length.
+    `bounded` that the holder is a container with a maximum length. `keeper` is the one line of the
+    job's that stores into the holder. If what is held is a small view, `view_size` is its bytes.
+
+    `stack` is 0 if the leak was found from the growth of its container.
     """
 
     stack: int
@@ -73,6 +76,8 @@ class LeakedAllocations(NamedTuple):
     holder: str = ""
     in_graph: bool = False
     bounded: bool = False
+    keeper: int = 0
+    view_size: int = 0
 
 
 @kind(138)

@@ -17,6 +17,7 @@ def is_scheduled(step: int) -> bool:
 
 LOSS: Final = "loss"
 GRADIENT_NORM: Final = "gradient norm"
+LOCAL_GRADIENT_NORM: Final = "local gradient norm"  # a shard's, which the clip goes on to reduce
 LOSS_SCALE: Final = "loss scale"
 METRIC: Final = "metric"
 
@@ -38,6 +39,7 @@ class Scalar(NamedTuple):
 WEIGHTS: Final = "weights"
 LOADED_WEIGHTS: Final = "loaded weights"  # some of a module's, just after `load_state_dict`
 WEIGHTS_AT_FIRST_USE: Final = "weights at first use"  # the same ones, at the next forward
+FROZEN_WEIGHTS: Final = "frozen weights"  # sampled only in a distributed job
 GRADIENTS: Final = "gradients"  # as an optimizer step uses them
 USED_GRADIENTS: Final = "used gradients"  # sampled after an optimizer step
 CARRIED_GRADIENTS: Final = "carried gradients"  # used by a step, and apparently not cleared
@@ -81,3 +83,22 @@ class RandomState(NamedTuple):
     torch: int
     python: int
     device: int = 0
+
+
+TORCH_GENERATOR: Final = "torch's global generator"
+PYTHON_GENERATOR: Final = "the random module"
+NUMPY_GENERATOR: Final = "numpy.random"
+
+
+@kind(151)
+class GeneratorState(NamedTuple):
+    """A hash of a global generator's state, as the current backward pass begins.
+
+    Since the pass before, the line at `stack` has seeded the generator, or set its state. The next
+    pass gets a record too, with a `stack` of 0. Only the first calls from each line are followed.
+    """
+
+    stack: int
+    generator: str
+    seed: int | None
+    state: int

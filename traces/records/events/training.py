@@ -147,6 +147,14 @@ class Replicated(NamedTuple):
     finds_unused: bool
 
 
+@kind(150)
+class LeftLocal(NamedTuple):
+    """The job told DistributedDataParallel or `fully_shard` to ignore these parameters."""
+
+    stack: int
+    parameters: int
+
+
 @kind(129)
 class Checkpoint(NamedTuple):
     """`torch.save` (`saved` is true) or `torch.load` returned. `file` hashes the path, or is 0."""
