@@ -24,6 +24,11 @@ def path_to_wrapped_sampler(sampler: object) -> tuple[str, ...]:
     return ("dataset", "_sampler") if is_lightning_wrapper else ()
 
 
+def is_partition(attributes: dict[str, Any]) -> bool:
+    """Return whether a tensor with these attributes is a flat partition of ZeRO 3."""
+    return "ds_id" in attributes and "ds_tensor" not in attributes
+
+
 def total_steps_of(lr_lambda: object) -> Any:
     """Return the length of a transformers schedule, which is a `LambdaLR` over a partial."""
     if type(lr_lambda) is functools.partial:

@@ -31,9 +31,7 @@ def size(count: float) -> str:
 
 def duration(seconds: float) -> str:
     """Format a length of time, as in "8 s" or "30 min"."""
-    if seconds >= 120:
-        return f"{seconds / 60:,.0f} min"
-    return f"{seconds:.0f} s" if seconds >= 1 else "under 1 s"
+    return f"{seconds / 60:,.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
 
 
 def quote(failure: Failure) -> str:

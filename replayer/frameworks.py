@@ -23,6 +23,8 @@ class Framework:
     # the attributes that it puts on parameters. Either one gives it away.
     engine_packages: tuple[str, ...] = ()
     engine_attributes: tuple[str, ...] = ()
+    # The attribute of its own parameters, if it has a mode in which those do have their `.grad`.
+    flat_parameter_attribute: str | None = None
     # The parameter attributes that hold per-sample gradients or their clipped sum.
     per_sample_attributes: tuple[str, ...] = ()
     # The attribute in which its samplers keep their number of shards.
@@ -55,7 +57,11 @@ FRAMEWORKS = (
     ),
     Framework("Megatron", engine_packages=("megatron",)),
     Framework("an engine that uses main_grad", engine_attributes=("main_grad",)),
-    Framework("FSDP1", engine_packages=("torch.distributed.fsdp.fully_sharded_data_parallel",)),
+    Framework(
+        "FSDP1",
+        engine_packages=("torch.distributed.fsdp.fully_sharded_data_parallel",),
+        flat_parameter_attribute="_is_flat_param",
+    ),
     Framework("FairScale", engine_packages=("fairscale",)),
     Framework("Lightning", wrapper_attributes=("_forward_module",)),
     Framework(
@@ -84,6 +90,12 @@ def gradient_engine(layouts: Iterable[Layout], parameters: Iterable[Parameter]) 
         if any(_is_in(name, package) for package in framework.engine_packages for name in classes):
             return framework.name
     return next((f.name for f in FRAMEWORKS if attributes.intersection(f.engine_attributes)), None)
+
+
+def shows_gradients(engine: str, parameters: Iterable[Parameter]) -> bool:
+    """Whether an engine leaves each gradient in the `.grad` of a flat parameter of its own."""
+    attribute = next(f.flat_parameter_attribute for f in FRAMEWORKS if f.name == engine)
+    return any(attribute in parameter.attributes for parameter in parameters)
 
 
 def shard_count(sampler: Sampler) -> int:

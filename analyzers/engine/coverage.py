@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ...replayer import torch_errors
+from ...replayer import frameworks, torch_errors
 from ...replayer.engine.observer import Observer
 from ...replayer.state.calls import Call, Location
 from ...replayer.state.definitions import Mask, Stack
@@ -137,8 +137,9 @@ class CoverageTracker(Observer):
 
     def _hidden(self) -> _Shortfalls:
         state = self._state
-        if state.parameters.engine:
-            yield [Fact.GRADIENTS], f"{state.parameters.engine} keeps the gradients"
+        engine, parameters = state.parameters.engine, state.definitions.all(definitions.Parameter)
+        if engine and not frameworks.shows_gradients(engine, parameters):
+            yield [Fact.GRADIENTS], f"{engine} keeps the gradients"
         if state.calls.concurrent:
             yield [Fact.GRADIENTS], "several threads trained at once"
         if state.training_replay is not None:

@@ -25,6 +25,7 @@ import torch
 from torch import nn
 
 from ...traces.records import definitions, events
+from .. import libraries
 from ..core import limits, notices
 from ..core.exceptions import type_name
 from ..core.guard import WRITER_PROBE, Recorder
@@ -77,6 +78,9 @@ class KnownOptimizer:
     sampled_step: int = 0  # its gradients need no sample up to this step
     steps_that_only_read: float = 0  # the gradients; minus infinity once one has written any
     listed: ParameterList | None = None
+    # ZeRO 3 hands its optimizer a partition only for the length of a step. These are the ids of
+    # those that it has had, by their address, that of their memory, and their size.
+    partitions: dict[tuple[int, int, int], int] = field(default_factory=dict)
 
     @property
     def wraps(self) -> bool:
@@ -396,8 +400,7 @@ class ModelRegistry:
         """Give a parameter an id and an owner, and define it if it is new or has changed."""
         known = self._parameters.get(id(tensor))
         if known is None or not known.is_at(id(tensor)):
-            known = self._parameters[id(tensor)] = _KnownParameter(self._next_parameter)
-            self._next_parameter += 1
+            known = self._parameters[id(tensor)] = _KnownParameter(self._id_for(tensor, optimizer))
         known.module = module or known.module
         known.optimizer = optimizer or known.optimizer
         stack = 0
@@ -419,6 +422,16 @@ class ModelRegistry:
             self._writer.define(described)
         (self._trainable.add if tensor.requires_grad else self._trainable.discard)(known.id)
         return known
+
+    def _id_for(self, tensor: torch.Tensor, optimizer: KnownOptimizer | None) -> int:
+        """Return a new id, unless the optimizer has had this very partition before."""
+        new = self._next_parameter
+        if optimizer is not None and libraries.is_partition(safe_inspect.attributes(tensor)):
+            key = (id(tensor), tensor.data_ptr(), tensor.numel())
+            if (known := optimizer.partitions.setdefault(key, new)) != new:
+                return known
+        self._next_parameter += 1
+        return new
 
     def _write_trainable(self) -> None:
         trainable = self._writer.parameter_set(self._trainable)

@@ -48,11 +48,11 @@ class ProcessGroups:
             return ()
         mesh, placements = tensor._spec.mesh, tensor._spec.placements
         groups = self._meshes.get(mesh) or self._meshes.add(
-            mesh, [self._along(mesh, dimension) for dimension in range(len(placements))]
+            mesh, [self.along(mesh, dimension) for dimension in range(len(placements))]
         )
         return tuple(zip(groups, (each.is_replicate() for each in placements), strict=False))
 
-    def _along(self, mesh: Any, dimension: int) -> int:
+    def along(self, mesh: Any, dimension: int) -> int:
         try:
             return self.id(mesh.get_group(dimension))
         except (RuntimeError, LookupError, ValueError, AssertionError):  # this rank is not in it

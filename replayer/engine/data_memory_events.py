@@ -50,6 +50,9 @@ class DataMemoryEvents:
             ),
             events.Replicated: self._replicated,
             events.LeftLocal: self._left_local,
+            events.TensorParallel: lambda event: state.replicas.on_plan(
+                event, self._ranks(event.group), locate(event.stack)
+            ),
             events.GradientSync: self._gradient_sync,
             events.GroupProgress: lambda e: state.collectives.progress.update({e.name: e}),
         }
@@ -62,6 +65,7 @@ class DataMemoryEvents:
             state.data.begin_pass(call)
         elif isinstance(event, events.Batch):
             state.data.on_batch(call)
+            state.replicas.on_batch(is_drawn=True)
         elif isinstance(event, events.LoadWeights):
             parameters = state.definitions.mask(event.parameters)
             state.parameters.on_load(parameters)
@@ -103,6 +107,7 @@ class DataMemoryEvents:
 
     def _loader_end(self, event: events.LoaderEnd) -> None:
         """Handle the `StopIteration` of the `next(loader)` call that is open."""
+        self._state.replicas.on_batch(is_drawn=False)
         call = self._state.calls.innermost
         is_batch = call is not None and isinstance(call.event, events.Batch)
         if call is not None and is_batch and (exhaustion := self._state.data.end_pass(call)):

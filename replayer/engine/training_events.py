@@ -147,6 +147,12 @@ class TrainingEvents:
         outermost = call.enclosing(events.Backward) if call is not None else None
         return self._passes.get(outermost) if outermost is not None else None
 
+    def _held_back_pass(self) -> BackwardPass | None:
+        """Return the last backward, if its gradients reach their shards late, as in a pipeline."""
+        last, replicas = self._state.last_backward, self._state.replicas
+        is_pending = last is not None and last.reduced and not (last.written or last.stepped_by)
+        return last if is_pending and replicas.meshes.keys() & replicas.data_parallel else None
+
     def _in_backward(self, event: Any) -> None:
         backward = self._open_pass()
         if backward is None:
@@ -197,7 +203,7 @@ class TrainingEvents:
             self._observer.on_clear(cleared, call)
         if not written or author in (events.Step, events.Clip, events.ScalerCall):
             return
-        if (backward := self._open_pass()) is not None:
+        if (backward := self._open_pass() or self._held_back_pass()) is not None:
             backward.written |= written
             state.gradients.accumulate(written, backward)
         else:

@@ -54,6 +54,7 @@ class Loader:
     built: Location
     samplers: list[tuple[definitions.Sampler, Location]]
     split_at: Location  # where its `Subset` was built
+    first_read: Location | None = None
     passes: int = 0
     position: int = 0  # batches taken in the current pass
     batches: int = 0
@@ -81,8 +82,9 @@ class Loader:
 
     @property
     def sampler_location(self) -> Location:
-        """Where the user built the sampler that picks the samples, or else the loader."""
-        return next((at for _, at in reversed(self.samplers) if at.stack), self.built)
+        """Where the user built its innermost sampler, or else built or read the loader."""
+        places = (*(at for _, at in reversed(self.samplers)), self.built, self.first_read)
+        return next((at for at in places if at and at.stack), self.built)
 
 
 @dataclass(eq=False)
@@ -142,6 +144,7 @@ class DataLoaders:
 
     def on_batch(self, call: Call[events.Batch]) -> None:
         self.last_loader = loader = self.loader(call.event.loader)
+        loader.first_read = loader.first_read or Location(call.stack, call.step, call.order)
         loader.position += 1
         loader.batches += 1
         if loader.current is not None:

@@ -113,13 +113,16 @@ class Gradients:
         used = self.split(parameters)
         self._distrust_unsampled([c for c in used if not c.added_to])
         found = [contribution.part(contribution.parameters) for contribution in used]
-        later: Mask = 0
+        later = edited = 0
         for contribution in reversed(used):
             # Drop a contribution that later ones cover. It tells nothing more, and such
             # contributions would pile up in a job that never clears.
-            if not contribution.parameters & ~later:
+            if not contribution.parameters & ~(later if contribution.source else later | edited):
                 self.live.remove(contribution)
-            later |= contribution.parameters
+            if contribution.source is None:  # scaling a gradient keeps what a backward put there
+                edited |= contribution.parameters
+            else:
+                later |= contribution.parameters
             if contribution.clipping is not None and optimizer not in contribution.used:
                 contribution.clipping.used = True
             contribution.used[optimizer] = step

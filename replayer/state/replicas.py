@@ -74,6 +74,9 @@ class Replicas:
         self.local_clips: list[Clipping] = []  # the first few, of gradients that are shards
         self.first_backward: Location | None = None
         self.left_local: dict[Mask, Location] = {}
+        # For each tensor-parallel group: where it was declared to take one batch, if it was.
+        self.shares_batch: dict[Ranks, Location | None] = {}
+        self.passes_batches = False  # by a collective of its own, between a batch and a forward
         self.averagings = 0  # collectives, between steps, on tensors the size of weights
         # Whether the job's own code passes activations around, so that equal names prove nothing.
         self.gathers_by_hand = self.sends_by_hand = False
@@ -98,6 +101,14 @@ class Replicas:
             self._distributed |= wrapper.parameters
             self._now.known[ranks, Basis.DECLARED] |= wrapper.parameters
 
+    def on_plan(self, event: events.TensorParallel, ranks: Ranks, at: Location) -> None:
+        if ranks:
+            self.shares_batch.setdefault(
+                ranks, at if event.input_dimensions[:1] == (None,) else None
+            )
+            if 0 in event.input_dimensions:
+                self.shares_batch[ranks] = None
+
     def on_collective(
         self, call: Call[events.Collective], ranks: Ranks, last: BackwardPass | None
     ) -> None:
@@ -121,11 +132,15 @@ class Replicas:
             can_average = is_sent or event.operation.startswith(("allreduce", "broadcast"))
             self.averagings += can_average and size in now.weight_sizes(last.written)
         self.sends_by_hand |= is_sent
+        self.passes_batches |= now.has_new_batch and not reduces
         is_in_graph = now.has_graph and not is_sent and event.operation != "broadcast"
         self.gathers_by_hand |= is_in_graph or event.operation.startswith("alltoall")
 
+    def on_batch(self, is_drawn: bool) -> None:
+        self._now.has_new_batch = is_drawn
+
     def on_forward(self, event: events.Forward) -> None:
-        self._now.has_graph = event.grad_enabled
+        self._now.has_graph, self._now.has_new_batch = event.grad_enabled, False
 
     def on_reductions(self, reductions: list[Reduction], ranks_of: dict[int, Ranks]) -> None:
         reduced: dict[tuple[BackwardPass, Ranks], Mask] = defaultdict(int)
@@ -203,6 +218,7 @@ class _Replay:
         self.gradient_sets: set[Mask] = set()  # what each backward pass wrote
         self.has_unsynced = False  # whether a wrapped model has stepped on this rank's gradients
         self.has_graph = False  # whether a training forward has begun, and no backward has ended
+        self.has_new_batch = False  # whether one was drawn since the last forward
         self._sizes: tuple[Mask, tuple[int, ...]] = (0, ())
 
     def weight_sizes(self, weights: Mask) -> tuple[int, ...]:

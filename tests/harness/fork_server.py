@@ -4,6 +4,7 @@ A program is a line of JSON: a file, the function in it to call (or null), and a
 The arguments name more to import beforehand, as in `transformers:Trainer`.
 """
 
+import contextlib
 import gc
 import json
 import multiprocessing
@@ -32,8 +33,9 @@ def run(path, function, folder):
 
 
 def main():
-    for name in (*_ALWAYS, *sys.argv[1:]):
-        pkgutil.resolve_name(name)
+    with contextlib.redirect_stdout(sys.stderr):  # some libraries greet, and stdout is for answers
+        for name in (*_ALWAYS, *sys.argv[1:]):
+            pkgutil.resolve_name(name)
     sys.modules["torch"].set_num_threads(1)
     # Otherwise each fork's first collection would touch, and so copy, all of these libraries.
     gc.freeze()

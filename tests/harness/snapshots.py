@@ -31,7 +31,7 @@ _MASKS = (
     (r"(places this finding at \S+):\d+", r"\1:[N]"),
     (r"\[\S*/gloo/.*", "[gloo's message]"),
     (r"(resident memory was|largest tensors were) .*", r"\1 [...]"),
-    (r"(waited) (under )?\d+ s at \S+", r"\1 [N] s at [line]"),
+    (r"; ranks? [\d-]+ waited \d+ s at \S+", ""),  # a rank may lose its peer before it waits
     (r"(held by) .*", r"\1 [...]"),  # the search for a referrer has a deadline
 )
 # A process's resident memory, and all that a rule derives from it, differ in every run.

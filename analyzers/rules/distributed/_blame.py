@@ -58,7 +58,7 @@ def culprit(divergence: Divergence) -> tuple[Side, Location]:
     1. An exception that a side was handling when it issued its collective. A barrier in a
        `finally` block is only a symptom.
     2. The line at which a side that never arrived is blocked, if all the other ranks agree, and
-       unless it is itself waiting for them in a training step.
+       unless it has passed their call by.
     3. The collective of the most suspicious side.
     """
     present, absent = divergence.present, divergence.absent
@@ -67,31 +67,34 @@ def culprit(divergence: Divergence) -> tuple[Side, Location]:
             return side, side.call.handling
     if absent is not None and len(present) == 1:
         ending = absent.representative.ending
-        location, last = endings.blocked_at(ending), ending.last_seen
-        waits_in_step = (
-            isinstance(last, Call)
-            and isinstance(last.event, events.Collective)
-            and Progress(last).is_training
-            and not present[0].progress.is_training
-        )
-        if location is not None and not endings.finished(ending) and not waits_in_step:
+        location = None if endings.finished(ending) else endings.blocked_at(ending)
+        if location is not None and not _has_passed_by(absent, present[0]):
             return absent, location
     side = max(present, key=lambda side: _suspicion(side, present))
     assert side.call is not None
     return side, side.call
 
 
-def skipping_branches(side: Side, other: Side) -> list[Site]:
+def _has_passed_by(absent: Side, present: Side) -> bool:
+    """Return whether a side skipped a collective, and waits for its peers at a later one."""
+    last = absent.representative.ending.last_seen
+    if not (isinstance(last, Call) and isinstance(last.event, events.Collective)):
+        return False
+    is_in_later_step = Progress(last).is_training and not present.progress.is_training
+    return is_in_later_step or bool(skipping_branches(present, absent, only_jumps=True))
+
+
+def skipping_branches(side: Side, other: Side, only_jumps: bool = False) -> list[Site]:
     """Return the branches by which `other` can have skipped a collective that it should issue.
 
     One that it has never issued is rather an extra call of `side`, unless a jump passes over it.
     """
-    call, previous = side.call, side.progress.previous
+    call, previous = side.call, other.progress.previous
     if call is None or call.handling is not None:
         return []
     if other.call is not None and user_sites(other.call.stack) == _user_sites(side):
         return []
-    only_jumps = not _is_known_to(side, other)
+    only_jumps |= not _is_known_to(side, other)
     decisions = Decisions(side.representative)
     return decisions.skipping(call.stack, previous.stack if previous else (), only_jumps)
 
@@ -117,13 +120,21 @@ def _has_left_loop(side: Side, training: Side) -> bool:
     if epoch is not None and training_epoch is not None:
         if training_epoch > epoch:
             # Both ended the epoch. A call inside the loop over epochs is merely an extra one.
-            loops = loops_around(training.call.stack) if training.call else []
-            return bool(loops) and _enclosing_loops(side).isdisjoint(loops)
+            return not _loop_over_epochs(training) <= _enclosing_loops(side)
         return side.progress.is_loader_exhausted or _is_in_extra_loop(training, side)
     # With no loader to go by, the call must look like one that every rank is meant to reach.
     is_after_all_loops = not any(site.loops for site in _user_sites(side))
     is_for_all_ranks = _is_known_to(side, training) or is_after_all_loops or _is_barrier(side)
     return is_for_all_ranks and _is_in_extra_loop(training, side)
+
+
+def _loop_over_epochs(training: Side) -> set[tuple[str, int]]:
+    """Return the loop around the one over batches or, if there is only one loop, that one."""
+    ends, around_call = training.progress.epoch_ends, _enclosing_loops(training)
+    loops = [
+        loop for end in ends[-1:] for loop in loops_around(end.batch.stack) if loop in around_call
+    ]
+    return set(loops[-2:][:1])
 
 
 def _is_barrier(side: Side) -> bool:

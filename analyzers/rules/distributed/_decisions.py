@@ -51,12 +51,12 @@ class Decisions:
                 is_ahead = earlier[0].line <= frame.line
                 since = earlier[0].line if is_ahead else max(shared_loops, default=0)
             found += [
-                site
+                (frame.line <= branch.last, site)
                 for site, branch in self._beside(frame)
                 if not _is_loop(site, branch) and site.line >= since
                 if (branch.last if only_jumps else branch.first) < frame.line <= branch.reach
             ]
-        return found
+        return [site for _, site in sorted(found, key=lambda pair: pair[0])]  # jumps first
 
     def leaving(self, call: Stack, following: Stack, previous: Stack) -> list[Site]:
         """Return how a rank can have left the loops around `call`, between those two calls."""

@@ -91,21 +91,29 @@ def _root_cause(divergences: list[Divergence]) -> Divergence:
 
     A rank that is blocked in one group goes missing from all its other groups. So conflicting calls
     come first, then a rank that is missing for a reason of its own, and last a rank that is missing
-    because it waits elsewhere. If two wait for each other, a training step's call is the innocent one.
+    because it waits elsewhere. If two wait for each other, the one that ran ahead is to blame, or
+    else the one that is not in a training step.
     """
     faults = (each for each in divergences if each.is_fault)
     waiting = {p for each in faults for side in each.present for p in side.processes}
 
     def priority(divergence: Divergence) -> int:
         if not divergence.is_fault:
-            return 4
+            return 5
         if (absent := divergence.absent) is None:
             return 0
         if absent.representative not in waiting:
             return 1
-        return 3 if divergence.present[0].progress.is_training else 2
+        present = divergence.present[0]
+        if _batches(absent.representative) > _batches(present.representative):
+            return 2
+        return 4 if present.progress.is_training else 3
 
     return min(divergences, key=priority)
+
+
+def _batches(process: Process) -> int:
+    return process.data.training.batches if process.data.training else 0
 
 
 def _find_in_group(key: GroupKey, ranks: dict[int, Process]) -> Divergence | None:

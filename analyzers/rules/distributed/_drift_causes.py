@@ -167,10 +167,11 @@ def _skipped_by_one(pair: dict[Process, UpdateFacts]) -> Cause | None:
 
 
 def different_lrs(pair: dict[Process, UpdateFacts]) -> Cause | None:
-    """Blame the rank whose scheduler stepped last."""
+    """Blame the rank that changed a scheduled rate, or else whose scheduler stepped last."""
     if len({update.lrs for update in pair.values()}) == 1:
         return None
     blamed = max(pair, key=lambda p: call.step if (call := pair[p].scheduler) else -1)
+    blamed = next((process for process in pair if pair[process].is_rate_overwritten), blamed)
     scheduler = pair[blamed].scheduler
     evidence = [RawEvidence(scheduler, "the scheduler set the rate", blamed)] if scheduler else []
     for process, update in pair.items():
@@ -180,6 +181,11 @@ def different_lrs(pair: dict[Process, UpdateFacts]) -> Cause | None:
         )
     why = f"learning rates differ between {' and '.join(process.name for process in pair)}"
     fix = "step the scheduler on every rank, and give it a metric that was reduced over all of them"
+    if pair[blamed].is_rate_overwritten:
+        note = f"{blamed.name}'s rate was changed after its scheduler's last step"
+        evidence.insert(0, RawEvidence(pair[blamed].call, note, blamed))
+    if scheduler is None:
+        fix = "find the line before this step that sets the rate, and run it alike on every rank"
     return Cause(blamed, scheduler or pair[blamed].call, why, evidence, fix)
 
 

@@ -35,7 +35,7 @@ class Samples(Observer):
 
 
 class UpdateFacts(NamedTuple):
-    """What went into one update. `scheduler` is the last scheduler step before it."""
+    """What went into one update. `scheduler` is the step that set its rates, if one did."""
 
     call: Call[Any]
     lrs: tuple[float | None, ...]
@@ -43,13 +43,31 @@ class UpdateFacts(NamedTuple):
     backward: BackwardPass | None
     clipping: Clipping | None
     skipped: bool
+    is_rate_overwritten: bool
 
 
-def facts_of(update: Update, scheduler: Call[Any] | None) -> UpdateFacts:
+class Scheduled(NamedTuple):
+    """A scheduler's step, and the rates that it left."""
+
+    call: Call[Any]
+    lrs: tuple[float | None, ...]
+
+
+def scheduled(state: State, call: Call[Any]) -> Scheduled:
+    return Scheduled(call, state.optimizers.innermost(call.event.optimizer).learning_rates)
+
+
+def facts_of(update: Update, last: Scheduled | None) -> UpdateFacts:
     backward = update.sources[-1] if update.sources else None
     clipping = update.clippings[-1] if update.clippings else None
     lrs = update.optimizer.learning_rates
-    return UpdateFacts(update.call, lrs, scheduler, backward, clipping, update.skipped)
+    scheduler = last.call if last and last.lrs == lrs else None
+    is_overwritten = bool(
+        last and not scheduler and last.call.event.optimizer == update.optimizer.id
+    )
+    return UpdateFacts(
+        update.call, lrs, scheduler, backward, clipping, update.skipped, is_overwritten
+    )
 
 
 class History(Observer):
@@ -70,7 +88,7 @@ class History(Observer):
         self.own_write: Op | None = None
         self.random_write: Op | None = None  # the op that drew what went into them
         self.step_call: Call[Any] | None = None  # the last in those steps, or else any
-        self._scheduler: Call[Any] | None = None
+        self._scheduler: Scheduled | None = None
 
     def on_call(self, call: Call[Any]) -> None:
         state, event = self.state, call.event
@@ -88,7 +106,7 @@ class History(Observer):
             self.seeding = (at, event.seed)
 
     def on_schedule(self, schedule: Schedule, call: Call[Any]) -> None:
-        self._scheduler = call
+        self._scheduler = scheduled(self.state, call)
 
     def on_update(self, update: Update) -> None:
         if update.optimizer.parameters & self.parameters:

@@ -52,7 +52,7 @@ def waits(processes: list[Process]) -> str:
         _waiting.seconds_waited(processes[0]),
         ending.failure or endings.blocked_at(ending),
     )
-    if seconds is None or at is None or (line := _user_line(at.stack)) is None:
+    if seconds is None or seconds < 1 or at is None or (line := _user_line(at.stack)) is None:
         return ""
     who = formatting.ranks(process.rank for process in processes)
     return f"; {who} waited {formatting.duration(seconds)} at {line[0]}:{line[1]}"

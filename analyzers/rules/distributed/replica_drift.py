@@ -20,7 +20,7 @@ from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, RunRule
 from . import _copies, _drift_causes
 from ._copies import Comparison
-from ._drift_history import History, Samples, UpdateFacts, facts_of
+from ._drift_history import History, Samples, Scheduled, UpdateFacts, facts_of, scheduled
 
 _SEVERITIES = {
     Basis.DECLARED: Severity.ERROR,
@@ -117,11 +117,12 @@ class _LrCollector(Observer):
 
     def __init__(self, state: State, positions: range) -> None:
         self._lrs, self._positions = state.replicas.learning_rates, positions
-        self._scheduler: Call[Any] | None = None
+        self._state = state
+        self._scheduler: Scheduled | None = None
         self.by_position: dict[int, UpdateFacts] = {}
 
     def on_schedule(self, schedule: Schedule, call: Call[Any]) -> None:
-        self._scheduler = call
+        self._scheduler = scheduled(self._state, call)
 
     def on_update(self, update: Update) -> None:
         if (position := self._lrs.count - 1) in self._positions:

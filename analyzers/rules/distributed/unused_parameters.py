@@ -41,7 +41,7 @@ class UnusedParameters(Rule):
     needs = (Fact.BACKWARDS, Fact.GRADIENTS, Fact.COLLECTIVES)
     is_about_layers = True
     call_types = (events.Forward,)
-    explains = ("autograd/no-gradient", "distributed/unsynced-step")
+    explains = ("distributed/replica-drift", "autograd/no-gradient", "distributed/unsynced-step")
 
     def prepare(self) -> None:
         # Both are keyed by the wrapper's module id.

@@ -126,7 +126,7 @@ def leak_evidence(state: State, site: LeakSite) -> list[RawEvidence]:
             RawEvidence(site.at, f"{size} allocated here each {unit} stays alive{holder}")
         )
     if site.keeper.stack:
-        note = f"this line stores {size} a {unit}, held by {leak.holder}"
+        note = f"this line keeps it, held by {leak.holder}"
         evidence.append(RawEvidence(site.keeper, note))
     if leak.view_size and evidence:
         evidence.append(RawEvidence(evidence[-1].at, view))

@@ -15,6 +15,9 @@ from . import _messages
 # Few runs are longer. Growth that the memory can take for so many more steps gets a note.
 _HARMLESS_STEPS = 1_000_000
 
+# The host's allocator takes about so long to reach its working size.
+_WARM_UP_ITERATIONS = 32
+
 # The lines that leak the most are shown, if each accounts for this fraction of the growth rate.
 _MAX_SITES_SHOWN = 2
 _MIN_SITE_FRACTION = 0.05
@@ -54,7 +57,7 @@ class Growth(Rule):
     - Growth must exceed 8 MiB on the host, or 1 MiB on a device. What is kept only now and then,
       as in evaluation, has no allocating line.
     - The storing line is searched for in the job's source by the holder's name, and is given only
-      if a single statement fits.
+      if all that fit are in one function.
     - Under `torch.compile`, tensors cannot be traced to the line that allocated them.
     """
 
@@ -67,11 +70,17 @@ class Growth(Rule):
 
     def conclude(self) -> Iterator[RawFinding]:
         for device in self.state.memory.device_types:
-            if (found := self.state.memory.growth(device)) is not None:
-                yield self._describe(device, *found)
+            if (found := self.state.memory.growth(device)) is None:
+                continue
+            growth, sites = found[0], _significant_sites(found[1], found[0])
+            may_be_warming_up = device == HOST and growth.end < _WARM_UP_ITERATIONS and not sites
+            if may_be_warming_up and _messages.exhausted_device(self.state) != device:
+                self.cannot_tell("host memory rose, as it may in a job's first steps")
+            else:
+                yield self._describe(device, growth, sites)
 
     def _describe(self, device: str, growth: MemoryGrowth, sites: list[LeakSite]) -> RawFinding:
-        state, sites = self.state, _significant_sites(sites, growth)
+        state = self.state
         largest = sites[0] if sites else None
         fallback = state.last.get(events.Forward) or state.ending.last_seen
         lines = (largest.keeper, largest.at, fallback) if largest else (fallback,)
@@ -84,7 +93,9 @@ class Growth(Rule):
         message = f"{whose}{_messages.memory_name(state, device)} grows by {rate}"
         steps_left = _messages.steps_until_full(state, device, growth)
         if steps_left is not None:
-            message += f", and is full in about {_messages.iterations(state, steps_left)}"
+            message += (
+                f", and at that rate is full in about {_messages.iterations(state, steps_left)}"
+            )
         if largest is None:
             # A device's counter covers only live tensors, so fragmentation cannot explain this.
             is_leak = device != HOST

@@ -31,6 +31,7 @@ class _History:
     steps: int = 0
     skipped: int = 0
     had_rate: bool = False
+    parameters: Mask = 0  # an engine may take them out of the optimizer between steps
     stepped: Mask = 0  # at a rate above 0, and not sampled since
     still: ParameterTally = field(default_factory=ParameterTally)
     all_still: Recurrence[Location] = field(default_factory=Recurrence)
@@ -83,6 +84,7 @@ class WeightsStuck(Rule):
         if (history := self._histories.get(optimizer)) is None:
             history = self._histories[optimizer] = _History(update)
         history.steps += 1
+        history.parameters |= update.parameters
         history.skipped += update.skipped
         # An optimizer that chooses its own rate, as Adafactor may, has None.
         rates = zip(optimizer.groups, optimizer.learning_rates, strict=False)
@@ -136,7 +138,7 @@ class WeightsStuck(Rule):
 
     def _check(self, history: _History) -> Iterator[RawFinding]:
         optimizer, parameters = history.first.optimizer, self.state.parameters
-        step, own = messages.step(optimizer), optimizer.parameters & self._trained()
+        step, own = messages.step(optimizer), history.parameters & self._trained()
         never_moved = own & ~parameters.changed
         short = mask_of(p for p in members(never_moved) if self._dtype(p) in _SHORT_DTYPES)
         rounded = short & history.still.recurring & self._nonzero_gradient

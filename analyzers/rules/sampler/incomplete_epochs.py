@@ -90,7 +90,7 @@ class IncompleteEpochs(RunRule):
         is_declared = any(sampler.length is not None for sampler, _ in loader.samplers)
         if coverage >= _MIN_COVERAGE or is_shared or is_declared or not _are_alike(epochs):
             return None
-        note = f"each of {len(epochs)} epochs drew the same {coverage:.0%} of {definition.length:,} records"
+        note = f"{len(epochs)} epochs drew the same {coverage:.0%} of {definition.length:,} records"
         return RawFinding(
             Severity.NOTE,
             f"about {1 - coverage:.0%} of the dataset is never drawn",

@@ -171,10 +171,11 @@ def _find_overlapping_shards(
 
     if all(epoch.items > _MIN_COVERAGE_FRACTION * (epoch.largest + 1) for epoch in epochs):
         # Every rank drew the whole dataset. If they did so in the same order, they must have
-        # different datasets, since their batches were not equal.
-        if len({epoch.order for epoch in epochs}) == 1:
+        # different datasets, since their batches were not equal. So they do if the lengths differ.
+        lengths = {loader.definition.length for loader in loaders if loader.definition}
+        if len({epoch.order for epoch in epochs}) == 1 or len(lengths) > 1:
             return None
-        message = "each rank shuffles the whole dataset by itself, so an epoch covers it many times"
+        message = "each rank shuffles all of its dataset, so a shared one is covered many times"
         fix = "use a DistributedSampler"
         return RawFinding(Severity.NOTE, message, loaders[0].built, evidence, fix)
 

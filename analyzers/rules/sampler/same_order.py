@@ -44,6 +44,7 @@ class SameOrder(Rule):
 
     needs = (Fact.UPDATES, Fact.BACKWARDS, Fact.INDICES)
     needs_whole_run = True
+    explains = ("sampler/incomplete-epochs",)
 
     def why_not_applicable(self) -> str | None:
         has_epochs = any(len(epochs) > 1 for epochs in self._epochs_by_line().values())

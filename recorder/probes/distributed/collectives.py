@@ -29,13 +29,13 @@ from ...core.python_core import Call
 from ...torch_compat import DispatchKey, all_op_names, keys_after, never_compile, require
 from ...tracking import safe_inspect
 from ...tracking.model_registry import ModelRegistry
-from ...tracking.patching import Probe, after, before
+from ...tracking.patching import Probe, before
 from ...tracking.planner import Description
 from ...tracking.process_groups import ProcessGroups
 from ...tracking.wrappers import wrap
+from .wrappers import Wrappers
 
 _NAMESPACE = "c10d::"
-_FSDP = "torch.distributed.fsdp"
 _PEER_ARGUMENTS = ("root_rank", "src", "dst")
 _MAX_SHAPES = 8
 
@@ -55,7 +55,6 @@ class CollectiveProbe:
     ) -> None:
         self._recorder = recorder
         self._writer = recorder.writer
-        self._models = models
         self._groups = groups
         self._has_issued = False
         self._sleep = time.sleep
@@ -67,10 +66,7 @@ class CollectiveProbe:
         device_mesh = sys.modules.get("torch.distributed.device_mesh")
         probe.patch(c10d, "init_process_group", self._describe_init, dist, device_mesh)
         probe.patch(c10d, "destroy_process_group", before(self._before_destroy), dist)
-        probe.patch(torch.nn.parallel.DistributedDataParallel, "__init__", after(self._after_ddp))
-        probe.when_imported(
-            _FSDP, lambda: probe.patch(sys.modules[_FSDP], "fully_shard", after(self._after_fsdp))
-        )
+        Wrappers(probe, recorder, models, groups)
         probe.subscribe(notices.Exiting, lambda notice: self._wait_for_gloo())
         probe.subscribe(notices.Forked, self._after_fork)
         # The kernels are unregistered when this object is collected.
@@ -131,31 +127,6 @@ class CollectiveProbe:
             self._has_issued = False
             self._recorder.core.forget_plans()  # so that the next collective sets it again
             self._wait_for_gloo()
-
-    def _after_ddp(self, call: Call) -> None:
-        wrapper = call.args[0]
-        self._models.update()
-        ids = set(map(self._models.parameter_id, wrapper._module_parameters))
-        self._record_ignored(set(self._models.parameters_under(wrapper)) - ids)
-        self._writer.emit(
-            events.Replicated(
-                self._recorder.stacks.current_stack(),
-                self._models.module_id(wrapper),
-                self._writer.parameter_set(known for known in ids if known is not None),
-                self._groups.id(wrapper.process_group),
-                bool(wrapper.find_unused_parameters or wrapper.static_graph),
-            )
-        )
-
-    def _after_fsdp(self, call: Call) -> None:
-        if type(ignored := call.kwargs.get("ignored_params")) in (set, list, tuple) and ignored:
-            self._models.update()
-            self._record_ignored(set(map(self._models.parameter_id, ignored)) - {None})
-
-    def _record_ignored(self, ids: set[Any]) -> None:
-        if ids:
-            stack = self._recorder.stacks.current_stack()
-            self._writer.emit(events.LeftLocal(stack, self._writer.parameter_set(ids)))
 
     def _forget_groups(self) -> None:
         self._groups.forget_names()

@@ -1,7 +1,7 @@
 """Finds the statement that stores into a holder, from the names under which the job has it.
 
-Storing leaves no trace at run time, so the user's source is searched. The answer is given only if a
-single statement fits.
+Storing leaves no trace at run time, so the user's source is searched. The answer is given only if
+all the statements that fit are in one function.
 """
 
 import ast
@@ -34,15 +34,17 @@ def find(names: Iterable[Name], user_files: list[str], is_leaked_item: bool) -> 
     for number, name in enumerate(names):
         files = user_files[:_MAX_FILES] if name.is_attribute else {name.file} & {*user_files}
         found = {
-            (file, node.lineno): name.scope in scopes
+            (file, node.lineno): scopes
             for file in files
             for node, scopes in _nodes(source_lines.syntax_tree(file), ())
             if _stores_into(node, name, is_assigned=is_leaked_item and not number)
         }
-        in_scope = [line for line, is_in_scope in found.items() if is_in_scope]
+        in_scope = [line for line, scopes in found.items() if name.scope in scopes]
         is_local = bool(name.scope) and not name.is_attribute
         if lines := in_scope if in_scope or is_local else list(found):
-            return lines[0] if len(lines) == 1 else None
+            functions = {(line[0], found[line]) for line in lines}
+            is_one_place = len(lines) == 1 or (len(functions) == 1 and found[lines[0]])
+            return min(lines) if is_one_place else None
     return None
 
 

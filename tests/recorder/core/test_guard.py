@@ -62,7 +62,7 @@ def assert_not_checked(report, probe):
         needing = {rule.id for rule in rules.ALL if issubclass(rule, Rule)}
     else:
         needing = {rule.id for rule in rules.ALL if probe in getattr(rule, "probes", ())}
-    assert needing
+    assert needing or probe == "branches"  # which only sharpens where a finding points
     assert needing <= report.not_checked.keys()
 
 

@@ -19,6 +19,7 @@ def series_of(mebibytes, steps=100):
         pytest.param(lambda step: 500 * (step > 50), id="one jump"),
         pytest.param(lambda step: 500 * (step == 99), id="a spike at the end"),
         pytest.param(lambda step: min(step, 75), id="a cache that fills"),
+        pytest.param(lambda step: step / 100 + 500 * (step > 50), id="a jump in a slight drift"),
         pytest.param(lambda step: step / 10, id="a slight drift"),
     ],
 )
@@ -29,6 +30,11 @@ def test_a_healthy_job_does_not_grow(mebibytes):
 def test_a_leak_is_measured_despite_a_spike():
     growth = series_of(lambda step: step + 900 * (step == 60)).growth(0)
     assert (growth.start, growth.end, growth.rate) == (0, 99, MIB)
+
+
+def test_stairs_count_unless_the_next_is_overdue():
+    assert series_of(lambda step: 20 * ((step + 20) // 24), steps=123).growth(0) is not None
+    assert series_of(lambda step: 20 * min(step // 10, 7)).growth(0) is None
 
 
 def test_a_long_series_is_thinned_evenly():

@@ -155,6 +155,19 @@ class LeftLocal(NamedTuple):
     parameters: int
 
 
+@kind(154)
+class TensorParallel(NamedTuple):
+    """`parallelize_module` applied a plan over this process group.
+
+    For each of its entries, `input_dimensions` has the dimension along which the input is split,
+    None if that is replicated, or -1 if the entry does not say.
+    """
+
+    stack: int
+    group: int
+    input_dimensions: tuple[int | None, ...]
+
+
 @kind(129)
 class Checkpoint(NamedTuple):
     """`torch.save` (`saved` is true) or `torch.load` returned. `file` hashes the path, or is 0."""

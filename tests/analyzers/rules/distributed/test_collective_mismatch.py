@@ -110,3 +110,15 @@ def test_sends_subgroups_and_the_same_call_from_different_lines(rank):
     dist.all_gather_object([None] * 3, "x" * rank)
     dist.gather(value, [value.clone() for _ in range(3)] if rank == 0 else None)
     dist.scatter(value, [value.clone() for _ in range(3)] if rank == 0 else None)
+
+
+@finds(RULE, "rank 0 issued all_reduce", "can part here", crashes=True)
+@on_ranks(hangs=True)
+def test_a_return_passes_over_the_reduction(rank):
+    def validate(count):
+        if not count:  # here
+            return
+        dist.all_reduce(torch.ones(2))
+
+    fit(model := replicate(mlp()), sgd(model))
+    validate(1 - rank)

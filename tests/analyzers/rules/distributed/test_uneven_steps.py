@@ -1,3 +1,5 @@
+import itertools
+
 import torch
 import torch.distributed as dist
 from harness.expect import finds, passes
@@ -13,9 +15,9 @@ RULE = "distributed/uneven-steps"
 def test_uneven_data(rank):
     model = replicate(mlp())
     optimizer = sgd(model)
-    for x, y in loader(5 + rank):
+    for x, y in loader(5 + rank):  # here
         optimizer.zero_grad()
-        mse(model(x), y).backward()  # here
+        mse(model(x), y).backward()
         optimizer.step()
     dist.all_reduce(torch.ones(1))
 
@@ -27,9 +29,9 @@ def test_one_rank_stops_early_and_exits(rank):
     optimizer = sgd(model)
     for step, (x, y) in enumerate(batches()):
         optimizer.zero_grad()
-        mse(model(x), y).backward()  # here
+        mse(model(x), y).backward()
         optimizer.step()
-        if (rank, step) == (1, 6):
+        if (rank, step) == (1, 6):  # here
             break
 
 
@@ -40,8 +42,8 @@ def test_one_rank_skips_a_batch(rank):
     optimizer = sgd(model)
     for step, (x, y) in enumerate(batches()):
         loss = mse(model(x), y)
-        if (rank, step) != (0, 3):
-            loss.backward()  # here
+        if (rank, step) != (0, 3):  # here
+            loss.backward()
             optimizer.step()
             optimizer.zero_grad()
     dist.barrier()
@@ -53,3 +55,34 @@ def test_join(rank):
     model = replicate(mlp(norm=True))
     with Join([model]):
         fit(model, sgd(model), batches(5 + 15 * rank))
+
+
+@finds(RULE, "rank 1 skipped a backward after 2 steps", crashes=True, step=2)
+@on_ranks(hangs=True)
+def test_the_hang_comes_epochs_after_an_early_return(rank):
+    def train_step(x, y, number):
+        if x.isnan().any():
+            raise ValueError
+        if (rank, number) == (1, 2):  # here
+            return
+        optimizer.zero_grad()
+        mse(model(x), y).backward()
+        optimizer.step()
+
+    model, data, numbers = replicate(mlp()), loader(), itertools.count()
+    optimizer = sgd(model)
+    for _ in range(3):
+        for x, y in data:
+            train_step(x, y, next(numbers))
+
+
+@finds(RULE, "rank 0 left the loop after 12 steps", crashes=True, step=12)
+@on_ranks(hangs=True)
+def test_one_rank_stops_between_epochs(rank):
+    model, data = replicate(mlp()), loader()
+    optimizer = sgd(model)
+    for epoch in range(4):
+        fit(model, optimizer, data)
+        if epoch == 1 + 2 * rank:  # here
+            break
+    dist.all_reduce(torch.ones(1))

@@ -80,7 +80,9 @@ def test_hand_written_all_reduce_under_the_wrapper(rank):
 def test_fsdp1(rank):
     from torch.distributed.fsdp import FullyShardedDataParallel
 
-    model = FullyShardedDataParallel(mlp(), device_id=torch.device(DEVICE_TYPE))
+    model = FullyShardedDataParallel(
+        mlp(), device_id=torch.device(DEVICE_TYPE), use_orig_params=True
+    )
     torch.manual_seed(rank)
     fit(model, adam(model), batches())
 

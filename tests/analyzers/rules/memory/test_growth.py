@@ -99,3 +99,28 @@ def test_warm_up():
     for step, pair in enumerate(batches(40)):
         caches += [torch.ones(16 * MIB)] if step < 4 else []
         fit(model, optimizer, [pair])
+
+
+@finds(RULE, "a view of 16 bytes", "the local variable `firsts`", "allocated here")
+def test_a_small_view_of_a_large_tensor():
+    (model, optimizer), firsts = trainable(), []
+    for pair in batches(40):
+        scores = torch.ones(2 * MIB)
+        firsts.append(scores[:4])  # here
+        fit(model, optimizer, [pair])
+
+
+@finds(RULE, "is full in about", "the attribute `seen` of Metric")
+def test_stairs_from_a_metric_that_is_never_reset():
+    class Metric:
+        def __init__(self):
+            self.seen = []
+
+        def update(self, scores):
+            self.seen.append(scores)  # here
+
+    (model, optimizer), metric = trainable(), Metric()
+    for _ in range(8):
+        fit(model, optimizer)
+        for _ in range(4):
+            metric.update(torch.ones(2 * MIB))

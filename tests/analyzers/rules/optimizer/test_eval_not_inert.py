@@ -1,6 +1,8 @@
 import torch
+from harness import parallel
 from harness.expect import finds, notes, passes
 from harness.models import adam, batch, fit, mlp, mse
+from harness.ranks import fsdp_on_cpu, on_ranks
 from torch import nn
 from torch.nn import functional
 
@@ -88,3 +90,15 @@ def test_sampling_scratch_space_and_a_cache():
 @passes(RULE)
 def test_torchs_own_layers():
     train_and_validate(mlp(dropout=0.2, norm=True))
+
+
+@fsdp_on_cpu
+@passes(RULE)
+@on_ranks()
+def test_fsdp2_gathers_its_weights_for_evaluation(rank):
+    job = parallel.fsdp2(0.01)
+    torch.manual_seed(rank)
+    for _ in range(2):
+        fit(job.model.train(), job.optimizer)
+        with torch.no_grad():
+            job.model.eval()(torch.ones(2, 4))

@@ -217,3 +217,13 @@ def test_a_closure_that_clears_and_accumulates():
 
     for _ in range(3):
         optimizer.step(closure)
+
+
+@finds(RULE, severity="warning")
+def test_scaled_by_hand_and_never_cleared():
+    model, optimizer = trainable()
+    for x, y in batches():
+        mse(model(x), y).backward()
+        for parameter in model.parameters():
+            parameter.grad.div_(2)
+        optimizer.step()  # here

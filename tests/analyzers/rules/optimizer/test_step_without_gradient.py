@@ -1,7 +1,9 @@
 import torch
+from harness import parallel
 from harness.devices import DEVICE_TYPE
 from harness.expect import does_not_check, finds, passes
 from harness.models import adam, batches, fit, mlp, mse, sgd, trainable
+from harness.ranks import fsdp_on_cpu, on_ranks
 
 RULE = "optimizer/step-without-gradient"
 
@@ -112,3 +114,15 @@ def test_the_optimizer_holds_only_what_is_frozen():
         optimizer.zero_grad()
         mse(model(x), y).backward()
         optimizer.step()  # here
+
+
+@fsdp_on_cpu
+@finds(RULE, "no gradient reached the shards", step=3)
+@on_ranks()
+def test_gradient_sync_is_left_off(rank):
+    job = parallel.fsdp2(0.01)
+    for step, (x, y) in enumerate(batches()):
+        job.model.set_requires_gradient_sync(step < 3)
+        job.backward(x + rank, y)
+        job.optimizer.step()  # here
+        job.optimizer.zero_grad()

@@ -51,7 +51,7 @@ def test_custom_shards_from_per_rank_seeds(rank):
     fit(model, sgd(model), DataLoader(dataset, 250, sampler=sampler))
 
 
-@notes(RULE, "by itself")
+@notes(RULE, "all of its dataset")
 @on_ranks()
 def test_independent_shuffles(rank):
     batches = DataLoader(rows(), 8, shuffle=True)  # here
@@ -110,3 +110,18 @@ class Stream(data.IterableDataset):
 @on_ranks()
 def test_pipeline_stages_read_the_same_batches(rank):
     fit(*trainable(), loader())
+
+
+@finds(RULE, "datasets that already differ")
+@on_ranks()
+def test_a_sampler_over_each_ranks_own_subset(rank):
+    part, model = data.Subset(rows(), range(rank, 96, 2)), replicate(mlp())
+    sampler = DistributedSampler(part)  # here
+    fit(model, sgd(model), DataLoader(part, 8, sampler=sampler))
+
+
+@passes(RULE)
+@on_ranks()
+def test_each_rank_shuffles_its_own_subset(rank):
+    part, model = data.Subset(rows(), range(rank, 96, 2)), replicate(mlp())
+    fit(model, sgd(model), DataLoader(part, 8, shuffle=True))

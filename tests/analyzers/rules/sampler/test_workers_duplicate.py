@@ -60,3 +60,18 @@ def test_real_duplicates_and_sound_seeds():
         Noisy(lambda self, i: torch.rand((), generator=self.generator.manual_seed(i)).item()),
     ):
         fit(model, optimizer, DataLoader(dataset, 8, num_workers=2))
+
+
+@finds(RULE, "numpy.random in every epoch")
+def test_workers_are_seeded_by_their_id_alone():
+    class Noisy(torch.utils.data.Dataset):
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, index):
+            return torch.full((4,), np.random.rand()), torch.ones(1)
+
+    model, optimizer = trainable()
+    noisy = DataLoader(Noisy(), 4, num_workers=1, worker_init_fn=np.random.seed)  # here
+    for _ in range(2):
+        fit(model, optimizer, noisy)
