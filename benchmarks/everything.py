@@ -18,6 +18,7 @@ COMMANDS = [
     "overhead.py mlp --tool traceml --pairs 1",
     "overhead.py deep --pairs 2",
     "overhead.py transformer --ranks 2",
+    "overhead.py transformer --ranks 2 --fsdp2 --steps 100",
     "endurance.py",
     "scale.py",
 ]

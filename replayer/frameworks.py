@@ -92,6 +92,10 @@ def gradient_engine(layouts: Iterable[Layout], parameters: Iterable[Parameter]) 
     return next((f.name for f in FRAMEWORKS if attributes.intersection(f.engine_attributes)), None)
 
 
+def has_ddp(layout: Layout) -> bool:
+    return "torch.nn.parallel.distributed.DistributedDataParallel" in layout.classes
+
+
 def shows_gradients(engine: str, parameters: Iterable[Parameter]) -> bool:
     """Whether an engine leaves each gradient in the `.grad` of a flat parameter of its own."""
     attribute = next(f.flat_parameter_attribute for f in FRAMEWORKS if f.name == engine)

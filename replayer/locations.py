@@ -9,7 +9,7 @@ from .state.definitions import Stack
 UNKNOWN = Site(0, "<unknown>", 1, "", "", installed=False, source="")
 
 # Frames in these packages only pass a call on, so they never explain it.
-_PASS_THROUGH_PACKAGES = frozenset({"torch", *sys.stdlib_module_names})
+_PASS_THROUGH_PACKAGES = frozenset({"torch", "typing_extensions", *sys.stdlib_module_names})
 
 
 class Locator:

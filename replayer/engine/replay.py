@@ -50,7 +50,7 @@ class Replay:
             events.Placeholder: self._never_arrived,
             events.StepEnd: self._step_end,
             events.Rank: self._rank,
-            events.ModelLayouts: state.parameters.on_layouts,
+            events.ModelLayouts: self._layouts,
             events.Trainable: self._trainable,
             events.ModuleParameters: self._module_parameters,
             events.SetMode: self._set_mode,
@@ -221,6 +221,10 @@ class Replay:
 
     def _rank(self, event: events.Rank) -> None:
         self._state.rank, self._state.world_size = event
+
+    def _layouts(self, event: events.ModelLayouts) -> None:
+        self._state.parameters.on_layouts(event)
+        self._state.replicas.on_layouts()
 
     def _trainable(self, event: events.Trainable) -> None:
         self._state.parameters.trainable = self._definitions.mask(event.parameters)

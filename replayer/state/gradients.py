@@ -70,6 +70,7 @@ class Gradients:
         self.present: Mask = 0  # `.grad` is not None, though it may have been zeroed
         self.ever_written: Mask = 0
         self.cleared_unseen: Mask = 0  # cleared through `.data`, as a sample showed
+        self.edited_unseen: Mask = 0  # those of them that were changed, and not to zero
         self._digests_after_step: dict[int, int] = {}  # by parameter
         self._sampled: Mask = 0  # sampled since the last backward or step began
 
@@ -174,6 +175,7 @@ class Gradients:
                 )
                 if not contribution.identical:
                     self.cleared_unseen |= contribution.parameters
+                    self.edited_unseen |= contribution.parameters
                     contribution.survived = False
             if contribution.survived is None:
                 contribution.survived = True

@@ -17,9 +17,9 @@ _MAX_POINTS = 512
 _MIN_POINTS = 8
 _QUARTERS = 4
 
-# Growth has levelled off if the last fifth rose at under a quarter of the overall rate.
+# Growth has levelled off if the last fifth rose at under half of the overall rate.
 _TAIL_FRACTION = 0.2
-_MIN_TAIL_RATE_FRACTION = 0.25
+_MIN_TAIL_RATE_FRACTION = 0.5
 
 # Growth that has not levelled off may also come in stairs. Then there are several, and none is most
 # of the total.
@@ -90,25 +90,44 @@ class Series:
         points = [
             (iteration, size) for iteration, size in self.points.items() if iteration >= since
         ]
-        if len(points) < _MIN_POINTS:
+        if len(points) < _MIN_POINTS or _growth(points, noise) is None:
             return None
-        edges = [len(points) * n // _QUARTERS for n in range(_QUARTERS + 1)]
-        medians = [_median_point(points[a:b]) for a, b in pairwise(edges)]
-        if any(a[1] >= b[1] for a, b in pairwise(medians)):
-            return None
-        rate = _slope(medians[0], medians[-1])
-        tail = points[-max(4, int(_TAIL_FRACTION * len(points))) :]
-        half = len(tail) // 2
-        tail_rate = _slope(_median_point(tail[:half]), _median_point(tail[half:]))
-        floor = _floor(points)
-        if tail_rate < _MIN_TAIL_RATE_FRACTION * rate and not _is_still_on_stairs(floor):
-            return None
-        start, end = points[0][0], points[-1][0]
-        size = max(size for _, size in tail)  # the last sample may follow the job's own cleanup
-        total = int(rate * (end - start))
-        jump = max(b[1] - a[1] - rate * (b[0] - a[0]) for a, b in pairwise(floor))
-        is_enough = total >= noise and floor[-1][1] - floor[0][1] - jump >= noise / 2
-        return MemoryGrowth(start, end, rate, total, size) if is_enough else None
+        return _growth(_evenly_spaced(points), noise)
+
+
+def _evenly_spaced(points: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Interpolate, so that the many samples of the first steps do not outvote the later ones."""
+    if points[-1][1] < points[-2][1] and points[-1][0] > points[-2][0] + 1:
+        points = points[:-1]  # it may follow the job's own cleanup
+    width = (points[-1][0] - points[0][0]) // _MAX_POINTS + 1
+    between = [
+        (t, int(a[1] + _slope(a, b) * (t - a[0])))
+        for a, b in pairwise(points)
+        for t in range(a[0] + -a[0] % width, b[0], width)
+    ]
+    return [points[0], *(point for point in between if point[0] > points[0][0]), points[-1]]
+
+
+def _growth(points: list[tuple[int, int]], noise: int) -> MemoryGrowth | None:
+    if len(points) < _MIN_POINTS:
+        return None
+    edges = [len(points) * n // _QUARTERS for n in range(_QUARTERS + 1)]
+    medians = [_median_point(points[a:b]) for a, b in pairwise(edges)]
+    if any(a[1] >= b[1] for a, b in pairwise(medians)):
+        return None
+    rate = _slope(medians[0], medians[-1])
+    tail = points[-max(4, int(_TAIL_FRACTION * len(points))) :]
+    half = len(tail) // 2
+    tail_rate = _slope(_median_point(tail[:half]), _median_point(tail[half:]))
+    floor = _floor(points)
+    if tail_rate < _MIN_TAIL_RATE_FRACTION * rate and not _is_still_on_stairs(floor):
+        return None
+    start, end = points[0][0], points[-1][0]
+    size = max(size for _, size in tail)  # the last sample may follow the job's own cleanup
+    total = int(rate * (end - start))
+    jump = max(b[1] - a[1] - rate * (b[0] - a[0]) for a, b in pairwise(floor))
+    is_enough = total >= noise and floor[-1][1] - floor[0][1] - jump >= noise / 2
+    return MemoryGrowth(start, end, rate, total, size) if is_enough else None
 
 
 def _floor(points: list[tuple[int, int]]) -> list[tuple[int, int]]:

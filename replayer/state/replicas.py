@@ -52,6 +52,8 @@ class Wrapper:
     finds_unused: bool
     ranks: Ranks
     syncs: bool = True
+    has_trained: bool = False
+    is_dropped: bool = False
 
 
 class Replicas:
@@ -76,7 +78,7 @@ class Replicas:
         self.left_local: dict[Mask, Location] = {}
         # For each tensor-parallel group: where it was declared to take one batch, if it was.
         self.shares_batch: dict[Ranks, Location | None] = {}
-        self.passes_batches = False  # by a collective of its own, between a batch and a forward
+        self.passes_batches = False  # by a collective between a batch and a forward
         self.averagings = 0  # collectives, between steps, on tensors the size of weights
         # Whether the job's own code passes activations around, so that equal names prove nothing.
         self.gathers_by_hand = self.sends_by_hand = False
@@ -99,7 +101,17 @@ class Replicas:
             self.wrappers[module] = wrapper
             self.data_parallel.add(ranks)
             self._distributed |= wrapper.parameters
+            self._now.released &= ~wrapper.parameters
             self._now.known[ranks, Basis.DECLARED] |= wrapper.parameters
+
+    def on_layouts(self) -> None:
+        """A job that drops a wrapper which it has trained with means its ranks to go on alone."""
+        for wrapper in self.wrappers.values():
+            layout = self._now.parameters.layout(next(members(wrapper.parameters), -1))
+            if wrapper.has_trained and layout and not frameworks.has_ddp(layout):
+                self._now.released |= wrapper.parameters
+                self._distributed &= ~wrapper.parameters
+                wrapper.is_dropped = True
 
     def on_plan(self, event: events.TensorParallel, ranks: Ranks, at: Location) -> None:
         if ranks:
@@ -123,6 +135,7 @@ class Replicas:
             now.reduction_groups.add(ranks)
         if issuer is frameworks.Issuer.SHARDING_ENGINE and reduces:
             self.data_parallel.add(ranks)
+        self.passes_batches |= now.has_new_batch and not reduces
         if issuer is not frameworks.Issuer.JOB:
             return
         is_sent = event.operation in POINT_TO_POINT
@@ -130,9 +143,11 @@ class Replicas:
             now.broadcast_shapes[ranks].update(event.shapes)
         elif last is not None and call.parent is None and (now.has_unsynced or not awaits_step):
             can_average = is_sent or event.operation.startswith(("allreduce", "broadcast"))
-            self.averagings += can_average and size in now.weight_sizes(last.written)
+            if can_average and size in now.weight_sizes(last.written):
+                # One exchange after the last step is more likely a check, or an export.
+                now.has_exchanged = True
+                self.averagings += now.has_unsynced and reduces
         self.sends_by_hand |= is_sent
-        self.passes_batches |= now.has_new_batch and not reduces
         is_in_graph = now.has_graph and not is_sent and event.operation != "broadcast"
         self.gathers_by_hand |= is_in_graph or event.operation.startswith("alltoall")
 
@@ -157,6 +172,8 @@ class Replicas:
     def on_backward(self, backward: BackwardPass) -> None:
         now = self._now
         now.has_graph = False
+        for wrapper in self.wrappers.values():
+            wrapper.has_trained |= backward.reduced
         self.first_backward = self.first_backward or backward.call
         if backward.loss is not None and len(self.losses) < _MAX_FIRST_VALUES:
             self.losses.append(backward.loss)
@@ -165,6 +182,8 @@ class Replicas:
 
     def on_update(self, update: Update, has_rates: bool) -> None:
         now, optimizer = self._now, update.optimizer
+        self.averagings += now.has_exchanged
+        now.has_exchanged = False
         now.has_unsynced |= any(update.unreduced(w.parameters) for w in self.wrappers.values())
         if has_rates and (optimizer.parameters & self._distributed or now.parameters.engine):
             self.learning_rates.add(optimizer.learning_rates)
@@ -179,7 +198,7 @@ class Replicas:
         return bool(is_plain and is_sharded and event.tensors and clipping.norm is not None)
 
     def on_weights(self, step: int, values: events.Values) -> None:
-        self._now.samples.on_sample(step, values)
+        self._now.samples.on_sample(step, values, self._now.released)
 
     def close(self, trained: Mask) -> None:
         """Work out `copies`, and release what a process's summary does not need."""
@@ -217,6 +236,8 @@ class _Replay:
         self.broadcast_shapes: dict[Ranks, set[tuple[int, ...]]] = defaultdict(set)
         self.gradient_sets: set[Mask] = set()  # what each backward pass wrote
         self.has_unsynced = False  # whether a wrapped model has stepped on this rank's gradients
+        self.has_exchanged = False  # weights, since the last update
+        self.released: Mask = 0  # by a wrapper that no longer exists
         self.has_graph = False  # whether a training forward has begun, and no backward has ended
         self.has_new_batch = False  # whether one was drawn since the last forward
         self._sizes: tuple[Mask, tuple[int, ...]] = (0, ())

@@ -5,7 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from ...traces.records import events
-from .definitions import Mask, members
+from .definitions import Mask, mask_of, members
 from .parameters import Parameters
 
 # Every rank samples a new parameter as each of so many steps begins.
@@ -50,11 +50,11 @@ class WeightDigests:
     def __init__(self) -> None:
         self.by_parameter: dict[int, Digests] = {}
 
-    def on_sample(self, step: int, values: events.Values) -> None:
+    def on_sample(self, step: int, values: events.Values, ignored: Mask) -> None:
         for parameter, digest in zip(values.keys, values.digests, strict=False):
             if (known := self.by_parameter.get(parameter)) is None:
                 self.by_parameter[parameter] = Digests(parameter, Sample(step, digest))
-            else:
+            elif not (ignored and mask_of([parameter]) & ignored):
                 known.add(Sample(step, digest))
 
     def by_key(self, wanted: Mask, parameters: Parameters) -> dict[int, Digests]:

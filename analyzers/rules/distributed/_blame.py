@@ -87,16 +87,19 @@ def _has_passed_by(absent: Side, present: Side) -> bool:
 def skipping_branches(side: Side, other: Side, only_jumps: bool = False) -> list[Site]:
     """Return the branches by which `other` can have skipped a collective that it should issue.
 
-    One that it has never issued is rather an extra call of `side`, unless a jump passes over it.
+    One that it has never issued is rather an extra call of `side`, unless nothing but a jump
+    stands in its way.
     """
     call, previous = side.call, other.progress.previous
     if call is None or call.handling is not None:
         return []
     if other.call is not None and user_sites(other.call.stack) == _user_sites(side):
         return []
-    only_jumps |= not _is_known_to(side, other)
-    decisions = Decisions(side.representative)
-    return decisions.skipping(call.stack, previous.stack if previous else (), only_jumps)
+    decisions, since = Decisions(side.representative), previous.stack if previous else ()
+    every, jumps = (decisions.skipping(call.stack, since, flag) for flag in (False, True))
+    if _is_known_to(side, other):
+        return jumps if only_jumps else every
+    return jumps if jumps == every else []
 
 
 def _suspicion(side: Side, present: list[Side]) -> _Suspicion:

@@ -39,6 +39,7 @@ class UnsyncedStep(Rule):
     - A job that all-reduces anything larger than a scalar between backward and step is assumed to
       reduce its gradients by hand.
     - A job that all-reduces tensors the size of its weights is assumed to use local SGD.
+    - Once a wrapper that has trained is deleted, its model may train alone.
     """
 
     needs = (Fact.UPDATES, Fact.GRADIENTS, Fact.COLLECTIVES)
@@ -66,6 +67,8 @@ class UnsyncedStep(Rule):
 
     def on_update(self, update: Update) -> None:
         for module, wrapper in self.state.replicas.wrappers.items():
+            if wrapper.is_dropped:
+                continue
             backward = update.unreduced(wrapper.parameters)
             if update.parameters & wrapper.parameters:
                 self._unsynced[module].record(None if backward is None else update)

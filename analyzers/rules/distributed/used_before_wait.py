@@ -3,6 +3,8 @@
 from ....replayer import formatting
 from ....replayer.state import reductions
 from ....replayer.state.op_window import Window
+from ....replayer.state.ops import Op
+from ....traces.records.definitions import ProcessGroup
 from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
@@ -45,6 +47,14 @@ class UsedBeforeWait(Rule):
     def why_not_applicable(self) -> str | None:
         return None if self._has_occasion else "no op window showed an asynchronous collective"
 
+    def _is_root_of_broadcast(self, op: Op) -> bool:
+        """Its tensor is only read."""
+        event, state = op.collective, self.state
+        group = state.definitions.get(ProcessGroup, event.group) if event else None
+        is_broadcast = event is not None and event.operation == "broadcast"
+        root = group.ranks[event.peer or 0 :][:1] if event and group else ()
+        return is_broadcast and root == (state.rank,)
+
     def on_window(self, window: Window) -> None:
         if (self.state.world_size or 1) < 2:
             return
@@ -53,6 +63,8 @@ class UsedBeforeWait(Rule):
             for op in window.ops
         )
         for collective, op in reductions.early_uses(window):
+            if self._is_root_of_broadcast(collective) and not op.event.writes:
+                continue
             name = formatting.collective(collective.name)
             evidence = [
                 RawEvidence(collective, f"an asynchronous {name} was started"),

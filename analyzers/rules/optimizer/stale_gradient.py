@@ -94,7 +94,8 @@ class StaleGradient(Rule):
             backward is not None and previous is not None and backward.order < previous.order
         )
         cannot_be_refilled = no_backward_since_step and not update.fresh
-        still_present = (c for c in reused if c.source and c.survived)
+        edited = self.state.gradients.edited_unseen  # only the first such edits are sampled
+        still_present = (c for c in reused if c.source and c.survived and c.parameters & ~edited)
         return [c for c in still_present if c.added_to or c.identical or cannot_be_refilled]
 
     def _describe(self, update: Update, stale: list[Contribution]) -> RawFinding:

@@ -13,7 +13,9 @@ from ....traces.records.events import Indices
 
 def samples(epochs: Sequence[Indices]) -> list[set[int]]:
     """Return each epoch's records, among a sample of the dataset that is the same for all."""
-    partial = (epoch.sketch[-1] for epoch in epochs if len(epoch.sketch) < epoch.items)
+    partial = (
+        epoch.sketch[-1] for epoch in epochs if len(epoch.sketch) + epoch.repeats < epoch.items
+    )
     cutoff = min(partial, default=float("inf"))
     return [{value for value in epoch.sketch if value <= cutoff} for epoch in epochs]
 

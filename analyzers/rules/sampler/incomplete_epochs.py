@@ -88,12 +88,13 @@ class IncompleteEpochs(RunRule):
             sum(each.sources == loader.sources for each in process.data.loaders.values()) > 1
         )
         is_declared = any(sampler.length is not None for sampler, _ in loader.samplers)
-        if coverage >= _MIN_COVERAGE or is_shared or is_declared or not _are_alike(epochs):
+        compared = epochs + _last_epoch(loaders) * (loader.passes > len(epochs))
+        if coverage >= _MIN_COVERAGE or is_shared or is_declared or not _are_alike(compared):
             return None
         note = f"{len(epochs)} epochs drew the same {coverage:.0%} of {definition.length:,} records"
         return RawFinding(
             Severity.NOTE,
-            f"about {1 - coverage:.0%} of the dataset is never drawn",
+            f"about {1 - coverage:.0%} of the dataset is left out of every epoch that was compared",
             at,
             [RawEvidence(loader.first_passes[0].began, note)],
             "unless those records are held out, shuffle before cutting off the remainder",
@@ -111,7 +112,15 @@ def _has_other_replicas(process: Process, ranks: int) -> bool:
 def _distinct_records(epoch: tuple[Indices, ...]) -> float:
     samples = _sketches.samples(epoch)
     distinct = len(set().union(*samples)) / max(1, sum(map(len, samples)))
-    return distinct * sum(indices.items for indices in epoch)
+    own = (e.items * len(e.sketch) / (len(e.sketch) + e.repeats) for e in epoch)
+    return distinct * sum(own)
+
+
+def _last_epoch(loaders: Sequence[Loader]) -> list[tuple[Indices, ...]]:
+    """A curriculum reaches the rest of its data late."""
+    latest = (loader.current.indices for loader in loaders if loader.current)
+    whole = tuple(each for each in latest if each and each.done and each.sketch)
+    return [whole] if len(whole) == len(loaders) else []
 
 
 def _are_alike(epochs: list[tuple[Indices, ...]]) -> bool:

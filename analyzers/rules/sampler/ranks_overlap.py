@@ -160,8 +160,8 @@ def _find_overlapping_shards(
     loaders: Sequence[Loader], epochs: Sequence[events.Indices]
 ) -> RawFinding | None:
     """Find records that several ranks drew in one epoch."""
-    if loaders[0].setting("replacement") is True:
-        return None
+    if loaders[0].setting("replacement") is True or sum(e.repeats for e in epochs) > len(epochs):
+        return None  # it draws with replacement
     records = [record for sample in _sketches.samples(epochs) for record in sample]
     repeated = len(records) - len(set(records))
     fraction = repeated / max(1, len(records))
@@ -176,7 +176,10 @@ def _find_overlapping_shards(
         if len({epoch.order for epoch in epochs}) == 1 or len(lengths) > 1:
             return None
         message = "each rank shuffles all of its dataset, so a shared one is covered many times"
-        fix = "use a DistributedSampler"
+        fix = "unless each rank has data of its own, use a DistributedSampler"
+        evidence = [
+            RawEvidence(evidence[-1].at, "each rank drew its indices in an order of its own")
+        ]
         return RawFinding(Severity.NOTE, message, loaders[0].built, evidence, fix)
 
     drawn, rows = sum(epoch.items for epoch in epochs), max(epoch.largest for epoch in epochs) + 1

@@ -19,7 +19,8 @@ from ...engine.rule import RawEvidence, RawFinding, Rule
 class _Stream:
     """The states in which one line's seeding left a generator for the training of some weights."""
 
-    first_steps: dict[int, int] = field(default_factory=dict)  # by state
+    # By state: the first step that found it, and that step's loss.
+    first_steps: dict[int, tuple[int, float | None]] = field(default_factory=dict)
     repeats: Recurrence[tuple[Location, int]] = field(default_factory=Recurrence)
     last_state: int = 0
     is_drawn_from: bool = False
@@ -50,6 +51,7 @@ class Reseeded(Rule):
     - Training must draw from the generator. A seed that is set anew for each model, or after each
       load of weights, starts a new run.
     - A state that is put back within one step, for common random numbers, is not reported.
+    - A job with no loader that only makes the same inputs anew in each step gets a note.
     """
 
     needs = (Fact.SEEDS, Fact.BACKWARDS, Fact.UPDATES, Fact.MODELS)
@@ -62,7 +64,7 @@ class Reseeded(Rule):
         self._latest: dict[str, _Stream] = {}  # by generator
         self._in_backward: list[events.GeneratorState] = []
         self._loads = 0
-        self._loss_is_random = False
+        self._loss_is_random = self._model_is_random = False
 
     def why_not_applicable(self) -> str | None:
         is_seeded_twice = any(each.repeats.occasions for each in self._streams.values())
@@ -83,21 +85,24 @@ class Reseeded(Rule):
                 stream.is_drawn_from |= event.state != stream.last_state
             elif event.stack and self.has_room(self._streams, key):
                 stream = self._latest[event.generator] = self._streams.setdefault(key, _Stream())
-                self._record(stream, event)
+                self._record(stream, event, backward.loss)
         self._in_backward.clear()
 
-    def _record(self, stream: _Stream, event: events.GeneratorState) -> None:
+    def _record(self, stream: _Stream, event: events.GeneratorState, loss: float | None) -> None:
         step, is_first = self.state.step, not stream.first_steps
         stream.last_state = event.state
-        earlier = stream.first_steps.setdefault(event.state, step)
+        earlier, earlier_loss = stream.first_steps.setdefault(event.state, (step, loss))
+        is_new_run = loss is not None and loss == earlier_loss  # so the weights were reset too
         at = Location(self.state.definitions.stack(event.stack), step, self.state.order)
         if not is_first:
-            stream.repeats.record((at, earlier) if earlier < step else None)
+            stream.repeats.record((at, earlier) if earlier < step and not is_new_run else None)
 
     def on_window(self, window: Window) -> None:
-        if not self._loss_is_random:
+        if not self._model_is_random:
             ops = (op for backward in window.passes for op in behind(backward))
-            self._loss_is_random = any(map(randomness.draws, ops))
+            drawing = list(filter(randomness.draws, ops))
+            self._loss_is_random |= bool(drawing)
+            self._model_is_random = any(op.within(events.Forward) for op in drawing)
 
     def conclude(self) -> Iterator[RawFinding]:
         for (generator, *_), stream in self._streams.items():
@@ -108,9 +113,12 @@ class Reseeded(Rule):
                 continue
             at, earlier = repeats.example
             note = f"after this call, step {at.step:,} found it as step {earlier:,} had"
+            may_define_data = not (
+                stream.is_drawn_from or self._model_is_random or self.state.data.training
+            )
             yield RawFinding(
-                Severity.WARNING,
-                f"{generator} is put back in the same state, so training repeats its draws",
+                Severity.NOTE if may_define_data else Severity.WARNING,
+                f"{generator} is put back in the same state, so its draws in training repeat",
                 at,
                 [RawEvidence(at, note)],
                 "give this code a generator of its own, or restore the state after it",

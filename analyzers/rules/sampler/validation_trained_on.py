@@ -88,7 +88,7 @@ class ValidationTrainedOn(RunRule):
             for peer in (group if training.shards > 1 else [process])
             if position < len(loaders := _sketches.training_loaders(peer))
         }
-        epochs = {peer: _drawn(each) for peer, each in counterparts.items()}
+        epochs = {peer: _drawn(each, epoch.began.step) for peer, each in counterparts.items()}
         valid, *trained = _sketches.samples([held_out, *(e for f in epochs.values() for e in f)])
         everything: set[int] = set().union(*trained)
         if len(valid) < _MIN_SHARED_RECORDS or not everything:
@@ -105,8 +105,10 @@ class ValidationTrainedOn(RunRule):
         return _Overlap(trainer, counterparts[trainer], len(shared) / len(valid))
 
 
-def _drawn(loader: Loader) -> list[Indices]:
-    epochs = (each.indices for each in loader.first_passes if each.first_trained)
+def _drawn(loader: Loader, step: int) -> list[Indices]:
+    """Later epochs do not count, since a job may label what it has scored."""
+    earlier = (each for each in loader.first_passes if each.began.step < max(step, 1))
+    epochs = (each.indices for each in earlier if each.first_trained)
     return [epoch for epoch in epochs if epoch is not None and epoch.sketch]
 
 

@@ -66,8 +66,11 @@ class WorkersDuplicate(RunRule):
             pid = process.definition.pid if process.definition else 0
             workers = children.get((process.recording, pid), [])
             for loader in _parallel_loaders(process):
-                finding = _find_same_records(loader) or _find_same_seed(loader, workers)
-                if finding := finding or _find_same_epochs(loader, workers):
+                own = [
+                    p for p in workers if p.data.worker and p.data.worker.loader in (0, loader.id)
+                ]
+                finding = _find_same_records(loader) or _find_same_seed(loader, own)
+                if finding := finding or _find_same_epochs(loader, own):
                     yield process, finding
 
 

@@ -3,6 +3,7 @@
 import dis
 import inspect
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -54,8 +55,15 @@ def settings(dataset: Any) -> dict[str, Any]:
 
 def _only_read_by_fetch(cls: type) -> set[str]:
     names, written = list(_FETCH_METHODS), set()
-    for name in names:  # it grows by the methods that these call
+    for name in names:  # it grows by the attributes that these read, which may be methods
         if inspect.isfunction(method := inspect.getattr_static(cls, name, None)):
-            names += [used for used in method.__code__.co_names if used not in names]
+            own = method.__code__.co_varnames[:1]
+            for load, use in pairwise(dis.get_instructions(method)):
+                # One instruction may load two variables.
+                loaded = load.argval[-1:] if type(load.argval) is tuple else (load.argval,)
+                if not load.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) or loaded != own:
+                    continue
+                if use.opname in ("LOAD_ATTR", "LOAD_METHOD") and use.argval not in names:
+                    names.append(use.argval)
             written |= {i.argval for i in dis.get_instructions(method) if i.opname == "STORE_ATTR"}
     return set(names) - written

@@ -61,7 +61,7 @@ class _Sketch:
     """The smallest hashes of some records of a dataset. It is empty if they cannot be told."""
 
     def __init__(self, dataset: Any, size: int, may_run_ops: _Condition) -> None:
-        self.hashes: list[int] = []
+        self.draws: dict[int, int] = {}  # by hash, in ascending order
         self._size = size
         self._may_run_ops = may_run_ops
         self._view = weakref.ref(dataset) if dataset_views.is_view(dataset) else None
@@ -75,14 +75,16 @@ class _Sketch:
                 indices = array("q", dataset_views.records(self._view(), indices, self._sources))
             except dataset_views.UNRESOLVED:
                 self._size = 0
-        bound = self.hashes[-1] if 0 < self._size == len(self.hashes) else _MAX_HASH
+        bound = next(reversed(self.draws)) if 0 < self._size == len(self.draws) else _MAX_HASH
         if len(indices) >= _MIN_FOR_TENSOR_OPS and self._may_run_ops():
             with no_dispatch():
                 hashes = _hash(torch.frombuffer(indices, dtype=torch.int64))
                 candidates = hashes[hashes <= bound].tolist()
         else:
             candidates = map(_hash, indices)
-        self.hashes = sorted({*self.hashes, *candidates})[: self._size]
+        draws = Counter(self.draws)
+        draws.update(candidates)
+        self.draws = {value: draws[value] for value in sorted(draws)[: self._size]}
 
 
 class _EpochDigest:
@@ -122,7 +124,9 @@ class _EpochDigest:
     def final(self, done: bool) -> events.Indices:
         self._digest()
         self.room = 0
-        return self.summary._replace(sketch=tuple(self._sketch.hashes), done=done)
+        draws = self._sketch.draws
+        repeats = sum(draws.values()) - len(draws)
+        return self.summary._replace(sketch=tuple(draws), done=done, repeats=repeats)
 
     def _add(self, indices: "array[int]") -> None:
         old = self.summary

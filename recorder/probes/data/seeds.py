@@ -56,8 +56,11 @@ class SeedProbe:
         self._probe.when_imported(module, patch)
 
     def _describe(self, generator: str, description: Description) -> Plan:
-        # Checkpointing restores the generators for each recomputation.
-        if self._recorder.core.backward_passes or self._calls[description.stack] >= WARMUP_CALLS:
+        # Checkpointing restores the generators for each recomputation, and a dataset may seed to
+        # define a record.
+        recorder = self._recorder
+        is_inner = recorder.core.backward_passes or recorder.is_inside(events.Batch)
+        if is_inner or self._calls[description.stack] >= WARMUP_CALLS:
             return Plan()
         description.is_cacheable = False
         stack, seed = description.stack, safe_inspect.integer(given(description.call, 0, "seed"))

@@ -7,13 +7,14 @@ fetched again, and that one fetch is traced line by line, to find the line that 
 
 import ctypes
 import functools
+import math
 import sys
 import time
 import weakref
 import zlib
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -31,8 +32,19 @@ _MAX_FIELDS = 32
 _MAX_BYTES = 4 << 20  # of one array of one record
 _TRACING_SECONDS = 1.0
 
-# For each index, and each attribute that has arrays for it, a digest of those.
-_Digests = dict[tuple[int, str], int]
+# An array with fewer numbers for each record is more likely a table of statistics than data.
+_MIN_ELEMENTS = 4
+
+
+class _Place(NamedTuple):
+    """One array of a record. Another that takes its place has another address."""
+
+    record: int
+    attribute: str
+    address: int
+
+
+_Digests = dict[_Place, int]
 
 
 class StoredRecordProbe:
@@ -83,9 +95,9 @@ class StoredRecordProbe:
 
     def _end(self, dataset: Any, before: _Digests, writer: "_WriterSearch | None") -> None:
         changed = _changed(dataset, before)
-        self._altered_once.add(dataset, set() if writer else {index for index, _ in changed})
+        self._altered_once.add(dataset, set() if writer else {place.record for place in changed})
         if before and self._recorder.writer.is_open:
-            name = changed[0][1] if changed and writer else ""
+            name = changed[0].attribute if changed and writer else ""
             self._recorder.writer.emit(events.StoredRecord(writer.stack if writer else 0, name))
 
 
@@ -120,9 +132,9 @@ class _WriterSearch:
         return True
 
 
-def _changed(dataset: Any, before: _Digests) -> list[tuple[int, str]]:
-    now = _digests(dataset, list({index for index, _ in before}))
-    return [key for key, digest in before.items() if now.get(key, digest) != digest]
+def _changed(dataset: Any, before: _Digests) -> list[_Place]:
+    now = _digests(dataset, list({place.record for place in before}))
+    return [place for place, digest in before.items() if now.get(place, digest) != digest]
 
 
 def _digests(dataset: Any, indices: list[int]) -> _Digests:
@@ -133,24 +145,24 @@ def _digests(dataset: Any, indices: list[int]) -> _Digests:
         except dataset_views.UNRESOLVED:
             continue
         for name, stored in list(safe_inspect.attributes(source).items())[:_MAX_FIELDS]:
-            if contents := b"".join(_contents(stored, own)):
-                found[index, name] = zlib.crc32(contents)
+            for address, size in _arrays(stored, own):
+                contents = ctypes.string_at(address, min(size, _MAX_BYTES))
+                found[_Place(index, name, address)] = zlib.crc32(contents)
     return found
 
 
-def _contents(stored: Any, index: int) -> Iterator[bytes]:
-    """Yield the bytes of one record, from an array of all records, or a list or dict of them."""
+def _arrays(stored: Any, index: int) -> Iterator[tuple[int, int]]:
+    """Yield the memory of one record, from an array of all records, or a list or dict of them."""
     if type(stored) is dict or type(stored) is list:
         is_there = index in stored if type(stored) is dict else 0 <= index < len(stored)
         record = stored[index] if is_there else ()
         parts = list(record.values()) if type(record) is dict else record
-        for part in parts[:_MAX_FIELDS] if type(parts) in (list, tuple) else [record]:
-            if (memory := _memory_of(part)) and memory[1] <= _MAX_BYTES:
-                yield ctypes.string_at(*memory)
-    # A vector with one number for each record is more likely a counter than data.
-    elif (memory := _memory_of(stored)) and stored.ndim > 1 and 0 <= index < len(stored):
-        address, size = memory[0], memory[1] // len(stored)
-        yield ctypes.string_at(address + index * size, min(size, _MAX_BYTES))
+        arrays = parts[:_MAX_FIELDS] if type(parts) in (list, tuple) else [record]
+        yield from filter(None, map(_memory_of, arrays))
+    elif (memory := _memory_of(stored)) and stored.ndim and 0 <= index < len(stored):
+        size = memory[1] // len(stored)
+        if math.prod(stored.shape[1:]) >= _MIN_ELEMENTS:
+            yield memory[0] + index * size, size
 
 
 def _memory_of(value: Any) -> tuple[int, int] | None:

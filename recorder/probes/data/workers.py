@@ -31,6 +31,7 @@ class WorkerProbe:
         # Workers are started anew for every epoch, and only some epochs are recorded. A forked
         # worker inherits this decision.
         self._should_record = True
+        self._loader = 0  # of the latest pass
         self._is_watching = False
         self._workers_settings: IdentityMap[dict[str, Any]] = IdentityMap()  # by loader
         FetcherBase.__init__ = self._watch_construction(FetcherBase.__init__)
@@ -38,7 +39,7 @@ class WorkerProbe:
 
     def _before_pass(self, call: Call) -> None:
         self._should_record = self._backoff.is_due(call.event.stack)
-        loader = call.args[0]
+        loader, self._loader = call.args[0], call.event.loader
         fields = safe_inspect.attributes(loader)
         if not fields.get("persistent_workers"):
             return
@@ -89,7 +90,9 @@ class WorkerProbe:
                 recorder.writer.define(definitions.ProbeOn(name))
         iterable = safe_inspect.is_a(dataset, IterableDataset)
         recorder.writer.emit(
-            events.Worker(info.id, info.num_workers, type_name(type(dataset)), iterable)
+            events.Worker(
+                info.id, info.num_workers, type_name(type(dataset)), iterable, self._loader
+            )
         )
         recorder.publish(notices.BatchesFetched(0))
         return dict(_generator_states(dataset))

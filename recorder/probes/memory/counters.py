@@ -32,6 +32,9 @@ _LARGE_INPUT_FACTOR = 1.5
 
 _MAX_POST_MORTEMS = 3
 
+# A run of so many small steps may be over before a sample is due by time.
+_LAST_SPACED_STEP = 1024
+
 # In the order of the fields of `DeviceMemory`.
 _DEVICE_COUNTERS = (
     "allocated_bytes.all.current",
@@ -101,7 +104,9 @@ class MemoryProbe:
             breakdown.record_use(self._writer, self._models)
             self._other_type = self._find_other_type()
         last_dense_step = max(FIRST_STEPS, self._record_shapes_until)
-        self._end_iteration(notice.step, notice.step <= last_dense_step or is_due(notice.step))
+        is_dense = notice.step <= last_dense_step
+        is_spaced = notice.step < _LAST_SPACED_STEP and events.is_scheduled(notice.step)
+        self._end_iteration(notice.step, is_dense or is_spaced or is_due(notice.step))
         if self._leak_search.is_running:
             self._schedule.inspect()
 

@@ -17,7 +17,7 @@ MIXTURES = [[name] for name in NAMES] if THOROUGH else [NAMES]
 
 
 def faulty_programs():
-    for family in ("autograd", "optimizer"):
+    for family in ("autograd", "optimizer", "sampler", "distributed"):
         for path in sorted((ROOT / "tests/analyzers/rules" / family).glob("test_*.py")):
             for name, test in runpy.run_path(str(path)).items():
                 if getattr(test, "finds", None) and not hasattr(test, "pytestmark"):

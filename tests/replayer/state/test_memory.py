@@ -37,6 +37,13 @@ def test_stairs_count_unless_the_next_is_overdue():
     assert series_of(lambda step: 20 * min(step // 10, 7)).growth(0) is None
 
 
+def test_a_plateau_with_few_samples_is_not_outvoted():
+    series = Series()
+    for step in (*range(49), 128, 200):
+        series.add(step, min(step, 100) * MIB)
+    assert series.growth(0) is None
+
+
 def test_a_long_series_is_thinned_evenly():
     series = series_of(lambda step: step, steps=20_000)
     assert len(series.points) <= 512

@@ -48,7 +48,8 @@ class Indices(NamedTuple):
     from 1. `order` is a hash of the index sequence, `ascending` says whether the sequence is
     sorted, and `largest` is the highest index. `sketch` is a MinHash sketch (the smallest hashes of
     the records that the indices select, through any `Subset` and `ConcatDataset`), which estimates
-    overlaps. It is present only once the epoch is `done` or abandoned.
+    overlaps. It is present only once the epoch is `done` or abandoned. `repeats` counts the further
+    draws of the records in it.
     """
 
     loader: int
@@ -60,16 +61,21 @@ class Indices(NamedTuple):
     largest: int
     sketch: tuple[int, ...]
     done: bool
+    repeats: int = 0
 
 
 @kind(131)
 class Worker(NamedTuple):
-    """This process is DataLoader worker number `id`, out of `workers`."""
+    """This process is DataLoader worker number `id`, out of `workers`.
+
+    `loader` is the id in its parent's stream, or 0 if the worker was not forked from it.
+    """
 
     id: int
     workers: int
     dataset_type: str
     iterable: bool
+    loader: int = 0
 
 
 @kind(132)

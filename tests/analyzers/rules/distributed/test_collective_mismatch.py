@@ -122,3 +122,13 @@ def test_a_return_passes_over_the_reduction(rank):
 
     fit(model := replicate(mlp()), sgd(model))
     validate(1 - rank)
+
+
+@finds(RULE, "rank 0 issued all_reduce", crashes=True)
+@on_ranks(hangs=True)
+def test_a_jump_that_all_ranks_take_alike(rank):
+    for step in range(4):
+        if step % 2:
+            continue
+        if rank == 0:
+            dist.all_reduce(torch.ones(2))  # here

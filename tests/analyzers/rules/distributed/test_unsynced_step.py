@@ -1,4 +1,5 @@
 import contextlib
+import gc
 
 import torch
 import torch.distributed as dist
@@ -113,3 +114,24 @@ def test_zero_in_a_wrapper_that_is_no_optimizer(rank):
     for x, y in batches(20):
         mse(model(x).sum(1, keepdim=True), y).backward()
         engine.step()
+
+
+@passes("distributed/replica-drift")
+@on_ranks()
+def test_the_wrapper_is_deleted_and_each_rank_fine_tunes(rank):
+    model = mlp()
+    fit(replicate(model), adam(model))
+    gc.collect()
+    fit(model, adam(model), batches())
+
+
+@finds(RULE, "bypassed")
+@on_ranks()
+def test_weights_are_exchanged_only_to_compare_them(rank):
+    model = replicate(mlp())
+    optimizer = adam(model)
+    for x, y in batches():
+        optimizer.zero_grad()
+        mse(model.module(x), y).backward()  # here
+        optimizer.step()
+    dist.broadcast(nn.utils.parameters_to_vector(model.parameters()).detach(), 1)

@@ -227,3 +227,13 @@ def test_scaled_by_hand_and_never_cleared():
         for parameter in model.parameters():
             parameter.grad.div_(2)
         optimizer.step()  # here
+
+
+@passes(RULE)
+def test_momentum_is_kept_in_the_gradient_through_data():
+    model, optimizer = trainable(lambda model: torch.optim.SGD(model.parameters(), 0.005))
+    for x, y in batches(40):
+        mse(model(x), y).backward()
+        optimizer.step()
+        for parameter in model.parameters():
+            parameter.grad.data.mul_(0.9)

@@ -125,3 +125,10 @@ def test_a_sampler_over_each_ranks_own_subset(rank):
 def test_each_rank_shuffles_its_own_subset(rank):
     part, model = data.Subset(rows(), range(rank, 96, 2)), replicate(mlp())
     fit(model, sgd(model), DataLoader(part, 8, shuffle=True))
+
+
+@passes(RULE)
+@on_ranks()
+def test_weighted_draws_with_replacement(rank):
+    draws, model = random.Random(0).choices(range(96), k=96), replicate(mlp())
+    fit(model, sgd(model), DataLoader(rows(), 8, sampler=draws[rank::2]))

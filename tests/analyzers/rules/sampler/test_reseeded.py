@@ -58,3 +58,13 @@ def test_a_sweep_reuses_its_seed():
     for _ in range(4):
         torch.manual_seed(0)
         fit(*trainable(dropout=0.3), data)
+
+
+@passes(RULE)
+def test_each_trial_resets_the_same_model():
+    (model, optimizer), data = trainable(dropout=0.3), batches(5)
+    for _ in range(3):
+        torch.manual_seed(0)
+        model.body.reset_parameters()
+        model.head.reset_parameters()
+        fit(model, optimizer, data)

@@ -62,3 +62,13 @@ def test_folds():
         train, valid = ([n for n in range(96) if (n % 3 == fold) is held] for held in (False, True))
         samplers = map(data.SubsetRandomSampler, (train, valid))
         train_and_score(*trainable(), *(DataLoader(dataset, 16, sampler=s) for s in samplers))
+
+
+@passes(RULE)
+def test_active_learning_labels_what_it_has_scored():
+    dataset, labelled, (model, optimizer) = rows(), list(range(32)), trainable()
+    train = DataLoader(dataset, 16, sampler=labelled)
+    for _ in range(3):
+        pool = range(len(labelled), 120)
+        train_and_score(model, optimizer, train, DataLoader(dataset, 16, sampler=pool))
+        labelled += pool[:24]
