@@ -90,9 +90,9 @@ class Series:
         points = [
             (iteration, size) for iteration, size in self.points.items() if iteration >= since
         ]
-        if len(points) < _MIN_POINTS or _growth(points, noise) is None:
+        if len(points) < _MIN_POINTS or _growth(points, floor := _floor(points), noise) is None:
             return None
-        return _growth(_evenly_spaced(points), noise)
+        return _growth(_evenly_spaced(points), floor, noise)
 
 
 def _evenly_spaced(points: list[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -108,7 +108,9 @@ def _evenly_spaced(points: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return [points[0], *(point for point in between if point[0] > points[0][0]), points[-1]]
 
 
-def _growth(points: list[tuple[int, int]], noise: int) -> MemoryGrowth | None:
+def _growth(
+    points: list[tuple[int, int]], floor: list[tuple[int, int]], noise: int
+) -> MemoryGrowth | None:
     if len(points) < _MIN_POINTS:
         return None
     edges = [len(points) * n // _QUARTERS for n in range(_QUARTERS + 1)]
@@ -119,7 +121,6 @@ def _growth(points: list[tuple[int, int]], noise: int) -> MemoryGrowth | None:
     tail = points[-max(4, int(_TAIL_FRACTION * len(points))) :]
     half = len(tail) // 2
     tail_rate = _slope(_median_point(tail[:half]), _median_point(tail[half:]))
-    floor = _floor(points)
     if tail_rate < _MIN_TAIL_RATE_FRACTION * rate and not _is_still_on_stairs(floor):
         return None
     start, end = points[0][0], points[-1][0]
@@ -144,8 +145,9 @@ def _is_still_on_stairs(floor: list[tuple[int, int]]) -> bool:
         if point[1] >= stairs[-1][1] + height:
             stairs.append(point)
     widths = [b[0] - a[0] for a, b in pairwise(stairs)]
-    is_overdue = floor[-1][0] - stairs[-1][0] > 2 * statistics.median(widths or [0])
-    return len(widths) >= _MIN_STAIRS and not is_overdue
+    if len(widths) < _MIN_STAIRS:
+        return False
+    return max(widths[-1], floor[-1][0] - stairs[-1][0]) <= 2 * statistics.median(widths)
 
 
 def _median_point(points: list[tuple[int, int]]) -> tuple[float, float]:

@@ -27,6 +27,8 @@ def faulty_programs():
 @pytest.mark.parametrize("names", MIXTURES, ids="+".join)
 @pytest.mark.parametrize(("path", "test"), list(faulty_programs()))
 def test_the_finding_stays(recorder, tmp_path, path, test, names):
+    if "tensor_parallel" in inspect.getsource(test.program):  # torch cannot split such a layer
+        names = [name for name in names if name != "many_tensors"]
     run = call_with(recorder, variations.run_varied, tmp_path, str(path), test.__name__, names)
     lines, first = inspect.getsourcelines(test.program)
     marked = {(test.finds, n) for n, line in enumerate(lines, first) if line.endswith("# here\n")}

@@ -37,6 +37,13 @@ def test_stairs_count_unless_the_next_is_overdue():
     assert series_of(lambda step: 20 * min(step // 10, 7)).growth(0) is None
 
 
+def test_long_stairs_with_few_samples():
+    series = Series()
+    for step in (*range(49), *range(64, 6900, 32)):
+        series.add(step, step // 1000 * 40 * MIB)
+    assert series.growth(0).rate == pytest.approx(40 * MIB / 1000, rel=0.2)
+
+
 def test_a_plateau_with_few_samples_is_not_outvoted():
     series = Series()
     for step in (*range(49), 128, 200):
