@@ -34,6 +34,7 @@ _SETTINGS = {
     "OMP_NUM_THREADS": "1",
     # Asking the driver whether there is a GPU would keep every later fork from using it.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "DS_ACCELERATOR": "cpu",  # or else DeepSpeed prints a warning with the time
     "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
 }
 

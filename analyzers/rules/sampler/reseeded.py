@@ -24,6 +24,7 @@ class _Stream:
     repeats: Recurrence[tuple[Location, int]] = field(default_factory=Recurrence)
     last_state: int = 0
     is_drawn_from: bool = False
+    is_seeded: bool = False  # which, unlike setting a state, resets every device's generator too
 
 
 class Reseeded(Rule):
@@ -90,7 +91,7 @@ class Reseeded(Rule):
 
     def _record(self, stream: _Stream, event: events.GeneratorState, loss: float | None) -> None:
         step, is_first = self.state.step, not stream.first_steps
-        stream.last_state = event.state
+        stream.last_state, stream.is_seeded = event.state, event.seed is not None
         earlier, earlier_loss = stream.first_steps.setdefault(event.state, (step, loss))
         is_new_run = loss is not None and loss == earlier_loss  # so the weights were reset too
         at = Location(self.state.definitions.stack(event.stack), step, self.state.order)
@@ -107,6 +108,7 @@ class Reseeded(Rule):
     def conclude(self) -> Iterator[RawFinding]:
         for (generator, *_), stream in self._streams.items():
             is_used = self._loss_is_random and generator == events.TORCH_GENERATOR
+            is_used &= stream.is_seeded
             repeats = stream.repeats
             is_habit = repeats.pattern >= Pattern.INTERMITTENT or repeats.count == repeats.occasions
             if repeats.example is None or not is_habit or not (stream.is_drawn_from or is_used):

@@ -167,5 +167,5 @@ def _describe(
     if trainer is not process:
         message += ", since the ranks split the data differently"
         fix = "split with a generator that has the same seed on every rank"
-    at = next(each for each in (loader.split_at, training.built, epoch.began) if each.stack)
+    at = next((each for each in (loader.split_at, loader.built) if each.stack), epoch.began)
     return RawFinding(Severity.WARNING, message, at, evidence, fix)

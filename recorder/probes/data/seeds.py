@@ -7,6 +7,7 @@ next backward pass, and at the one after that, which shows whether training draw
 import functools
 import random
 import sys
+import zlib
 from collections import Counter
 from typing import Any
 
@@ -85,7 +86,7 @@ class SeedProbe:
         if generator == events.NUMPY_GENERATOR:
             return random_states.of_numpy()
         devices = random_states.of_devices(self._models.all_parameters().tensors())
-        return random_states.of_torch() ^ devices
+        return zlib.crc32(devices.to_bytes(4, "little"), random_states.of_torch())
 
 
 install = SeedProbe

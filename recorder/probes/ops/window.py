@@ -220,7 +220,8 @@ class WindowProbe:
         self._schedule.hold(self._probe.name, False)
 
     def _record_wait(self) -> None:
-        if self._window.log is not None:
+        # What a backend waits for inside a collective is none of the job's doing.
+        if self._window.log is not None and not self._recorder.is_inside(events.Collective):
             self._recorder.writer.emit(ops.Wait())
 
     def _on_op(

@@ -46,7 +46,9 @@ def test_each_breakdown_adds_up_to_the_peak(folder):
 def test_one_rank_predicts_the_other(folder):
     other = report(folder, "--rank", 1)
     assert (other["rank"], other["batch_size"]) == (1, 200)
-    assert report(folder, "--batch-size", 200)["peak_bytes"] == other["peak_bytes"]
+    # gloo's threads free DDP's few bucket indices when they get to it.
+    predicted = report(folder, "--batch-size", 200)["peak_bytes"]
+    assert predicted == pytest.approx(other["peak_bytes"], abs=64)
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ def test_the_cache_and_the_core_change_no_fact(recorder, python_recorder, tmp_pa
     in_python = call_with(python_recorder, run_loop, tmp_path / "python", loop, True)
     assert (fresh.stderr, in_c.stderr, in_python.stderr) == ("", "", "")
     described = [int(run.stdout) for run in (fresh, in_c, in_python)]
-    assert max(described[1:]) < described[0] - 100
+    assert max(described[1:]) < described[0] - 50  # a leak search may inspect some steps
     assert comparable_facts(in_c) == comparable_facts(fresh)
     assert comparable_facts(in_python) == comparable_facts(fresh)
 

@@ -118,7 +118,8 @@ def test_a_return_passes_over_the_reduction(rank):
     def validate(count):
         if not count:  # here
             return
-        dist.all_reduce(torch.ones(2))
+        dist.all_reduce(total := torch.ones(2))
+        total.tolist()
 
     fit(model := replicate(mlp()), sgd(model))
     validate(1 - rank)
