@@ -94,6 +94,23 @@ class Series:
             return None
         return _growth(_evenly_spaced(points), floor, noise)
 
+    def growth_at(self, rate: float, noise: int) -> MemoryGrowth | None:
+        """Return growth at a rate that a search has measured, if the samples bear it out.
+
+        Large temporaries make resident memory swing by more than a leak adds. What is never given
+        back still rises with the leak.
+        """
+        points = [point for point in self.points.items() if point[0] >= _WARM_UP_ITERATIONS]
+        if len(points) < _MIN_POINTS:
+            return None
+        floor = _floor(points)
+        (start, first), (end, last) = floor[0], floor[-1]
+        tail = next(point for point in floor if point[0] >= end - (end - start) / _QUARTERS)
+        still_rises = _slope(tail, floor[-1]) >= _MIN_TAIL_RATE_FRACTION * rate > 0
+        total = int(rate * (end - start))
+        is_enough = still_rises and min(total, last - first) >= noise
+        return MemoryGrowth(start, end, rate, total, last) if is_enough else None
+
 
 def _evenly_spaced(points: list[tuple[int, int]]) -> list[tuple[int, int]]:
     """Interpolate, so that the many samples of the first steps do not outvote the later ones."""
@@ -234,19 +251,20 @@ class Memory:
         starts = [
             (max(_WARM_UP_ITERATIONS, t - _LEAK_SEARCH_ITERATIONS), t) for t in self.leak_searches
         ]
+        noise, unconfirmed = _MIN_CONFIRMED_BYTES if device == HOST else _MIN_DEVICE_BYTES, None
         for since, search in (*starts, (_WARM_UP_ITERATIONS, math.inf)):
             later = [sites for t, sites in self.leak_searches.items() if t >= search]
             on_device = [[s for s in found if s.leak.device == device] for found in later]
             sites = _with_holder(next(filter(None, reversed(on_device)), []), container)
-            growth = series.growth(
-                since, _MIN_CONFIRMED_BYTES if device == HOST else _MIN_DEVICE_BYTES
-            )
-            if growth is None:
+            if (growth := series.growth(since, noise)) is None:
                 continue
-            is_confirmed = sum(s.leak.size for s in sites) >= MIN_LEAKED_FRACTION * growth.rate
-            if is_confirmed or device != HOST or series.growth(since):
+            if sum(site.leak.size for site in sites) >= MIN_LEAKED_FRACTION * growth.rate:
                 return growth, sites
-        return None
+            if device != HOST or series.growth(since):
+                unconfirmed = unconfirmed or (growth, sites)
+        if container and (growth := series.growth_at(container.leak.size, noise)):
+            return growth, [container]
+        return unconfirmed
 
 
 def _with_holder(sites: list[LeakSite], container: LeakSite | None) -> list[LeakSite]:

@@ -44,6 +44,14 @@ def test_long_stairs_with_few_samples():
     assert series.growth(0).rate == pytest.approx(40 * MIB / 1000, rel=0.2)
 
 
+def test_a_measured_leak_shows_under_large_temporaries():
+    def swings(step):
+        return 90 * (step % 20 > 4) * (step < 75)
+
+    assert series_of(lambda step: step / 2 + swings(step)).growth_at(MIB / 2, 8 * MIB) is not None
+    assert series_of(lambda step: min(step, 70) / 2).growth_at(MIB / 2, 8 * MIB) is None
+
+
 def test_a_plateau_with_few_samples_is_not_outvoted():
     series = Series()
     for step in (*range(49), 128, 200):
