@@ -49,6 +49,7 @@ _FACTS_OF_SUBJECT: dict[str, Iterable[Fact]] = {
     events.AFTER_WRITE: [Fact.SAVED_TENSORS],
     events.SAVED_TENSORS: [Fact.SAVED_TENSORS],
     events.GRAPH_LIFETIMES: [Fact.GRAPH_LIFETIMES],
+    events.SEEDS: [Fact.SEEDS],
     events.STACKS: Fact,
     # Format 1.0 does not say what a value that never arrived was.
     "": [Fact.LOSSES, Fact.WEIGHTS, Fact.BATCHES, Fact.SCALER_CALLS],

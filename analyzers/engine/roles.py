@@ -48,7 +48,8 @@ class Roles:
             case Role.PRETRAINED:
                 return bool(bit & self._pretrained)
             case Role.BACKBONE:
-                return any(self._is_backbone(parameter, load) for load in parameters.loads)
+                loads = () if bit & parameters.unfrozen else parameters.loads  # then it is to train
+                return any(self._is_backbone(parameter, load) for load in loads)
             case Role.IN_EVAL_MODE:
                 return bool(bit & parameters.in_eval & ~parameters.trained_in_train_mode)
             case Role.COPY:

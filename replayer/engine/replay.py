@@ -227,7 +227,7 @@ class Replay:
         self._state.replicas.on_layouts()
 
     def _trainable(self, event: events.Trainable) -> None:
-        self._state.parameters.trainable = self._definitions.mask(event.parameters)
+        self._state.parameters.on_trainable(self._definitions.mask(event.parameters))
 
     def _module_parameters(self, event: events.ModuleParameters) -> None:
         self._state.contents[event.module] = self._definitions.mask(event.parameters)

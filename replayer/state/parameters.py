@@ -33,6 +33,8 @@ class Parameters:
     def __init__(self, table: DefinitionTable) -> None:
         self._definitions = table
         self.trainable: Mask = 0
+        self.unfrozen: Mask = 0  # frozen at one time, and trainable at a later one
+        self._frozen: Mask = 0
         self.in_modules: Mask = 0  # in some module at the last model scan
         self.loads: list[Mask] = []  # the distinct sets that `load_state_dict` was called on
         self.flagged: Mask = 0  # under a module whose own `requires_grad` attribute is false
@@ -59,6 +61,10 @@ class Parameters:
             self.flagged |= self._definitions.mask(layout.flagged)
             self._paths.update(zip(layout.parameters, layout.paths, strict=False))
             self._layouts.update(dict.fromkeys(layout.parameters, layout))
+
+    def on_trainable(self, trainable: Mask) -> None:
+        self.unfrozen |= self._frozen & trainable
+        self.trainable, self._frozen = trainable, self.in_modules & ~trainable
 
     def on_load(self, parameters: Mask) -> None:
         if parameters not in self.loads and len(self.loads) < _MAX_LOADS:

@@ -38,7 +38,7 @@ def notes(rule, *mentions):
         assert found, render(run.report)
         _check_finding(program, run, found[0], mentions)
 
-    return _as_test(check, finds=rule)
+    return _as_test(check, finds=rule, is_note=True)
 
 
 def passes(rule):
@@ -97,7 +97,7 @@ def _check_finding(program, run, finding, mentions):
     assert [word for word in mentions if word not in said] == [], render(run.report)
 
 
-def _as_test(check, finds=None):
+def _as_test(check, finds=None, is_note=False):
     def decorate(program):
         def test(request, snapshot, tmp_path):
             run = _runner(request, "recorder").call(program, tmp_path)
@@ -110,6 +110,7 @@ def _as_test(check, finds=None):
                 assert_same_findings_as_on_the_host(run.report, request.node)
 
         test.program, test.finds, test.__name__ = program, finds, program.__name__
+        test.is_note = is_note
         return test
 
     return decorate

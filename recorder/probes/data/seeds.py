@@ -60,8 +60,13 @@ class SeedProbe:
         # Checkpointing restores the generators for each recomputation, and a dataset may seed to
         # define a record.
         recorder = self._recorder
-        is_inner = recorder.core.backward_passes or recorder.is_inside(events.Batch)
-        if is_inner or self._calls[description.stack] >= WARMUP_CALLS:
+        if recorder.core.backward_passes or recorder.is_inside(events.Batch):
+            return Plan()
+        if self._calls[description.stack] >= WARMUP_CALLS:
+            # Before the first event, this must not start a stream for a process that never trains.
+            if recorder.writer.is_open:
+                reason = f"only the first {WARMUP_CALLS} seeds from each line are followed"
+                recorder.writer.unseen(events.SEEDS, reason)
             return Plan()
         description.is_cacheable = False
         stack, seed = description.stack, safe_inspect.integer(given(description.call, 0, "seed"))

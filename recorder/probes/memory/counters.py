@@ -97,6 +97,7 @@ class MemoryProbe:
 
     def _after_fork(self, notice: notices.Forked) -> None:
         self._leak_search.reset()
+        self._input_sizes.threshold = 0  # the child's stream has no shapes yet
         self._last_sample_time, self._devices = 0.0, {}
 
     def _after_step(self, notice: notices.StepEnded) -> None:

@@ -32,5 +32,6 @@ def test_the_finding_stays(recorder, tmp_path, path, test, names):
     run = call_with(recorder, variations.run_varied, tmp_path, str(path), test.__name__, names)
     lines, first = inspect.getsourcelines(test.program)
     marked = {(test.finds, n) for n, line in enumerate(lines, first) if line.endswith("# here\n")}
-    found = {(finding.rule, finding.location.line) for finding in run.report.findings}
+    findings = run.report.findings if test.is_note else run.errors_and_warnings
+    found = {(finding.rule, finding.location.line) for finding in findings}
     assert found & marked, run.stderr + render(run.report)

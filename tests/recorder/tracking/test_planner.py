@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 
 import pytest
 import torch
@@ -16,6 +17,10 @@ LATE = 60
 
 
 def run_loop(name, is_cached):
+    # Under AddressSanitizer memory keeps growing, and a leak search inspects every call.
+    for module_name, module in list(sys.modules.items()):
+        if module_name.endswith(".memory.leak_search"):
+            module._MAX_SEARCHES = 0
     if not is_cached:
         disable_plan_cache()
     frames = recorder_frames(LOOPS[name])
@@ -29,7 +34,7 @@ def test_the_cache_and_the_core_change_no_fact(recorder, python_recorder, tmp_pa
     in_python = call_with(python_recorder, run_loop, tmp_path / "python", loop, True)
     assert (fresh.stderr, in_c.stderr, in_python.stderr) == ("", "", "")
     described = [int(run.stdout) for run in (fresh, in_c, in_python)]
-    assert max(described[1:]) < described[0] - 50  # a leak search may inspect some steps
+    assert max(described[1:]) < described[0] - 100
     assert comparable_facts(in_c) == comparable_facts(fresh)
     assert comparable_facts(in_python) == comparable_facts(fresh)
 

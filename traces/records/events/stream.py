@@ -57,6 +57,7 @@ class Compiled(NamedTuple):
 LEARNING_RATES: Final = "learning rates"
 SAVED_TENSORS: Final = "saved tensors"
 GRAPH_LIFETIMES: Final = "graph lifetimes"
+SEEDS: Final = "seeds"
 STACKS: Final = "stacks"
 
 

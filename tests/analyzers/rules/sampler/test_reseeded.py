@@ -68,3 +68,11 @@ def test_each_trial_resets_the_same_model():
         model.body.reset_parameters()
         model.head.reset_parameters()
         fit(model, optimizer, data)
+
+
+@does_not_check(RULE, "only the first 16 seeds")
+def test_a_line_repeats_its_seed_only_after_it_is_no_longer_followed():
+    model, optimizer = trainable(dropout=0.3)
+    for step, pair in enumerate(batches(30)):
+        torch.manual_seed(min(step, 20))
+        fit(model, optimizer, [pair])
