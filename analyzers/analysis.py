@@ -1,5 +1,6 @@
 """Analyzes a trace: replays it, runs every rule, and builds the report."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from ..replayer.engine.run import Process, Run
@@ -12,7 +13,7 @@ from .engine.findings import Finding, Report
 from .engine.merge import Merger
 from .engine.outcomes import Verdicts
 from .engine.processes import Workers, check_processes
-from .engine.rule import RawFinding, Verdict
+from .engine.rule import RawFinding, Rule, Verdict
 from .filters.suppression import Scope, apply_scope
 from .rules.run.crashed import Crashed
 
@@ -60,15 +61,26 @@ class _Analysis:
         self, workers: Workers | None, on_read: Callable[[int], None] | None
     ) -> None:
         """Replay each process, with every `Rule` observing it."""
+        spreading = {r.id: r for r in rules.ALL if issubclass(r, Rule) and r.spreads}
+        held: dict[str, list[tuple[Process, RawFinding]]] = defaultdict(list)
         for result in check_processes(self.run, rules.ALL, workers, on_read):
             for rule, verdict in result.verdicts.items():
                 self._verdicts.add(rule, verdict)
             for rule, cause in result.explained:
                 self._verdicts.explain(rule, cause)
             for rule, raw in result.findings:
-                finding = self._merger.add(rule, raw, result.process)
-                if _explains_ending(raw, result.process):
-                    self._explained[result.process] = finding
+                if rule in spreading:
+                    held[rule].append((result.process, raw))
+                else:
+                    self._add(rule, raw, result.process)
+        for rule, found in held.items():
+            for process, raw in spreading[rule].across_ranks(found):
+                self._add(rule, raw, process)
+
+    def _add(self, rule: str, raw: RawFinding, process: Process) -> None:
+        finding = self._merger.add(rule, raw, process)
+        if _explains_ending(raw, process):
+            self._explained[process] = finding
 
     def check_run(self) -> None:
         """Run every `RunRule`, and drop the findings whose cause was found on the same ranks."""
@@ -78,7 +90,7 @@ class _Analysis:
             # The rule reads `explained`, so it must finish before its own findings change that.
             for process, raw in list(rule.check()):
                 involved = [process, *raw.involves]
-                if cause := self._merger.rule_that_fired(causes, involved):
+                if cause := self._merger.rule_that_fired(causes, involved, raw.severity):
                     rule.defer_to(cause)
                     continue
                 finding = self._merger.add(rule.id, raw, process)

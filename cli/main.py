@@ -19,6 +19,7 @@ _COMMANDS = (
     "info",
     "replay",
     "memory",
+    "time",
     "diff",
     "export",
     "scrub",

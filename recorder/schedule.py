@@ -79,6 +79,21 @@ class Backoff:
         return is_due(count)
 
 
+class Allowance:
+    """Allows something a number of times at once, and then once in every `steps` steps."""
+
+    def __init__(self, at_once: int, steps: int) -> None:
+        self._at_once, self._steps = at_once, steps
+        self._left, self._step = float(at_once), 0
+
+    def take(self, step: int) -> bool:
+        self._left = min(self._at_once, self._left + (step - self._step) / self._steps)
+        self._step = step
+        is_allowed = self._left >= 1
+        self._left -= is_allowed
+        return is_allowed
+
+
 class Schedule:
     """Tells the core which calls to inspect, and after which steps to wake the probes."""
 

@@ -34,6 +34,12 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:,.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
 
 
+def seconds(count: float) -> str:
+    """Format the time of a step or of a part of one, as in "0.42 ms" or "1.30 s"."""
+    value, unit = (count, "s") if count >= 1 else (count * 1000, "ms")
+    return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+
+
 def quote(failure: Failure) -> str:
     """Return an exception's name and the start of its message."""
     text = next((line.strip() for line in failure.message.splitlines() if line.strip()), "")

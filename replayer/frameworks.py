@@ -7,7 +7,7 @@ table, so supporting another library means adding one entry to `FRAMEWORKS`.
 import enum
 from collections.abc import Iterable
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import dropwhile, takewhile
 
 from ..traces.records.definitions import Layout, Parameter, Sampler, Site
 
@@ -38,6 +38,8 @@ class Framework:
     after_step_hook: str = ""
     # The module whose metrics run without gradients.
     metrics_module: str | None = None
+    # The module whose loaders draw one batch more than they have handed over.
+    prefetching_module: str | None = None
 
 
 FRAMEWORKS = (
@@ -48,6 +50,7 @@ FRAMEWORKS = (
         "accelerate",
         shard_count_attribute="num_processes",
         per_process_scheduler_module="accelerate.scheduler",
+        prefetching_module="accelerate.data_loader",
     ),
     Framework(
         "DeepSpeed",
@@ -90,6 +93,11 @@ def gradient_engine(layouts: Iterable[Layout], parameters: Iterable[Parameter]) 
         if any(_is_in(name, package) for package in framework.engine_packages for name in classes):
             return framework.name
     return next((f.name for f in FRAMEWORKS if attributes.intersection(f.engine_attributes)), None)
+
+
+def without_wrappers(path: str) -> str:
+    """Return a path in the user's own model, without prefixes such as DDP's."""
+    return ".".join(dropwhile(WRAPPER_ATTRIBUTES.__contains__, path.split(".")))
 
 
 def has_ddp(layout: Layout) -> bool:
@@ -135,6 +143,11 @@ def is_sharding(stack: Iterable[Site]) -> bool:
 def steps_scheduler_per_process(stack: Iterable[Site]) -> bool:
     """Whether a library made this scheduler step, and makes one for each process."""
     return _runs_in(stack, *(f.per_process_scheduler_module for f in FRAMEWORKS))
+
+
+def batches_read_ahead(stack: Iterable[Site]) -> int:
+    """Return how many batches the library that made this draw holds back, as far as is known."""
+    return int(_runs_in(stack, *(f.prefetching_module for f in FRAMEWORKS)))
 
 
 def is_metric(stack: Iterable[Site]) -> bool:

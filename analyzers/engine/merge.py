@@ -94,13 +94,19 @@ class Merger:
         merged.subjects |= new.subjects
         return merged
 
-    def rule_that_fired(self, rules: Collection[str], processes: list[Process]) -> str | None:
-        """Return one of these rules that has an error or a warning on any of these ranks."""
+    def rule_that_fired(
+        self, rules: Collection[str], processes: list[Process], effect: Severity
+    ) -> str | None:
+        """Return one of these rules that has a finding on any of these ranks.
+
+        A note counts only for an `effect` that is a note too.
+        """
         ranks = set(map(_rank_of, processes))
         fired = (
             finding.rule
             for finding in self._findings.values()
-            if finding.severity is not Severity.NOTE and not ranks.isdisjoint(finding.ranks)
+            if finding.severity <= max(effect, Severity.WARNING)
+            if not ranks.isdisjoint(finding.ranks)
         )
         return next((rule for rule in fired if rule in rules), None)
 

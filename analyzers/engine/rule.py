@@ -7,7 +7,7 @@ processes with one another subclasses `RunRule`.
 import inspect
 from collections.abc import Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from ...replayer.engine.observer import Observer
 from ...replayer.engine.run import Process, Run
@@ -162,6 +162,10 @@ class Rule(RuleBase, Observer):
     # discards its findings, because the missing event could be in the gap.
     needs_whole_run: ClassVar[bool] = False
 
+    # Whether one rank's fault reaches the others, which then show it too. If so, override
+    # `across_ranks`, to tell the rank where it began from those that it spread to.
+    spreads: ClassVar[bool] = False
+
     def __init__(self, state: State) -> None:
         self.state = state
         self._findings_by_key: dict[Hashable, RawFinding] = {}
@@ -219,6 +223,11 @@ class Rule(RuleBase, Observer):
         what the rule collected, or to filter `super().conclude()`.
         """
         yield from self._findings_by_key.values()
+
+    @classmethod
+    def across_ranks(cls, found: list[tuple[Process, Any]]) -> list[tuple[Process, RawFinding]]:
+        """Choose among the findings of all processes, for a rule whose fault `spreads`."""
+        raise NotImplementedError
 
 
 class RunRule(RuleBase):

@@ -95,6 +95,7 @@ FIELD_POLICIES: dict[type, dict[str, Policy]] = {
     events.Scalar: {"subject": Policy.KEEP},
     events.Values: {"subject": Policy.KEEP},
     events.SavedTensor: {"node": Policy.NAME},
+    events.GraphNode: {"name": Policy.NAME, "module": Policy.NAME},
     events.CarriedNode: {"node": Policy.NAME},
     events.Failure: {**_TYPE_FIELD, "message": Policy.MESSAGE},
     events.ThreadStack: {"name": Policy.THREAD},
@@ -113,7 +114,12 @@ FIELD_POLICIES: dict[type, dict[str, Policy]] = {
     ops.WindowOpen: {"reason": Policy.KEEP},
     ops.WindowClose: {"reason": Policy.KEEP},
     ops.Tensor: {**_TYPE_FIELD, **_TENSOR_FIELDS},
-    ops.Op: {"module": Policy.NAME, "arguments": Policy.ARGUMENTS, "keywords": Policy.KEYWORDS},
+    ops.Op: {
+        "module": Policy.NAME,
+        "layer": Policy.NAME,
+        "arguments": Policy.ARGUMENTS,
+        "keywords": Policy.KEYWORDS,
+    },
 }
 
 # The string options of torch's ops. Any other string is the user's, such as a profiler label.

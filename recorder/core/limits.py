@@ -26,6 +26,8 @@ PINNED_BYTES = 4 << 20  # four of the largest samples of weights
 MAX_BACKOFF_KEYS = 4096
 MAX_SEQUENCE_MARKS = 256
 MAX_OP_STACKS = 50_000
+MAX_SERIES = 256  # of losses and gradient norms
+MAX_RECENT_BATCHES = 256  # more than a device is ever behind
 
 
 def put_bounded(cache: dict[_Key, _Value], key: _Key, value: _Value, limit: int) -> None:

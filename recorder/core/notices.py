@@ -23,6 +23,12 @@ class DeviceFailed(NamedTuple):
     """A call has raised a device's error, which every later use of the device may repeat."""
 
 
+class UnusualValue(NamedTuple):
+    """The loss or the gradient norm of this step was not finite, or far above the usual."""
+
+    step: int
+
+
 class StepEnded(NamedTuple):
     """Step number `step` now begins. `schedule` says after which steps this is published."""
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from ...traces.format.codec import Encoder
 from ...traces.records.kinds import NUMBERS
+from ...traces.spikes import Band
 
 NO_ARGUMENT = -1
 
@@ -97,12 +98,13 @@ class MarkUsed(NamedTuple):
 class ReadScalar(NamedTuple):
     """Writes a row that ends in a scalar's value, if that is a finite float32 on the host.
 
-    Any other tensor is passed to `fallback`.
+    Any other tensor is passed to `fallback`, and so is a value that `band` does not admit.
     """
 
     reader: Reader
     row_start: bytes
     fallback: Callable[[Any], Any]
+    band: Band | None = None
 
 
 class ReadRates(NamedTuple):
@@ -153,6 +155,12 @@ class IfStepIsLong(NamedTuple):
     callback: Callable[[Any], Any]
 
 
+class Evaluate(NamedTuple):
+    """Runs a reader for the effect of its last step, such as an `append`. It may raise."""
+
+    reader: Reader
+
+
 NATIVE_ACTIONS = (
     ScanGradients,
     MarkUsed,
@@ -162,6 +170,7 @@ NATIVE_ACTIONS = (
     MarkSequence,
     CountUpdate,
     IfStepIsLong,
+    Evaluate,
 )
 
 # Any other action is a Python function, which is called with the `Call`.
@@ -174,6 +183,7 @@ Action = (
     | MarkSequence
     | CountUpdate
     | IfStepIsLong
+    | Evaluate
     | Callable[[Any], Any]
 )
 

@@ -225,7 +225,7 @@ class Core:
     def _read_scalar(self, action: plans.ReadScalar, call: "Call") -> None:
         tensor = call.read(action.reader)
         value = self._host_float(tensor)
-        if math.isfinite(value):
+        if math.isfinite(value) and (action.band is None or action.band.admits(value)):
             self._write_value(action.row_start, value)
         else:
             action.fallback(tensor)
@@ -279,6 +279,9 @@ class Core:
             self._step_tick = self._encoder.tick
             action.callback(call)
 
+    def _evaluate(self, action: plans.Evaluate, call: "Call") -> None:
+        call.try_read(action.reader)
+
     def _end_step(self) -> None:
         self.is_ending = False
         self.step += 1
@@ -298,6 +301,7 @@ _RUN_ACTION: dict[type, Callable[[Core, Any, "Call"], None]] = {
     plans.MarkSequence: Core._mark_sequence,
     plans.CountUpdate: Core._count_update,
     plans.IfStepIsLong: Core._if_step_is_long,
+    plans.Evaluate: Core._evaluate,
 }
 
 

@@ -18,6 +18,7 @@ from ..schedule import Schedule
 from ..settings import PROBES
 from ..torch_compat import TENSOR_ACCESS, isolation, never_compile
 from ..tracking.autograd_sequence import AutogradSequence
+from ..tracking.forward_inputs import ForwardInputs
 from ..tracking.gradients import GradientTracker
 from ..tracking.input_sizes import InputSizes
 from ..tracking.learning_rates import RateReader
@@ -71,6 +72,7 @@ def _services(recorder: Recorder, stall_listener: StallListener) -> dict[str, An
         "samplers": SamplerRegistry(recorder.writer),
         "allocations": AllocationTracker(),
         "input_sizes": InputSizes(),
+        "forward_inputs": ForwardInputs(),
         "window": CurrentWindow(),
     }
 

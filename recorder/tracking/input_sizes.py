@@ -38,7 +38,11 @@ class InputSizes:
 
 
 def inputs_of(call: Call) -> list[torch.Tensor]:
-    return [tensor for _, tensor in _inputs(call, lambda reader: None)]
+    return [tensor for _, tensor in input_readers(call)]
+
+
+def input_readers(call: Call) -> list[tuple[Reader, torch.Tensor]]:
+    return _inputs(call, lambda reader: None)
 
 
 def _inputs(call: Call, guard: Callable[[Reader], Any]) -> list[tuple[Reader, torch.Tensor]]:

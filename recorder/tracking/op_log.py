@@ -101,6 +101,14 @@ class CurrentWindow:
         self.log: OpLog | None = None
         self.module_call: CodeType | None = None
 
+    def modules(self) -> Iterator[torch.nn.Module]:
+        """Yield the modules that this thread is calling, innermost first."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            if frame.f_code is self.module_call:
+                yield frame.f_locals["self"]
+            frame = frame.f_back
+
 
 class OpLog:
     """The state of an open window. Its ops are numbered from 0."""
@@ -111,6 +119,7 @@ class OpLog:
         self._writer = services.recorder.writer
         self.tensors = TensorTable(self._writer, services.models, services.allocations)
         self.count = 0
+        self.places: list[tuple[int, str]] = []  # the stack and innermost module of each op
         self.node_ops: dict[int, int] = {}  # a node's sequence number to the op that made it
         self.hidden_writes: set[int] = set()  # storages written through a detached alias
         self._autograd_states: dict[int, int] = {}  # of each tensor, when it was last seen
@@ -138,11 +147,14 @@ class OpLog:
         for position, key in operator.written:
             encoded = arguments[position] if position < len(args) else dict(keywords).get(key)
             writes += tuple(_tensor_ids(encoded))
-        module = self._module_path()
+        module, layer = self._module_paths()
+        self.places.append((stack, layer or module))
         grad_enabled = torch.is_grad_enabled()
         self._writer.emit(
             ops.Op(
-                stack, operator.id, module, grad_enabled, arguments, keywords, tuple(inputs), writes
+                *(stack, operator.id, module, grad_enabled, arguments, keywords),
+                *(tuple(inputs), writes),
+                layer=layer,
             )
         )
         if len(writes) == 1 and writes[0] in self._detached:
@@ -223,16 +235,15 @@ class OpLog:
         call = self._services.recorder.innermost_event()
         return isinstance(call, events.Step) and not call.closure
 
-    def _module_path(self) -> str:
-        """Return the path of the innermost module with parameters that is being called."""
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
-            if frame.f_code is self._services.window.module_call:
-                module = frame.f_locals["self"]
-                if not has_no_parameters(module):
-                    return self._services.models.module(module).path
-            frame = frame.f_back
-        return ""
+    def _module_paths(self) -> tuple[str, str]:
+        """Return the `module` and the `layer` of an `Op`."""
+        models, layer = self._services.models, ""
+        for module in self._services.window.modules():
+            if not has_no_parameters(module):
+                return models.module(module).path, layer
+            if not layer and (known := models.modules.get(module)) is not None:
+                layer = known.path
+        return "", layer
 
     def _write_unseen_alias(self, source: int, alias: int, autograd_state: int) -> None:
         if autograd_state == ops.HAS_HISTORY:
@@ -255,11 +266,13 @@ class OpLog:
 
     def _write_unseen_op(self, name: str, source: int, source_state: int, result: int) -> None:
         self.count += 1
+        stack, module = self._services.recorder.stacks.current_stack(), self._module_paths()[0]
+        self.places.append((stack, module))
         self._writer.emit(
             ops.Op(
-                self._services.recorder.stacks.current_stack(),
+                stack,
                 self._services.operators.describe(name).id,
-                self._module_path(),
+                module,
                 torch.is_grad_enabled(),
                 (("tensor", source),),
                 (),

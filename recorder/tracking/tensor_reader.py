@@ -27,6 +27,7 @@ from ..torch_compat import in_functorch_transform, is_jit_tracing, is_profiling,
 from . import accelerator, safe_inspect
 from .device_copies import DeviceCopies
 from .tensor_samples import Sample, digests, sample_of
+from .unusual_values import UnusualValues
 
 PROBE = "samples"
 
@@ -48,6 +49,7 @@ class TensorReader:
         self._writer = recorder.writer
         self._schedule = schedule
         self._copies = DeviceCopies()
+        self._unusual = UnusualValues(recorder)
         self._tickets = 0
         # After some errors every use of the device raises again, and then no step ends any more.
         self._step_of_device_error = -1
@@ -82,24 +84,34 @@ class TensorReader:
         )
 
     def read_scalar(
-        self, reader: Reader, subject: str, fallback: Callable[[Any], Any] | None = None
+        self,
+        reader: Reader,
+        subject: str,
+        stack: int = 0,
+        fallback: Callable[[Any], Any] | None = None,
     ) -> tuple[ReadScalar, ...]:
         """Return the actions that record a scalar which the call is using, such as the loss.
 
-        The core reads the usual case. For any other it calls `fallback`, by default `scalar`.
+        With a `stack`, the values from that call are watched for unusual ones. The core reads the
+        usual case. For any other it calls `fallback`, by default `scalar`.
         """
         if not self._recorder.is_on(PROBE):
             return ()
         fallback = fallback or self._recorder.callback(
-            PROBE, functools.partial(self._scalar, subject)
+            PROBE, functools.partial(self._scalar, subject, stack=stack)
         )
-        return (ReadScalar(reader, row_start(events.Scalar, 0, subject), fallback),)
+        start = row_start(events.Scalar, 0, subject)
+        return (ReadScalar(reader, start, fallback, self._unusual.band(stack)),)
 
     def scalar(
-        self, subject: str, tensor: torch.Tensor, weight: tuple[int, torch.Tensor] | None = None
+        self,
+        subject: str,
+        tensor: torch.Tensor,
+        stack: int = 0,
+        weight: tuple[int, torch.Tensor] | None = None,
     ) -> None:
         """Record a scalar and, if it is on a device and not finite, this parameter at that time."""
-        self._recorder.attempt(PROBE, self._scalar, subject, tensor, weight)
+        self._recorder.attempt(PROBE, self._scalar, subject, tensor, stack, weight)
 
     def values(
         self, subject: str, tensors: Iterable[tuple[int, torch.Tensor]], in_use: Container[int] = ()
@@ -116,19 +128,28 @@ class TensorReader:
         """Record what `make_events` makes of some scalars on one device, or else return False."""
         return bool(self._recorder.attempt(PROBE, self._numbers, subject, scalars, make_events))
 
-    def is_non_finite(self, tensor: torch.Tensor, elements: int) -> bool:
-        """Return whether a sample of a tensor in use has a NaN or an infinity.
+    def read_now(
+        self, tensor: torch.Tensor, summarize: Callable[[torch.Tensor], torch.Tensor]
+    ) -> list[float] | None:
+        """Return a short summary of a tensor in use, or None if it cannot be read.
 
         This waits for the tensor's device.
         """
-        sample = sample_of(tensor, elements, True)
-        if not isinstance(sample, Sample):
-            return False
-        parts = [sample.read_on_host()] if sample.tensor.is_cpu else []
-        if not parts and self.may_read():
-            self._on_device(lambda: self._copies.start([sample.view()], parts.extend))
-            self.collect(waits=True)
-        return not all(math.isfinite(element) for part in parts for element in part)
+        sample = sample_of(tensor, 1, True)
+        if not isinstance(sample, Sample) or not self.may_read():
+            return None
+        parts: list[list[float]] = []
+
+        def read() -> None:
+            summary = summarize(sample.tensor.detach())
+            if summary.is_cpu:
+                parts.append(summary.tolist())
+            else:
+                self._copies.start([summary], parts.extend)
+
+        self._on_device(read)
+        self.collect(waits=not sample.tensor.is_cpu)
+        return parts[0] if parts else None
 
     def collect(self, waits: bool = False) -> None:
         """Record the reads that have arrived or, if it `waits`, that arrive in a few seconds."""
@@ -137,7 +158,11 @@ class TensorReader:
             self._recorder.attempt(PROBE, self._on_device, collect)
 
     def _scalar(
-        self, subject: str, tensor: Any, weight: tuple[int, torch.Tensor] | None = None
+        self,
+        subject: str,
+        tensor: Any,
+        stack: int = 0,
+        weight: tuple[int, torch.Tensor] | None = None,
     ) -> None:
         is_scalar = safe_inspect.is_a(tensor, torch.Tensor) and tensor.numel() == 1
         if not is_scalar or not self.may_read() or not (sample := self._sample(subject, tensor, 1)):
@@ -148,13 +173,15 @@ class TensorReader:
         beside = sample_of(weight[1], _SAMPLED_ELEMENTS, False) if weight else None
         if isinstance(beside, Sample) and beside.tensor.device == sample.tensor.device:
             parts.append([beside])
-        self._read(subject, parts, functools.partial(self._scalar_events, subject, key))
+        origin = (stack, self._recorder.core.step)
+        self._read(subject, parts, functools.partial(self._scalar_events, subject, key, origin))
 
     def _scalar_events(
-        self, subject: str, key: int, ticket: int, parts: list[list[float]]
+        self, subject: str, key: int, origin: tuple[int, int], ticket: int, parts: list[list[float]]
     ) -> Iterable[Record]:
         (value,), *weights = parts
         yield events.Scalar(ticket, subject, float(value))
+        self._unusual.check(*origin, value)
         if not math.isfinite(value):
             self.non_finite_count += 1
             self._schedule.inspect(1)

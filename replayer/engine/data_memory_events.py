@@ -29,6 +29,7 @@ class DataMemoryEvents:
             events.LoaderEnd: self._loader_end,
             events.SamplerProgress: self._sampler_progress,
             events.Indices: data.on_indices,
+            events.BatchIndices: state.batches.on_indices,
             events.BatchShapes: data.on_batch_shapes,
             events.InputShapes: self._input_shapes,
             events.Checkpoint: self._checkpoint,
@@ -61,10 +62,12 @@ class DataMemoryEvents:
         state, event = self._state, call.event
         if type(event) in TRAINING_CALLS:
             state.data.record_training()
+            state.batches.on_use()
         elif isinstance(event, events.LoaderPass):
             state.data.begin_pass(call)
         elif isinstance(event, events.Batch):
             state.data.on_batch(call)
+            state.batches.on_batch(call, state.data.loader(event.loader).current)
             state.replicas.on_batch(is_drawn=True)
         elif isinstance(event, events.LoadWeights):
             parameters = state.definitions.mask(event.parameters)
@@ -75,7 +78,8 @@ class DataMemoryEvents:
         elif isinstance(event, events.Collective):
             if state.window is not None:
                 state.window.record_collective(event)
-            state.collectives.on_collective(call, state.definitions, state.rank or 0)
+            if place := state.collectives.on_collective(call, state.definitions, state.rank or 0):
+                state.timing.on_collective(event, *place, state.time)
             state.replicas.on_collective(call, self._ranks(event.group), state.last_backward)
 
     def on_window(self, window: Window) -> None:

@@ -133,6 +133,7 @@ class Replay:
         )
         state.counts[kind := type(event)] += 1
         state.time_of_last_call = state.time
+        state.timing.on_call(call, state.calls.thread, state.time)
         state.ending.last_seen, state.ending.stall = call, None
         if kind in TRAINING_CALLS:
             state.ending.exit_call = None  # the job caught that SystemExit
@@ -154,6 +155,7 @@ class Replay:
         call = self._state.calls.end()
         if call is None:
             return
+        self._state.timing.on_call_end(call, self._state.calls.thread, self._state.time)
         failure = call.failure = (
             self._failures.get(event.failure) if type(event) is events.Raise else None
         )
@@ -178,6 +180,7 @@ class Replay:
         self._observer.on_gap(None)
         self._state.gaps += 1
         self._state.calls.reset()
+        self._state.timing.on_gap()
         self._state.data.record_training()
         self._training.reset()
 
@@ -216,7 +219,11 @@ class Replay:
     # State
 
     def _step_end(self, event: events.StepEnd) -> None:
-        ended, self._state.step = self._state.step, event.step
+        state = self._state
+        ended, state.step = state.step, event.step
+        if state.window is not None:
+            state.timing.skip_step()
+        state.timing.on_step_end(ended, state.calls.thread, state.time)
         self._observer.on_step_end(ended)
 
     def _rank(self, event: events.Rank) -> None:
@@ -329,6 +336,7 @@ class Replay:
         window, self._state.window = self._state.window, None
         if window is not None:
             window.closed_by = reason
+            self._state.timing.skip_step()
             self._data_memory.on_window(window)
             self._observer.on_window(window)
 

@@ -18,6 +18,7 @@ from ..state.definitions import DefinitionTable
 from ..state.exit_status import Ending
 from ..state.memory import Memory
 from ..state.replicas import Replicas
+from ..state.timing import Timing
 from ..state.training_state import State
 from . import attempts
 from .observer import Broadcast, Observer
@@ -78,6 +79,8 @@ class Process:
     memory: Memory
     collectives: Collectives
     replicas: Replicas
+    timing: Timing
+    uses_device: bool
     has_gaps: bool
 
     def variable(self, name: str) -> str | None:
@@ -167,6 +170,11 @@ class Run:
             for indices in attempts.match([process.as_member() for process in processes])
         ]
         return [{p.rank or 0: p for p in sorted(each, key=Process.as_member)} for each in found]
+
+    def groups(self) -> list[list[Process]]:
+        """Return every process that trained, each with those that it ran together with."""
+        alone = (p for p in self.processes if p.rank is not None and not p.collectives.has_joined)
+        return [*(list(ranks.values()) for ranks in self.attempts()), *([p] for p in alone)]
 
     def refuse_other_runs(self) -> None:
         """Raise `TracerecError` if the recordings clearly belong to different runs."""
@@ -332,5 +340,10 @@ def _summarize(state: State, recording: Recording, stream: Stream) -> Process:
         memory=state.memory,
         collectives=state.collectives,
         replicas=state.replicas,
+        timing=state.timing,
+        uses_device=any(
+            parameter.device not in ("cpu", "meta")
+            for parameter in state.definitions.all(definitions.Parameter)
+        ),
         has_gaps=state.gaps > 0,
     )

@@ -42,6 +42,8 @@ class TrainingEvents:
                     events.Graph,
                     events.SavedTensor,
                     events.CarriedNode,
+                    events.NonFiniteTensor,
+                    events.GraphNode,
                     ops.Roots,
                     ops.GradientTensors,
                 ),
@@ -129,6 +131,7 @@ class TrainingEvents:
             self._forwards.clear()
             state.backward_passes += 1
             state.gradients.begin_backward()
+            backward.batches = state.batches.on_backward()
             if first := state.data.record_backward():
                 state.checkpoints.on_first_backward(*first)
 
@@ -162,6 +165,10 @@ class TrainingEvents:
             backward.graph = event
         elif isinstance(event, events.SavedTensor):
             backward.saved.append(event)
+        elif isinstance(event, events.NonFiniteTensor):
+            backward.non_finite = event
+        elif isinstance(event, events.GraphNode):
+            backward.suspects.append(event)
         elif isinstance(event, events.CarriedNode):
             backward.carried = event
         elif isinstance(event, ops.GradientTensors) and window is not None:

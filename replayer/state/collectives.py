@@ -100,12 +100,13 @@ class Collectives:
 
     def on_collective(
         self, call: Call[events.Collective], table: DefinitionTable, rank: int
-    ) -> None:
+    ) -> tuple[GroupKey, int] | None:
+        """Add a call. Return its group and its position there, unless it is a send or a receive."""
         if (key := self.key(call.event.group, table)) is None:
-            return
+            return None
         if call.event.operation in POINT_TO_POINT:
             self._on_message(call, key, table, rank)
-            return
+            return None
         if (group := self.groups.get(key)) is None:
             found = table.get(definitions.ProcessGroup, call.event.group)
             group = self.groups[key] = GroupHistory(found.timeout if found else 0)
@@ -115,6 +116,7 @@ class Collectives:
                 self.lines.update((s.file, s.line) for s in call.stack if not s.installed)
         group.history.add(signature(call.event))
         group.recent.append(call)
+        return key, group.history.count
 
     def _on_message(
         self, call: Call[events.Collective], key: GroupKey, table: DefinitionTable, rank: int

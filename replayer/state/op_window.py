@@ -21,6 +21,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ...traces.records import events, ops
+from .batches import BatchUse
 from .calls import Call, Failure, Location
 from .clipping import Clipping
 from .definitions import Mask, mask_of
@@ -53,6 +54,9 @@ class BackwardPass:
     roots: list[Use] = field(default_factory=list)
     graph: events.Graph | None = None
     saved: list[events.SavedTensor] = field(default_factory=list)
+    non_finite: events.NonFiniteTensor | None = None
+    suspects: list[events.GraphNode] = field(default_factory=list)  # of having made that
+    batches: list[BatchUse] = field(default_factory=list)
     carried: events.CarriedNode | None = None
     written: Mask = 0
     reduced: bool = False  # a collective ran inside it, or after it and before the next

@@ -113,10 +113,8 @@ class Parameters:
 
     def name(self, parameter: int) -> str:
         """Return the parameter's path in the user's model, without prefixes such as DDP's."""
-        parts = self.path(parameter).split(".")
-        while len(parts) > 1 and parts[0] in frameworks.WRAPPER_ATTRIBUTES:
-            del parts[0]
-        return ".".join(parts) or f"parameter {parameter}"
+        path = self.path(parameter)
+        return frameworks.without_wrappers(path) or path or f"parameter {parameter}"
 
     def with_shape(self, parameter: int) -> str:
         return f"{self.name(parameter)} {list(self.shape(parameter))}"

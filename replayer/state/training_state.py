@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...traces.records import definitions, events
+from .batches import Batches
 from .calls import Call, CallStacks, Failure, Location
 from .checkpoints import Checkpoints
 from .clipping import Clipping
@@ -19,6 +20,7 @@ from .optimizers import Optimizers
 from .parameters import Parameters
 from .replicas import Replicas
 from .schedulers import Schedules
+from .timing import Timing
 
 # How many recent clears, clips, scaler calls and mode changes are kept as evidence.
 _MAX_RECENT = 64
@@ -57,10 +59,12 @@ class State:
         self.schedules = Schedules(table)
         self.gradients = Gradients()
         self.data = DataLoaders(table)
+        self.batches = Batches()
         self.checkpoints = Checkpoints()
         self.memory = Memory()
         self.collectives = Collectives()
         self.replicas = Replicas(table, self.parameters)
+        self.timing = Timing()
         self.ending = Ending()
         self.window: Window | None = None
         self.windows = 0

@@ -58,6 +58,9 @@ class Tensor(NamedTuple):
 class Op(NamedTuple):
     """An op is about to run. `module` is the path of the module that calls it.
 
+    That is the innermost with parameters or children. `layer` is the path of one without, if the
+    op runs in such a module inside it.
+
     An argument is a plain value or a tagged tuple: `("tensor", id)`, `("list", *arguments)`,
     `("complex", real, imaginary)`, `("torch", name)` for a dtype, layout or memory format,
     `("device", name)`, or `("opaque", type name)`. `inputs` pairs each tensor argument with its
@@ -76,6 +79,7 @@ class Op(NamedTuple):
     inputs: tuple[tuple[int, int], ...]
     writes: tuple[int, ...]
     inferred: bool = False
+    layer: str = ""
 
 
 @kind(100)

@@ -1,27 +1,33 @@
-"""Finds the update that put a NaN or an infinity into the weights."""
+"""Finds the update that put a NaN or an infinity into the weights, and where that began."""
 
 import math
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
 
+from ....replayer.engine.run import Process
+from ....replayer.formatting import plural
 from ....replayer.state.calls import Location
-from ....replayer.state.definitions import Mask
-from ....replayer.state.op_window import BackwardPass, Window, behind
-from ....replayer.state.ops import Op
+from ....replayer.state.definitions import Mask, mask_of
+from ....replayer.state.op_window import BackwardPass, Window
 from ....replayer.state.optimizers import Optimizer, Update
 from ....replayer.state.parameters import WeightSample
+from ....traces.records import events
 from ...engine import messages
 from ...engine.facts import Fact
 from ...engine.findings import Severity
 from ...engine.rule import RawEvidence, RawFinding, Rule
+from . import _batches
+from ._nan_origin import Origin, OriginFinder
 
-# Ops whose result can be finite where their derivative is not.
-_SINGULAR_OPS = frozenset(
-    {"sqrt", "acos", "asin", "acosh", "atan2", "std", "_linalg_svd", "_linalg_eigh"}
-)
-# These are only candidates, so a long list would bury the facts.
-_MAX_SINGULAR_OPS_SHOWN = 3
+# A loss that grew by this factor over so many passes did not overflow because of one batch.
+_DIVERGENCE_FACTOR, _RECENT_LOSSES = 1e3, 16
+
+_MAX_OTHER_RANKS_SHOWN = 3
+_MAX_PASSES_SHOWN = 4
+
+_RERUN = "to name the op, record again with `tracerec run --capture FOLDER`"
+_SKIP = "skip the step when the gradient norm is not finite"
 
 
 @dataclass(eq=False)
@@ -29,20 +35,33 @@ class _Damage:
     """The parameters that an update, or else a CUDA graph's `replay`, left non-finite.
 
     Each counts if it was so at its first sample since, which need not be the same for all.
+    `bad_gradients` is what the optimizer's momentum showed, if that was sampled in time.
     """
 
     update: Update
     replay: Location | None
     parameters: Mask = 0
     sampled: Mask = 0
+    bad_gradients: bool | None = None
+
+
+@dataclass(eq=False)
+class _Finding(RawFinding):
+    """`is_own` means that this rank's loss was not finite. If not, `batches` has its data."""
+
+    is_own: bool = False
+    batches: list[RawEvidence] = field(default_factory=list)
 
 
 class NonFinite(Rule):
     """A NaN or an infinity in the loss or the gradients reached the weights.
 
-    One such update ruins the model for good, and the job keeps running. The loss may well be finite
-    in the step that does the damage: the derivative of `sqrt` at 0 is infinite, and `torch.where`
-    does not stop a NaN gradient from the branch that it leaves out.
+    One such update ruins the model for good, and the job keeps running. The finding names the
+    first rank, whether the value began in the input, the forward, the backward or the update, and
+    the dataset indices of that batch. For the forward it names the op, its module and its line.
+
+    The loss may well be finite in the step that does the damage: the derivative of `sqrt` at 0 is
+    infinite, and `torch.where` does not stop a NaN gradient from the branch that it leaves out.
 
     ## Example
 
@@ -61,22 +80,30 @@ class NonFinite(Rule):
     - Weights are sampled: immediately after a non-finite loss or gradient norm, and otherwise on a
       schedule. So a NaN that stays in a few elements and never reaches the loss may be missed, or
       attributed to a later step.
-    - A device reports a loss a few steps late, when its graph is gone. So the first op to meet a
-      NaN is named only in the steps of `--ops`, where the recorder waits for the device.
-    - If the job returns to finite weights, as a learning-rate search does, the finding is a note.
+    - A graph keeps only some results, so the op is one of those since the last finite result. The
+      finding lists the candidates if there are several. Their lines come from an op window that saw
+      the same graph; with none, the nearest weight is named.
+    - A NaN that begins in backward shows only when its graph is gone. So does any on a device,
+      outside the steps of `--ops`. For those, `tracerec run --capture` names the op.
+    - It is a note if the job returns to finite weights, as a learning-rate search does, or if it
+      skips the steps whose loss is not finite.
     """
 
     needs = (Fact.UPDATES, Fact.BACKWARDS, Fact.LOSSES, Fact.WEIGHTS)
+    spreads = True
 
     def prepare(self) -> None:
         self._last_updates: dict[Optimizer, Update] = {}
         # The first update with a non-finite loss or norm since the weights were last sampled.
         self._first_bad_updates: dict[Optimizer, Update] = {}
         self._unsampled: Mask = 0  # of those updates' parameters
-        self._singular_ops: dict[int, list[Op]] = {}  # by the backward's stack id
+        self._origins = OriginFinder(self.state)
         self._damage: _Damage | None = None
         self._first_loss: float | None = None
-        self._last_loss: float | None = None
+        self._recent: deque[BackwardPass] = deque(maxlen=_RECENT_LOSSES)  # with finite losses
+        self._first_bad_pass: BackwardPass | None = None
+        self._divergence: list[RawEvidence] = []
+        self._bad_passes = 0
 
     def on_update(self, update: Update) -> None:
         if not update.skipped and update.contributions:
@@ -109,54 +136,90 @@ class NonFinite(Rule):
                 damage.parameters |= affected & ~damage.sampled
                 damage.sampled |= sample.parameters
 
+    def on_values(self, values: events.Values) -> None:
+        if values.subject == events.MOMENTUM and (damage := self._damage) is not None:
+            is_fresh = self._last_updates.get(damage.update.optimizer) is damage.update
+            if is_fresh and mask_of(values.keys) & damage.parameters:
+                damage.bad_gradients = damage.bad_gradients or bool(values.non_finite)
+
     def on_window(self, window: Window) -> None:
-        for backward in window.passes:
-            by_line = {op.event.stack: op for op in behind(backward) if _is_singular(op)}
-            in_order = sorted(by_line.values(), key=lambda op: op.number)
-            self._singular_ops[backward.call.event.stack] = in_order[:_MAX_SINGULAR_OPS_SHOWN]
+        self._origins.on_window(window)
 
     def on_backward(self, backward: BackwardPass) -> None:
-        if backward.loss is not None and not backward.scaled:
+        if _is_non_finite(backward.loss):
+            if self._first_bad_pass is None:
+                self._first_bad_pass, self._divergence = backward, list(self._growth(backward))
+            self._bad_passes += 1
+        elif backward.loss is not None and not backward.scaled:
             self._first_loss = backward.loss if self._first_loss is None else self._first_loss
-            self._last_loss = backward.loss
+            self._recent.append(backward)
 
     def measurement(self) -> str:
-        first, last = self._first_loss, self._last_loss
-        course = "" if first is None else f"; the first loss was {first:.4g}, the last {last:.4g}"
+        course = ""
+        if self._recent:
+            first, last = self._first_loss, self._recent[-1].loss
+            course = f"; the first loss was {first:.4g}, the last {last:.4g}"
         return f"the weights were finite in every sample{course}"
 
     def conclude(self) -> Iterator[RawFinding]:
-        if (damage := self._damage) is None:
-            unconfirmed = filter(_may_have_applied_it, self._first_bad_updates.values())
-            yield from map(self._describe_unconfirmed, islice(unconfirmed, 1))
-            return
-        finding = self._describe_replay(damage) if damage.replay else self._describe(damage)
-        if not damage.parameters & self.state.parameters.non_finite:
-            finding.severity = Severity.NOTE
-            finding.message += "; the job later went back to finite weights"
-        yield finding
+        unconfirmed = next(filter(_may_have_applied_it, self._first_bad_updates.values()), None)
+        if (damage := self._damage) is not None:
+            finding = self._describe_replay(damage) if damage.replay else self._describe(damage)
+            if not damage.parameters & self.state.parameters.non_finite:
+                finding.severity = Severity.NOTE
+                finding.message += "; the job later went back to finite weights"
+            yield finding
+        elif unconfirmed is not None:
+            yield self._describe_unconfirmed(unconfirmed)
+        elif self._first_bad_pass is not None:
+            finding = self._of_loss(self._first_bad_pass, "was kept from the weights")
+            finding.severity, finding.count = Severity.NOTE, self._bad_passes
+            yield finding
 
-    def _describe(self, damage: _Damage) -> RawFinding:
-        update, names = damage.update, self.state.parameters.names(damage.parameters)
-        outcome = f"left {names} non-finite"
-        return self._finding(
-            update, f"reached the weights, and ruined {names}", outcome, damage.parameters
+    @classmethod
+    def across_ranks(
+        cls, found: list[tuple[Process, _Finding]]
+    ) -> list[tuple[Process, RawFinding]]:
+        """Keep the earliest. A rank whose own loss was finite only got it through the reduction."""
+        (process, first), *others = sorted(
+            found, key=lambda f: (f[1].severity, f[1].at.step, not f[1].is_own, f[0].rank or 0)
         )
+        first.involves = [other for other, _ in others]
+        alike = [(p, f) for p, f in others if f.at.step == first.at.step]
+        if first.is_own and (count := sum(f.is_own for _, f in alike)):
+            first.message += f"; the loss of {plural(count, 'other rank')} was not finite either"
+        for other, finding in [] if first.is_own else alike[:_MAX_OTHER_RANKS_SHOWN]:
+            first.evidence[:0] = [each._replace(process=other) for each in finding.batches]
+        return [(process, first)]
 
-    def _describe_unconfirmed(self, update: Update) -> RawFinding:
+    def _growth(self, bad: BackwardPass) -> Iterator[RawEvidence]:
+        earlier = [b for b in self._recent if b.call.event.stack == bad.call.event.stack]
+        losses = [abs(backward.loss or 0) for backward in earlier]
+        usual = max(abs(self._first_loss or 0), *losses[:1], 0)
+        if losses and losses[-1] > _DIVERGENCE_FACTOR * usual > 0:
+            note = f"the loss had grown from {losses[0]:.3g} in step {earlier[0].call.step}"
+            yield RawEvidence(earlier[-1].call, f"{note} to {losses[-1]:.3g}")
+
+    def _describe(self, damage: _Damage) -> _Finding:
+        names = self.state.parameters.names(damage.parameters)
+        effect = f"reached the weights, and ruined {names}"
+        return self._finding(damage, effect, f"left {names} non-finite")
+
+    def _describe_unconfirmed(self, update: Update) -> _Finding:
         """Describe an update after which the run ended, before the weights could be sampled."""
-        outcome = "used those gradients; the run ended before the weights were sampled again"
         finding = self._finding(
-            update, "was stepped on, and may have reached the weights", outcome, update.parameters
+            _Damage(update, None, update.parameters),
+            "was stepped on, and may have reached the weights",
+            "used those gradients; the run ended before the weights were sampled again",
         )
         if not _has_non_finite_norm(update):
             finding.severity = Severity.WARNING  # a NaN loss can still have finite gradients
         return finding
 
-    def _describe_replay(self, damage: _Damage) -> RawFinding:
+    def _describe_replay(self, damage: _Damage) -> _Finding:
         assert damage.replay is not None
         names = self.state.parameters.names(damage.parameters)
-        return RawFinding(
+        return _Finding(
             Severity.ERROR,
             f"{names} became non-finite while a CUDA graph was replayed",
             damage.replay,
@@ -165,46 +228,75 @@ class NonFinite(Rule):
             damage.parameters,
         )
 
-    def _finding(self, update: Update, effect: str, outcome: str, affected: Mask) -> RawFinding:
+    def _finding(self, damage: _Damage, effect: str, outcome: str) -> _Finding:
+        update = damage.update
         bad = _pass_with_non_finite_loss(update)
-        backward = bad or next(reversed(update.sources), None)
-        if bad is not None:
-            what, fix = f"a loss of {bad.loss}", self._fix_for_loss(bad)
-            evidence = [*self._first_ops(bad), RawEvidence(bad.call, f"backward ran on {what}")]
-        else:
-            what = "a non-finite update"
-            fix = "add an epsilon to the input of ops such as sqrt, or lower the learning rate"
-            evidence = list(self._possible_causes(backward)) if backward else []
-        evidence.append(RawEvidence(update.call, f"{messages.step(update.optimizer)} {outcome}"))
-        return RawFinding(
+        finding = self._of_loss(bad, effect) if bad else self._of_update(damage, effect)
+        step = messages.step(update.optimizer)
+        finding.evidence.append(RawEvidence(update.call, f"{step} {outcome}"))
+        finding.fix += f"; {_SKIP}"
+        finding.parameters = damage.parameters
+        return finding
+
+    def _of_loss(self, backward: BackwardPass, effect: str) -> _Finding:
+        message = f"a loss of {backward.loss}{_batches.on_rank(self.state)} {effect}"
+        fix = f"check the batch and the ops that lead to the loss ({_RERUN})"
+        origin = self._origins.of_loss(backward) or Origin("", fix)
+        if backward is self._first_bad_pass and self._divergence:
+            origin = Origin(
+                "as training diverged", "lower the learning rate", None, self._divergence
+            )
+        found = backward.non_finite
+        shape, rows = (found.shape, found.rows) if found else ((), ())
+        return _Finding(
             Severity.ERROR,
-            f"{what} {effect}",
-            backward.call if backward is not None else update.call,
-            evidence,
-            f"{fix}; skip the step when the gradient norm is not finite",
-            affected,
+            f"{message}; it began {origin.where}" if origin.where else message,
+            origin.at or backward.call,
+            [
+                *_batches.evidence(self.state, backward, shape, rows),
+                *origin.evidence,
+                RawEvidence(backward.call, f"backward ran on a loss of {backward.loss}"),
+            ],
+            origin.fix,
+            is_own=True,
         )
 
-    def _first_ops(self, backward: BackwardPass) -> Iterator[RawEvidence]:
-        for saved in backward.saved:
-            if saved.non_finite:
-                at = Location(self.state.definitions.stack(saved.stack), backward.call.step, 0)
-                note = f"{messages.node_name(saved.node)} is the first op known to have met one"
-                yield RawEvidence(at, f"{note}, in a tensor {list(saved.shape)}")
+    def _of_update(self, damage: _Damage, effect: str) -> _Finding:
+        """Describe damage that came after a finite loss."""
+        update = damage.update
+        passes = update.sources[-_MAX_PASSES_SHOWN:]
+        bad_gradients = _were_gradients_bad(damage)
+        at = passes[-1].call if passes and bad_gradients is not False else update.call
+        batches = [e for backward in passes for e in _batches.evidence(self.state, backward)]
+        evidence, where = list(batches), ""
+        fix = "add an epsilon to the input of ops such as sqrt, or lower the learning rate"
+        if bad_gradients is False:
+            where = "in the update, or in a write that followed it: the gradients were finite"
+            fix = "check the optimizer's rate and eps, which float16 rounds to 0, and such writes"
+        elif passes:
+            evidence += self._origins.singular_ops(passes[-1], damage.parameters)
+            fix += f" ({_RERUN})"
+            if passes[-1].loss is not None:
+                where = "in backward" if bad_gradients else "in backward or in the update"
+                where += ", on one of the ranks" if passes[-1].reduced else ""
+        for backward in passes[-1:]:
+            loss = "" if backward.loss is None else f" on a finite loss of {backward.loss:.4g}"
+            evidence.append(RawEvidence(backward.call, f"backward ran{loss}"))
+        message = f"a non-finite update {effect}" + (f"; it began {where}" if where else "")
+        return _Finding(Severity.ERROR, message, at, evidence, fix, batches=batches)
 
-    def _fix_for_loss(self, backward: BackwardPass) -> str:
-        fix = "check the batch and the ops that lead to the loss"
-        was_searched = backward.window is not None and backward.window.full
-        if backward.is_loss_late and not was_searched:
-            fix += f" (for the first op, {messages.rerun_with_ops(backward.call.step)})"
-        return fix
 
-    def _possible_causes(self, backward: BackwardPass) -> Iterator[RawEvidence]:
-        for op in self._singular_ops.get(backward.call.event.stack, []):
-            note = f"possible cause: {op.name} can be finite where its derivative is not"
-            yield RawEvidence(Location(op.stack, backward.call.step, 0), note)
-        loss = "" if backward.loss is None else f" on a finite loss of {backward.loss:.4g}"
-        yield RawEvidence(backward.call, f"backward ran{loss}")
+def _were_gradients_bad(damage: _Damage) -> bool | None:
+    """Return whether an update was given non-finite gradients, or None if that is unknown."""
+    update = damage.update
+    if _has_non_finite_norm(update):
+        return True
+    is_measured = [
+        c.clipping and c.clipping.norm is not None and not c.edited for c in update.fresh
+    ]
+    if damage.bad_gradients is None and is_measured and all(is_measured):
+        return False
+    return damage.bad_gradients
 
 
 def _may_have_applied_it(update: Update) -> bool:
@@ -222,9 +314,3 @@ def _pass_with_non_finite_loss(update: Update) -> BackwardPass | None:
 
 def _has_non_finite_norm(update: Update) -> bool:
     return any(c.clipping is not None and _is_non_finite(c.clipping.norm) for c in update.fresh)
-
-
-def _is_singular(op: Op) -> bool:
-    exponents = [a for a in op.event.arguments[1:] if type(a) is float] if op.name == "pow" else []
-    is_root = any(0 < exponent < 1 for exponent in exponents)
-    return op.reads_attached and (op.name in _SINGULAR_OPS or is_root)

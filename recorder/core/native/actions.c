@@ -43,6 +43,16 @@ static double host_float(const Tensors *tensors, PyObject *tensor)
     return value;
 }
 
+static bool admits(Band *band, double value)
+{
+    if (!(value <= band->limit))
+        return false;
+    band->deviation += (fabs(value - band->mean) - band->deviation) * band->rate;
+    band->mean += (value - band->mean) * band->rate;
+    band->limit = band->mean + band->width * band->deviation;
+    return true;
+}
+
 int read_scalar(Call *call, Action *action)
 {
     PyObject *tensor = isolate(call) < 0 ? NULL : read_value(call, &action->reader);
@@ -50,7 +60,8 @@ int read_scalar(Call *call, Action *action)
         return -1;
     char buffer[9];
     double value = host_float(&call->core->tensors, tensor);
-    int status = isfinite(value) ? write_row(call->core, call->thread, action->row_start,
+    bool is_usual = isfinite(value) && (!action->band || admits(action->band, value));
+    int status = is_usual ? write_row(call->core, call->thread, action->row_start,
                                              encode_float(buffer, value), false)
                                  : discard(call_with(action->callback, tensor));
     Py_DECREF(tensor);
@@ -173,6 +184,11 @@ int if_step_is_long(Call *call, Action *action)
         return 0;
     core->step_tick = core->tick;
     return call_function(call, action);
+}
+
+int evaluate(Call *call, Action *action)
+{
+    return discard(try_read(call, &action->reader));
 }
 
 int end_step(Call *call)

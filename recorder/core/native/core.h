@@ -68,6 +68,11 @@ typedef struct {
     Bytes addresses, ids;
 } ParameterList;
 
+/* The `numbers` of a `Band` in traces/spikes.py. */
+typedef struct {
+    double mean, deviation, limit, rate, width;
+} Band;
+
 /* One struct serves all kinds of action, each of which uses a few of the fields. */
 typedef struct Action {
     int (*run)(Call *, struct Action *);
@@ -76,6 +81,7 @@ typedef struct Action {
     Bytes row_start, ids;
     long long number, limit;
     int64_t *marks;
+    Band *band;
     bool by_call, accumulating, unless_nested;
     ParameterList *lists;
     Py_ssize_t list_count;
@@ -280,6 +286,7 @@ int write_if_changed(Call *call, Action *action);
 int mark_sequence(Call *call, Action *action);
 int count_update(Call *call, Action *action);
 int if_step_is_long(Call *call, Action *action);
+int evaluate(Call *call, Action *action);
 int call_function(Call *call, Action *action);
 int end_step(Call *call);
 

@@ -73,14 +73,38 @@ static int compile_mark_used(Plan *Py_UNUSED(plan), Action *action, PyObject *so
     return FAILS_UNLESS(PyArg_ParseTuple(source, "O&", BYTES(action->ids)));
 }
 
-/* For ReadScalar and ReadRates. */
+/* Returns the memory of an `array` of at least `*length` items, and sets `*length`. The array is
+ * consumed, and may be NULL after a failure. Its owner must never resize it. */
+static void *array_memory(PyObject *array, unsigned long long *length)
+{
+    unsigned long long address, needed = *length;
+    PyObject *layout = array ? PyObject_CallMethod(array, "buffer_info", NULL) : NULL;
+    bool is_valid = layout && PyArg_ParseTuple(layout, "KK", &address, length) && *length >= needed;
+    Py_XDECREF(array);
+    Py_XDECREF(layout);
+    if (!is_valid)
+        type_error("expected a longer array");
+    return is_valid ? (void *)(uintptr_t)address : NULL;
+}
+
+/* For ReadScalar, and for ReadRates, which has no band. */
 static int compile_reading(Plan *plan, Action *action, PyObject *source)
 {
-    PyObject *reader;
-    if (!PyArg_ParseTuple(source, "OSO", &reader, &action->fields, &action->callback))
+    PyObject *reader, *band = Py_None;
+    unsigned long long length = sizeof(Band) / sizeof(double);
+    if (!PyArg_ParseTuple(source, "OSO|O", &reader, &action->fields, &action->callback, &band))
+        return -1;
+    if (band != Py_None &&
+        !(action->band = array_memory(PyObject_GetAttrString(band, "numbers"), &length)))
         return -1;
     action->row_start = bytes_of(action->fields);
     return compile_reader(plan, &action->reader, reader);
+}
+
+static int compile_evaluate(Plan *plan, Action *action, PyObject *source)
+{
+    PyObject *reader = PyTuple_GetItem(source, 0);
+    return reader ? compile_reader(plan, &action->reader, reader) : -1;
 }
 
 static int compile_write(Plan *Py_UNUSED(plan), Action *action, PyObject *source)
@@ -97,15 +121,10 @@ static int compile_mark(Plan *Py_UNUSED(plan), Action *action, PyObject *source)
     if (!PyArg_ParseTuple(source, "OL", &marks, &action->number))
         return -1;
     /* It is a memoryview, which keeps its array from being moved. */
-    unsigned long long address, length;
+    unsigned long long length = 4;
     PyObject *array = PyMemoryView_Check(marks) ? PyObject_GetAttrString(marks, "obj") : NULL;
-    PyObject *layout = array ? PyObject_CallMethod(array, "buffer_info", NULL) : NULL;
-    bool is_valid = layout && PyArg_ParseTuple(layout, "KK", &address, &length) && length >= 4;
-    Py_XDECREF(array);
-    Py_XDECREF(layout);
-    if (!is_valid)
-        return type_error("marks must be a view of an array");
-    action->marks = (int64_t *)(uintptr_t)address;
+    if (!(action->marks = array_memory(array, &length)))
+        return -1;
     action->limit = (long long)(length - 1) / 3;
     return 0;
 }
@@ -134,6 +153,7 @@ static const struct {
     {compile_reading, read_scalar},    {compile_reading, read_rates},
     {compile_write, write_if_changed}, {compile_mark, mark_sequence},
     {compile_count, count_update},     {compile_timer, if_step_is_long},
+    {compile_evaluate, evaluate},
 };
 
 static int compile_action(Core *core, Plan *plan, Action *action, PyObject *source)

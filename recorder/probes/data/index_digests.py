@@ -30,6 +30,7 @@ from ...tracking.planner import Phase
 from ...tracking.sampler_registry import SamplerRegistry
 from ...tracking.tensor_reader import TensorReader
 from . import dataset_views
+from .recent_batches import BatchHistory, RecentBatches
 
 # The first epochs get a sketch that also shows a small validation set beside a large training set.
 _SKETCH_SIZE = 48
@@ -90,11 +91,12 @@ class _Sketch:
 class _EpochDigest:
     """The digests of one pass over a loader."""
 
-    def __init__(self, loader: int, number: int, sketch: _Sketch, may_run_ops: _Condition) -> None:
+    def __init__(self, recent: RecentBatches, sketch: _Sketch, may_run_ops: _Condition) -> None:
+        self.recent = recent
         self.waiting: list[Any] = []
         self.room = 0  # for so many more lists of plain integers in `waiting`
         self._digest_at = 1  # the length of `waiting` at which to digest it
-        self.summary = events.Indices(loader, number, 0, 0, 0, True, -1, (), False)
+        self.summary = events.Indices(recent.loader, recent.number, 0, 0, 0, True, -1, (), False)
         self.is_numeric = True
         self._may_run_ops = may_run_ops
         self._sketch = sketch
@@ -104,26 +106,29 @@ class _EpochDigest:
         is_short_list = type(batch) is list and 0 < len(batch) <= _MAX_WAITING_LENGTH
         self.waiting.append(batch[:] if is_short_list else batch)
         may_wait = type(batch[0] if is_short_list else batch) is int
-        is_due = (not may_wait or len(self.waiting) >= self._digest_at) and self._digest()
+        is_due = (not may_wait or len(self.waiting) >= self._digest_at) and self.digest()
         self.room = self._digest_at - len(self.waiting) - 1 if may_wait and self.is_numeric else 0
         return is_due
 
-    def _digest(self) -> bool:
+    def digest(self) -> bool:
         """Digest the waiting batches. Return whether the batch count is now a power of two."""
-        waiting, self.waiting = self.waiting, []
+        waiting, self.waiting, self.room = self.waiting, [], 0
         batches = self.summary.batches + len(waiting)
         self._digest_at = min(_MAX_WAITING, (1 << batches.bit_length()) - batches)
         self.summary = self.summary._replace(batches=batches)
         if (indices := _flatten(waiting)) is None:
             self.is_numeric = False
             return False
+        if waiting:
+            # All but the last were queued, and so are short lists or single indices.
+            lengths = [len(batch) if type(batch) is list else 1 for batch in waiting[:-1]]
+            self.recent.add(indices, lengths)
         for start in range(0, len(indices), _MAX_FOR_TENSOR_OPS):
             self._add(indices[start : start + _MAX_FOR_TENSOR_OPS])
         return batches & (batches - 1) == 0
 
     def final(self, done: bool) -> events.Indices:
-        self._digest()
-        self.room = 0
+        self.digest()
         draws = self._sketch.draws
         repeats = sum(draws.values()) - len(draws)
         return self.summary._replace(sketch=tuple(draws), done=done, repeats=repeats)
@@ -201,16 +206,20 @@ class IndexProbe:
         self._by_iterator: dict[int, _EpochDigest] = {}
         self._epoch_counts: Counter[int] = Counter()
         self._backoff = Backoff()
+        self._core = recorder.core
+        self._history = BatchHistory()
         # A loader prefetches inside `__iter__`, before its iterator is known to belong to it.
         self._starting_loader = 0
 
         setattr(*NEXT_INDEX, self._watch(getattr(*NEXT_INDEX)))
         probe.listen(Phase.BEFORE, self._before_pass, events.LoaderPass)
+        probe.subscribe(notices.UnusualValue, self._write_recent)
         probe.subscribe(notices.Exiting, self._finish_all)
         probe.subscribe(notices.Forked, self._after_fork)
 
     def _after_fork(self, notice: notices.Forked) -> None:
         self._epochs.clear()
+        self._history = BatchHistory()
         self._by_iterator.clear()
 
     def _before_pass(self, call: Call) -> None:
@@ -223,7 +232,15 @@ class IndexProbe:
         limits.put_bounded(self._epoch_counts, loader, count, limits.MAX_BACKOFF_KEYS)
         size = _LARGE_SKETCH_SIZE if self._backoff.is_due(call.event.stack) else _SKETCH_SIZE
         sketch = _Sketch(call.args[0].dataset, size, self._may_run_ops)
-        self._epochs[loader] = _EpochDigest(loader, count, sketch, self._may_run_ops)
+        recent = self._history.begin(loader, count, call.args[0], self._core.step)
+        self._epochs[loader] = _EpochDigest(recent, sketch, self._may_run_ops)
+
+    def _write_recent(self, notice: notices.UnusualValue) -> None:
+        for current in self._epochs.values():
+            if current.waiting and current.is_numeric and current.digest():
+                self._writer.emit(current.summary)
+        for event in self._history.since(notice.step, self._core.step):
+            self._writer.emit(event)
 
     def _watch(self, next_index: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """Wrap the method by which a loader's iterator draws a batch of indices.
@@ -262,6 +279,7 @@ class IndexProbe:
     def _finish(self, loader: int, done: bool) -> None:
         if (ended := self._epochs.pop(loader, None)) is not None:
             summary = ended.final(done)
+            ended.recent.last_step = self._core.step
             if ended.is_numeric and summary.items:
                 self._writer.emit(summary)
 

@@ -1,5 +1,6 @@
 """Records backward passes: `backward`, `autograd.grad`, and those of reentrant checkpoints."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,10 +10,11 @@ from ....traces.records.ops import Roots
 from ...core.guard import Recorder
 from ...core.plans import Action, Flags, Plan, ScanGradients, argument
 from ...core.python_core import Call
-from ...schedule import Backoff
+from ...schedule import Allowance, Backoff
 from ...torch_compat import RUN_BACKWARD, current_backward_id, in_functorch_transform, require
 from ...tracking import safe_inspect
 from ...tracking.autograd_sequence import AutogradSequence
+from ...tracking.forward_inputs import ForwardInputs
 from ...tracking.gradients import GradientTracker
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.op_log import CurrentWindow
@@ -20,10 +22,15 @@ from ...tracking.patching import Probe
 from ...tracking.planner import Description, Phase, given
 from ...tracking.tensor_reader import TensorReader
 from . import saved_tensors
+from .graph_nodes import NodePlaces
 from .graph_walk import GraphWalk, WalkServices
+from .non_finite_search import NonFiniteSearch
 
 # A stack whose walk found an overwritten tensor is walked again, up to this many times in all.
 _MAX_REPEATED_WALKS = 1000
+
+# A search for the source of a NaN reads every saved tensor, which costs about one forward pass.
+_SEARCHES_AT_ONCE, _STEPS_PER_SEARCH = 16, 100
 
 _OUTPUTS = argument(0, "t_outputs")  # tensors or gradient edges
 
@@ -38,6 +45,7 @@ class BackwardProbe:
         sequences: AutogradSequence,
         tensor_reader: TensorReader,
         window: CurrentWindow,
+        forward_inputs: ForwardInputs,
     ) -> None:
         require(current_backward_id, in_functorch_transform)
         self._core = recorder.core
@@ -47,10 +55,15 @@ class BackwardProbe:
         self._sequences = sequences
         self._tensor_reader = tensor_reader
         self._window = window
+        self._probe = probe
+        self._inputs = forward_inputs
+        places, saved = NodePlaces(models), saved_tensors.reader(probe)
         self._walk_services = WalkServices(
-            recorder.writer, models, sequences, tensor_reader, window, saved_tensors.reader(probe)
+            recorder.writer, models, sequences, places, window, saved
         )
-        self._loss_fallback = probe.callback(self._read_unusual_loss)
+        self._search = NonFiniteSearch(models, tensor_reader, places, saved, forward_inputs)
+        self._searches = Allowance(_SEARCHES_AT_ONCE, _STEPS_PER_SEARCH)
+        self._step_of_non_finite_loss = -2
         self._backoff = Backoff()
         self._calls_since_backward: set[int] = set()  # the stacks of forwards and steps
         self._stacks_with_findings: set[int] = set()  # in their last graph walk
@@ -92,12 +105,14 @@ class BackwardProbe:
             parameters = self._models.all_lists(read)
             before = (ScanGradients(parameters, by_call=False),)
             ended += (ScanGradients(parameters, by_call=True, accumulating=True),)
+            ended += self._inputs.forget
             if len(roots) == len(description.args[0]) == 1:
                 loss = _OUTPUTS.then(0)
-                begun = self._tensor_reader.read_scalar(loss, events.LOSS, self._loss_fallback)
+                fallback = self._probe.callback(partial(self._read_unusual_loss, call.stack))
+                begun = self._tensor_reader.read_scalar(loss, events.LOSS, call.stack, fallback)
         return Plan(call, before, begun, ended, (self._examine_failure, *ended), Flags.BACKWARD)
 
-    def _read_unusual_loss(self, loss: torch.Tensor) -> None:
+    def _read_unusual_loss(self, stack: int, loss: torch.Tensor) -> None:
         """Record the loss, and if it is not finite, search the graph for where that began.
 
         A device's answer comes when the graph is gone, so it is awaited only in the steps of
@@ -107,12 +122,17 @@ class BackwardProbe:
         if waits := not loss.is_cpu and log is not None and log.is_full:
             reader.collect(waits)
         non_finite_count = reader.non_finite_count
-        reader.scalar(events.LOSS, loss, None if loss.is_cpu else self._weight_to_watch())
+        reader.scalar(events.LOSS, loss, stack, None if loss.is_cpu else self._weight_to_watch())
         if waits:
             reader.collect(waits)
-        is_non_finite = (loss.is_cpu or waits) and reader.non_finite_count > non_finite_count
-        if is_non_finite and self._backoff.is_due("non-finite"):
-            GraphWalk(self._walk_services, [loss], ()).find_non_finite()
+        if not (loss.is_cpu or waits) or reader.non_finite_count == non_finite_count:
+            return
+        # Once the weights are ruined, every loss is. Only the first of them tells anything.
+        step, previous = self._core.step, self._step_of_non_finite_loss
+        self._step_of_non_finite_loss = step
+        if step > previous + 1 and self._searches.take(step):
+            for event in self._search.find(loss):
+                self._writer.emit(event)
 
     def _weight_to_watch(self) -> tuple[int, torch.Tensor] | None:
         """Return the first trainable vector, such as a bias, which a NaN gradient fills whole."""

@@ -41,7 +41,9 @@ def install(
             float(limit) if safe_inspect.is_a(limit, numbers.Real) else math.nan,
             by_value,
         )
-        norm = tensor_reader.read_scalar(argument(2, "total_norm"), events.GRADIENT_NORM)
+        norm = tensor_reader.read_scalar(
+            argument(2, "total_norm"), events.GRADIENT_NORM, call.stack
+        )
         scan = (ScanGradients((parameters,), by_call=True, accumulating=True),)
         return Plan(
             call,

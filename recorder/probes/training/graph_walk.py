@@ -12,19 +12,17 @@ from ...tracking import safe_inspect
 from ...tracking.autograd_sequence import AutogradSequence
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.op_log import CurrentWindow
-from ...tracking.tensor_reader import TensorReader
+from .graph_nodes import MAX_NODES, NodePlaces, is_leaf, node_of, nodes_behind
 from .saved_tensors import Node, Saved, SavedTensors
 
-_MAX_NODES = 200_000
 _MAX_REPORTED = 64
-_ELEMENTS_SEARCHED = 4096
 
 
 class WalkServices(NamedTuple):
     writer: EventWriter
     models: ModelRegistry
     sequences: AutogradSequence
-    tensor_reader: TensorReader
+    places: NodePlaces
     window: CurrentWindow
     saved: SavedTensors
 
@@ -35,9 +33,7 @@ class GraphWalk:
     def __init__(
         self, services: WalkServices, outputs: Sequence[Any], inputs: Sequence[Any]
     ) -> None:
-        self._writer, self._models, self._sequences, self._tensor_reader, window, self._saved = (
-            services
-        )
+        self._writer, self._models, self._sequences, self._places, window, self._saved = services
         self._log = window.log
         self._last_steps = self._sequences.last_steps
         self._outputs = outputs
@@ -49,19 +45,21 @@ class GraphWalk:
         A fused optimizer or a write through `.data` bumps no version counter, so the backward pass
         silently uses the new values. Return whether there was such a tensor.
         """
-        nodes = self._nodes()
-        leaves = [node.variable for node in nodes if _is_leaf(node)]
-        leaves += [o for o in self._outputs if _node_of(o) is None and o.requires_grad]
+        nodes = nodes_behind(self._outputs)
+        if self._log is not None:
+            self._places.learn(nodes, self._log)
+        leaves = [node.variable for node in nodes if is_leaf(node)]
+        leaves += [o for o in self._outputs if node_of(o) is None and o.requires_grad]
         ids = [self._models.parameter_id(leaf) for leaf in leaves]
         weights = sum(
             known is not None or isinstance(leaf, torch.nn.Parameter)
             for leaf, known in zip(leaves, ids, strict=True)
         )
         reached = self._writer.parameter_set(sorted(known for known in ids if known is not None))
-        if len(nodes) < _MAX_NODES:
+        if len(nodes) < MAX_NODES:
             self._writer.emit(events.Graph(len(nodes), reached, weights, len(leaves) - weights))
         else:
-            self._writer.unseen(events.SAVED_TENSORS, f"a graph has over {_MAX_NODES:,} nodes")
+            self._writer.unseen(events.SAVED_TENSORS, f"a graph has over {MAX_NODES:,} nodes")
 
         last_step = max(self._last_steps.values(), default=0)
         hidden = self._log.hidden_writes if self._log is not None else set()
@@ -80,14 +78,14 @@ class GraphWalk:
 
     def post_mortem(self) -> None:
         """After a failure, record overwritten saved tensors and any node of a freed graph."""
-        nodes = self._nodes()
+        nodes = nodes_behind(self._outputs)
         outdated = self._saved.outdated(nodes)
         self._report([(s, self._describe(s)._replace(outdated=True)) for s in outdated])
         sequences = self._sequences
         earlier = sequences.last_backward
         if earlier is None or sequences.why_unordered(earlier.sequence):
             return
-        old = [n for n in nodes if not _is_leaf(n) and n._sequence_nr() < earlier.sequence]
+        old = [n for n in nodes if not is_leaf(n) and n._sequence_nr() < earlier.sequence]
         freed: set[Node] = set()  # freed, or leading to a node that is
         for node in sorted(old, key=lambda node: node._sequence_nr()):
             if self._saved.is_freed(node) or any(edge in freed for edge, _ in node.next_functions):
@@ -101,37 +99,18 @@ class GraphWalk:
                 self._writer.emit(carried)
                 return
 
-    def find_non_finite(self) -> None:
-        """Record the earliest node that saved a NaN or an infinity."""
-        nodes = sorted(self._nodes(), key=lambda node: node._sequence_nr())
-        for saved in self._saved.of(nodes):
-            if self._tensor_reader.is_non_finite(saved.tensor, _ELEMENTS_SEARCHED):
-                self._report([(saved, self._describe(saved)._replace(non_finite=True))])
-                return
-
-    def _nodes(self) -> list[Node]:
-        """Return the graph's nodes, breadth first from the roots."""
-        nodes = list(dict.fromkeys(filter(None, map(_node_of, self._outputs))))
-        seen = set(nodes)
-        for node in nodes:
-            for following, _ in node.next_functions:
-                if following is not None and following not in seen and len(nodes) < _MAX_NODES:
-                    seen.add(following)
-                    nodes.append(following)
-        return nodes
-
     def _needed(self, nodes: list[Node]) -> set[Node]:
         """Return the nodes that pass a gradient towards `inputs` through an activation.
 
         Only at those does a layer's saved weight enter the result.
         """
         leaves = {id(target) for target in self._inputs}
-        leads_to_input = set(filter(None, map(_node_of, self._inputs)))
+        leads_to_input = set(filter(None, map(node_of, self._inputs)))
         leads_to_input.update(
-            node for node in nodes if _is_leaf(node) and id(node.variable) in leaves
+            node for node in nodes if is_leaf(node) and id(node.variable) in leaves
         )
         # A parameter, or a transpose or cast of one.
-        weights = {n for n in nodes if _is_leaf(n) and isinstance(n.variable, torch.nn.Parameter)}
+        weights = {n for n in nodes if is_leaf(n) and isinstance(n.variable, torch.nn.Parameter)}
         needed = set()
         for node in sorted(nodes, key=lambda node: node._sequence_nr()):
             following = [edge for edge, _ in node.next_functions if edge is not None]
@@ -188,11 +167,3 @@ class GraphWalk:
 
     def _storage_id(self, tensor: torch.Tensor) -> int | None:
         return self._log.tensors.storage_id(tensor) if self._log is not None else None
-
-
-def _node_of(output: Any) -> Node | None:
-    return output.grad_fn if safe_inspect.is_a(output, torch.Tensor) else output.node
-
-
-def _is_leaf(node: Node) -> bool:
-    return type(node).__name__ == "AccumulateGrad"

@@ -35,6 +35,7 @@ from ...schedule import MIN_STEPS_BETWEEN_MODE_SCANS
 from ...torch_compat import DropoutBase, NormBase, never_compile, require
 from ...tracking import model_structure, safe_inspect
 from ...tracking.autograd_sequence import AutogradSequence
+from ...tracking.forward_inputs import ForwardInputs
 from ...tracking.input_sizes import InputSizes
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.op_log import CurrentWindow
@@ -69,6 +70,7 @@ class ModuleProbe:
         models: ModelRegistry,
         sequences: AutogradSequence,
         input_sizes: InputSizes,
+        forward_inputs: ForwardInputs,
         window: CurrentWindow,
     ) -> None:
         require(DropoutBase, NormBase)
@@ -78,6 +80,7 @@ class ModuleProbe:
         self._models = models
         self._sequences = sequences
         self._input_sizes = input_sizes
+        self._forward_inputs = forward_inputs
         self._contents: IdentityMap[_ModuleContents] = IdentityMap()
         self._phase_start, self._next_scan_step = 0, MIN_STEPS_BETWEEN_MODE_SCANS
 
@@ -142,6 +145,7 @@ class ModuleProbe:
             self._input_sizes.guard(description)
             if not self._core.backward_passes:
                 before.append(self._sequences.mark_forward(stack))
+                before += self._forward_inputs.remember(description.call)
         training = bool(read(_TRAINING))
         active = self._count_active(contents, description)
         call = events.Forward(stack, module_id, grad_enabled, training, active)

@@ -4,6 +4,7 @@ import math
 import sys
 from collections.abc import Iterable
 from itertools import islice
+from typing import Any
 
 import torch.distributed as dist
 
@@ -22,6 +23,8 @@ from ...tracking.tensor_reader import TensorReader
 
 # Between full samples, this many weights show when replicas diverge or values become non-finite.
 _SMALL_SAMPLE_SIZE = 3
+
+_MOMENTUM_KEYS = ("exp_avg", "momentum_buffer")  # in the state of torch's optimizers
 
 _MAX_PARAMETERS = 4096
 _SAMPLES_OF_NEW_PARAMETERS = 3
@@ -87,6 +90,16 @@ class SampleProbe:
             self._non_finite_before_step = non_finite_count
             if self._backoff.is_due("before"):
                 self._sample_weights(self._models.optimizer(call.args[0]).parameters)
+                self._sample_momentum(call.args[0])
+
+    def _sample_momentum(self, optimizer: Any) -> None:
+        """If the weights are ruined, this shows whether the last step's gradients were too."""
+        state = safe_inspect.attributes(optimizer).get("state")
+        if not isinstance(state, dict) or not safe_inspect.comes_from_torch(optimizer, "step"):
+            return
+        pairs = islice(self._models.parameters_of(optimizer).pairs(), _MAX_PARAMETERS)
+        found = ((p, state.get(t, {}).get(key)) for p, t in pairs for key in _MOMENTUM_KEYS)
+        self._reader.values(events.MOMENTUM, [pair for pair in found if pair[1] is not None])
 
     def _before_step(self, call: Call) -> None:
         if not call.event.closure:

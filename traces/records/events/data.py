@@ -64,6 +64,21 @@ class Indices(NamedTuple):
     repeats: int = 0
 
 
+@kind(155)
+class BatchIndices(NamedTuple):
+    """The dataset indices of a recent batch, written after an unusual loss or gradient norm.
+
+    `number` is as in `Indices`, and `position` counts that epoch's batches from 1. A long batch
+    has only its first `indices`, out of `length`.
+    """
+
+    loader: int
+    number: int
+    position: int
+    indices: tuple[int, ...]
+    length: int
+
+
 @kind(131)
 class Worker(NamedTuple):
     """This process is DataLoader worker number `id`, out of `workers`.

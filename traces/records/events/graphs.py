@@ -1,6 +1,6 @@
 """Events about autograd graphs."""
 
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from ..kinds import kind
 
@@ -21,12 +21,13 @@ class Graph(NamedTuple):
 
 @kind(46)
 class SavedTensor(NamedTuple):
-    """A tensor that was saved for backward and has since been modified, or is not finite.
+    """A tensor that was saved for backward and has since been modified.
 
     `node` names the autograd node that saved it. `stack` is the op that created the node if an op
     window recorded it, and otherwise the nearest forward. `stepped` lists the optimizers that hold
     `parameter` and stepped after the node was created. `op` and `tensor` identify it in the current
-    op window. `outdated` means that it fails torch's version check.
+    op window. `outdated` means that it fails torch's version check. `NonFiniteTensor` has replaced
+    `non_finite`.
     """
 
     node: str
@@ -38,6 +39,42 @@ class SavedTensor(NamedTuple):
     tensor: int | None = None
     outdated: bool = False
     non_finite: bool = False
+
+
+MAX_NON_FINITE_ROWS: Final = 16
+
+
+@kind(156)
+class NonFiniteTensor(NamedTuple):
+    """The earliest tensor of the graph that has a NaN or an infinity, and leads on to the loss.
+
+    If an op of the graph made it, the `GraphNode` events that follow are that op and those before
+    it, back to the last tensors that are known to be finite. Otherwise the one that follows read
+    it, and it is a weight (`parameter`), or `is_input`. `rows` are the first affected positions of
+    its first dimension. `finite_inputs` says whether the tensors that the step's forwards were
+    given are all finite, or is None if they could not be read.
+    """
+
+    shape: tuple[int, ...]
+    rows: tuple[int, ...]
+    has_nan: bool
+    is_input: bool
+    parameter: int | None
+    finite_inputs: bool | None
+
+
+@kind(157)
+class GraphNode(NamedTuple):
+    """An autograd node. `parameter` is the last that the graph used up to it.
+
+    `stack` and `module` are those of the op that made the same node, from the same operations on
+    the same parameters, in an op window. They are empty if no window had one.
+    """
+
+    name: str
+    stack: int
+    module: str
+    parameter: int | None
 
 
 @kind(47)

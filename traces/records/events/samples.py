@@ -43,6 +43,7 @@ FROZEN_WEIGHTS: Final = "frozen weights"  # sampled only in a distributed job
 GRADIENTS: Final = "gradients"  # as an optimizer step uses them
 USED_GRADIENTS: Final = "used gradients"  # sampled after an optimizer step
 CARRIED_GRADIENTS: Final = "carried gradients"  # used by a step, and apparently not cleared
+MOMENTUM: Final = "momentum"  # an optimizer's mean of gradients, after a non-finite loss
 BATCH: Final = "batch"
 BEFORE_WRITE: Final = "before write"
 AFTER_WRITE: Final = "after write"

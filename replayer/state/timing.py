@@ -1,0 +1,204 @@
+"""Where the host's time goes in each step, kept for an even sample of steps and the slowest ones.
+
+Time belongs to the innermost open call of the thread that ends the steps. A rank cannot tell alone
+how long it waited for the others, so each step also keeps when it reached its collectives.
+"""
+
+import enum
+import heapq
+import zlib
+from array import array
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...traces.records import events
+from .calls import Call
+from .collectives import GroupKey
+from .definitions import Stack
+
+DEFAULT_SAMPLES = 128
+_SLOWEST_KEPT = 8
+_MAX_PLACES = 256
+_MAX_ARRIVALS = 256  # in one step
+
+# Steps are sampled by a hash of their number. All ranks then keep the same ones, and the sample
+# does not fall in with whatever the job or the recorder does in every Nth step.
+_GOLDEN_RATIO, _HASH_RANGE = 0x9E3779B1, 1 << 32
+
+
+class Phase(enum.Enum):
+    """A part of a step. The JSON of `tracerec time` gives the member's name, in lower case."""
+
+    DATA = "data wait"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    PEERS = "waiting for peers"
+    UPDATE = "update"
+    OTHER = "the rest"
+
+
+_PHASES: dict[type, Phase] = {
+    **dict.fromkeys((events.Batch, events.LoaderPass), Phase.DATA),
+    events.Forward: Phase.FORWARD,
+    events.Backward: Phase.BACKWARD,
+    **dict.fromkeys(
+        (events.Step, events.ZeroGrad, events.Clip, events.ScalerCall, events.SchedulerStep),
+        Phase.UPDATE,
+    ),
+}
+
+
+class Place(NamedTuple):
+    """Inside the call at `stack` or, for `Phase.OTHER`, in the job's own code after it."""
+
+    phase: Phase
+    stack: Stack
+
+
+class Arrival(NamedTuple):
+    """A rank reached a collective at `time`, in `place`, and was next heard of at `until`.
+
+    `group` and `position` name the collective alike on all ranks.
+    """
+
+    group: int
+    position: int
+    time: int
+    until: int
+    place: int
+
+
+class StepTime(NamedTuple):
+    """One step, in microseconds. `spent` is indexed like `Timing.places`."""
+
+    duration: int
+    step: int
+    ended: int
+    calls: int
+    spent: "array[int]"
+    flat_arrivals: "array[int]"
+
+    @property
+    def arrivals(self) -> Iterator[Arrival]:
+        return map(Arrival, *[iter(self.flat_arrivals)] * len(Arrival._fields))
+
+
+class Timing:
+    """The times of one process. `steps` counts those that were timed, and `total` is their sum.
+
+    The first step is left out, since it holds the job's start. So is any with a gap, or with an op
+    window, which slows it.
+    """
+
+    def __init__(self) -> None:
+        self.max_samples = DEFAULT_SAMPLES
+        self.places = [Place(Phase.OTHER, ())]
+        self.samples: list[StepTime] = []
+        self.slowest: list[StepTime] = []  # a heap
+        self.steps = self.total = 0
+        self._place_numbers: dict[tuple[bool, int], int] = {}
+        self._hash_limit = _HASH_RANGE
+        self._thread = self._place = self._since = self._began = 0
+        self._open: list[int] = []  # the place of each open call of that thread
+        self._is_waiting = self._is_asynchronous = False  # at the last arrival
+        self._begin_step()
+        self.skip_step()
+
+    def skip_step(self) -> None:
+        self._is_skipped = True
+
+    def on_gap(self) -> None:
+        self._open.clear()
+        self.skip_step()
+
+    def on_call(self, call: Call[Any], thread: int, time: int) -> None:
+        if thread != self._thread:
+            return
+        kind, outer = type(call.event), self._open[-1] if self._open else None
+        place = self._place
+        # What runs inside a backward or a fetch is part of it, and a collective is of its caller.
+        is_outer_kept = outer is not None and self.places[outer].phase is not Phase.UPDATE
+        if kind is not events.Collective:
+            self._calls += 1
+            self._stop_waiting(time)
+            place = place if is_outer_kept else self._number(call, is_inside=True)
+        self._open.append(place)
+        self._move(place, time)
+
+    def on_call_end(self, call: Call[Any], thread: int, time: int) -> None:
+        if thread != self._thread or not self._open:
+            return
+        self._open.pop()
+        if type(call.event) is not events.Collective:
+            self._stop_waiting(time)
+            self._move(self._open[-1] if self._open else self._number(call, is_inside=False), time)
+
+    def on_collective(
+        self, event: events.Collective, group: GroupKey, position: int, time: int
+    ) -> None:
+        """Note an arrival. Of several that overlap, as DDP's buckets do, only the last waits."""
+        if self._is_waiting and self._is_asynchronous and event.asynchronous:
+            self._is_waiting = False
+            del self._arrivals[-len(Arrival._fields) :]
+        self._stop_waiting(time)
+        if len(self._arrivals) < _MAX_ARRIVALS * len(Arrival._fields):
+            name = zlib.crc32(f"{group.generation} {group.name} {group.ranks[:1]}".encode())
+            self._arrivals += (name, position, time, time, self._place)
+            self._is_waiting, self._is_asynchronous = True, event.asynchronous
+
+    def on_step_end(self, step: int, thread: int, time: int) -> None:
+        self._stop_waiting(time)
+        self._move(self._place, time)
+        if thread != self._thread:
+            self._thread = thread
+            self.on_gap()
+        if not self._is_skipped and 0 <= self._began <= time < _HASH_RANGE**2 // 2:
+            self._keep(step, time)
+        self._began = time
+        self._begin_step()
+
+    def _begin_step(self) -> None:
+        self._spent = [0] * len(self.places)
+        self._arrivals: list[int] = []
+        self._calls = 0
+        self._is_skipped = False
+
+    def _move(self, place: int, time: int) -> None:
+        self._is_skipped |= time < self._since  # only in a damaged trace
+        self._spent[self._place] += time - self._since
+        self._place, self._since = place, time
+
+    def _stop_waiting(self, time: int) -> None:
+        if self._is_waiting:
+            self._is_waiting, self._arrivals[-2] = False, time
+
+    def _number(self, call: Call[Any], is_inside: bool) -> int:
+        number = self._place_numbers.get(key := (is_inside, call.event.stack))
+        if number is None and len(self.places) < _MAX_PLACES:
+            number = self._place_numbers[key] = len(self.places)
+            phase = _PHASES.get(type(call.event), Phase.OTHER) if is_inside else Phase.OTHER
+            self.places.append(Place(phase, call.stack))
+            self._spent.append(0)
+        return number or 0
+
+    def _keep(self, step: int, time: int) -> None:
+        duration = time - self._began
+        self.steps, self.total = self.steps + 1, self.total + duration
+        is_sampled = _hash(step) < self._hash_limit
+        is_slow = len(self.slowest) < _SLOWEST_KEPT or duration > self.slowest[0].duration
+        if not (is_sampled or is_slow):
+            return
+        spent, arrivals = array("q", self._spent), array("q", self._arrivals)
+        kept = StepTime(duration, step, time, self._calls, spent, arrivals)
+        if is_slow:
+            is_full = len(self.slowest) == _SLOWEST_KEPT
+            (heapq.heapreplace if is_full else heapq.heappush)(self.slowest, kept)
+        if is_sampled:
+            self.samples.append(kept)
+        if len(self.samples) > self.max_samples:
+            self._hash_limit //= 2
+            self.samples = [each for each in self.samples if _hash(each.step) < self._hash_limit]
+
+
+def _hash(step: int) -> int:
+    return step * _GOLDEN_RATIO % _HASH_RANGE
