@@ -38,7 +38,7 @@ def _rule_index() -> Iterator[str]:
 
 def _records() -> Iterator[str]:
     yield "# Records\n\nEverything that a trace can hold, in [this format](trace-format.md).\n"
-    for module in (codec.definitions, codec.events, codec.ops):
+    for module in (codec.definitions, codec.events, codec.ops, codec.captures):
         yield f"\n{inspect.getdoc(module)}\n\n"
         yield "| Kind | Record | Fields | Meaning |\n|---|---|---|---|\n"
         for number, kind in sorted(codec.TYPES.items()):

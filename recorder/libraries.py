@@ -1,6 +1,7 @@
 """What the recorder knows about training libraries other than torch. It imports none of them."""
 
 import functools
+from types import CodeType
 from typing import Any
 
 # The libraries whose version is recorded, if the job has imported them.
@@ -27,6 +28,12 @@ def path_to_wrapped_sampler(sampler: object) -> tuple[str, ...]:
 def is_partition(attributes: dict[str, Any]) -> bool:
     """Return whether a tensor with these attributes is a flat partition of ZeRO 3."""
     return "ds_id" in attributes and "ds_tensor" not in attributes
+
+
+def moves_weights(code: CodeType) -> bool:
+    """Return whether this is a wrapper's code that gathers weights, or sends buffers to peers."""
+    is_fsdp2 = "distributed/fsdp/_fully_shard/" in code.co_filename
+    return is_fsdp2 or code.co_name == "_distributed_broadcast_coalesced"
 
 
 def total_steps_of(lr_lambda: object) -> Any:

@@ -34,6 +34,7 @@ PROBES = {
     "lifetimes": "memory.retained_graphs",
     "samples": "training.weight_samples",
     "windows": "ops.window",
+    "capture": "capture.triggers",
     "stalls": "distributed.backend_progress",
 }
 
@@ -54,6 +55,9 @@ class Settings(NamedTuple):
     full_window: tuple[int, int] | None = None
     expects_stalls: bool = False
     kernel: str = ""  # the supervisor's, as `process_ids.this_kernel` names it
+    capture: str = ""  # the folder for captures, if they are wanted
+    capture_limit: int = 0  # in bytes, for each
+    capture_steps: tuple[int, ...] = ()  # to capture whatever happens in them
 
     def encode(self) -> str:
         return json.dumps(self._asdict())
@@ -63,5 +67,7 @@ class Settings(NamedTuple):
         settings = cls(**json.loads(os.environ[VARIABLE]))
         steps = settings.full_window
         return settings._replace(
-            disabled=tuple(settings.disabled), full_window=(steps[0], steps[1]) if steps else None
+            disabled=tuple(settings.disabled),
+            capture_steps=tuple(settings.capture_steps),
+            full_window=(steps[0], steps[1]) if steps else None,
         )

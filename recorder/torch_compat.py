@@ -53,6 +53,8 @@ is_profiling: Callable[[], bool] = _find("torch.autograd:_profiler_enabled")
 is_jit_tracing: Callable[[], bool] = _find("torch._C:_is_tracing")
 in_functorch_transform: Callable[[], bool] = _find("torch._C:_are_functorch_transforms_active")
 current_backward_id: Callable[[], int] = _find("torch._C:_current_graph_task_id")  # -1 if none
+# This is off inside the forward of a custom Function, and otherwise on.
+is_forward_ad_enabled: Callable[[], bool] = _find("torch._C:_is_fwd_grad_enabled")
 
 # Tensors.
 no_torch_function = _find("torch._C:DisableTorchFunction")  # a context manager

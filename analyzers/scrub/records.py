@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterable
 from typing import Any, BinaryIO
 
 from ...traces.format import rewrite
-from ...traces.records import definitions, events, ops
+from ...traces.records import captures, definitions, events, ops
 from ...traces.records.kinds import Plain, Record
 from ...traces.sources.trace import Trace
 from . import free_text
@@ -111,6 +111,8 @@ FIELD_POLICIES: dict[type, dict[str, Policy]] = {
     events.LeakedAllocations: {"device": Policy.KEEP, "holder": Policy.HOLDER},
     events.UnusedCheckpoint: {"device": Policy.KEEP},
     events.LiveStorage: {"device": Policy.KEEP, "role": Policy.KEEP},
+    captures.Captured: {"reason": Policy.KEEP, "problem": Policy.REMOVE},
+    captures.CapturedValue: {"name": Policy.NAME, "role": Policy.KEEP},
     ops.WindowOpen: {"reason": Policy.KEEP},
     ops.WindowClose: {"reason": Policy.KEEP},
     ops.Tensor: {**_TYPE_FIELD, **_TENSOR_FIELDS},

@@ -4,11 +4,14 @@ import importlib
 import os
 from pathlib import Path
 
-from ...replayer.reexecute.outcome import Result
+from ...replayer.capture import isolation
+from ...replayer.capture.selection import select
+from ...replayer.reexecute.outcome import SCRIPT_START, Result
 from ...replayer.reexecute.select_window import select_window
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
 from .. import terminal
+from ..reports.replay import capture as capture_report
 from ..reports.replay import execution
 
 _EXIT_REPRODUCED = 1
@@ -34,7 +37,7 @@ def execute(
     from ...replayer.reexecute import interpreter, script
 
     if export is not None:
-        _refuse_to_overwrite(export, script.FIRST_LINE)
+        _refuse_to_overwrite(export)
     module, outcome = interpreter.re_execute(window)
     is_replayed = outcome.result is not Result.NOT_REPRODUCED
     fails = outcome.result is Result.REPRODUCED
@@ -43,10 +46,40 @@ def execute(
         terminal.write(script.render(module, fails), written)
     render = execution.as_json if form == "json" else execution.as_text
     terminal.write(render(outcome, written))
-    if not is_replayed:
+    return _exit_status(outcome.result, outcome.reason, "window", export, run)
+
+
+def execute_capture(
+    traces: tuple[Path, ...],
+    folder: Path,
+    *,
+    rank: int | None,
+    step: int | None,
+    form: str,
+    export: Path | None,
+    run: bool,
+) -> int:
+    """Replay a captured step with its values, print the outcome, and return the exit status."""
+    selection = select(Trace(traces), folder, rank, step)
+    terminal.warn_incomplete(selection.missing_data)
+    _require_torch("--capture")
+    if export is not None:
+        _refuse_to_overwrite(export)
+    outcome = isolation.replay(selection, with_script=export is not None)
+    written = None if outcome.result is Result.NOT_REPRODUCED else export
+    if written is not None:
+        terminal.write(outcome.script, written)
+    capture = next(each for each in selection.candidates if each.rank == outcome.rank)
+    render = capture_report.as_json if form == "json" else capture_report.as_text
+    terminal.write(render(capture, outcome, written))
+    return _exit_status(outcome.result, outcome.reason, "step", export, run)
+
+
+def _exit_status(result: Result, reason: str, what: str, export: Path | None, run: bool) -> int:
+    if result is Result.NOT_REPRODUCED:
         unwritten = f", so {export} was not written" if export is not None else ""
-        raise TracerecError(f"this window cannot be replayed{unwritten}: {outcome.reason}")
-    return _EXIT_REPRODUCED if run and fails else 0
+        raise TracerecError(f"this {what} cannot be replayed{unwritten}: {reason}")
+    return _EXIT_REPRODUCED if run and result is Result.REPRODUCED else 0
 
 
 def _require_torch(option: str) -> None:
@@ -58,16 +91,16 @@ def _require_torch(option: str) -> None:
         ) from None
 
 
-def _refuse_to_overwrite(path: Path, first_line: str) -> None:
+def _refuse_to_overwrite(path: Path) -> None:
     """Raise unless the file is empty or an earlier export. It might be a trace or a script."""
     if not os.path.isfile(path):
         return
     try:
         with path.open("rb") as file:
-            start = file.read(len(first_line))
+            start = file.read(len(SCRIPT_START))
     except OSError as error:
         raise TracerecError(
             f"{path} cannot be read: {error.strerror}; choose another name"
         ) from None
-    if start not in (b"", first_line.encode()):
+    if start not in (b"", SCRIPT_START.encode()):
         raise TracerecError(f"{path} exists, and --export would overwrite it; choose another name")

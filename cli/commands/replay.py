@@ -1,5 +1,6 @@
 """The `tracerec replay` command."""
 
+import functools
 from pathlib import Path
 
 import click
@@ -41,6 +42,12 @@ from ..reports.replay import text as replay_text
     metavar="FILE",
     help="Write that window as a script that needs only torch.",
 )
+@click.option(
+    "--capture",
+    type=click.Path(path_type=Path),
+    metavar="FOLDER",
+    help="Re-execute or export a step that `run --capture` saved there, with its values.",
+)
 @options.report_format
 def replay(
     traces: tuple[Path, ...],
@@ -50,6 +57,7 @@ def replay(
     user_code: tuple[str, ...],
     run: bool,
     export: Path | None,
+    capture: Path | None,
     format_name: str,
 ) -> int:
     """Step through a recorded run, or re-execute part of it.
@@ -62,6 +70,7 @@ def replay(
       tracerec replay trace.zst --step 120 --rank 1
       tracerec replay trace.zst --parameter head.weight
       tracerec replay trace.zst --execute --export repro.py
+      tracerec replay trace.zst --execute --capture captures
     """
     if run or export is not None:
         if parameter is not None or user_code:
@@ -69,9 +78,12 @@ def replay(
                 "--parameter and --user-code apply to the timeline, not to --execute or --export; "
                 "remove them"
             )
-        from .execute import execute
+        from .execute import execute, execute_capture
 
-        return execute(traces, rank=rank, step=step, form=format_name, export=export, run=run)
+        command = functools.partial(execute_capture, folder=capture) if capture else execute
+        return command(traces, rank=rank, step=step, form=format_name, export=export, run=run)
+    if capture is not None:
+        raise TracerecError("--capture needs --execute or --export; add one")
 
     view = build_view(Trace(traces), Locator(user_code), rank, step, parameter)
     terminal.write((replay_json if format_name == "json" else replay_text).render(view))

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import re
 import shlex
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,7 +13,13 @@ import click
 from ...recorder.settings import CORE_VARIABLE, CORES, PROBES
 from ...recorder.supervisor import size_cap
 from ...recorder.supervisor.output import trace_path
-from ...recorder.supervisor.supervise import STALL_SECONDS, Outcome, Request, supervise
+from ...recorder.supervisor.supervise import (
+    CAPTURE_LIMIT,
+    STALL_SECONDS,
+    Outcome,
+    Request,
+    supervise,
+)
 from ...traces.errors import TracerecError
 from ...traces.summary import why_empty
 from .. import param_types, terminal
@@ -62,6 +69,25 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
     metavar="SIZE",
     help="Keep the trace under this size, such as 500MB, by dropping the middle of the run.",
 )
+@click.option(
+    "--capture",
+    type=click.Path(path_type=Path),
+    metavar="FOLDER",
+    help="Save the batch, weights and ops of the first step with a NaN, a spike or an exception, "
+    "for `tracerec replay --execute --capture`.",
+)
+@click.option(
+    "--capture-limit",
+    metavar="SIZE",
+    help=f"The most that one rank's capture may hold. Default: {CAPTURE_LIMIT >> 30}GiB.",
+)
+@click.option(
+    "--capture-step",
+    type=click.IntRange(min=0),
+    multiple=True,
+    metavar="N",
+    help="Also capture this step. May be repeated.",
+)
 @click.option("--run-id", default="", metavar="ID", help="Name the run that this trace is part of.")
 @click.option(
     "--journal-dir",
@@ -90,6 +116,9 @@ def run(
     stall_after: float,
     timeout: float | None,
     max_size: str | None,
+    capture: Path | None,
+    capture_limit: str | None,
+    capture_step: tuple[int, ...],
     run_id: str,
     journal_dir: Path | None,
     disable: tuple[str, ...],
@@ -121,9 +150,16 @@ def run(
         stall_after=stall_after,
         timeout=timeout,
         max_size=None if max_size is None else _parse_max_size(max_size),
+        capture=capture,
+        capture_limit=_parse_capture_limit(capture_limit),
+        capture_steps=capture_step,
     )
+    if capture is None and (capture_limit or capture_step):
+        raise TracerecError("--capture-limit and --capture-step need --capture FOLDER; add that")
     # Load the settings first, so that a mistake in them shows now and not after hours of training.
     analyze = _prepare_analysis() if check else None
+    if capture is not None:
+        _prepare_captures(capture, disable)
     outcome = supervise(request, terminal.log)
     stopped = f"no progress for {timeout:g} s, so the job was ended; " if outcome.timed_out else ""
     terminal.log(stopped + _closing_message(request.output, outcome, advise=not check))
@@ -163,6 +199,23 @@ def _parse_max_size(text: str) -> int:
     if (size := param_types.parse_size(text, "--max-size")) < size_cap.SMALLEST:
         raise TracerecError(f"--max-size {text} is too small for any trace; give 1MB or more")
     return size
+
+
+def _parse_capture_limit(text: str | None) -> int:
+    return CAPTURE_LIMIT if text is None else param_types.parse_size(text, "--capture-limit")
+
+
+def _prepare_captures(folder: Path, disabled: tuple[str, ...]) -> None:
+    """Make sure now that a capture could be made, and not when the job has gone wrong."""
+    if needed := {"capture", "modules", "backward"}.intersection(disabled):
+        raise TracerecError(f"--capture needs the {min(needed)} probe; do not disable it")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise TracerecError(
+            f"cannot write captures to {folder}: {error.strerror}; choose another folder"
+        ) from None
 
 
 def _closing_message(path: Path, outcome: Outcome, advise: bool) -> str:

@@ -11,6 +11,10 @@ class Exiting(NamedTuple):
     """The program has ended. The job's memory may already be unmapped."""
 
 
+class Failed(NamedTuple):
+    """An exception is ending the program."""
+
+
 class Stalled(NamedTuple):
     """The supervisor has asked why nothing moves."""
 

@@ -77,6 +77,7 @@ class ExitRecorder:
             self._failed = True
             self.recorder.writer.emit(Uncaught(self.recorder.failures.record(error)))
             record_other_threads(self.recorder.writer, self.recorder.stacks, threading.get_ident())
+            self._publish_failure(error)
 
     def _record_exit_call(self, status: object, error: BaseException | None) -> None:
         recorder = self.recorder
@@ -84,6 +85,11 @@ class ExitRecorder:
             failure = recorder.failures.record(error) if error is not None else 0
             code = int(status) % 256 if isinstance(status, int) else 1
             recorder.writer.emit(ExitCall(recorder.stacks.current_stack(), code, failure))
+            self._publish_failure(error)
+
+    def _publish_failure(self, error: BaseException | None) -> None:
+        if isinstance(error, Exception):
+            self.recorder.publish(notices.Failed())
 
     def _record_exit(self) -> None:
         if self.recorder.writer.is_open:

@@ -29,6 +29,8 @@ from .watchdog import Watchdog
 # Well inside NCCL's ten minutes, after which it tears the job down.
 STALL_SECONDS = 120.0
 
+CAPTURE_LIMIT = 4 << 30
+
 # As with timeout(1).
 _TIMED_OUT = 124
 
@@ -54,6 +56,9 @@ class Request:
     stall_after: float = STALL_SECONDS
     timeout: float | None = None
     max_size: int | None = None
+    capture: Path | None = None
+    capture_limit: int = CAPTURE_LIMIT
+    capture_steps: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -195,6 +200,9 @@ def job_environment(request: Request, buffer_dir: str) -> dict[str, str]:
         full_window=request.full_window,
         expects_stalls=request.timeout is not None or request.stall_after != STALL_SECONDS,
         kernel=process_ids.this_kernel(),
+        capture=str(request.capture.absolute()) if request.capture else "",
+        capture_limit=request.capture_limit,
+        capture_steps=request.capture_steps,
     )
     search_path = filter(None, [str(_RECORDER / "boot"), os.environ.get("PYTHONPATH")])
     return {

@@ -137,8 +137,10 @@ class OpLog:
         operator = self._services.operators.describe(name)
         self.tensors.write_frees()
         inputs: list[tuple[int, int]] = []
-        arguments = tuple([self._argument(value, inputs) for value in args])
-        keywords = tuple([(key, self._argument(value, inputs)) for key, value in kwargs.items()])
+        arguments = tuple([encode_argument(value, self.use, inputs) for value in args])
+        keywords = tuple(
+            [(key, encode_argument(value, self.use, inputs)) for key, value in kwargs.items()]
+        )
         stack, number = recorder.stacks.current_stack(), self.count
         self.count += 1
         self._attribute_new_nodes(number, stack)
@@ -158,7 +160,7 @@ class OpLog:
             )
         )
         if len(writes) == 1 and writes[0] in self._detached:
-            given = zip(_tensors([*args, *kwargs.values()]), inputs, strict=True)
+            given = zip(tensors_of([*args, *kwargs.values()]), inputs, strict=True)
             written = next(tensor for tensor, (tensor_id, _) in given if tensor_id == writes[0])
             sampled = self._sample_hidden_write(number, written)
         reads_graph = any(autograd_state == ops.HAS_HISTORY for _, autograd_state in inputs)
@@ -168,9 +170,9 @@ class OpLog:
         self._attribute_new_nodes(op.number, op.stack)
         in_place = bool(op.operator.written)
         storages = self.tensors.storage_count
-        tensors = list(_tensors(result))
+        tensors = list(tensors_of(result))
         outputs = tuple([self.tensors.id(tensor, new=not in_place) for tensor in tensors])
-        self._autograd_states.update(zip(outputs, map(_autograd_state, tensors), strict=True))
+        self._autograd_states.update(zip(outputs, map(autograd_state_of, tensors), strict=True))
         if self._services.allocations.watching and self.tensors.storage_count > storages:
             made = [t for t in tensors if (self.tensors.storage_id(t) or 0) >= storages]
             self._services.allocations.record(op.stack, made)
@@ -199,7 +201,7 @@ class OpLog:
 
     def use(self, tensor: torch.Tensor) -> tuple[int, int]:
         """Return a tensor's id, and whether it needs no gradient, is a leaf, or has a history."""
-        (tensor_id, twin), autograd_state = self.tensors.find(tensor), _autograd_state(tensor)
+        (tensor_id, twin), autograd_state = self.tensors.find(tensor), autograd_state_of(tensor)
         if twin is not None and not safe_inspect.is_a(tensor, torch.nn.Parameter):
             self._write_unseen_alias(twin, tensor_id, autograd_state)
         self._autograd_states[tensor_id] = autograd_state
@@ -283,30 +285,33 @@ class OpLog:
         )
         self._writer.emit(ops.OpResult((result,)))
 
-    def _argument(self, value: Any, inputs: list[tuple[int, int]]) -> Any:
-        """Encode an op's argument for the trace, and add its tensors to `inputs`."""
-        if issubclass(type(value), torch.Tensor):
-            inputs.append(self.use(value))
-            return ("tensor", inputs[-1][0])
-        if value is None or safe_inspect.is_plain_number(value) or type(value) is str:
-            return value
-        if issubclass(type(value), (list, tuple)):
-            return ("list", *[self._argument(item, inputs) for item in value])
-        if type(value) is complex:
-            return ("complex", value.real, value.imag)
-        if type(value) is torch.device:
-            return ("device", str(value))
-        if type(value) in _CONSTANTS:
-            return ("torch", str(value).removeprefix("torch."))
-        return ("opaque", type(value).__name__)
+
+def encode_argument(
+    value: Any, use: Callable[[torch.Tensor], tuple[int, int]], inputs: list[tuple[int, int]]
+) -> Any:
+    """Encode an op's argument, and add to `inputs` what `use` returns for each of its tensors."""
+    if issubclass(type(value), torch.Tensor):
+        inputs.append(use(value))
+        return ("tensor", inputs[-1][0])
+    if value is None or safe_inspect.is_plain_number(value) or type(value) is str:
+        return value
+    if issubclass(type(value), (list, tuple)):
+        return ("list", *[encode_argument(item, use, inputs) for item in value])
+    if type(value) is complex:
+        return ("complex", value.real, value.imag)
+    if type(value) is torch.device:
+        return ("device", str(value))
+    if type(value) in _CONSTANTS:
+        return ("torch", str(value).removeprefix("torch."))
+    return ("opaque", type(value).__name__)
 
 
-def _tensors(value: Any) -> Iterator[torch.Tensor]:
+def tensors_of(value: Any) -> Iterator[torch.Tensor]:
     if safe_inspect.is_a(value, torch.Tensor):
         yield value
     elif safe_inspect.is_a(value, (list, tuple)):
         for item in value:
-            yield from _tensors(item)
+            yield from tensors_of(item)
 
 
 def _tensor_ids(encoded: Any) -> Iterator[int]:
@@ -318,7 +323,7 @@ def _tensor_ids(encoded: Any) -> Iterator[int]:
             yield from _tensor_ids(item)
 
 
-def _autograd_state(tensor: torch.Tensor) -> int:
+def autograd_state_of(tensor: torch.Tensor) -> int:
     if not tensor.requires_grad:
         return ops.NO_GRAD
     # Asking a view whether it is a leaf could make autograd build it a new node.

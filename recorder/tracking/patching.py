@@ -112,6 +112,13 @@ class Probe:
         """
         self._planner.listen(self.name, phase, listener, kinds)
 
+    def attach(self, phase: Phase, listener: Listener, *kinds: type) -> None:
+        """Show `listener` every call with these event types, when it has `BEGUN` or is `ENDING`.
+
+        That runs Python code in every step, so it is only for what the user has asked for.
+        """
+        self._planner.attach(self.name, phase, listener, kinds)
+
     def subscribe(self, kind: type[_Notice], action: Callable[[_Notice], None]) -> None:
         self._recorder.subscribe(self.name, kind, action)
 

@@ -95,6 +95,7 @@ class Planner:
         self._schedule = schedule
         self._models = models
         self._listeners: dict[tuple[Phase, type], tuple[Action, ...]] = defaultdict(tuple)
+        self._attached: dict[tuple[Phase, type], tuple[Action, ...]] = defaultdict(tuple)
         self._sightings: dict[int, int] = {}
         self._core.on_close = recorder.callback(WRITER_PROBE, self._on_close)
         # The first call of each kind is sure to be inspected.
@@ -108,6 +109,10 @@ class Planner:
     def listen(self, probe: str, phase: Phase, listener: Listener, kinds: tuple[type, ...]) -> None:
         for kind in kinds or get_args(events.CallEvent):
             self._listeners[phase, kind] += (self._recorder.callback(probe, listener),)
+
+    def attach(self, probe: str, phase: Phase, listener: Listener, kinds: tuple[type, ...]) -> None:
+        for kind in kinds:
+            self._attached[phase, kind] += (self._recorder.callback(probe, listener),)
 
     def _plan(
         self, probe: str, describe: Describe, is_method: bool, is_cached: bool, call: Call
@@ -132,12 +137,13 @@ class Planner:
         is_transition = type(plan.event) in TRANSITION_CALLS and not (
             self._core.backward_passes or self._recorder.is_inside(*LOADING_CALLS)
         )
+        begun, ending = (self._attached[p, type(plan.event)] for p in (Phase.BEGUN, Phase.ENDING))
         return Plan(
             plan.event,
             protected(plan.before),
-            protected(plan.begun),
-            protected(plan.returned),
-            protected(plan.raised),
+            protected(plan.begun) + begun,
+            protected(plan.returned) + ending,
+            protected(plan.raised) + ending,
             int(plan.flags) | is_transition * int(Flags.TRANSITION),
             None if plan.event is None else self._recorder.writer.encode(plan.event),
             tuple(description.guards),

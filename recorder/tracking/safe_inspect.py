@@ -124,7 +124,7 @@ def tensors_in(value: Any, limit: int, depth: int = 3) -> list[torch.Tensor]:
     """Return the first `limit` tensors in nested lists, tuples and dictionaries."""
     found: list[torch.Tensor] = []
     others = 0
-    for item in _nested_items(value, limit, depth):
+    for item in nested_items(value, limit, depth):
         if issubclass(type(item), torch.Tensor):
             found.append(item)
             others = 0
@@ -135,7 +135,8 @@ def tensors_in(value: Any, limit: int, depth: int = 3) -> list[torch.Tensor]:
     return found
 
 
-def _nested_items(value: Any, limit: int, depth: int) -> Iterator[Any]:
+def nested_items(value: Any, limit: int, depth: int) -> Iterator[Any]:
+    """Yield a value and, if it is a container, its first `limit` items and theirs."""
     yield value
     if not depth or is_a(value, torch.Tensor):
         return
@@ -152,4 +153,4 @@ def _nested_items(value: Any, limit: int, depth: int) -> Iterator[Any]:
         data = attributes(value).get("data") if is_a(value, Mapping) else None
         items = [] if data is None else [data]
     for item in islice(items, limit):
-        yield from _nested_items(item, limit, depth - 1)
+        yield from nested_items(item, limit, depth - 1)

@@ -99,7 +99,7 @@ class TensorTable:
         self._tensor_count += 1
         self._tensors[tensor._cdata] = (tensor_id, layout)
         size = tensor.untyped_storage().nbytes() if storage is not None else 0
-        kind = (_name(dtype), _name(tensor.device), type(tensor).__name__)
+        kind = (name_of(dtype), name_of(tensor.device), type(tensor).__name__)
         self._writer.emit(
             ops.Tensor(tensor_id, storage, size, shape, stride, offset, *kind, parameter)
         )
@@ -107,5 +107,5 @@ class TensorTable:
 
 
 @functools.cache
-def _name(dtype_or_device: object) -> str:
+def name_of(dtype_or_device: object) -> str:
     return str(dtype_or_device).removeprefix("torch.")

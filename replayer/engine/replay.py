@@ -279,7 +279,10 @@ class Replay:
         if values.subject == events.BATCH:
             state.data.on_batch_sample(values)
         elif values.subject == events.WEIGHTS:
-            self._observer.on_weights(state.parameters.on_sample(values), self._locate(0))
+            sample = state.parameters.on_sample(values)
+            if sample.became_non_finite and state.step:
+                state.record_non_finite(state.step - 1)
+            self._observer.on_weights(sample, self._locate(0))
         elif values.subject == events.USED_GRADIENTS:
             state.gradients.on_used_sample(values)
         elif values.subject == events.CARRIED_GRADIENTS:

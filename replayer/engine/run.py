@@ -80,6 +80,7 @@ class Process:
     collectives: Collectives
     replicas: Replicas
     timing: Timing
+    non_finite_step: int | None
     uses_device: bool
     has_gaps: bool
 
@@ -341,6 +342,7 @@ def _summarize(state: State, recording: Recording, stream: Stream) -> Process:
         collectives=state.collectives,
         replicas=state.replicas,
         timing=state.timing,
+        non_finite_step=state.non_finite_step,
         uses_device=any(
             parameter.device not in ("cpu", "meta")
             for parameter in state.definitions.all(definitions.Parameter)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...traces.records import events, ops
+from ...traces.records.captures import Captured
 from ..state.calls import Call
 from ..state.clipping import Clipping
 from ..state.collectives import elements
@@ -34,6 +35,7 @@ class TrainingEvents:
         self.handlers: dict[type, Callable[[Any], None]] = {
             events.Gradients: self._gradients,
             events.Scalar: self._scalar,
+            Captured: self._captured,
             events.LearningRates: self._learning_rates,
             events.OptimizerState: self._optimizer_state,
             events.ScheduleStart: state.schedules.on_start,
@@ -178,7 +180,16 @@ class TrainingEvents:
             if backward.scaled is None and all(root.sources for root in backward.roots):
                 backward.scaled = any(_comes_from_scaler(root) for root in backward.roots)
 
+    def _captured(self, event: Captured) -> None:
+        state, backward = self._state, self._open_pass()
+        batches = backward.batches if backward else state.batches.on_backward()
+        state.captures.append((event, state.step, batches))
+
     def _scalar(self, scalar: events.Scalar) -> None:
+        # Under a GradScaler, gradients that overflow are routine.
+        is_telling = scalar.subject == events.LOSS or (_is_whole_norm(scalar) and not self._scaling)
+        if is_telling and not math.isfinite(scalar.value):
+            self._state.record_non_finite(self._state.step)
         if scalar.subject == events.LOSS and (backward := self._open_pass()) is not None:
             backward.loss, backward.is_loss_late = scalar.value, bool(scalar.ticket)
         elif _is_whole_norm(scalar) and self._state.clippings:

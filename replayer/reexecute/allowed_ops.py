@@ -6,6 +6,7 @@ A trace may come from a stranger, so any other name in it is never looked up, le
 import functools
 import keyword
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -68,14 +69,51 @@ zeros zeros_like
 _FAMILIES = (_POINTWISE, _LAYERS, _REDUCTIONS_AND_ALGEBRA, _SHAPES_AND_INDEXING)
 _NAMES = frozenset(" ".join((*_FAMILIES, _FACTORIES_AND_UPDATES)).split())
 
+# These have no use on meta tensors, since they read values.
+_WITH_VALUES = """
+_assert_async _cholesky_solve_helper _ctc_loss _linalg_check_errors _pack_padded_sequence
+_pdist_forward _unique2 bincount cholesky_inverse cholesky_solve histc linalg_lu_factor_ex
+linalg_matrix_exp masked_select mode multi_margin_loss nanmedian nonzero poisson repeat_interleave
+take unique_consecutive unique_dim
+"""
+_NAMES_WITH_VALUES = frozenset(_WITH_VALUES.split())
+
+# With values, these trust their arguments, and could reach outside a tensor. A gradient penalty has
+# backward ops in its forward, so only those that take indices are left out.
+_UNCHECKED = re.compile(
+    r"resize|_reshape_alias|_unsafe_index|_index_put_impl|_fused_(ad|sgd)|_amp_"
+    r"|.*(pool|embedding|nll|rnn).*_backward"
+)
+
+# These are among them, or need a device. With values, each is replaced by another op, which takes
+# so many of its arguments.
+EQUIVALENTS = {
+    "aten._reshape_alias.default": (torch.ops.aten.reshape.default, 2),
+    "aten._unsafe_index.Tensor": (torch.ops.aten.index.Tensor, 2),
+    "aten._index_put_impl_.default": (torch.ops.aten.index_put_.default, 4),
+    "aten.cudnn_batch_norm.default": (torch.ops.aten.native_batch_norm.default, 8),
+}
+DEVICE_ATTENTION = tuple(
+    f"aten._scaled_dot_product_{kind}_attention.default" for kind in ("flash", "efficient", "cudnn")
+)
+
 _FULL_NAME = re.compile(r"aten\.(\w+)\.([A-Za-z]\w*)", re.ASCII)
 
 
-@functools.lru_cache(4096)
 def resolve(full_name: str) -> Any | None:
     """Return the overload with a name like `aten.add.Tensor`, if it is allowed and exists."""
+    return _resolve(full_name, _is_listed)
+
+
+def resolve_for_values(full_name: str) -> Any | None:
+    """Like `resolve`, for an op that is to run on real tensors."""
+    return _resolve(full_name, _is_listed if full_name in EQUIVALENTS else _is_listed_for_values)
+
+
+@functools.lru_cache(4096)
+def _resolve(full_name: str, is_listed: Callable[[str], bool]) -> Any | None:
     parts = _FULL_NAME.fullmatch(full_name)
-    if parts is None or not _is_listed(parts[1]) or keyword.iskeyword(parts[2]):
+    if parts is None or not is_listed(parts[1]) or keyword.iskeyword(parts[2]):
         return None
     packet = getattr(torch.ops.aten, parts[1], None)
     if packet is None or parts[2] not in packet.overloads():
@@ -89,6 +127,10 @@ def resolve(full_name: str) -> Any | None:
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, overload.name())
     is_composite = has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU")
     return None if is_composite and parts[1].endswith("_backward") else overload
+
+
+def _is_listed_for_values(name: str) -> bool:
+    return name in _NAMES_WITH_VALUES or (_is_listed(name) and not _UNCHECKED.match(name))
 
 
 def _is_listed(name: str) -> bool:

@@ -75,9 +75,9 @@ def layout_of(tensor: ops.Tensor) -> Layout:
 
 
 def bind(
-    overload: Any, event: ops.Op, tensor: Callable[[int], Any]
+    overload: Any, event: ops.Op, tensor: Callable[[int], Any], device: torch.device = META
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Return an op's positional and keyword arguments, with every device replaced by meta.
+    """Return an op's positional and keyword arguments, with every device replaced by `device`.
 
     `tensor` gives the value for a tensor's id. Raises `UnusableArguments` if the recorded arguments
     do not fit the schema, or are not safe to pass.
@@ -109,7 +109,7 @@ def bind(
 
     def argument(parameter: Any, value: Any) -> Any:
         if parameter.name == "device":
-            return META
+            return device
         if parameter.name == "pin_memory":
             return False
         # torch takes a plain number for any of these, without checking its range.
@@ -124,8 +124,8 @@ def bind(
     if overload.__name__.startswith("_foreach_") and len(lengths) > 1:
         raise UnusableArguments
     if "device" in by_name:
-        kwargs["device"] = META
-    elif not tensors:  # it would compute on the CPU
+        kwargs["device"] = device
+    elif not tensors:  # it would compute on the CPU, whatever the device
         raise UnusableArguments
     return args, kwargs
 

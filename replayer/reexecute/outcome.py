@@ -11,6 +11,9 @@ from ..state.ops import Op
 from ..torch_errors import Phrase
 from .select_window import SelectedWindow, involves_peers
 
+# The first line of an exported script, by which a later export knows that it may overwrite it.
+SCRIPT_START = '"""An op window of a PyTorch job, exported by tracerec.'
+
 _AUTOGRAD_CHECKS = (Phrase.OVERWRITTEN, Phrase.FREED_GRAPH, Phrase.NO_GRAPH)
 
 

@@ -87,6 +87,8 @@ def select_window(trace: Trace, rank: int | None = None, step: int | None = None
         _refuse_unseen_failure(asked)
     elif step is None and seen is not None and involves_peers(seen):
         _refuse_unseen_failure([p for p in asked if (f := _fatal(p)) and not involves_peers(f)])
+    if seen is None:
+        _refuse_non_finite(asked, step)
     if not found:
         raise TracerecError(_why_none(asked, step))
     selected = found[0]
@@ -180,6 +182,18 @@ def _refuse_unseen_failure(processes: list[Process]) -> None:
         raise TracerecError(
             f"{process.name} raised {failure.name} in step {failure.step}, where no op window was "
             f"open; {how_to_record(failure.step)}, or choose another window with --step"
+        )
+
+
+def _refuse_non_finite(processes: list[Process], step: int | None) -> None:
+    """Raise `TracerecError` for a run, or a step, that had a NaN. Meta tensors would run clean."""
+    first = min((at for p in processes if (at := p.non_finite_step) is not None), default=None)
+    if first is not None and (step is None or step >= first):
+        earlier = ", or choose an earlier window with --step" if first else ""
+        raise TracerecError(
+            f"the run had a NaN or an infinity in step {first}, which depends on values that a "
+            "trace does not hold; record with `tracerec run --capture FOLDER` and pass that "
+            f"--capture here too{earlier}"
         )
 
 

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...traces.records import definitions, events
-from .batches import Batches
+from ...traces.records.captures import Captured
+from .batches import Batches, BatchUse
 from .calls import Call, CallStacks, Failure, Location
 from .checkpoints import Checkpoints
 from .clipping import Clipping
@@ -24,6 +25,7 @@ from .timing import Timing
 
 # How many recent clears, clips, scaler calls and mode changes are kept as evidence.
 _MAX_RECENT = 64
+_MAX_CAPTURES = 1024
 
 
 @dataclass(eq=False, slots=True)
@@ -96,6 +98,10 @@ class State:
         self.loss_scale: float | None = None
         self.step_failures: dict[Failure, events.StepFailure] = {}
         self.gaps = 0
+        # Each with its step, and the batches of the backward that it is of.
+        self.captures: deque[tuple[Captured, int, list[BatchUse]]] = deque(maxlen=_MAX_CAPTURES)
+        # The first step whose loss, gradient norm or updated weights were not finite.
+        self.non_finite_step: int | None = None
 
     @property
     def trains(self) -> bool:
@@ -118,6 +124,11 @@ class State:
         """The number of passes over a training loader or, with no loader, of returns to `train`."""
         passes = (loader.passes for loader in self.data.loaders.values() if loader.trains)
         return max(passes, default=self.returns_to_training)
+
+    def record_non_finite(self, step: int) -> None:
+        self.non_finite_step = min(
+            step, step if self.non_finite_step is None else self.non_finite_step
+        )
 
     def active_layers(self, forward: events.Forward) -> int:
         """Count the layers that would act differently in eval mode. `F.dropout` counts as one."""

@@ -21,7 +21,7 @@ from typing import Any
 import msgpack
 
 from ..errors import DamagedFrame
-from ..records import definitions, events, ops  # noqa: F401  (importing them registers their kinds)
+from ..records import captures, definitions, events, ops  # noqa: F401  (this registers their kinds)
 from ..records.kinds import NUMBERS, TYPES, Record
 
 # Finer times would be noise, and noise does not compress.

@@ -26,7 +26,6 @@ _DIVERGENCE_FACTOR, _RECENT_LOSSES = 1e3, 16
 _MAX_OTHER_RANKS_SHOWN = 3
 _MAX_PASSES_SHOWN = 4
 
-_RERUN = "to name the op, record again with `tracerec run --capture FOLDER`"
 _SKIP = "skip the step when the gradient norm is not finite"
 
 
@@ -192,6 +191,11 @@ class NonFinite(Rule):
             first.evidence[:0] = [each._replace(process=other) for each in finding.batches]
         return [(process, first)]
 
+    def _how_to_name_the_op(self) -> str:
+        if any(not event.problem for event, _, _ in self.state.captures):
+            return "`tracerec replay --execute --capture FOLDER` names the op"
+        return "to name the op, record again with `tracerec run --capture FOLDER`"
+
     def _growth(self, bad: BackwardPass) -> Iterator[RawEvidence]:
         earlier = [b for b in self._recent if b.call.event.stack == bad.call.event.stack]
         losses = [abs(backward.loss or 0) for backward in earlier]
@@ -240,7 +244,7 @@ class NonFinite(Rule):
 
     def _of_loss(self, backward: BackwardPass, effect: str) -> _Finding:
         message = f"a loss of {backward.loss}{_batches.on_rank(self.state)} {effect}"
-        fix = f"check the batch and the ops that lead to the loss ({_RERUN})"
+        fix = f"check the batch and the ops that lead to the loss ({self._how_to_name_the_op()})"
         origin = self._origins.of_loss(backward) or Origin("", fix)
         if backward is self._first_bad_pass and self._divergence:
             origin = Origin(
@@ -275,7 +279,7 @@ class NonFinite(Rule):
             fix = "check the optimizer's rate and eps, which float16 rounds to 0, and such writes"
         elif passes:
             evidence += self._origins.singular_ops(passes[-1], damage.parameters)
-            fix += f" ({_RERUN})"
+            fix += f" ({self._how_to_name_the_op()})"
             if passes[-1].loss is not None:
                 where = "in backward" if bad_gradients else "in backward or in the update"
                 where += ", on one of the ranks" if passes[-1].reduced else ""

@@ -23,35 +23,54 @@ import ctypes
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
 import torch
 
 from ...torch_compat import (
+    START_PROFILER,
     TRACE_STARTS,
     TRANSFORM_STARTS,
     WAITS,
     DispatchKeySet,
+    TorchDispatchMode,
     all_op_names,
     dispatch_library,
     exclude_keys,
+    in_functorch_transform,
+    is_jit_tracing,
     is_key_excluded,
     is_key_included,
+    is_profiling,
     keys_after,
+    mode_stack_depth,
     never_compile,
     ops_with_kernel,
     parse_key,
     require,
     set_key_included,
 )
-from .redispatch import Redispatcher
+from ...tracking.accelerator import GRAPH_CLASSES, is_capturing
+from . import redispatch
 
 # Runs an op for the window: (qualified name, args, kwargs, run) -> what `run()` returned.
 OnOp = Callable[[str, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
 
-_KEY_NAME = "TESTING_ONLY_GenericMode"
+# torch has two such keys, so two observers can run at once.
+UPPER_KEY, LOWER_KEY = "TESTING_ONLY_GenericMode", "TESTING_ONLY_GenericWrapper"
+
+# Observing must end before these calls. Leaving inference mode restores the dispatch keys from
+# before it. Under the other three, ops have stand-ins for tensors, or are timed or captured.
+INTERRUPTING_CALLS = (
+    (torch.inference_mode, "__enter__", "inference mode"),
+    (torch.inference_mode, "__exit__", "inference mode"),
+    (TorchDispatchMode, "__enter__", "another mode"),
+    (*START_PROFILER, "the profiler"),
+    *((graph, "capture_begin", "CUDA graph capture") for graph in GRAPH_CLASSES),
+)
+
 _DETACH = "aten::detach"
 _WITHOUT_KERNEL = {_DETACH, "aten::alias"}
 
@@ -64,19 +83,37 @@ _AUTOCAST_KEYS = [
 _ABSENT = object()
 
 
+def is_busy() -> bool:
+    """Return True under a dispatch mode, the profiler, a tracer, a transform or a capture."""
+    return bool(
+        mode_stack_depth()
+        or is_profiling()
+        or is_jit_tracing()
+        or in_functorch_transform()
+        or is_capturing()
+    )
+
+
 class OpObserver:
-    """Observes one thread at a time, from `start` to `stop`, except while it is paused."""
+    """Observes one thread at a time, from `start` to `stop`, except while it is paused.
+
+    Only one with `on_wait` is shown waits, and the calls that detach.
+    """
 
     def __init__(
-        self, on_op: OnOp, on_wait: Callable[[], Any], on_interruption: Callable[[str], Any]
+        self,
+        key_name: str,
+        on_op: OnOp,
+        on_interruption: Callable[[str], Any],
+        on_wait: Callable[[], Any] | None = None,
     ) -> None:
         # These are used outside the guard, where an exception would reach the job.
         require(exclude_keys, is_key_included, is_key_excluded, set_key_included)
         self._on_op = on_op
         self._on_wait = on_wait
         self._on_interruption = on_interruption
-        self._redispatcher = Redispatcher()
-        self._key = parse_key(_KEY_NAME)
+        self._redispatcher = redispatch.shared()
+        self._key_name, self._key = key_name, parse_key(key_name)
         self._own_keys = DispatchKeySet(self._key)
         self._keys_below = keys_after(self._key)
         self._autocast_keys = functools.reduce(
@@ -117,7 +154,7 @@ class OpObserver:
 
     def _register_new_ops(self) -> None:
         if not self._libraries:
-            self._library("_").fallback(_KEY_NAME, torch.library.fallthrough_kernel, False)
+            self._library("_").fallback(self._key_name, torch.library.fallthrough_kernel, False)
         # Listing the ops takes milliseconds. New ones nearly always come with an import.
         if len(sys.modules) == self._module_count:
             return
@@ -127,7 +164,9 @@ class OpObserver:
         with_own_kernel = {*ops_with_kernel("CPU"), *ops_with_kernel("CUDA")}
         for name in new - (set(ops_with_kernel("CompositeImplicitAutograd")) - with_own_kernel):
             namespace, _, rest = name.partition("::")
-            self._library(namespace).impl(rest, _KEY_NAME, MethodType(self._kernel, name), True)
+            self._library(namespace).impl(
+                rest, self._key_name, MethodType(self._kernel, name), True
+            )
 
     def _library(self, namespace: str) -> Any:
         if namespace not in self._libraries:
@@ -146,29 +185,25 @@ class OpObserver:
             return self._on_op(name, args, kwargs, run)
 
     def _replace_attributes(self) -> None:
-        tensor, variable = torch.Tensor, torch.autograd.Variable
-        for owner, name, replacement in (
-            (tensor, "__new__", staticmethod(functools.partial(self._new_tensor, tensor.__new__))),
-            (
-                variable,
-                "__new__",
-                staticmethod(functools.partial(self._new_variable, variable.__new__)),
-            ),
-            (tensor, "data", _DetachingProperty(tensor.data, self._detach)),
-            (tensor, "detach", _DetachingMethod(tensor.detach, self._detach)),
-            (tensor, "numpy", _DetachingMethod(tensor.numpy, self._detach)),
-            *(
-                (*start, self._interrupting(getattr(*start), "torch.func"))
-                for start in TRANSFORM_STARTS
-            ),
-            *(
-                (*start, self._interrupting(getattr(*start), "torch.jit.trace"))
-                for start in TRACE_STARTS
-            ),
-            *((*wait, self._noting(getattr(*wait))) for wait in WAITS),
-        ):
+        for owner, name, replacement in self._replacements():
             self._replaced.append((owner, name, vars(owner).get(name, _ABSENT), replacement))
             setattr(owner, name, replacement)
+
+    def _replacements(self) -> Iterator[tuple[Any, str, Any]]:
+        tensor, variable = torch.Tensor, torch.autograd.Variable
+        yield tensor, "__new__", staticmethod(functools.partial(self._new_tensor, tensor.__new__))
+        for starts, reason in ((TRANSFORM_STARTS, "torch.func"), (TRACE_STARTS, "torch.jit.trace")):
+            for owner, name in starts:
+                yield owner, name, self._interrupting(getattr(owner, name), reason)
+        if self._on_wait is None:
+            return
+        new_variable = functools.partial(self._new_variable, variable.__new__)
+        yield variable, "__new__", staticmethod(new_variable)
+        yield tensor, "data", _DetachingProperty(tensor.data, self._detach)
+        yield tensor, "detach", _DetachingMethod(tensor.detach, self._detach)
+        yield tensor, "numpy", _DetachingMethod(tensor.numpy, self._detach)
+        for owner, name in WAITS:
+            yield owner, name, _preceded_by(self._on_wait, getattr(owner, name))
 
     def _restore_attributes(self) -> None:
         while self._replaced:
@@ -185,13 +220,6 @@ class OpObserver:
 
         return interrupting
 
-    def _noting(self, wait: Callable[..., Any]) -> Callable[..., Any]:
-        def noting(*args: Any, **kwargs: Any) -> Any:
-            self._on_wait()
-            return wait(*args, **kwargs)
-
-        return noting
-
     def _new_tensor(self, new: Callable[..., Any], cls: type, /, *args: Any, **kwargs: Any) -> Any:
         if cls is torch.Tensor:
             return new(cls, *args, **kwargs)
@@ -207,6 +235,14 @@ class OpObserver:
     def _detach(self, tensor: torch.Tensor, run: Callable[[], Any]) -> Any:
         is_hidden = self.is_paused or is_key_excluded(self._key)
         return run() if is_hidden else self._on_op(_DETACH, (tensor,), {}, run)
+
+
+def _preceded_by(note: Callable[[], Any], wait: Callable[..., Any]) -> Callable[..., Any]:
+    def noting(*args: Any, **kwargs: Any) -> Any:
+        note()
+        return wait(*args, **kwargs)
+
+    return noting
 
 
 class _DetachingMethod:

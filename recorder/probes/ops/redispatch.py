@@ -31,6 +31,8 @@ class _Pending(threading.local):
 
 
 class Redispatcher:
+    """There can be only one, since it defines an op. `shared` returns it."""
+
     def __init__(self) -> None:
         require(find_op, find_overload)
         self._pending = _Pending()
@@ -72,6 +74,9 @@ class Redispatcher:
 
 
 never_compile(Redispatcher._run_pending, skip_callees=True)
+
+
+shared = functools.cache(Redispatcher)
 
 
 def schema_of(name: str) -> Any:

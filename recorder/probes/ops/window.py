@@ -10,8 +10,6 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
 from ....traces.records import events, ops
 from ...core import notices
 from ...core.guard import Recorder
@@ -20,15 +18,8 @@ from ...core.python_core import Call
 from ...schedule import Schedule
 from ...torch_compat import (
     DYNAMO,
-    START_PROFILER,
-    TorchDispatchMode,
-    in_functorch_transform,
-    is_jit_tracing,
-    is_profiling,
-    mode_stack_depth,
 )
 from ...tracking import window_policy
-from ...tracking.accelerator import GRAPH_CLASSES, is_capturing
 from ...tracking.autograd_sequence import AutogradSequence
 from ...tracking.live_storages import AllocationTracker
 from ...tracking.model_registry import ModelRegistry
@@ -37,7 +28,7 @@ from ...tracking.patching import Probe
 from ...tracking.planner import Describe, Phase
 from ...tracking.tensor_reader import TensorReader
 from ...tracking.window_policy import LOADING_CALLS, WindowPolicy
-from .observer import OpObserver
+from .observer import INTERRUPTING_CALLS, UPPER_KEY, OpObserver, is_busy
 from .redispatch import schema_of
 
 
@@ -63,9 +54,10 @@ class WindowProbe:
         self._window = window
         self._policy = WindowPolicy()
         self._observer = OpObserver(
+            UPPER_KEY,
             self._on_op,
-            functools.partial(probe.guard, self._record_wait),
             functools.partial(probe.guard, self._close),
+            functools.partial(probe.guard, self._record_wait),
         )
         operators = OperatorTable(recorder.writer, schema_of)
         self._services = OpServices(
@@ -87,15 +79,7 @@ class WindowProbe:
         # Dynamo's modules take note of the attributes of `Tensor` that the observer replaces.
         probe.before_import(DYNAMO, lambda: self._close("importing dynamo", at_once=True))
         probe.subscribe(notices.Exiting, lambda notice: self._close("the end of the program"))
-        # Leaving inference mode restores the dispatch keys from before it. Under the other three,
-        # ops have stand-ins for tensors, or are timed or captured.
-        for owner, name, reason in (
-            (torch.inference_mode, "__enter__", "inference mode"),
-            (torch.inference_mode, "__exit__", "inference mode"),
-            (TorchDispatchMode, "__enter__", "another mode"),
-            (*START_PROFILER, "the profiler"),
-            *((graph, "capture_begin", "CUDA graph capture") for graph in GRAPH_CLASSES),
-        ):
+        for owner, name, reason in INTERRUPTING_CALLS:
             probe.patch(owner, name, self._closing(reason))
 
     @property
@@ -195,7 +179,7 @@ class WindowProbe:
             self._open("--ops", full=True)
 
     def _open(self, reason: str, full: bool) -> None:
-        if self._observer.thread not in (None, threading.get_ident()) or _is_busy():
+        if self._observer.thread not in (None, threading.get_ident()) or is_busy():
             return
         self._observer.start()
         log = self._window.log = OpLog(self._services, full)
@@ -259,17 +243,6 @@ class WindowProbe:
             self._close("the op limit")
             return None
         return log.begin(name, args, kwargs)
-
-
-def _is_busy() -> bool:
-    """Return True under a dispatch mode, the profiler, a tracer, a transform or a capture."""
-    return bool(
-        mode_stack_depth()
-        or is_profiling()
-        or is_jit_tracing()
-        or in_functorch_transform()
-        or is_capturing()
-    )
 
 
 install = WindowProbe

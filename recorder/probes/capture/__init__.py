@@ -1,0 +1,1 @@
+"""The probe of `--capture`, which saves a step with its values when it goes wrong."""

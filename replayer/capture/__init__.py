@@ -1,0 +1,1 @@
+"""Replays a captured step with its values, on a CPU."""
