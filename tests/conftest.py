@@ -8,7 +8,7 @@ from hypothesis import settings
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 pytest.register_assert_rewrite("harness.expect", "harness.snapshots")
 
-from harness import devices  # noqa: E402
+from harness import captures, devices  # noqa: E402
 from harness.runner import LIBRARIES, ProgramRunner  # noqa: E402
 from harness.snapshots import TextSnapshot  # noqa: E402
 from standin import build, gaps  # noqa: E402
@@ -76,3 +76,14 @@ def bare_with_libraries():
 @pytest.fixture
 def snapshot(snapshot):
     return snapshot.use_extension(TextSnapshot)
+
+
+@pytest.fixture(scope="session")
+def capturer(tmp_path_factory):
+    """Runs a program with `--capture`."""
+    yield from captures.capturer(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def capturer_with_libraries(tmp_path_factory):
+    yield from captures.capturer(tmp_path_factory, LIBRARIES)

@@ -14,6 +14,10 @@ from typing import NamedTuple
 MIN_VALUES = 16
 _WINDOW = 128
 
+# For this many values after a spike, the raised ones stay out of the window, where they would hide
+# the next. A series that is still raised then has found a new level.
+_AFTERMATH = 64
+
 # The band's averages forget at this rate, and it is this many mean deviations wide.
 _RATE = 1 / 16
 _WIDTH = 8.0
@@ -87,6 +91,7 @@ class Series:
         self.start = math.nan
         self.count = 0
         self._band = Band()
+        self._usual_limit, self._raised_until = 0.0, 0
         self._recent: deque[float] = deque(maxlen=_WINDOW)
 
     def add(self, value: float) -> Jump | None:
@@ -97,7 +102,10 @@ class Series:
             scale = max(abs(median), abs(self.start - median))
             needed = max(_MARGIN * (highest - median), _MIN_RISE * scale)
             jump = Jump(value, median, highest, value - median > needed > 0)
-        self._recent.append(value)
+        if jump is not None and jump.is_spike and self.count >= self._raised_until:
+            self._usual_limit, self._raised_until = jump.highest, self.count + _AFTERMATH
+        if value <= self._usual_limit or self.count >= self._raised_until:
+            self._recent.append(value)
         self.count += 1
         if self.count == MIN_VALUES:
             self.start = statistics.median(self._recent)

@@ -140,6 +140,11 @@ class ModelRegistry:
     def has_modules(self) -> bool:
         return bool(self._layouts)
 
+    @property
+    def structure(self) -> object:
+        """A value that changes when a model gains or loses a layer, or one is frozen."""
+        return self._layouts, self.trainable_changes
+
     def invalidate(self) -> None:
         self._outdated = True
         self._core.forget_plans()

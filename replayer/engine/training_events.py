@@ -108,6 +108,7 @@ class TrainingEvents:
             self._state.replicas.on_backward(backward)
             self._observer.on_backward(backward)
             self._state.last_backward = backward
+            self._state.recent_passes.append(backward)
         elif isinstance(event, events.Step):
             self._end_step(call)
         elif isinstance(event, events.ScalerCall) and call.failure is None:
@@ -299,6 +300,7 @@ class TrainingEvents:
             contributions,
             clears=_after(since, state.clears, lambda clear: clear.order),
             clippings=_after(since, state.clippings, lambda clipping: clipping.call.order),
+            recent_passes=_after(since, state.recent_passes, lambda backward: backward.call.order),
             backward_passes=state.backward_passes - optimizer.passes_at_last_step,
             through_scaler=call.enclosing(events.ScalerCall) is not None,
             skipped=skipped,

@@ -50,6 +50,7 @@ amin aminmax any argmax argmin baddbmm bmm bucketize count_nonzero cummax cummin
 kthvalue linalg_cholesky_ex linalg_cross linalg_eigvalsh linalg_inv_ex linalg_qr
 linalg_solve_triangular linalg_svdvals linalg_vector_norm logcumsumexp logsumexp matmul max mean
 median min mm mv nansum norm prod renorm searchsorted sort std std_mean sum topk trace var var_mean
+vdot
 """
 _SHAPES_AND_INDEXING = """
 _conj _index_put_impl _reshape_alias _to_copy _unsafe_index _unsafe_view alias as_strided cat clone

@@ -66,7 +66,8 @@ class Update:
     """A step of an optimizer that wraps no other, or a step that a GradScaler `skipped`.
 
     `call` is the outermost `step` call that led to it. `contributions` are copies from just before
-    the step. `clears` and `clippings` came since this optimizer's `previous` step.
+    the step. `clears` and `clippings` came since this optimizer's `previous` step, and so did
+    `recent_passes`, of which only the last few hundred are kept.
     """
 
     optimizer: Optimizer
@@ -75,6 +76,7 @@ class Update:
     contributions: list[Contribution]
     clears: list[Call[events.ZeroGrad]]
     clippings: list[Clipping]
+    recent_passes: list[BackwardPass]
     backward_passes: int  # in the process, since the previous step
     through_scaler: bool
     skipped: bool = False
@@ -84,6 +86,16 @@ class Update:
         self.fresh = [c for c in self.contributions if self.optimizer.id not in c.used]
         self.sources = list({c.source: None for c in self.fresh if c.source is not None})
         self.parameters = parameters_of(self.contributions)
+
+    @property
+    def passes(self) -> list[BackwardPass]:
+        """The micro-batches that it stepped on. `sources` has only the last from each line."""
+        end = max((source.call.order for source in self.sources), default=0)
+        start = max((clear.order for clear in self.clears if clear.order < end), default=0)
+        lines = {source.call.event.stack for source in self.sources}
+        earlier = (p for p in self.recent_passes if start < p.call.order < end)
+        found = {*self.sources, *(p for p in earlier if p.call.event.stack in lines)}
+        return sorted(found, key=lambda backward: backward.call.order)
 
     def unreduced(self, replicated: Mask) -> BackwardPass | None:
         """Return the last backward into these gradients, if it was not reduced across ranks."""

@@ -37,7 +37,7 @@ class Phase(enum.Enum):
     OTHER = "the rest"
 
 
-_PHASES: dict[type, Phase] = {
+_PHASES: dict[type | None, Phase] = {
     **dict.fromkeys((events.Batch, events.LoaderPass), Phase.DATA),
     events.Forward: Phase.FORWARD,
     events.Backward: Phase.BACKWARD,
@@ -96,7 +96,7 @@ class Timing:
         self.samples: list[StepTime] = []
         self.slowest: list[StepTime] = []  # a heap
         self.steps = self.total = 0
-        self._place_numbers: dict[tuple[bool, int], int] = {}
+        self._place_numbers: dict[tuple[type | None, int], int] = {}
         self._hash_limit = _HASH_RANGE
         self._thread = self._place = self._since = self._began = 0
         self._open: list[int] = []  # the place of each open call of that thread
@@ -173,11 +173,11 @@ class Timing:
             self._is_waiting, self._arrivals[-2] = False, time
 
     def _number(self, call: Call[Any], is_inside: bool) -> int:
-        number = self._place_numbers.get(key := (is_inside, call.event.stack))
+        kind = type(call.event) if is_inside else None
+        number = self._place_numbers.get(key := (kind, call.event.stack))
         if number is None and len(self.places) < _MAX_PLACES:
             number = self._place_numbers[key] = len(self.places)
-            phase = _PHASES.get(type(call.event), Phase.OTHER) if is_inside else Phase.OTHER
-            self.places.append(Place(phase, call.stack))
+            self.places.append(Place(_PHASES.get(kind, Phase.OTHER), call.stack))
             self._spent.append(0)
         return number or 0
 

@@ -1,6 +1,7 @@
 """Decorators that turn a training program into a test of what the rules say about it.
 
-The function's body is the program. `# here` marks the line that the finding must point at.
+The function's body is the program. `# here` marks the line that the finding must point at,
+and `# on a device` another, where the values that would show the first come too late.
 A report with any finding, a note too, must also match the test's snapshot. A program that imports
 transformers, accelerate, Lightning, Opacus or peft needs `@pytest.mark.libraries` on top.
 """
@@ -13,14 +14,21 @@ from tracerec.cli.reports.findings.text import render
 from harness import devices
 from harness.snapshots import assert_report_matches, assert_same_findings_as_on_the_host
 
+_ON_DEVICE = "# on a device\n"
 
-def finds(rule, *mentions, severity=None, crashes=False, count=None, step=None):
-    """The program gets this one error or warning, which says all the `mentions`."""
+
+def finds(rule, *mentions, severity=None, crashes=False, count=None, step=None, on_host=()):
+    """The program gets this one error or warning, which says all the `mentions`.
+
+    It says those of `on_host` too, unless a device delivers its values too late for that.
+    """
 
     def check(program, run):
         assert bool(run.status) == crashes, run.stderr
         assert [finding.rule for finding in run.errors_and_warnings] == [rule], render(run.report)
-        _check_finding(program, run, run.errors_and_warnings[0], mentions)
+        _check_finding(
+            program, run, run.errors_and_warnings[0], [*mentions, *on_host * devices.IS_HOST]
+        )
         assert severity in (None, run.errors_and_warnings[0].severity.label)
         assert count in (None, run.errors_and_warnings[0].count)
         assert step in (None, run.errors_and_warnings[0].step)
@@ -79,6 +87,10 @@ def is_unchanged(program):
     return test
 
 
+def _moves_on_device(program):
+    return not devices.IS_HOST and _ON_DEVICE in inspect.getsource(program)
+
+
 def _runner(request, fixture):
     uses_libraries = request.node.get_closest_marker("libraries")
     return request.getfixturevalue(f"{fixture}_with_libraries" if uses_libraries else fixture)
@@ -86,7 +98,8 @@ def _runner(request, fixture):
 
 def _check_finding(program, run, finding, mentions):
     lines, first = inspect.getsourcelines(program)
-    marked = [number for number, line in enumerate(lines, first) if line.endswith("# here\n")]
+    mark = _ON_DEVICE if _moves_on_device(program) else "# here\n"
+    marked = [number for number, line in enumerate(lines, first) if line.endswith(mark)]
     assert inspect.getsourcefile(inspect.unwrap(program)).endswith(finding.location.file), render(
         run.report
     )
@@ -106,7 +119,11 @@ def _as_test(check, finds=None, is_note=False):
             # A correct program has no snapshot, unless it gets a note.
             if devices.IS_HOST and run.report.findings:
                 assert_report_matches(run.report, snapshot)
-            elif not devices.IS_HOST and "rules" in request.path.parts:
+            elif (
+                not devices.IS_HOST
+                and "rules" in request.path.parts
+                and not _moves_on_device(program)
+            ):
                 assert_same_findings_as_on_the_host(run.report, request.node)
 
         test.program, test.finds, test.__name__ = program, finds, program.__name__

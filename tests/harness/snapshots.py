@@ -34,9 +34,12 @@ _MASKS = (
     (r"; ranks? [\d-]+ waited \d+ s at \S+", ""),  # a rank may lose its peer before it waits
     (r"(held by) .*", r"\1 [...]"),  # the search for a referrer has a deadline
 )
-# A process's resident memory, and all that a rule derives from it, differ in every run.
-_MEASURING_RULES = ("memory/growth", "memory/spike", "memory/out-of-memory", "sampler/materialized")
-_MEASUREMENT = re.compile(r"(?<![\w.])\d[\d,]*(\.\d+)?( (bytes|[KMGT]iB))?")
+# A process's resident memory and times, and all that a rule derives from them, differ in every run.
+_MEASURING_RULES = (
+    *("memory/growth", "memory/spike", "memory/out-of-memory", "sampler/materialized"),
+    *("time/slow-rank", "time/slow-loader", "time/slowing-down"),
+)
+_MEASUREMENT = re.compile(r"(?<![\w.])\d[\d,]*(\.\d+)?( (bytes|[KMGT]iB|m?s\b))?")
 
 
 _HEADLINE = re.compile(r"^(\w+\[.*?\]).*\n *--> (\S+) .*?(step \d+)", re.MULTILINE)

@@ -133,12 +133,12 @@ class LossSpike(Rule):
     def on_backward(self, backward: BackwardPass) -> None:
         scale = self.state.loss_scale if backward.scaled else 1.0
         if backward.loss is not None and backward.scaled is not None and scale:
-            self._add(_LOSS, backward.loss / scale, backward.call, [backward])
+            self._add(_LOSS, backward.loss / scale, backward.call, backward)
 
     def on_update(self, update: Update) -> None:
         for clipping in update.clippings:
             if clipping.norm is not None and not update.skipped:
-                self._add(_NORM, clipping.norm, clipping.call, update.sources)
+                self._add(_NORM, clipping.norm, clipping.call, update)
         rate, last = update.optimizer.rate or 0, self._rates.get(update.optimizer.id)
         self._rates[update.optimizer.id] = rate
         if last and rate >= _RATE_FACTOR * last:
@@ -178,7 +178,9 @@ class LossSpike(Rule):
         worst.count, worst.last_step = len(firsts), None
         return [(process, worst)]
 
-    def _add(self, subject: str, value: float, call: Call[Any], passes: list[BackwardPass]) -> None:
+    def _add(
+        self, subject: str, value: float, call: Call[Any], source: BackwardPass | Update
+    ) -> None:
         key, loader = (subject, call.event.stack), self.state.data.training
         if not self.has_room(self._histories, key):
             return
@@ -201,6 +203,7 @@ class LossSpike(Rule):
             history.noise = max(history.noise, jump.rise)
         elif jump is not None:
             history.count += 1
+            passes = source.passes if isinstance(source, Update) else [source]
             history.open = _Spike(jump, call, passes, self._circumstances(call), value)
             if len(history.spikes) < _MAX_SPIKES:
                 history.spikes.append(history.open)

@@ -102,7 +102,7 @@ class NonFinite(Rule):
         self._recent: deque[BackwardPass] = deque(maxlen=_RECENT_LOSSES)  # with finite losses
         self._first_bad_pass: BackwardPass | None = None
         self._divergence: list[RawEvidence] = []
-        self._bad_passes = 0
+        self._bad_passes = self._end_of_first_streak = 0
 
     def on_update(self, update: Update) -> None:
         if not update.skipped and update.contributions:
@@ -148,6 +148,8 @@ class NonFinite(Rule):
         if _is_non_finite(backward.loss):
             if self._first_bad_pass is None:
                 self._first_bad_pass, self._divergence = backward, list(self._growth(backward))
+            if not self._recent or self._recent[-1].call.order < self._first_bad_pass.call.order:
+                self._end_of_first_streak = backward.call.order
             self._bad_passes += 1
         elif backward.loss is not None and not backward.scaled:
             self._first_loss = backward.loss if self._first_loss is None else self._first_loss
@@ -246,7 +248,7 @@ class NonFinite(Rule):
         message = f"a loss of {backward.loss}{_batches.on_rank(self.state)} {effect}"
         fix = f"check the batch and the ops that lead to the loss ({self._how_to_name_the_op()})"
         origin = self._origins.of_loss(backward) or Origin("", fix)
-        if backward is self._first_bad_pass and self._divergence:
+        if self._divergence and backward.call.order <= self._end_of_first_streak:
             origin = Origin(
                 "as training diverged", "lower the learning rate", None, self._divergence
             )
@@ -268,7 +270,7 @@ class NonFinite(Rule):
     def _of_update(self, damage: _Damage, effect: str) -> _Finding:
         """Describe damage that came after a finite loss."""
         update = damage.update
-        passes = update.sources[-_MAX_PASSES_SHOWN:]
+        passes = update.passes[-_MAX_PASSES_SHOWN:]
         bad_gradients = _were_gradients_bad(damage)
         at = passes[-1].call if passes and bad_gradients is not False else update.call
         batches = [e for backward in passes for e in _batches.evidence(self.state, backward)]
@@ -313,7 +315,9 @@ def _is_non_finite(number: float | None) -> bool:
 
 
 def _pass_with_non_finite_loss(update: Update) -> BackwardPass | None:
-    return next((source for source in update.sources if _is_non_finite(source.loss)), None)
+    if not any(_is_non_finite(each.loss) for each in (*update.recent_passes, *update.sources)):
+        return None  # as in nearly every step
+    return next((each for each in update.passes if _is_non_finite(each.loss)), None)
 
 
 def _has_non_finite_norm(update: Update) -> bool:

@@ -77,7 +77,7 @@ class CaptureFile:
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
         yield len(text).to_bytes(8, "little") + text
-        for _, tensor in tensors:
+        for tensor in (tensor for _, tensor in tensors if tensor.numel()):
             on_host = tensor.cpu().contiguous()
             yield (ctypes.c_char * on_host.nbytes).from_address(on_host.data_ptr())
 

@@ -22,7 +22,7 @@ from ...tracking import model_structure, safe_inspect
 from .tape import Tape, Value
 
 _REPEATS_TO_TRUST = 3
-_CALLS_BETWEEN_CHECKS = 200
+_CALLS_BETWEEN_CHECKS = 1000
 _MAX_FORWARDS = 32
 
 # How far into a forward's arguments and results to look for tensors.

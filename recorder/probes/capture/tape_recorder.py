@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 import torch
@@ -57,10 +57,10 @@ class TapeRecorder:
         self._observer = OpObserver(LOWER_KEY, self._on_op, self._interrupt)
         self._cache = ForwardCache()
         self._forward: Forward | None = None
-        self._codes: set[CodeType] = set()  # whose globals the forward has noted
+        self._codes: set[int] = set()  # the addresses of the code that the tape has looked at
         self._paused_by: int | None = None  # the address of a call
         self._thread: int | None = None
-        self._uses_compile = False
+        self._uses_compile = self._has_forwards = False
 
         probe.attach(Phase.BEGUN, self._before_forward, events.Forward)
         probe.attach(Phase.ENDING, self._after_forward, events.Forward)
@@ -120,7 +120,7 @@ class TapeRecorder:
     def _start(self) -> None:
         self.drop()
         if not (self._uses_compile or is_busy() or torch.is_inference_mode_enabled()):
-            self.tape = Tape()
+            self.tape, self._codes = Tape(), set()
             self._observer.start()
             self._note_generators()
 
@@ -160,8 +160,8 @@ class TapeRecorder:
             self.drop()
 
     def _after_step(self, call: Call) -> None:
-        """A job without modules has no forward for a tape to start at."""
-        if not self._models.has_modules and call.error is None:
+        """A job that calls no module has no forward for a tape to start at."""
+        if not self._has_forwards and call.error is None:
             self._thread = threading.get_ident()
             self._start()
 
@@ -182,11 +182,11 @@ class TapeRecorder:
             self._start()
         if (tape := self.tape) is None:
             return
-        tape.forwards += 1
+        tape.forwards, self._has_forwards = tape.forwards + 1, True
         device_type = accelerator.started_type() or "cpu"
         autocast = torch.is_autocast_enabled(device_type) and torch.get_autocast_dtype(device_type)
         may_reuse = self._core.step not in self._recorder.settings.capture_steps
-        context = (self._models.generation, autocast)
+        context = (self._models.structure, autocast)
         self._forward, self._codes = self._cache.begin(call, tape, context, may_reuse), set()
         if self._forward.template is not None:
             self._pause(call)
@@ -283,11 +283,11 @@ class TapeRecorder:
             code = frame.f_code
             if code is module_call:
                 modules.append(frame.f_locals["self"])
-            elif not modules and libraries.moves_weights(code):
-                return None
-            elif forward is not None and not modules and code not in self._codes:
-                self._codes.add(code)
-                if self._recorder.stacks.is_users(frame):
+            elif not modules and id(code) not in self._codes:
+                if libraries.moves_weights(code):
+                    return None
+                self._codes.add(id(code))
+                if forward is not None and self._recorder.stacks.is_users(frame):
                     for namespace, key in plain_variables(frame.f_globals, code.co_names):
                         forward.variables[id(namespace), key] = (namespace, key)
             frame = frame.f_back

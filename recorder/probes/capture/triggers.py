@@ -97,7 +97,7 @@ class CaptureProbe:
 
     def _gradients(self) -> list[torch.Tensor]:
         found = [tensor.grad for tensor in self._models.all_parameters().tensors()]
-        local = [getattr(g, "_local_tensor", g) for g in found if g is not None]
+        local = [g if type(g) is torch.Tensor else _local(g) for g in found if g is not None]
         return [g._values() if g.is_sparse else g for g in local]
 
     def _is_spike(self, key: tuple[str, int], value: float) -> bool:
@@ -137,6 +137,10 @@ class CaptureProbe:
         self._recorder.writer.emit(event)
         with contextlib.suppress(OSError):
             os.write(2, f"tracerec: {message}\n".encode(errors="replace"))
+
+
+def _local(gradient: Any) -> Any:
+    return gradient._local_tensor if safe_inspect.is_distributed(gradient) else gradient
 
 
 def _is_scalar(value: Any) -> bool:
