@@ -16,6 +16,8 @@ COMMANDS = [
     ),
     "overhead.py transformer --tool traceml --pairs 1",
     "overhead.py mlp --tool traceml --pairs 1",
+    "overhead.py transformer --capture",
+    "overhead.py mlp --capture --pairs 1",
     "overhead.py deep --pairs 2",
     "overhead.py transformer --ranks 2",
     "overhead.py transformer --ranks 2 --fsdp2 --steps 100",

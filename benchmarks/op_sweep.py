@@ -21,7 +21,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
-from tracerec.recorder.probes.ops.observer import OpObserver
+from tracerec.recorder.probes.ops.observer import UPPER_KEY, OpObserver
 
 _SAMPLES_OF_EACH = 5
 
@@ -34,7 +34,7 @@ def _on_op(name: str, args: Any, kwargs: Any, run: _Run) -> Any:
     return run()
 
 
-_OBSERVER = OpObserver(_on_op, lambda reason: None)
+_OBSERVER = OpObserver(UPPER_KEY, _on_op, lambda reason: None, lambda: None)
 
 
 @contextlib.contextmanager

@@ -34,9 +34,11 @@ PROBES = {
     "lifetimes": "memory.retained_graphs",
     "samples": "training.weight_samples",
     "windows": "ops.window",
-    "capture": "capture.triggers",
     "stalls": "distributed.backend_progress",
 }
+
+# The probe that only `run --capture` installs.
+CAPTURE_PROBE = {"capture": "capture.triggers"}
 
 
 class Settings(NamedTuple):

@@ -59,6 +59,7 @@ is_forward_ad_enabled: Callable[[], bool] = _find("torch._C:_is_fwd_grad_enabled
 # Tensors.
 no_torch_function = _find("torch._C:DisableTorchFunction")  # a context manager
 has_storage: Callable[[Any], bool] = _find("torch._C:_has_storage")
+norms_of = _find("torch:_foreach_norm")
 is_functorch_wrapper: Callable[[Any], bool] = _find(
     "torch._C:_functorch.is_functorch_wrapped_tensor"
 )

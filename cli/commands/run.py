@@ -207,7 +207,7 @@ def _parse_capture_limit(text: str | None) -> int:
 
 def _prepare_captures(folder: Path, disabled: tuple[str, ...]) -> None:
     """Make sure now that a capture could be made, and not when the job has gone wrong."""
-    if needed := {"capture", "modules", "backward"}.intersection(disabled):
+    if needed := {"modules", "backward"}.intersection(disabled):
         raise TracerecError(f"--capture needs the {min(needed)} probe; do not disable it")
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -15,7 +15,7 @@ from ..core.guard import WRITER_PROBE, Recorder
 from ..core.stand_ins import BuiltinStandIn
 from ..process.stall_listener import StallListener
 from ..schedule import Schedule
-from ..settings import PROBES
+from ..settings import CAPTURE_PROBE, PROBES
 from ..torch_compat import TENSOR_ACCESS, isolation, never_compile
 from ..tracking.autograd_sequence import AutogradSequence
 from ..tracking.forward_inputs import ForwardInputs
@@ -49,8 +49,8 @@ def install(recorder: Recorder, stall_listener: StallListener) -> None:
     recorder.use_torch(TENSOR_ACCESS, isolation)
     services = _services(recorder, stall_listener)
     planner = Planner(recorder, services["schedule"], services["models"])
-    for name in PROBES:
-        recorder.guard(name, _install_probe, name, Probe(name, recorder, planner), services)
+    for name, module in (PROBES | CAPTURE_PROBE if recorder.settings.capture else PROBES).items():
+        recorder.guard(name, _install_probe, module, Probe(name, recorder, planner), services)
     recorder.guard(WRITER_PROBE, recorder.writer.define, ProbeOn(WRITER_PROBE))
 
 
@@ -77,8 +77,8 @@ def _services(recorder: Recorder, stall_listener: StallListener) -> dict[str, An
     }
 
 
-def _install_probe(name: str, probe: Probe, services: dict[str, Any]) -> None:
-    install = importlib.import_module(f"{__name__}.{PROBES[name]}").install
+def _install_probe(module: str, probe: Probe, services: dict[str, Any]) -> None:
+    install = importlib.import_module(f"{__name__}.{module}").install
     available = {**services, "probe": probe}
     install(**{wanted: available[wanted] for wanted in inspect.signature(install).parameters})
-    services["recorder"].writer.define(ProbeOn(name))
+    services["recorder"].writer.define(ProbeOn(probe.name))

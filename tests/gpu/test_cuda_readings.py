@@ -38,7 +38,7 @@ def nan_in_step_21():
 def test_a_nan_that_ends_the_job(recorder, tmp_path):
     report = recorder.call(stops_on_nan, tmp_path).report
     assert [(f.rule, f.step) for f in report.findings] == [(NON_FINITE, 21), ("run/crashed", 22)]
-    assert "--ops 21:22" in report.findings[0].fix
+    assert "--capture" in report.findings[0].fix
 
 
 def stops_on_nan():

@@ -82,7 +82,7 @@ def kept_definitions():
 
 
 def is_in_window():
-    key = torch._C._dispatch_key_parse(_module("probes.ops.observer")._KEY_NAME)
+    key = torch._C._dispatch_key_parse(_module("probes.ops.observer").UPPER_KEY)
     return torch._C._dispatch_tls_is_dispatch_key_included(key)
 
 

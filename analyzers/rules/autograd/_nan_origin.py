@@ -1,11 +1,12 @@
 """Decides which op made a NaN or an infinity, from the graph's search and from op windows."""
 
+import re
 from dataclasses import dataclass, field
 
 from ....replayer import frameworks
 from ....replayer.bounded_dict import BoundedDict
 from ....replayer.state.calls import Location
-from ....replayer.state.definitions import Mask
+from ....replayer.state.definitions import Mask, Stack
 from ....replayer.state.op_window import BackwardPass, Window, behind
 from ....replayer.state.ops import Op, ancestors
 from ....replayer.state.training_state import State
@@ -15,9 +16,10 @@ from ...engine.rule import RawEvidence
 
 _EPSILON = "add an epsilon to it, or clamp it"
 _MASKED_ROW = "leave at least one position of each row unmasked, or mask with a finite number"
-_OVERFLOW = "lower the learning rate or, under float16, use bfloat16"
+_OVERFLOW = "it may have overflowed: lower the learning rate or, under float16, use bfloat16"
+_CHECK_RECORDS = "check that batch's records, and the code that prepares them"
 
-# The ops that give no finite result for some ordinary inputs, by their names without underscores.
+# Partial ops give no finite result for some ordinary inputs. They are listed by their `_key`.
 # Any other has to overflow. Each has what such an input is, and what to do.
 _PARTIAL_OPS = {
     **dict.fromkeys(
@@ -38,7 +40,7 @@ _PARTIAL_OPS = {
 # These only move values, or pick among them.
 _NEUTRAL_OPS = frozenset(
     "view unsafeview reshapealias t transpose permute expand squeeze unsqueeze slice select "  # noqa: SIM905
-    "index cat stack split clone alias neg relu where maskedfill".split()
+    "index cat stack split clone alias detach liftfresh tocopy neg relu where maskedfill".split()
 )
 
 # Ops whose result can be finite where their derivative is not.
@@ -65,20 +67,24 @@ class Origin:
 
 @dataclass(frozen=True)
 class _Candidate:
-    """An op that may be to blame, without its links to the rest of its window."""
+    """An op that may be to blame, without its links to the rest of its window.
+
+    `where` is as in "in blocks.4". It `is_risky` if ordinary inputs can give it no finite result.
+    """
 
     name: str
-    module: str
-    at: Location
+    where: str
+    stack: Stack
+    is_risky: bool
     parameters: Mask = 0
     is_in_model: bool = False  # and so after the inputs that the recorder checks
 
     def __str__(self) -> str:
-        return f"{self.name} in {self.module}" if self.module else self.name
+        return f"{self.name} {self.where}".strip()
 
     @property
     def fix(self) -> str:
-        advice = _PARTIAL_OPS.get(self.name.replace("_", ""), _OVERFLOW)
+        advice = _PARTIAL_OPS[_key(self.name)] if self.is_risky else _OVERFLOW
         return f"look at {self.name}; {advice}"
 
 
@@ -87,9 +93,9 @@ class OriginFinder:
 
     def __init__(self, state: State) -> None:
         self._state = state
-        # By the place of an op of the graph: the partial ops before it that are outside the graph.
+        # By the place of an op of the graph: the ops before it that are outside the graph.
         self._outside: BoundedDict[tuple[int, str], list[_Candidate]] = BoundedDict(_MAX_PLACES)
-        # The stacks and names of the partial ops that a constant makes safe.
+        # The stacks and keys of the partial ops that a constant made safe.
         self._safe: BoundedDict[tuple[int, str], None] = BoundedDict(_MAX_PLACES)
         self._singular: dict[int, list[_Candidate]] = {}  # by the backward's stack id
 
@@ -99,13 +105,14 @@ class OriginFinder:
             singular = {_place(op): _candidate(op) for op in in_order if _is_singular(op)}
             self._singular[backward.call.event.stack] = list(singular.values())
             for op in in_order:
-                if op.name in _PARTIAL_OPS and not _is_partial(op):
-                    self._safe[op.event.stack, op.name] = None
+                if _key(op.name) in _PARTIAL_OPS and not _is_risky(op):
+                    self._safe[op.event.stack, _key(op.name)] = None
                 data = [use for use in op.inputs if use.autograd_state == ops.NO_GRAD]
                 if op.reads_attached and data and _place(op) not in self._outside:
                     before = ancestors(source for use in data for source in use.sources)
-                    partial = sorted(filter(_is_partial, before), key=lambda op: -op.number)
-                    self._outside[_place(op)] = list(map(_candidate, partial[:_MAX_CANDIDATES]))
+                    computing = (o for o in before if o.inputs and _key(o.name) not in _NEUTRAL_OPS)
+                    likeliest = sorted(computing, key=lambda o: (not _is_risky(o), -o.number))
+                    self._outside[_place(op)] = list(map(_candidate, likeliest[:_MAX_CANDIDATES]))
 
     def of_loss(self, backward: BackwardPass) -> Origin | None:
         """Return where a non-finite loss began, if its graph was searched."""
@@ -114,73 +121,95 @@ class OriginFinder:
         if tensor.parameter is not None:
             name = self._state.parameters.name(tensor.parameter)
             return Origin(f"in the weight {name}", f"find what wrote to {name} before this step")
-        suspects = [self._from_node(node, backward) for node in backward.suspects]
+        if not (suspects := list(map(self._from_node, backward.suspects))):
+            return Origin("in the input", _CHECK_RECORDS)
         held = f"{'NaN' if tensor.has_nan else 'an infinity'}{_in_rows(tensor)}"
-        if not suspects:
-            return Origin("in the input", "check that batch's records")
-        if tensor.is_input or tensor.finite_inputs is False:
-            return self._before_graph(backward, suspects[0], held)
-        computing = [each for each in suspects if each.name not in _NEUTRAL_OPS] or suspects
-        safe = self._safe.keys()
-        blamed = [
-            each
-            for each, node in zip(suspects, backward.suspects, strict=True)
-            if each.name in _PARTIAL_OPS and (node.stack, each.name) not in safe
-        ] or computing
-        first = suspects[0]
-        note = f"the result of {first} is the first known to hold {held}"
-        evidence = [RawEvidence(first.at, note)]
-        if blamed[0] is not first or len(blamed) > 1:
-            evidence[:0] = [
-                RawEvidence(each.at, f"{each} may have made it")
-                for each in blamed[:_MAX_CANDIDATES]
-            ]
-        where = f"in the forward, {'at' if len(blamed) == 1 else 'at or before'} {blamed[0]}"
-        is_located = blamed[0].at.stack != backward.call.stack
-        return Origin(where, blamed[0].fix, blamed[0].at if is_located else None, evidence)
+        note = f"the result of {suspects[0]} is the first known to hold {held}"
+        note = f"{suspects[0]} was given {held}" if tensor.is_input else note
+        first_seen = RawEvidence(_locate(suspects[0], backward), note)
+        is_computed = not tensor.is_input and any(each.is_risky for each in suspects)
+        if tensor.finite_inputs is False and not is_computed:
+            return Origin("in the input", _CHECK_RECORDS, evidence=[first_seen])
+        if not tensor.is_input:
+            computing = [each for each in suspects if _key(each.name) not in _NEUTRAL_OPS]
+            return _in_forward(computing or suspects, backward, first_seen)
+        return self._before_graph(backward, suspects[0], first_seen, bool(tensor.finite_inputs))
 
     def singular_ops(self, backward: BackwardPass, ruined: Mask) -> list[RawEvidence]:
         """Return the ops of such a pass that could give these parameters a non-finite gradient."""
-        known = self._singular.get(backward.call.event.stack, [])
         return [
             RawEvidence(
-                Location(each.at.stack, backward.call.step, 0),
+                _locate(each, backward),
                 f"possible cause: the derivative of {each} need not be finite where the loss is",
             )
-            for each in known
+            for each in self._singular.get(backward.call.event.stack, [])
             if each.parameters & ruined or not each.parameters
         ][:_MAX_CANDIDATES]
 
-    def _before_graph(self, backward: BackwardPass, reader: _Candidate, held: str) -> Origin:
+    def _before_graph(
+        self, backward: BackwardPass, reader: _Candidate, first_seen: RawEvidence, is_finite: bool
+    ) -> Origin:
         """Explain a tensor that no op of the graph made: it is data, or was computed from data."""
-        tensor, node = backward.non_finite, backward.suspects[0]
-        assert tensor is not None
-        role = "was given" if tensor.is_input else "returned"
-        evidence = [RawEvidence(reader.at, f"{reader} {role} {held}")]
+        node = backward.suspects[0]
         outside = self._outside.get((node.stack, node.module))
-        if tensor.finite_inputs is False or outside == []:
-            fix = "check that batch's records, and the code that prepares them"
-            return Origin("in the input", fix, evidence=evidence)
         if outside is None:
             where = f"in the input, or in an op without gradients before {reader}"
-            return Origin(where, "check that batch, and what is computed from it", None, evidence)
-        places = [Location(each.at.stack, backward.call.step, 0) for each in outside]
-        evidence[:0] = [
-            RawEvidence(at, f"{each} may have made it")
-            for at, each in zip(places, outside, strict=True)
-        ]
-        where = f"in the forward, {'at' if len(outside) == 1 else 'at or before'} {outside[0]}"
-        if tensor.finite_inputs and outside[0].is_in_model:
-            return Origin(f"{where}, on finite inputs", outside[0].fix, places[0], evidence)
-        return Origin(f"in the input, or else {where}", outside[0].fix, places[0], evidence)
+            fix = "check that batch, and what is computed from it"
+            return Origin(where, fix, evidence=[first_seen])
+        if not outside:
+            return Origin("in the input", _CHECK_RECORDS, evidence=[first_seen])
+        origin = _in_forward(outside, backward, first_seen)
+        if is_finite and all(each.is_in_model for each in outside):
+            origin.where += ", on finite inputs"
+        else:
+            origin.where = f"in the input, or else {origin.where}"
+            origin.fix = origin.fix if outside[0].is_risky else _CHECK_RECORDS
+        return origin
 
-    def _from_node(self, node: events.GraphNode, backward: BackwardPass) -> _Candidate:
-        stack = self._state.definitions.stack(node.stack)
-        module = frameworks.without_wrappers(node.module)
+    def _from_node(self, node: events.GraphNode) -> _Candidate:
+        stack, name = self._state.definitions.stack(node.stack), _op_name(node.name)
+        where = _in_module(node.module)
         if not stack and node.parameter is not None:
-            module = f"or after the layer of {self._state.parameters.name(node.parameter)}"
-        at = Location(stack or backward.call.stack, backward.call.step, 0)
-        return _Candidate(messages.node_name(node.name), module, at)
+            where = f"after {self._state.parameters.name(node.parameter)}"
+        is_risky = _key(name) in _PARTIAL_OPS and (node.stack, _key(name)) not in self._safe
+        return _Candidate(name, where, stack, is_risky)
+
+
+def _in_forward(
+    candidates: list[_Candidate], backward: BackwardPass, first_seen: RawEvidence
+) -> Origin:
+    """Blame the first risky one of some ops. With none, any of them may have overflowed."""
+    risky = [each for each in candidates if each.is_risky]
+    blamed = (risky or candidates)[:_MAX_CANDIDATES]
+    evidence = [RawEvidence(_locate(each, backward), f"{each} may have made it") for each in blamed]
+    if (
+        len(blamed) == 1
+        and blamed[0].stack == first_seen.at.stack
+        and str(blamed[0]) in first_seen.note
+    ):
+        evidence = []
+    where = f"in the forward, {'at' if len(risky) == 1 else 'at or before'} {blamed[0]}"
+    at = _locate(blamed[0], backward) if risky else None
+    return Origin(where, blamed[0].fix, at, [*evidence, first_seen])
+
+
+def _locate(candidate: _Candidate, backward: BackwardPass) -> Location:
+    return Location(candidate.stack or backward.call.stack, backward.call.step, 0)
+
+
+def _key(op_name: str) -> str:
+    """Return the same for an op's own name, its in-place form's, and its autograd node's."""
+    return op_name.replace("_", "").removesuffix("forward")
+
+
+def _op_name(node: str) -> str:
+    """Return `mse_loss` for `MseLossBackward0`."""
+    return messages.node_name(re.sub("(?<=[a-z])(?=[A-Z])(?!Backward)", "_", node))
+
+
+def _in_module(path: str) -> str:
+    module = frameworks.without_wrappers(path)
+    return f"in {module}" if module else ""
 
 
 def _in_rows(tensor: events.NonFiniteTensor) -> str:
@@ -198,14 +227,13 @@ def _place(op: Op) -> tuple[int, str]:
 
 
 def _candidate(op: Op) -> _Candidate:
-    module = frameworks.without_wrappers(_place(op)[1])
-    at = Location(op.stack, op.step, op.order)
-    return _Candidate(op.name.strip("_"), module, at, op.ancestry, bool(op.within(events.Forward)))
+    where, is_in_model = _in_module(_place(op)[1]), op.within(events.Forward) is not None
+    return _Candidate(op.name.strip("_"), where, op.stack, _is_risky(op), op.ancestry, is_in_model)
 
 
-def _is_partial(op: Op) -> bool:
-    """Whether an op can make a non-finite value. With a constant, a division or square cannot."""
-    name, constant = op.name.replace("_", ""), [*op.event.arguments[1:2], None][0]
+def _is_risky(op: Op) -> bool:
+    """Whether an op is partial. With a constant, a division or a square is not."""
+    name, constant = _key(op.name), next(iter(op.event.arguments[1:]), None)
     if name == "div" and isinstance(constant, int | float):
         return not constant
     if name == "pow" and isinstance(constant, int | float):
@@ -216,5 +244,5 @@ def _is_partial(op: Op) -> bool:
 def _is_singular(op: Op) -> bool:
     exponents = [a for a in op.event.arguments[1:] if type(a) is float] if op.name == "pow" else []
     is_root = any(0 < exponent < 1 for exponent in exponents)
-    is_masked = any(consumer.name in _MASKING_OPS for consumer in op.consumers) and _is_partial(op)
+    is_masked = any(consumer.name in _MASKING_OPS for consumer in op.consumers) and _is_risky(op)
     return op.reads_attached and (op.name in _SINGULAR_OPS or is_root or is_masked)

@@ -158,7 +158,13 @@ class LossSpike(Rule):
             for spike in history.spikes
             if spike.jump.rise > _GAP * history.noise
         ]
-        yield from (self._describe(*each) for each in found)
+        for subject, history, spike in found:
+            finding = self._describe(subject, history, spike)
+            alike = [each for _, other, each in found if other is history]
+            if len(alike) > 1 and len(shared := set.intersection(*map(self._indices, alike))) == 1:
+                note = f"dataset index {min(shared)} was in the batches of all {len(alike)} spikes"
+                finding.evidence.append(RawEvidence(spike.at, note))
+            yield finding
 
     @classmethod
     def across_ranks(
@@ -207,6 +213,10 @@ class LossSpike(Rule):
             history.open = _Spike(jump, call, passes, self._circumstances(call), value)
             if len(history.spikes) < _MAX_SPIKES:
                 history.spikes.append(history.open)
+
+    def _indices(self, spike: _Spike) -> set[int]:
+        batches = (batch for each in spike.passes for batch in self.state.batches.of(each.batches))
+        return {index for batch in batches for part in batch.parts for index in part.indices}
 
     def _circumstances(self, call: Call[Any]) -> list[RawEvidence]:
         found = [each for each in self._events if each.at.step >= call.step - _RECENT_STEPS]

@@ -145,13 +145,13 @@ class NonFinite(Rule):
         self._origins.on_window(window)
 
     def on_backward(self, backward: BackwardPass) -> None:
-        if _is_non_finite(backward.loss):
+        if _is_non_finite(backward.loss) and not _may_be_scaled_too_far(backward):
             if self._first_bad_pass is None:
                 self._first_bad_pass, self._divergence = backward, list(self._growth(backward))
             if not self._recent or self._recent[-1].call.order < self._first_bad_pass.call.order:
                 self._end_of_first_streak = backward.call.order
             self._bad_passes += 1
-        elif backward.loss is not None and not backward.scaled:
+        elif backward.loss is not None and backward.scaled is False:
             self._first_loss = backward.loss if self._first_loss is None else self._first_loss
             self._recent.append(backward)
 
@@ -189,8 +189,8 @@ class NonFinite(Rule):
         alike = [(p, f) for p, f in others if f.at.step == first.at.step]
         if first.is_own and (count := sum(f.is_own for _, f in alike)):
             first.message += f"; the loss of {plural(count, 'other rank')} was not finite either"
-        for other, finding in [] if first.is_own else alike[:_MAX_OTHER_RANKS_SHOWN]:
-            first.evidence[:0] = [each._replace(process=other) for each in finding.batches]
+        shown, own = alike[: _MAX_OTHER_RANKS_SHOWN * (not first.is_own)], len(first.batches)
+        first.evidence[own:own] = [e._replace(process=p) for p, f in shown for e in f.batches]
         return [(process, first)]
 
     def _how_to_name_the_op(self) -> str:
@@ -290,6 +290,12 @@ class NonFinite(Rule):
             evidence.append(RawEvidence(backward.call, f"backward ran{loss}"))
         message = f"a non-finite update {effect}" + (f"; it began {where}" if where else "")
         return _Finding(Severity.ERROR, message, at, evidence, fix, batches=batches)
+
+
+def _may_be_scaled_too_far(backward: BackwardPass) -> bool:
+    """Whether an infinite loss may be a finite one times a GradScaler's scale."""
+    is_earlier = backward.non_finite is not None and bool(backward.non_finite.shape)
+    return backward.scaled is not False and math.isinf(backward.loss or 0) and not is_earlier
 
 
 def _were_gradients_bad(damage: _Damage) -> bool | None:

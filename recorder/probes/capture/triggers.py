@@ -18,7 +18,7 @@ from ...core import limits, notices
 from ...core.guard import Recorder
 from ...core.plans import Flags
 from ...core.python_core import Call
-from ...torch_compat import no_dispatch
+from ...torch_compat import no_dispatch, norms_of
 from ...tracking import safe_inspect
 from ...tracking.model_registry import ModelRegistry
 from ...tracking.op_log import CurrentWindow
@@ -40,8 +40,6 @@ class CaptureProbe:
     ) -> None:
         self._recorder, self._models, self._reader = recorder, models, tensor_reader
         self._settings = recorder.settings
-        if not self._settings.capture:
-            return
         self._tapes = TapeRecorder(probe, recorder, models, window)
         self._series: dict[tuple[str, int], Series] = {}
         self._done: set[object] = set()
@@ -156,7 +154,7 @@ def _norm(gradients: list[torch.Tensor]) -> float:
     for gradient in gradients:
         by_device[gradient.device].append(gradient)
     by_device.pop(torch.device("meta"), None)
-    norms = (torch.stack(torch._foreach_norm(each)).tolist() for each in by_device.values())
+    norms = (torch.stack(norms_of(each)).tolist() for each in by_device.values())
     return math.hypot(*[norm for each in norms for norm in each])
 
 

@@ -126,7 +126,8 @@ class NonFiniteSearch:
             extremes = None if whole is None else self._extremes(whole)
             if extremes is not None and all(map(math.isfinite, extremes)):
                 continue
-            if extremes is not None and is_filled:
+            # One whose highest element is finite may be a mask, with its minus infinities.
+            if extremes is not None and is_filled and not math.isfinite(extremes[1]):
                 return False
             answer = None
         return answer

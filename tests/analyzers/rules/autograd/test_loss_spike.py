@@ -27,12 +27,14 @@ def test_one_record_of_one_rank(rank):
         optimizer.step()
 
 
-@notes(RULE, "back after 1 step", "333")
+@notes(RULE, "back after 1 step", "index 333 was in the batches of all 3 spikes")
 def test_clipping_absorbs_it_in_each_epoch():
     model, optimizer = trainable()
-    data, scaler = DataLoader(records(333, 1e3, 400), 8), torch.amp.GradScaler(DEVICE_TYPE, 4.0)
-    for _ in range(3):
-        for x, y in data:
+    data, scaler = records(333, 1e3, 400), torch.amp.GradScaler(DEVICE_TYPE, 4.0)
+    loader = DataLoader(data, 8, sampler=(order := list(range(400))))
+    for stride in (1, 9, 11):
+        order[:] = [(333 + stride * (position - 200)) % 400 for position in range(400)]
+        for x, y in loader:
             optimizer.zero_grad()
             scaler.scale(mse(model(x), y)).backward()  # here
             scaler.unscale_(optimizer)

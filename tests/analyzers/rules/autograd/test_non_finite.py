@@ -3,7 +3,7 @@ import itertools
 
 import torch
 from harness.devices import DEVICE_TYPE
-from harness.expect import does_not_check, finds, notes, passes
+from harness.expect import does_not_check, finds, notes
 from harness.models import adam, batches, clip, fit, mlp, mse, sgd, trainable
 from harness.ranks import on_ranks, replicate
 from torch import nn
@@ -163,17 +163,18 @@ def test_scaler_skips_the_overflow():
     scaler = torch.amp.GradScaler(DEVICE_TYPE)
     for step, (x, y) in enumerate(batches()):
         optimizer.zero_grad()
-        scaler.scale(mse(model(x), y / (step != 5))).backward()  # here
+        scaler.scale(mse(model(x), y.log() if step == 5 else y)).backward()  # here
         scaler.step(optimizer)
         scaler.update()
 
 
-@passes(RULE)
+@notes(RULE, "kept from the weights")
 def test_guard_skips_the_step():
     model, optimizer = trainable()
     for step, (x, y) in enumerate(batches()):
         optimizer.zero_grad()
-        mse(model(x), y / (step % 2)).backward()
+        target = y / (step % 2)  # here
+        mse(model(x), target).backward()  # on a device
         if clip(model).isfinite():
             optimizer.step()
 
