@@ -77,7 +77,7 @@ def test_the_first_op_is_named_in_the_steps_of_the_ops_option(tmp_path):
     (tmp_path / "journals").mkdir()
     with ProgramRunner(tmp_path / "journals", full_window=(21, 22)) as recorder:
         (finding,) = recorder.call(nan_in_step_21, tmp_path).report.findings
-    assert "addmm is the first op" in finding.evidence[0].note
+    assert "addmm in body was given NaN" in finding.evidence[0].note
     assert "--ops" not in finding.fix
 
 

@@ -157,7 +157,7 @@ class OriginFinder:
             fix = "check that batch, and what is computed from it"
             return Origin(where, fix, evidence=[first_seen])
         if not outside:
-            return Origin("in the input", _CHECK_RECORDS, evidence=[first_seen])
+            return Origin(f"in the input of {reader}", _CHECK_RECORDS, evidence=[first_seen])
         origin = _in_forward(outside, backward, first_seen)
         if is_finite and all(each.is_in_model for each in outside):
             origin.where += ", on finite inputs"

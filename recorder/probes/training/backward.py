@@ -131,7 +131,7 @@ class BackwardProbe:
         step, previous = self._core.step, self._step_of_non_finite_loss
         self._step_of_non_finite_loss = step
         if step > previous + 1 and self._searches.take(step):
-            for event in self._search.find(loss):
+            for event in self._search.find(loss, log):
                 self._writer.emit(event)
 
     def _weight_to_watch(self) -> tuple[int, torch.Tensor] | None:

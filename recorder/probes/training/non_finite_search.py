@@ -17,6 +17,7 @@ from ...torch_compat import no_dispatch
 from ...tracking import safe_inspect
 from ...tracking.forward_inputs import ForwardInputs
 from ...tracking.model_registry import ModelRegistry
+from ...tracking.op_log import OpLog
 from ...tracking.tensor_reader import TensorReader
 from .graph_nodes import NodePlaces, in_order_of_creation, is_leaf, nodes_behind
 from .saved_tensors import Node, SavedTensors
@@ -52,8 +53,8 @@ class NonFiniteSearch:
         self._models, self._reader, self._places = models, reader, places
         self._saved, self._inputs = saved, inputs
 
-    def find(self, loss: torch.Tensor) -> Iterator[Record]:
-        """Yield a `NonFiniteTensor` and its `GraphNode` events."""
+    def find(self, loss: torch.Tensor, log: OpLog | None) -> Iterator[Record]:
+        """Yield a `NonFiniteTensor` and its `GraphNode` events. `log` is the open window's."""
         nodes = in_order_of_creation(nodes_behind([loss]))
         if not nodes or loss.grad_fn is None:
             return
@@ -76,6 +77,8 @@ class NonFiniteSearch:
         if is_weight:
             return
         suspects = [first.node] if first.is_input else _back_to_finite(first.node, finite)
+        if log is not None:
+            self._places.learn(nodes, log)
         places = self._places.of(nodes)
         for node in [node for node in suspects if not is_leaf(node)][:_MAX_SUSPECTS]:
             parameter = self._last_parameter(nodes[: position[node] + 1])

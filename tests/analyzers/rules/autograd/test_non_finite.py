@@ -173,7 +173,7 @@ def test_guard_skips_the_step():
     model, optimizer = trainable()
     for step, (x, y) in enumerate(batches()):
         optimizer.zero_grad()
-        target = y / (step % 2)  # here
+        target = y / torch.tensor(step % 2)  # here
         mse(model(x), target).backward()  # on a device
         if clip(model).isfinite():
             optimizer.step()
