@@ -79,8 +79,8 @@ lint: $(LINTABLE)
 	folder=$$(mktemp -d) && trap 'rm -r "$$folder"' EXIT && cd "$$folder" && \
 		ln -s "$(CURDIR)" tracerec && $(BIN)/mypy --config-file tracerec/pyproject.toml \
 		--cache-dir "$(CURDIR)/.mypy_cache" --explicit-package-bases \
-		$(addprefix tracerec/,traces recorder replayer analyzers cli)
-	$(BIN)/lint-imports
+		$(addprefix tracerec/,traces recorder replayer analyzers cli package) && \
+		$(BIN)/lint-imports --no-cache --config tracerec/pyproject.toml
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate.py

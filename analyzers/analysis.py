@@ -1,11 +1,11 @@
 """Analyzes a trace: replays it, runs every rule, and builds the report."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from ..replayer.engine.run import Process, Run
 from ..replayer.locations import Locator
-from ..traces.errors import TracerecError
+from ..traces.errors import NothingRecorded
 from ..traces.sources.trace import Trace
 from ..traces.summary import why_empty
 from . import rules
@@ -14,6 +14,7 @@ from .engine.merge import Merger
 from .engine.outcomes import Verdicts
 from .engine.processes import Workers, check_processes
 from .engine.rule import RawFinding, Rule, Verdict
+from .engine.runner import ProcessResult
 from .filters.suppression import Scope, apply_scope
 from .rules.run.crashed import Crashed
 
@@ -35,19 +36,12 @@ def analyze(
     `scope` names a checkout. Raises `TracerecError` if nothing was recorded, or if the files are
     from different runs.
     """
-    analysis = _Analysis(Run(trace), Locator(user_code))
-    analysis.check_processes(workers, on_read)
-    analysis.run.refuse_other_runs()
-    analysis.check_run()
-    analysis.check_crashes()
-    report = analysis.report()
-    if not report.ranks and not report.findings:
-        reason = why_empty(analysis.run.recordings[0].end)
-        raise TracerecError(f"nothing was recorded in {trace.files[0]}: {reason}")
-    return apply_scope(report, scope or Scope())
+    analysis = Analysis(run := Run(trace), Locator(user_code))
+    analysis.add_processes(check_processes(run, rules.ALL, workers, on_read))
+    return apply_scope(analysis.finish(), scope or Scope())
 
 
-class _Analysis:
+class Analysis:
     """The three stages of an analysis, each of which builds on the findings of those before."""
 
     def __init__(self, run: Run, locator: Locator) -> None:
@@ -57,13 +51,23 @@ class _Analysis:
         # For each process whose failure has been explained, the finding that explains it.
         self._explained: dict[Process, Finding] = {}
 
-    def check_processes(
-        self, workers: Workers | None, on_read: Callable[[int], None] | None
-    ) -> None:
-        """Replay each process, with every `Rule` observing it."""
+    def finish(self) -> Report:
+        """Go through the other two stages, and return the report."""
+        self.run.refuse_other_runs()
+        self._check_run()
+        self._check_crashes()
+        report = self.report()
+        if not report.ranks and not report.findings:
+            reason = why_empty(self.run.recordings[0].end)
+            raise NothingRecorded(f"nothing was recorded in {self.run.trace.files[0]}: {reason}")
+        return report
+
+    def add_processes(self, results: Iterable[ProcessResult]) -> None:
+        """Take what the `Rule`s found in each process."""
         spreading = {r.id: r for r in rules.ALL if issubclass(r, Rule) and r.spreads}
         held: dict[str, list[tuple[Process, RawFinding]]] = defaultdict(list)
-        for result in check_processes(self.run, rules.ALL, workers, on_read):
+        for result in results:
+            self.run.processes.append(result.process)
             for rule, verdict in result.verdicts.items():
                 self._verdicts.add(rule, verdict)
             for rule, cause in result.explained:
@@ -82,7 +86,7 @@ class _Analysis:
         if _explains_ending(raw, process):
             self._explained[process] = finding
 
-    def check_run(self) -> None:
+    def _check_run(self) -> None:
         """Run every `RunRule`, and drop the findings whose cause was found on the same ranks."""
         for rule_type in rules.RUN_RULES:
             rule = rule_type(self.run, self._explained)
@@ -101,7 +105,7 @@ class _Analysis:
             for cause in rule.deferred_to:
                 self._verdicts.explain(rule.id, cause)
 
-    def check_crashes(self) -> None:
+    def _check_crashes(self) -> None:
         """Attach each failure to the finding that explains it, or report it as `run/crashed`."""
         for crash in Crashed(self.run, self._explained).crashes():
             self._merger.add_crash(crash, cause := self._explained.get(crash.process))

@@ -16,6 +16,7 @@ EXIT_ERROR = 2
 _COMMANDS = (
     "run",
     "analyze",
+    "watch",
     "info",
     "replay",
     "memory",

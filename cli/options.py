@@ -26,3 +26,9 @@ user_code = click.option(
     metavar="PACKAGE",
     help="Count this installed package as your own code. May be repeated.",
 )
+
+on_finding = click.option(
+    "--on-finding",
+    metavar="COMMAND",
+    help="Run this shell command for each finding, with the finding's JSON on its stdin.",
+)

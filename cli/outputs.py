@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..analyzers import phrases
+from ..analyzers import report_text as text_report
 from ..analyzers.engine.findings import Report
 from ..traces.errors import TracerecError
 from ..traces.sources.trace import Trace, is_trace
 from . import terminal
 from .config import suggestion
-from .reports import phrases
 from .reports.findings import json as json_report
-from .reports.findings import text as text_report
 
 FORMATS = ("text", "json", "sarif", "junit", "github", "gitlab", "markdown", "html")
 

@@ -58,14 +58,21 @@ class AnalysisCommand:
             runs = [AnalyzedRun(self._analyze(combined), combined)]
         if self.update_baseline:
             self._update_baseline([run.report for run in runs])
-        runs = [
-            AnalyzedRun(baseline.apply(self._baseline, report), trace) for report, trace in runs
-        ]
+        runs = [AnalyzedRun(self.without_baseline(report), trace) for report, trace in runs]
         outputs.write(self.outputs, runs, self.verbose)
         for report, trace in runs:
             if trace is not None:
                 self._warn(report)
-        return self._exit_status(runs)
+        if any(run.trace is None for run in runs):
+            return EXIT_ERROR
+        return self.exit_status([run.report for run in runs])
+
+    def report(self, trace: Trace) -> Report:
+        """Return the report of one run, without what the settings and the baseline leave out."""
+        return self.without_baseline(self._analyze(trace))
+
+    def without_baseline(self, report: Report) -> Report:
+        return baseline.apply(self._baseline, report)
 
     def _analyze(self, trace: Trace) -> Report:
         config = self.config
@@ -110,10 +117,8 @@ class AnalysisCommand:
         if report.suppressed and Output("text", None) not in self.outputs:
             terminal.log(run + report.suppression)
 
-    def _exit_status(self, runs: Sequence[AnalyzedRun]) -> int:
-        if any(run.trace is None for run in runs):
-            return EXIT_ERROR
-        reports, mildest = [run.report for run in runs], self.config.fail_on
+    def exit_status(self, reports: Sequence[Report]) -> int:
+        mildest = self.config.fail_on
         if mildest is not None and any(f.severity <= mildest for r in reports for f in r.findings):
             return _EXIT_FINDINGS
         is_complete = all(report.complete for report in reports)

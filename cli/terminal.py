@@ -2,41 +2,22 @@
 
 import contextlib
 import os
-import re
 import sys
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO
 
 from ..traces.errors import TracerecError
+from ..traces.untrusted_text import INLINE_COMMAND, printable
 
 _MAX_MISSING_PARTS_SHOWN = 5
 
-# The Unicode categories of control, formatting (such as a change of direction), separator,
-# surrogate and unassigned characters. XML cannot hold some of the unassigned ones.
-_UNPRINTABLE = ("Cc", "Cf", "Zl", "Zp", "Cs", "Cn")
 
-# CI servers execute commands that appear in a job's log. GitHub reads `::error` at the start of a
-# line and `##[error]` anywhere, Azure reads `##vso[...]`, and TeamCity `##teamcity[...]`.
-_LEADING_COMMAND = re.compile(r"^(\s*):(?=:)")
-_INLINE_COMMAND = re.compile(r"#(?=#(?:vso|teamcity)?\[)", re.IGNORECASE)
-
-
-def printable(text: str) -> str:
-    """Escape everything that a terminal, or a CI server that reads the log, would act on."""
-    if not text.isprintable():
-        text = "".join(
-            ascii(character)[1:-1] if unicodedata.category(character) in _UNPRINTABLE else character
-            for character in text
-        )
-    if "##" in text:
-        text = _INLINE_COMMAND.sub(r"\\x23", text)
-    return _LEADING_COMMAND.sub(r"\1\\x3a", text) if "::" in text else text
-
-
-def wants_color() -> bool:
+def wants_color(stream: TextIO | None = None) -> bool:
+    """Ask of stdout, unless another stream is given."""
+    stream = stream or sys.stdout
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return not plain and sys.stdout is not None and sys.stdout.isatty()
+    return not plain and stream is not None and stream.isatty()
 
 
 def log(message: str) -> None:
@@ -71,7 +52,7 @@ def write(text: str, destination: Path | None = None) -> None:
         elif sys.stdout is not None:
             # Only JSON has not been through `printable`, and this escape does not change a JSON
             # value.
-            text = _INLINE_COMMAND.sub(r"\\u0023", text)
+            text = INLINE_COMMAND.sub(r"\\u0023", text)
             encoding = sys.stdout.encoding or "utf-8"
             sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
             sys.stdout.flush()

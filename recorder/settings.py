@@ -33,6 +33,7 @@ PROBES = {
     "memory": "memory.counters",
     "lifetimes": "memory.retained_graphs",
     "samples": "training.weight_samples",
+    "setup": "training.setup",
     "windows": "ops.window",
     "stalls": "distributed.backend_progress",
 }
@@ -66,7 +67,11 @@ class Settings(NamedTuple):
 
     @classmethod
     def from_environment(cls) -> "Settings":
-        settings = cls(**json.loads(os.environ[VARIABLE]))
+        return cls.decode(os.environ[VARIABLE])
+
+    @classmethod
+    def decode(cls, encoded: str) -> "Settings":
+        settings = cls(**json.loads(encoded))
         steps = settings.full_window
         return settings._replace(
             disabled=tuple(settings.disabled),

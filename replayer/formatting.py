@@ -1,13 +1,17 @@
 """Formats counts, sizes, ranks and the names of calls for people."""
 
 import itertools
+import re
 from collections.abc import Iterable
 
 from ..traces.records import events
+from ..traces.records.definitions import Site
 from .state.calls import Call, Failure
 from .state.training_state import State
 
 _MAX_QUOTE_LENGTH = 160
+
+_CELL = re.compile(r"cell \d+")
 
 _BINARY_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB")
 
@@ -38,6 +42,12 @@ def seconds(count: float) -> str:
     """Format the time of a step or of a part of one, as in "0.42 ms" or "1.30 s"."""
     value, unit = (count, "s") if count >= 1 else (count * 1000, "ms")
     return f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+
+
+def place(site: Site) -> str:
+    """Name a line, as in "train.py:5" or "cell 3, line 5"."""
+    is_cell = _CELL.fullmatch(site.file)
+    return f"{site.file}, line {site.line}" if is_cell else f"{site.file}:{site.line}"
 
 
 def quote(failure: Failure) -> str:

@@ -7,3 +7,7 @@ class TracerecError(Exception):
 
 class DamagedFrame(Exception):
     """A frame's bytes differ from what was written. The reader skips the frame and reports it."""
+
+
+class NothingRecorded(TracerecError):
+    """No process of a trace used a model, an optimizer or a loader."""

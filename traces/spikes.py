@@ -72,10 +72,14 @@ class Band:
 
 
 class Jump(NamedTuple):
-    """A value over the band, with the median and the highest of the values before it."""
+    """A value over the band, with the median and the highest of the values before it.
+
+    Nearly all of those were no higher than `usual`.
+    """
 
     value: float
     median: float
+    usual: float
     highest: float
     is_spike: bool
 
@@ -98,10 +102,12 @@ class Series:
         """Take in a finite value, and return it as a jump if it is over the band."""
         jump = None
         if self._band.add(value):
-            median, highest = statistics.median(self._recent), max(self._recent)
+            ordered = sorted(self._recent)
+            median, highest = statistics.median(ordered), ordered[-1]
+            usual = ordered[-1 - len(ordered) // 32]
             scale = max(abs(median), abs(self.start - median))
             needed = max(_MARGIN * (highest - median), _MIN_RISE * scale)
-            jump = Jump(value, median, highest, value - median > needed > 0)
+            jump = Jump(value, median, usual, highest, value - median > needed > 0)
         if jump is not None and jump.is_spike and self.count >= self._raised_until:
             self._usual_limit, self._raised_until = jump.highest, self.count + _AFTERMATH
         if value <= self._usual_limit or self.count >= self._raised_until:

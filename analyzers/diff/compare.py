@@ -52,6 +52,12 @@ class Difference:
     after: Side | None = None
     note: str | None = None
 
+    @property
+    def may_be_random(self) -> bool:
+        """Whether another seed could explain it. Every `note` is about the generators."""
+        is_drawn = self.kind in (DifferenceKind.DATA, DifferenceKind.WEIGHTS) and not self.step
+        return is_drawn or self.note is not None
+
 
 @dataclass(frozen=True)
 class Comparison:

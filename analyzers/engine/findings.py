@@ -1,8 +1,11 @@
 """The results of an analysis. Every output format renders a `Report`."""
 
 import enum
+import importlib
 from collections import Counter
 from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
 
 from ...traces.records.definitions import Site
 
@@ -52,6 +55,9 @@ class Finding:
     fault from a new one that the same rule finds at the same line.
 
     `library` is the line of an installed package to which `--user-code` would move the location.
+
+    `raised` means that the fault raised an exception, and `is_final` that the finding would stand
+    however the run went on.
     """
 
     rule: str
@@ -68,6 +74,8 @@ class Finding:
     subjects: set[str] = field(default_factory=set, repr=False)
     until: float = field(default=0, repr=False)
     library: Site | None = None
+    raised: bool = field(default=False, repr=False)
+    is_final: bool = field(default=False, repr=False)
     worst_effect: Severity = field(default=Severity.NOTE, repr=False)  # of those it may have caused
 
     @property
@@ -75,6 +83,11 @@ class Finding:
         """The sort key that puts likely root causes first, and notes last."""
         severity = min(self.severity, self.worst_effect)
         return self.severity is Severity.NOTE, is_generic(self.rule), severity, self.step
+
+
+def _text_report() -> ModuleType:
+    """Return the renderer, which imports this module."""
+    return importlib.import_module("..report_text", __package__)
 
 
 class Reason(enum.Enum):
@@ -118,6 +131,15 @@ class Report:
     suppressed: list[Suppressed] = field(default_factory=list)
     explained: dict[str, str] = field(default_factory=dict)
     measured: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return str(_text_report().render(self))
+
+    def _repr_pretty_(self, printer: Any, is_cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_html_(self) -> str:
+        return str(_text_report().render_html(self))
 
     @property
     def found(self) -> list[str]:

@@ -92,6 +92,8 @@ class Merger:
         merged.step = min(merged.step, new.step)
         merged.until = max(merged.until, new.until)
         merged.subjects |= new.subjects
+        merged.raised |= raw.failure is not None
+        merged.is_final |= raw.is_final and new.severity is merged.severity
         return merged
 
     def rule_that_fired(

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from typing import NamedTuple
 
-from ...replayer.engine.run import Recording, Run
+from ...replayer.engine.recording import Recording
+from ...replayer.engine.run import Run
 from ...replayer.state.calls import Location
 from ...traces.format.reader import Stream
 from .rule import RuleBase
@@ -27,18 +28,14 @@ class Workers(NamedTuple):
 def check_processes(
     run: Run, rule_types: Sequence[type[RuleBase]], workers: Workers | None, on_read: _Progress
 ) -> Iterator[ProcessResult]:
-    """Yield the result of each process, and add the process to `run`.
+    """Yield the result of each process.
 
     Results come in the order of the streams, whichever finishes first, so the report does not
     depend on `workers`. `on_read` is called with the number of further bytes that were checked.
     """
     if workers is None:
-        results = _check_serially(run, rule_types, on_read)
-    else:
-        results = _check_in_parallel(run, rule_types, workers, on_read)
-    for result in results:
-        run.add(result.process)
-        yield result
+        return _check_serially(run, rule_types, on_read)
+    return _check_in_parallel(run, rule_types, workers, on_read)
 
 
 def _check_serially(

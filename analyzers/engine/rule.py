@@ -55,6 +55,8 @@ class RawFinding:
     last_step: int | None = None
     # The messages of the findings that this one explains. The engine fills it in.
     consequences: list[str] = field(default_factory=list)
+    # What `Rule.is_final` says of it. The engine fills it in.
+    is_final: bool = False
     # For a `RunRule`: the other processes that the same fault affects.
     involves: list[Process] = field(default_factory=list)
 
@@ -223,6 +225,15 @@ class Rule(RuleBase, Observer):
         what the rule collected, or to filter `super().conclude()`.
         """
         yield from self._findings_by_key.values()
+
+    def is_final(self, finding: RawFinding) -> bool:
+        """Return whether a finding would stand however the run went on, so that it can stop a job.
+
+        That holds for what a rule `report`s and does not review. Whether a job catches an exception
+        shows only later.
+        """
+        is_reviewed = type(self).conclude is not Rule.conclude or self.needs_whole_run
+        return not (is_reviewed or finding.failure or finding.explains_death)
 
     @classmethod
     def across_ranks(cls, found: list[tuple[Process, Any]]) -> list[tuple[Process, RawFinding]]:

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ...replayer.engine.observer import Broadcast, Observer
-from ...replayer.engine.run import Process, Recording, replay_process
+from ...replayer.engine.recording import Recording
+from ...replayer.engine.run import Process, ProcessReplay
 from ...replayer.formatting import plural
 from ...replayer.state.calls import Failure
 from ...replayer.state.training_state import State
@@ -34,8 +35,7 @@ def check_process(
     For the other kinds of rule, this only decides whether the process shows what they need.
     """
     runner = RuleRunner(rule_types)
-    process, _ = replay_process(recording, stream, runner.start)
-    return runner.result(process)
+    return runner.result(ProcessReplay(recording, stream, runner.start).finish())
 
 
 class RuleRunner(Observer):
@@ -73,7 +73,8 @@ class RuleRunner(Observer):
         """Conclude, once the replay is over."""
         coverage, result = self._tracker.coverage(), ProcessResult(process, [], [], {})
         found = [pair for pair in self._findings() if not coverage.why_hidden(pair[0].needs)]
-        for _, finding in found:
+        for rule, finding in found:
+            finding.is_final = rule.is_final(finding)
             if finding.failure is not None and _was_caught(finding.failure, self._state):
                 finding.severity = Severity.NOTE
                 finding.message += "; the job caught the error and went on"

@@ -4,12 +4,14 @@ from pathlib import Path
 
 import click
 
+from ...analyzers.diff.any_seed import changes_between
 from ...analyzers.diff.compare import compare
 from ...replayer.locations import Locator
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
 from .. import options, terminal
 from ..main import EXIT_ERROR
+from ..reports import changes
 from ..reports import diff as diff_report
 
 _EXIT_DIFFERENT = 1
@@ -25,10 +27,16 @@ _EXIT_DIFFERENT = 1
     metavar="X",
     help="Let losses and gradient norms differ by this fraction, and do not compare weights.",
 )
+@click.option("--any-seed", is_flag=True, help="List all differences that a seed does not explain.")
 @options.user_code
 @options.report_format
 def diff(
-    good: Path, bad: Path, tolerance: float, user_code: tuple[str, ...], format_name: str
+    good: Path,
+    bad: Path,
+    tolerance: float,
+    any_seed: bool,
+    user_code: tuple[str, ...],
+    format_name: str,
 ) -> int:
     """Find the first step at which two runs diverge.
 
@@ -38,9 +46,17 @@ def diff(
     \b
       tracerec diff good.zst bad.zst
       tracerec diff monday/ tuesday/ --tolerance 1e-4
+      tracerec diff good.zst bad.zst --any-seed
     """
     if not 0 <= tolerance < 1:
         raise TracerecError(f"--tolerance is {tolerance}; give a fraction below 1, such as 1e-4")
+    if any_seed:
+        if tolerance:
+            raise TracerecError("--any-seed compares no single values; remove --tolerance")
+        found = changes_between(Trace([good]), Trace([bad]), Locator(user_code))
+        terminal.write((changes.as_json if format_name == "json" else changes.as_text)(found))
+        terminal.warn_incomplete(found.missing_data, found.not_compared, preamble="")
+        return _EXIT_DIFFERENT if found.changes else EXIT_ERROR if found.missing_data else 0
     comparison = compare(Trace([good]), Trace([bad]), Locator(user_code), tolerance)
     terminal.write(
         (diff_report.as_json if format_name == "json" else diff_report.as_text)(comparison)

@@ -6,6 +6,7 @@ import re
 import shlex
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -22,8 +23,11 @@ from ...recorder.supervisor.supervise import (
 )
 from ...traces.errors import TracerecError
 from ...traces.summary import why_empty
-from .. import param_types, terminal
+from .. import options, param_types, terminal
+from ..live.beside_job import Watcher
 from ..main import EXIT_ERROR
+
+_EXIT_FINDING = 1
 
 _SECONDS = click.FloatRange(min=0, min_open=True)
 _COMPLETE_FILES = click.Path().shell_complete
@@ -44,6 +48,13 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
     is_flag=True,
     help="Then analyze the trace, and fail if either the command or the analysis does.",
 )
+@click.option("--watch", is_flag=True, help="Print each finding to stderr as it arises.")
+@click.option(
+    "--stop-on",
+    type=click.Choice(["error", "warning"]),
+    help="Watch, and at a finding this severe end the job and exit 1.",
+)
+@options.on_finding
 @click.option(
     "--ops",
     default="auto",
@@ -112,6 +123,9 @@ _STEPS = re.compile(r"(\d{1,15}):(\d{1,15})")
 def run(
     output: str | None,
     check: bool,
+    watch: bool,
+    stop_on: str | None,
+    on_finding: str | None,
     ops: str,
     stall_after: float,
     timeout: float | None,
@@ -131,6 +145,7 @@ def run(
     \b
       tracerec run -- python train.py
       tracerec run --check -- python train.py
+      tracerec run --stop-on error -- python train.py
       tracerec run -o runs/a.zst -- torchrun --nproc-per-node 8 train.py
     """
     if not command:
@@ -157,13 +172,22 @@ def run(
     if capture is None and (capture_limit or capture_step):
         raise TracerecError("--capture-limit and --capture-step need --capture FOLDER; add that")
     # Load the settings first, so that a mistake in them shows now and not after hours of training.
-    analyze = _prepare_analysis() if check else None
+    watcher = (
+        Watcher(request.output, stop_on, on_finding) if watch or stop_on or on_finding else None
+    )
+    analyze = _prepare_analysis() if check or watcher else None
     if capture is not None:
         _prepare_captures(capture, disable)
-    outcome = supervise(request, terminal.log)
+    outcome = supervise(request, terminal.log, watcher.should_stop if watcher else lambda: False)
     stopped = f"no progress for {timeout:g} s, so the job was ended; " if outcome.timed_out else ""
+    if watcher is not None:
+        watcher.finish()
+        if outcome.was_stopped or (watcher.has_stopping_finding and not outcome.status):
+            outcome = replace(outcome, status=_EXIT_FINDING)
+    if outcome.was_stopped:
+        stopped = f"the job was ended for a finding (--stop-on {stop_on}); "
     terminal.log(stopped + _closing_message(request.output, outcome, advise=not check))
-    if analyze is None:
+    if analyze is None or not check:
         return outcome.status
     status = EXIT_ERROR
     try:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...analyzers.diff.compare import Comparison, Difference, Side
 from ...replayer import formatting
-from ..terminal import printable
+from ...traces.untrusted_text import printable
 from .replay.json import location
 
 SCHEMA_VERSION = 1
@@ -56,6 +56,8 @@ def _divergence_lines(difference: Difference, ranks: int) -> Iterator[str]:
                 yield f"        {site.file}:{site.line}  {site.source.strip()}".rstrip()
     if difference.note is not None:
         yield f"  note: {difference.note}"
+    if difference.may_be_random:
+        yield "  help: if the runs are not seeded alike, --any-seed lists what else differs"
 
 
 def _difference_json(difference: Difference) -> dict[str, Any]:

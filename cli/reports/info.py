@@ -7,10 +7,11 @@ from datetime import datetime, timezone
 from typing import Any
 
 from ...replayer import formatting
-from ...replayer.engine.run import Process, Recording, Run
+from ...replayer.engine.recording import Recording
+from ...replayer.engine.run import Process, Run
 from ...traces.signals import signal_name
 from ...traces.summary import why_empty
-from ..terminal import printable
+from ...traces.untrusted_text import printable
 
 SCHEMA_VERSION = 1
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
+from ...analyzers.phrases import step_range
 from ...replayer import formatting
 from ...replayer.engine.run import Run
 from ...replayer.locations import UNKNOWN, Locator
@@ -13,8 +14,7 @@ from ...replayer.peak_memory.lifetimes import Block
 from ...replayer.peak_memory.profile import LARGEST_BATCH
 from ...replayer.state.definitions import Stack
 from ...replayer.state.memory import HOST
-from ..terminal import printable
-from .phrases import step_range
+from ...traces.untrusted_text import printable
 
 SCHEMA_VERSION = 1
 

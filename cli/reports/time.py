@@ -9,7 +9,7 @@ from ...replayer.locations import Locator
 from ...replayer.state.timing import Phase
 from ...replayer.step_times import RankTimes, Split
 from ...traces.records.definitions import Site
-from ..terminal import printable
+from ...traces.untrusted_text import printable
 
 SCHEMA_VERSION = 1
 

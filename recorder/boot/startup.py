@@ -14,12 +14,10 @@ from typing import TYPE_CHECKING
 
 from ..core import process_ids, status_files
 from ..core.import_hooks import when_imported
-from ..core.stand_ins import BuiltinStandIn
 from ..settings import Settings
 
 if TYPE_CHECKING:
-    from ..process.exit import ExitRecorder
-    from ..process.stall_listener import StallListener
+    from ..installation import Installation
 
 
 def start() -> None:
@@ -30,7 +28,7 @@ def start() -> None:
         when_imported("torch", functools.partial(_refuse_other_host, settings))
         return
     status_files.post(settings.buffer_dir, status_files.STARTED_PYTHON)
-    _report_children(settings.buffer_dir)
+    os.waitpid = status_files.reporting_waitpid(settings.buffer_dir)
     when_imported("torch", functools.partial(_install_probes, settings))
     atexit.register(_at_exit, settings)
 
@@ -48,38 +46,36 @@ def _install_probes(settings: Settings) -> None:
     # A script named torch.py is not the library.
     if not hasattr(sys.modules["torch"], "Tensor"):
         return
-    status_files.post(settings.buffer_dir, status_files.IMPORTED_TORCH)
+    if (block := _current()) is not None:  # `tracerec.record` has begun, and comes first
+        block.resumes = settings
+        return
     try:
-        exit_recorder, stall_listener = _load(settings)
-        exit_recorder.install()
-        from ..probes import install
-
-        install(exit_recorder.recorder, stall_listener)
+        _load(settings).install_probes()
     except Exception as error:
         print(f"tracerec: not recording this process: {error!r}", file=sys.stderr)
 
 
 def _at_exit(settings: Settings) -> None:
-    is_loaded = _load.cache_info().currsize > 0
     has_uncaught_exception = hasattr(sys, "last_value")
-    if is_loaded or has_uncaught_exception:
+    if _current() is not None or has_uncaught_exception:
         try:
-            exit_recorder, _ = _load(settings)
+            installation = _current() or _load(settings)
         except Exception:
             # Already reported, or not worth a message on top of the job's own traceback.
             return
-        exit_recorder.on_interpreter_exit()
+        installation.exits.on_interpreter_exit()
 
 
-@functools.cache
-def _load(settings: Settings) -> "tuple[ExitRecorder, StallListener]":
+def _current() -> "Installation | None":
+    module = sys.modules.get(importlib.util.resolve_name("..installation", __package__))
+    return module.Installation.current if module else None
+
+
+def _load(settings: Settings) -> "Installation":
     _ensure_msgpack(settings.libraries)
-    from ..core.guard import Recorder
-    from ..process.exit import ExitRecorder
-    from ..process.stall_listener import StallListener
+    from ..installation import Installation
 
-    recorder = Recorder(settings)
-    return ExitRecorder(recorder), StallListener(recorder)
+    return Installation(settings)
 
 
 def _ensure_msgpack(libraries: str) -> None:
@@ -93,23 +89,3 @@ def _ensure_msgpack(libraries: str) -> None:
     if spec is not None and spec.loader is not None:
         module = sys.modules["msgpack"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-
-
-def _report_children(buffer_dir: str) -> None:
-    """Patch `os.waitpid` to pass the exit status of each child on to the supervisor.
-
-    Launchers reap their ranks through this function, whichever library they start them with.
-    """
-    waitpid = os.waitpid
-
-    def reporting_waitpid(pid: int, options: int, /) -> tuple[int, int]:
-        child, status = waitpid(pid, options)
-        # Finalizers call this during shutdown, when any module may already be gone.
-        try:
-            if child > 0:
-                status_files.post_status(buffer_dir, child, os.waitstatus_to_exitcode(status))
-        except (ValueError, TypeError, AttributeError, NameError):
-            pass
-        return child, status
-
-    os.waitpid = BuiltinStandIn(waitpid, reporting_waitpid, "os")

@@ -25,6 +25,7 @@ from .event_writer import EventWriter
 from .exceptions import FailureRecorder
 from .interface import TensorAccess
 from .interrupts import is_the_jobs
+from .patches import Patches
 from .stacks import StackTable
 
 # The event writer counts as a probe, under this name in traces. With it off, nothing is recorded.
@@ -50,7 +51,7 @@ class Recorder:
         self._isolation: Callable[[], Any] = contextlib.nullcontext
         self.core.catch_up = self.callback(WRITER_PROBE, self.writer.catch_up)
         self.core.on_raise = self.callback(WRITER_PROBE, self._record_raise)
-        os.register_at_fork(after_in_child=self._after_fork)
+        self.patches = Patches()
 
     def use_torch(self, tensors: TensorAccess, isolation: Callable[[], Any]) -> None:
         """Set what needs torch, including the context manager around all recorder code."""
@@ -144,7 +145,18 @@ class Recorder:
                 warning = f"tracerec: {what} is off in this process ({reason}); the job goes on\n"
                 os.write(2, warning.encode(errors="replace"))
 
-    def _after_fork(self) -> None:
+    def retire(self) -> None:
+        """Take every patch back, and free what was kept. A stray wrapper records nothing more."""
+        with self._lock:
+            self.off[WRITER_PROBE] = "removed"
+            self.patches.remove()
+            self._subscribers.clear()
+            self.core.reset()
+            self.stacks.reset()
+            self.writer.start_process()
+            self.writer.start_worker()
+
+    def after_fork(self) -> None:
         self._lock = self.core.lock = threading.RLock()
         self.core.reset()
         self.writer.start_process()

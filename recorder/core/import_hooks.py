@@ -7,17 +7,26 @@ from types import ModuleType
 from typing import Any
 
 
-def when_imported(name: str, action: Callable[[], None]) -> None:
+def when_imported(name: str, action: Callable[[], None]) -> Callable[[], None]:
+    """Run `action` once this module is imported. Return a function that calls that off."""
     if name in sys.modules:
         action()
-    else:
-        sys.meta_path.insert(0, _PostImportFinder(name, action))
+        return lambda: None
+    return _install(_PostImportFinder(name, action))
 
 
-def before_import(name: str, action: Callable[[], None]) -> None:
-    """Run `action` whenever Python looks for this module, which it does before importing it."""
-    if name not in sys.modules:
-        sys.meta_path.insert(0, _PreImportFinder(name, action))
+def before_import(name: str, action: Callable[[], None]) -> Callable[[], None]:
+    """Likewise whenever Python looks for this module, which it does before importing it."""
+    return (lambda: None) if name in sys.modules else _install(_PreImportFinder(name, action))
+
+
+def _install(finder: Any) -> Callable[[], None]:
+    def remove() -> None:
+        # A new list, since another thread may be iterating over the old one.
+        sys.meta_path = [other for other in sys.meta_path if other is not finder]
+
+    sys.meta_path.insert(0, finder)
+    return remove
 
 
 class _PreImportFinder:

@@ -7,12 +7,16 @@ class Forked(NamedTuple):
     """This process is a new child, and has a stream of its own."""
 
 
+class JoinedLate(NamedTuple):
+    """The recorder has started in a process that may have built its models already."""
+
+
 class Exiting(NamedTuple):
     """The program has ended. The job's memory may already be unmapped."""
 
 
 class Failed(NamedTuple):
-    """An exception is ending the program."""
+    """An exception, or an exit with a failing status, is ending the program."""
 
 
 class Stalled(NamedTuple):

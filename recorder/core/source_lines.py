@@ -3,6 +3,7 @@
 import ast
 import functools
 import itertools
+import linecache
 import os
 import sys
 import tokenize
@@ -21,7 +22,7 @@ _SCRIPTS = PurePath(sys.executable or "").parent
 
 def describe(id: int, code: CodeType, offset: int, line: int, module: str, project: str) -> Site:
     """Return the site of the instruction at `offset` in `code`."""
-    file, installed = _classify(code.co_filename, module, project)
+    file, installed = _shown(code.co_filename, module, project)
     source = _source(code.co_filename, line)
     function = getattr(code, "co_qualname", code.co_name)
     columns = _columns(code, offset, line, source)
@@ -32,14 +33,20 @@ def describe(id: int, code: CodeType, offset: int, line: int, module: str, proje
 
 def describe_line(id: int, filename: str, line: int, project: str) -> Site:
     """Return a site of which only the file and the line are known, as with tracemalloc."""
-    file, installed = _classify(filename, "", project)
+    file, installed = _shown(filename, "", project)
     module = file.removesuffix(".py").replace("/", ".") if installed else ""
     source = _with_ignore_comments(_source(filename, line), filename, line)
     return Site(id, file, line, "", module, installed, source)
 
 
 def is_users(filename: str, module: str, project: str) -> bool:
-    return not _classify(filename, module, project)[1]
+    return not _shown(filename, module, project)[1]
+
+
+def forget_files() -> None:
+    """Read every file afresh, as a new recorder must in a process that may have edited some."""
+    for cache in (syntax_tree, _ignore_comments, _loops, _lines):
+        cache.cache_clear()
 
 
 @functools.lru_cache(2)
@@ -68,6 +75,19 @@ def _loops(filename: str) -> list[range]:
     return enclosing_loops.find("".join(_lines(filename)))
 
 
+def _shown(filename: str, module: str, project: str) -> tuple[str, bool]:
+    cell = _cell_number(filename)
+    return _classify(filename, module, project) if cell is None else (f"cell {cell}", False)
+
+
+def _cell_number(filename: str) -> int | None:
+    """Return the number of the notebook's cell that last had this file name, if one did."""
+    ipython = sys.modules.get("IPython.core.interactiveshell")
+    shell = getattr(getattr(ipython, "InteractiveShell", None), "_instance", None)
+    numbers = getattr(getattr(shell, "compile", None), "_filename_map", {})
+    return numbers.get(filename)
+
+
 @functools.lru_cache(1024)
 def _classify(filename: str, module: str, project: str) -> tuple[str, bool]:
     """Return the path to show, and whether the file is installed code rather than the user's."""
@@ -94,6 +114,8 @@ def _classify(filename: str, module: str, project: str) -> tuple[str, bool]:
 # This avoids `linecache`, because filling that could change what the job's own tracebacks print.
 @functools.lru_cache(16)
 def _lines(filename: str) -> list[str]:
+    if _cell_number(filename) is not None:
+        return linecache.getlines(filename)  # where IPython has put them
     try:
         if not os.path.isfile(filename):
             return []

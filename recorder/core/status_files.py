@@ -2,8 +2,10 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 
 from .process_ids import ProcessId
+from .stand_ins import BuiltinStandIn
 
 STARTED_PYTHON = "started-python"
 IMPORTED_TORCH = "imported-torch"
@@ -39,3 +41,23 @@ def read_status(folder: str, process: ProcessId) -> int | None:
     """Return a process's exit status, or None if it has not been written in full."""
     text = read(folder, f"{process}.status") or ""
     return int(text) if text.endswith("\n") else None
+
+
+def reporting_waitpid(folder: str) -> Callable[[int, int], tuple[int, int]]:
+    """Return an `os.waitpid` that passes the exit status of each child on to the supervisor.
+
+    Launchers reap their ranks through this function, whichever library they start them with.
+    """
+    waitpid = os.waitpid
+
+    def reporting(pid: int, options: int, /) -> tuple[int, int]:
+        child, status = waitpid(pid, options)
+        # Finalizers call this during shutdown, when any module may already be gone.
+        try:
+            if child > 0:
+                post_status(folder, child, os.waitstatus_to_exitcode(status))
+        except (ValueError, TypeError, AttributeError, NameError):
+            pass
+        return child, status
+
+    return BuiltinStandIn(waitpid, reporting, "os")

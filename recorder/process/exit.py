@@ -25,17 +25,20 @@ class ExitRecorder:
         self._failed = False
 
     def install(self) -> None:
-        sys.exit = self._wrap_exit(sys.exit)  # type: ignore[assignment]
-        BaseProcess.run = self._wrap_run(BaseProcess.run)  # type: ignore[method-assign,assignment]
-        # Unlike atexit, this runs before Python waits for other threads, which may never end.
-        if register := getattr(threading, "_register_atexit", None):
-            register(self._check_for_uncaught)
+        self.recorder.patches.set(sys, "exit", self._wrap_exit(sys.exit))
+        self.recorder.patches.set(BaseProcess, "run", self._wrap_run(BaseProcess.run))
 
-    def on_interpreter_exit(self) -> None:
-        self._check_for_uncaught()
+    def on_block_exit(self, error: BaseException | None) -> None:
+        """End the stream of a block, after which the process goes on."""
+        if isinstance(error, Exception | KeyboardInterrupt) and self.recorder.writer.is_open:
+            self.recorder.guard(WRITER_PROBE, self._record_uncaught, error)
         self.recorder.guard(WRITER_PROBE, self._record_exit)
 
-    def _check_for_uncaught(self) -> None:
+    def on_interpreter_exit(self) -> None:
+        self.check_for_uncaught()
+        self.recorder.guard(WRITER_PROBE, self._record_exit)
+
+    def check_for_uncaught(self) -> None:
         error = getattr(sys, "last_value", None)
         if isinstance(error, BaseException) and not hasattr(sys, "ps1"):
             self.recorder.guard(WRITER_PROBE, self._record_uncaught, error)
@@ -88,7 +91,7 @@ class ExitRecorder:
             self._publish_failure(error)
 
     def _publish_failure(self, error: BaseException | None) -> None:
-        if isinstance(error, Exception):
+        if not isinstance(error, KeyboardInterrupt):
             self.recorder.publish(notices.Failed())
 
     def _record_exit(self) -> None:

@@ -107,6 +107,14 @@ class Collector:
         if time.monotonic() - self._flushed >= _FLUSH_SECONDS:
             self._flush()
 
+    def end_running(self, status: int) -> None:
+        """Close every stream. This process's gets `status`, and any other that runs gets 0."""
+        self.poll()
+        for name, source in list(self._sources.items()):
+            pid = source.buffer.process.pid
+            status_files.post_status(self._buffer_dir, pid, status if pid == os.getpid() else 0)
+            self._close(name)
+
     def finish(self, status: int) -> RecordingEnd:
         """Drain the buffers a last time, and end the recording with the command's exit status.
 

@@ -34,7 +34,7 @@ CAPTURE_LIMIT = 4 << 30
 # As with timeout(1).
 _TIMED_OUT = 124
 
-_POLL_SECONDS = 0.1
+POLL_SECONDS = 0.1
 
 # Ranks that their launcher does not wait for, such as Lightning's, get this long to finish.
 _STRAGGLER_SECONDS = 5.0
@@ -72,19 +72,23 @@ class Outcome:
     status: int
     end: RecordingEnd | None
     timed_out: bool
+    was_stopped: bool
     is_trimmed: bool
     nested: int  # recordings of a `tracerec run` under the command
 
 
-def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
+def supervise(
+    request: Request, tell: Callable[[str], None], should_stop: Callable[[], bool]
+) -> Outcome:
     """Run and record the command. `tell` shows a message to the user.
 
-    Anything that rules out a recording raises before the command starts.
+    `should_stop` is asked again and again whether to end the job. Anything that rules out a
+    recording raises before the command starts.
     """
     with buffer_folder.created(request.journal_dir) as buffer_dir, SignalRelay() as signals:
         output = Output(request.output)
         try:
-            collector = _start_trace(output, buffer_dir, request)
+            collector = start_trace(output, buffer_dir, request)
             job = _start_job(request, buffer_dir)
         except TracerecError:
             output.abandon()
@@ -94,7 +98,7 @@ def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
         if not resident_bytes():
             tell("this system has no /proc, so host memory is not recorded or checked")
         end, nested = None, 0
-        watchdog = Watchdog(job, collector, request.stall_after, request.timeout)
+        watchdog = Watchdog(job, collector, request.stall_after, request.timeout, should_stop)
         try:
             cap = SizeCap(output, collector, request.max_size)
             end = _collect(job, collector, signals, watchdog, cap, buffer_dir)
@@ -108,7 +112,7 @@ def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
             tell(f"cannot go on writing {output.path}: {reason}; the job goes on unrecorded")
         while job.poll() is None:
             list(signals.relay(job))
-            signals.sleep(_POLL_SECONDS)
+            signals.sleep(POLL_SECONDS)
         with contextlib.suppress(OSError):
             output.file.close()
     status = job.returncode if job.returncode >= 0 else 128 - job.returncode
@@ -116,6 +120,7 @@ def supervise(request: Request, tell: Callable[[str], None]) -> Outcome:
         _TIMED_OUT if watchdog.timed_out else status,
         end,
         watchdog.timed_out,
+        watchdog.was_stopped,
         output.is_trimmed,
         nested,
     )
@@ -140,18 +145,18 @@ def _collect(
     while job.poll() is None:
         poll()
         watchdog.check()
-        signals.sleep(_POLL_SECONDS)
+        signals.sleep(POLL_SECONDS)
     watchdog.finish()
     status_files.post_status(buffer_dir, job.pid, job.returncode)
     poll()
     deadline = time.monotonic() + _STRAGGLER_SECONDS
     while collector.running and time.monotonic() < deadline:
-        signals.sleep(_POLL_SECONDS)
+        signals.sleep(POLL_SECONDS)
         poll()
     return collector.finish(status_in_trace(job.returncode))
 
 
-def _start_trace(output: Output, buffer_dir: str, request: Request) -> Collector:
+def start_trace(output: Output, buffer_dir: str, request: Request) -> Collector:
     steps = request.full_window
     ops = f"{steps[0]}:{steps[1]}" if steps else "off" if "windows" in request.disabled else "auto"
     recording = Recording(

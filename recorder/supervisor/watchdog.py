@@ -1,12 +1,17 @@
-"""Notices when the job makes no progress: requests its stacks, and on a timeout ends it."""
+"""Notices when the job makes no progress: requests its stacks, and on a timeout ends it.
+
+It also ends a job on request.
+"""
 
 import contextlib
 import os
 import signal
 import subprocess
 import time
+from collections.abc import Callable
 
-from ...traces.records.events import Silence
+from ...traces.records.events import Signal, Silence
+from ...traces.signals import signal_in_trace
 from .collector import Collector
 
 # How long the processes get to write their stacks, and then to obey SIGTERM.
@@ -25,6 +30,7 @@ class Watchdog:
         collector: Collector,
         stall_after: float,
         timeout: float | None,
+        should_stop: Callable[[], bool],
     ) -> None:
         self._job = job
         self._collector = collector
@@ -34,7 +40,8 @@ class Watchdog:
         self._reported_progress = 0.0
         self._signals: list[tuple[float, int]] = []
         self._last_check = time.monotonic()
-        self.timed_out = False
+        self._should_stop = should_stop
+        self.timed_out = self.was_stopped = False
 
     def check(self) -> None:
         """Record a new stall, or send the next signal that is due after a timeout."""
@@ -43,9 +50,13 @@ class Watchdog:
             self._leave_out(pause, now)
         self._last_check = now
         silent = now - collector.last_progress
-        if self.timed_out:
+        if self.timed_out or self.was_stopped:
             while self._signals and now >= self._signals[0][0]:
                 self._send(self._signals.pop(0)[1])
+        elif self._should_stop():
+            self.was_stopped = True
+            collector.record(Signal(signal_in_trace(signal.SIGTERM)))
+            self._signals = [(now, signal.SIGTERM), (now + _GRACE_SECONDS, signal.SIGKILL)]
         elif self._timeout is not None and silent >= self._timeout:
             self.timed_out = True
             collector.record(Silence(silent, ends_job=True))
@@ -58,8 +69,8 @@ class Watchdog:
             collector.ask_for_stacks()
 
     def finish(self) -> None:
-        """After a timeout, kill the processes that remain, such as the children of a shell."""
-        if self.timed_out:
+        """If the job was ended, kill the processes that remain, such as the children of a shell."""
+        if self.timed_out or self.was_stopped:
             self._send(signal.SIGKILL)
 
     def _leave_out(self, pause: float, now: float) -> None:

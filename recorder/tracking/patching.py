@@ -6,6 +6,7 @@ to ignore the call. Nothing that a probe raises reaches the job.
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,7 +17,7 @@ from ..core.python_core import Call, Site
 from ..core.stand_ins import BuiltinStandIn
 from ..torch_compat import never_compile
 from .planner import Describe, Listener, Phase, Planner
-from .wrappers import is_wrapped, wrap
+from .wrappers import disarm, is_wrapped, wrap
 
 _Notice = TypeVar("_Notice")
 
@@ -42,6 +43,8 @@ class Probe:
         self.name = name
         self._recorder = recorder
         self._planner = planner
+        self.wrappers: list[weakref.ref[Any]] = []
+        self.on_removal(self._disarm_wrappers)
 
     @property
     def is_on(self) -> bool:
@@ -49,6 +52,18 @@ class Probe:
 
     def site(self, describe: Describe, *, is_method: bool, cached: bool = False) -> Site:
         return self._planner.site(self.name, describe, is_method, cached)
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        """Set an attribute, for as long as the recorder is installed."""
+        self._recorder.patches.set(owner, name, value)
+
+    def on_removal(self, action: Callable[[], Any]) -> None:
+        self._recorder.patches.on_removal(action)
+
+    def wrap(self, original: Any, site: Site, replaces_arguments: bool = False) -> Any:
+        wrapper = wrap(original, site, replaces_arguments)
+        self.wrappers.append(weakref.ref(wrapper))
+        return wrapper
 
     def patch(
         self,
@@ -62,12 +77,12 @@ class Probe:
         """Replace `owner.name`, and the same function where `aliases` export it too."""
         original = getattr(owner, name)
         site = self.site(describe, is_method=isinstance(owner, type), cached=cached)
-        wrapper = wrap(original, site, replaces_arguments)
+        wrapper = self.wrap(original, site, replaces_arguments)
         if not inspect.isfunction(original) and inspect.ismodule(owner):
             wrapper = BuiltinStandIn(original, wrapper, owner.__name__)
         for exporter in (owner, *aliases):
             if getattr(exporter, name, None) is original:
-                setattr(exporter, name, wrapper)
+                self.set(exporter, name, wrapper)
 
     def patch_subclasses(
         self, base: type, methods: dict[str, Describe], *, cached: bool = False
@@ -85,7 +100,7 @@ class Probe:
                     continue
                 method = inspect.getattr_static(cls, name, None)
                 if inspect.isfunction(method) and not is_wrapped(method):
-                    setattr(cls, name, wrap(method, site))
+                    self.set(cls, name, self.wrap(method, site))
 
         classes = [base]
         for cls in classes:
@@ -101,7 +116,7 @@ class Probe:
                 super(base, cls).__init_subclass__(**kwargs)  # type: ignore[arg-type]
             self.guard(patch_class, cls, False)
 
-        base.__init_subclass__ = classmethod(init_subclass)  # type: ignore
+        self.set(base, "__init_subclass__", classmethod(init_subclass))
         return patch_class
 
     def listen(self, phase: Phase, listener: Listener, *kinds: type) -> None:
@@ -131,10 +146,15 @@ class Probe:
         return self._recorder.guard(self.name, function, *args)
 
     def before_import(self, module: str, action: Callable[[], None]) -> None:
-        before_import(module, functools.partial(self._run_on_import, action))
+        self.on_removal(before_import(module, functools.partial(self._run_on_import, action)))
 
     def when_imported(self, module: str, action: Callable[[], None]) -> None:
-        when_imported(module, functools.partial(self._run_on_import, action))
+        self.on_removal(when_imported(module, functools.partial(self._run_on_import, action)))
+
+    def _disarm_wrappers(self) -> None:
+        """The job may have kept one, by importing it by name or by decorating it."""
+        for wrapper in filter(None, (reference() for reference in self.wrappers)):
+            disarm(wrapper)
 
     def _run_on_import(self, action: Callable[[], None]) -> None:
         recorder = self._recorder

@@ -122,6 +122,17 @@ class TensorReader:
         """
         self._recorder.attempt(PROBE, self._values, subject, tensors, in_use)
 
+    def magnitude(self, subject: str, tensor: torch.Tensor) -> None:
+        """Record the root mean square of a few elements of a tensor in use."""
+
+        def make_events(ticket: int, parts: list[list[float]]) -> list[Record]:
+            return [events.Scalar(ticket, subject, math.hypot(*parts[0]) / len(parts[0]) ** 0.5)]
+
+        if self.may_read() and isinstance(
+            sample := sample_of(tensor, _SAMPLED_ELEMENTS, True), Sample
+        ):
+            self._recorder.attempt(PROBE, self._read, subject, [[sample]], make_events)
+
     def numbers(
         self, subject: str, scalars: Sequence[torch.Tensor], make_events: _MakeEvents
     ) -> bool:

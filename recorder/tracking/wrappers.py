@@ -24,7 +24,8 @@ from ..core.python_core import Site
 from ..core.stacks import WRAPPER_VARIABLE
 from ..torch_compat import never_compile
 
-# `functools.wraps` copies this on, so a decorator around a wrapper is not wrapped again.
+# `functools.wraps` copies this on, so a decorator around a wrapper is not wrapped again. Its value
+# is the wrapper's cell for its site.
 _MARKER = "_tracerec_wrapped"
 
 # Dynamo traces the first branch, and must find nothing there but the original. The site is None in
@@ -47,7 +48,14 @@ _Kind = inspect.Parameter
 
 
 def is_wrapped(function: object) -> bool:
-    return hasattr(function, _MARKER)
+    """Return whether a function is a wrapper that records, or decorates one."""
+    cell = getattr(function, _MARKER, None)
+    return cell is not None and cell.cell_contents is not None
+
+
+def disarm(wrapper: Any) -> None:
+    """Make a wrapper only call its original."""
+    getattr(wrapper, _MARKER).cell_contents = None
 
 
 def wrap(
@@ -70,7 +78,7 @@ def wrap(
     wrapper = FunctionType(code, model.__globals__, None, model.__defaults__, built.__closure__)
     wrapper.__kwdefaults__ = model.__kwdefaults__
     functools.update_wrapper(wrapper, original)
-    setattr(wrapper, _MARKER, True)
+    setattr(wrapper, _MARKER, (built.__closure__ or ())[code.co_freevars.index(WRAPPER_VARIABLE)])
     never_compile(wrapper, skip_callees=False)
     return wrapper
 

@@ -35,8 +35,9 @@ class WrongLayout(Exception):
 
 
 class Interpreter(fx.Interpreter):
-    """`found` is the taint that reached the loss or a gradient, and `first` the earliest of all.
+    """`found` is the taint that reached the loss or a gradient.
 
+    Without a backward, `latest` is that of the last result that needs a gradient.
     `node` is the one that is running, and `inputs` are those of the last op.
     """
 
@@ -46,7 +47,7 @@ class Interpreter(fx.Interpreter):
         self.node: fx.Node | None = None
         self.inputs: list[Range] = []
         self.found: Taint | None = None
-        self.first: Taint | None = None
+        self.latest: Taint | None = None
         self.loss: float | None = None
         self.ops = 0
         self.weights: dict[str, torch.Tensor] = {}
@@ -99,6 +100,7 @@ class Interpreter(fx.Interpreter):
         self, node: fx.Node, source: Source, result: torch.Tensor, taints: list[Taint], fills: bool
     ) -> None:
         """Pass the inputs' taint on to a result that is not finite, or give it one of its own."""
+        self.latest = None if result.requires_grad else self.latest
         if is_finite(result):
             return
         inherited = min(taints, key=lambda taint: (taint.is_meant, taint.order), default=None)
@@ -110,8 +112,8 @@ class Interpreter(fx.Interpreter):
             is_meant |= fills and not result.isnan().any()
             inherited = Taint(node, len(self._ran), origin, is_meant)
         self._taints[result.untyped_storage()._cdata] = inherited
-        if self.first is None and not inherited.is_meant:
-            self.first = inherited
+        if result.requires_grad and not inherited.is_meant:
+            self.latest = inherited
 
     def _note(
         self, source: Source, call: Any, inputs: list[torch.Tensor], results: list[torch.Tensor]

@@ -81,7 +81,7 @@ def select(trace: Trace, folder: Path, rank: int | None, step: int | None) -> Se
     if not found:
         raise TracerecError(
             "this run captured no step: it was not recorded with `tracerec run --capture FOLDER`, "
-            "or no forward or backward had a NaN, a spike or an exception; "
+            "or no backward had a NaN or a spike, and the job did not fail before one; "
             "--capture-step N captures any step"
         )
     wanted = [c for c in found if rank in (None, c.rank) and step in (None, c.step)]

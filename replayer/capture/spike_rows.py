@@ -1,5 +1,7 @@
 """Finds the rows of a batch that dominate its loss."""
 
+import operator
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -9,25 +11,45 @@ from .outcome import Row
 
 _MAX_ROWS = 5
 
-# A row dominates if it has this many times its even share, or else most of the loss.
-_TIMES_EVEN_SHARE, _MOST = 4, 0.75
+# A row dominates if it has this many times its even share, within these bounds.
+_TIMES_EVEN_SHARE, _LEAST, _MOST = 4, 0.05, 0.75
+
+_MAX_OPS_AFTER_FLATTENING = 4
 
 _NO_REDUCTION = 0  # in the `reduction` argument of torch's losses
 
 
-def dominant_rows(run: Interpreter) -> list[Row] | None:
-    """Return them by their share of the loss's largest term, or None if that has no rows."""
+def dominant_rows(run: Interpreter) -> tuple[list[Row] | None, int]:
+    """Return them by their share of the loss's largest term, and how many rows that has.
+
+    They are None if it has no rows.
+    """
     for call, _ in sorted(run.reductions, key=lambda reduction: -reduction[-1])[:1]:
         with torch.no_grad():
             terms = _terms(*call)
-        size = run.batch_size
-        if terms is None or not size or not terms.dim() or len(terms) % size:
-            return None
+        if terms is None or not terms.dim():
+            break
+        is_flattened = _rows_before_flattening(call[1][0], len(terms)) == run.batch_size > 0
+        size = run.batch_size if is_flattened else len(terms)
         sums = terms.double().reshape(size, -1).sum(1).abs()
         shares, positions = (sums / sums.sum()).topk(min(size, _MAX_ROWS))
         rows = map(Row, positions.tolist(), shares.tolist())
-        return [row for row in rows if row.share >= min(_TIMES_EVEN_SHARE / size, _MOST)]
-    return None
+        enough = min(max(_TIMES_EVEN_SHARE / size, _LEAST), _MOST)
+        return [row for row in rows if row.share >= enough], size
+    return None, 0
+
+
+def _rows_before_flattening(tensor: torch.Tensor, length: int) -> int:
+    """Return the first dimension of what was just viewed as so many rows, as tokens' logits are."""
+    node: Any = tensor.grad_fn
+    for _ in range(_MAX_OPS_AFTER_FLATTENING):
+        if node is None or not node.next_functions:
+            break
+        if node.name().startswith(("View", "UnsafeView", "ReshapeAlias")):
+            sizes = list(node._saved_self_sym_sizes)
+            return int(sizes[0]) if length in accumulate(sizes, operator.mul) else 0
+        node = node.next_functions[0][0]
+    return 0
 
 
 def largest_gradient(run: Interpreter) -> tuple[str, float] | None:

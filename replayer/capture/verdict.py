@@ -59,7 +59,7 @@ def _replay(capture: Capture, built: CapturedGraph, outcome: Outcome, with_scrip
     if capture.event.is_reused:
         outcome.notes.append("the forward's ops are those of earlier steps, which repeated them")
 
-    taint = run.found or (run.first if capture.event.reason == captures.EXCEPTION else None)
+    taint = run.found or (run.latest if capture.event.reason == captures.EXCEPTION else None)
     if error is not None:
         _judge_error(capture, built, run, error, outcome)
     elif capture.event.reason in (*captures.SPIKES, captures.REQUESTED) and taint is None:
@@ -93,7 +93,7 @@ def _judge_loss(capture: Capture, built: CapturedGraph, run: Interpreter, outcom
     _require_same_loss(capture, built, outcome, is_spike)
     outcome.result = Result.REPRODUCED if is_spike else Result.CLEAN
     if is_spike:
-        outcome.rows, outcome.batch_size = spike_rows.dominant_rows(run), run.batch_size
+        outcome.rows, outcome.batch_size = spike_rows.dominant_rows(run)
         outcome.largest_gradient = spike_rows.largest_gradient(run)
 
 
@@ -106,9 +106,12 @@ def _judge_non_finite(
     if taint is not None:
         outcome.result, outcome.origin = Result.REPRODUCED, taint.origin
     elif reason == captures.EXCEPTION:
-        raise CannotReplay("its ops ran clean, so Python code, the device or a peer raised it")
+        raise CannotReplay("its ops ran clean, so Python code, the device or a peer ended the job")
     else:
-        outside = "it may come from a hook, a custom backward or a kernel of the device"
+        outside = (
+            "it may come from a hook, a custom backward, a device's kernel, or a forward that ran "
+            "before an earlier backward"
+        )
         raise CannotReplay(f"its values are all finite here; {outside}{_advice(capture)}")
 
 

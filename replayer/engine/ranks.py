@@ -19,8 +19,9 @@ from ..state.definitions import DefinitionTable
 from ..state.training_state import State, rank_from_environment
 from . import reorder_async
 from .observer import Observer
+from .recording import Recording, infer_status_from_shell
 from .replay import Replay
-from .run import Recording, Run, infer_status_from_shell
+from .run import Run
 
 # The number of events that `play` applies between two pauses.
 _CHUNK_SIZE = 256

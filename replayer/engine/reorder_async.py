@@ -13,6 +13,7 @@ is dropped. The rest of the replayer can then treat CPU and CUDA traces alike.
 
 from collections import deque
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from ...traces.records.events import LearningRates, Placeholder, Scalar, Values
 from ...traces.records.kinds import Record
@@ -25,12 +26,32 @@ _TICKETED_TYPES = frozenset({Placeholder, Scalar, Values, LearningRates})
 _Timed = tuple[int, Record]
 
 
-def in_order(stream: Iterable[_Timed]) -> Iterator[_Timed]:
-    """Yield the events of a stream, with each answered placeholder replaced by its values."""
-    buffer: deque[_Timed] = deque()
-    arrived: dict[int, list[Record]] = {}  # by ticket, for each buffered placeholder
+class Reorderer:
+    """Takes a stream in parts, and puts each answered placeholder's values in its place."""
 
-    def release(may_wait: bool) -> Iterator[_Timed]:
+    def __init__(self) -> None:
+        self._buffer: deque[_Timed] = deque()
+        self._arrived: dict[int, list[Record]] = {}  # by ticket, for each buffered placeholder
+
+    def add(self, stream: Iterable[_Timed]) -> Iterator[_Timed]:
+        buffer, arrived = self._buffer, self._arrived
+        for timed in stream:
+            event = timed[1]
+            if not buffer and type(event) not in _TICKETED_TYPES:
+                yield timed
+            elif isinstance(event, Scalar | Values | LearningRates) and event.ticket:
+                # Nothing is released yet, since more may follow under the same ticket.
+                arrived.get(event.ticket, []).append(event)
+            elif buffer or isinstance(event, Placeholder):
+                if isinstance(event, Placeholder):
+                    arrived[event.ticket] = []
+                buffer.append(timed)
+                yield from self.release(may_wait=True)
+            else:
+                yield timed
+
+    def release(self, may_wait: bool = False) -> Iterator[_Timed]:
+        buffer, arrived = self._buffer, self._arrived
         while buffer:
             time, event = buffer[0]
             if not isinstance(event, Placeholder):
@@ -42,21 +63,11 @@ def in_order(stream: Iterable[_Timed]) -> Iterator[_Timed]:
             for value in arrived.pop(event.ticket, None) or [event]:
                 yield time, value
 
-    for timed in stream:
-        event = timed[1]
-        if not buffer and type(event) not in _TICKETED_TYPES:
-            yield timed
-        elif isinstance(event, Scalar | Values | LearningRates) and event.ticket:
-            # Nothing is released yet, since more may follow under the same ticket.
-            arrived.get(event.ticket, []).append(event)
-        elif buffer or isinstance(event, Placeholder):
-            if isinstance(event, Placeholder):
-                arrived[event.ticket] = []
-            buffer.append(timed)
-            yield from release(may_wait=True)
-        else:
-            yield timed
-    yield from release(may_wait=False)
+
+def in_order(stream: Iterable[_Timed]) -> Iterator[_Timed]:
+    """Reorder a whole stream."""
+    reorderer = Reorderer()
+    return chain(reorderer.add(stream), reorderer.release())
 
 
 def without_placeholders(stream: Iterable[_Timed]) -> Iterator[_Timed]:

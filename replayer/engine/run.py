@@ -1,15 +1,15 @@
 """A whole run: its recordings, and its processes, which are replayed one at a time."""
 
 import math
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 from ...traces.errors import TracerecError
 from ...traces.format.frames import SUPERVISOR_STREAM
-from ...traces.format.reader import Stream
-from ...traces.records import definitions, events
+from ...traces.format.reader import Position, Stream
+from ...traces.records import definitions
 from ...traces.sources.trace import Trace
 from ..state.checkpoints import Checkpoints, Resumption, Save
 from ..state.collectives import Collectives
@@ -22,38 +22,13 @@ from ..state.timing import Timing
 from ..state.training_state import State
 from . import attempts
 from .observer import Broadcast, Observer
+from .recording import Recording, SupervisorReader, infer_status_from_shell
+from .reorder_async import Reorderer
 from .replay import Replay
 
-# A shell reports a command that died of signal N as this plus N.
-_SHELL_SIGNAL_BASE = 128
-_MAX_SIGNAL_NUMBER = 64
 _MAX_RANKS_LISTED = 8
 _Observer = TypeVar("_Observer", bound=Observer)
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
-
-# A rise in memory may explain a death only if it came in the last three seconds.
-_LAST_RISE_MICROSECONDS = 3_000_000
-
-
-@dataclass(eq=False)
-class Recording:
-    """What one supervisor, that is one `tracerec run`, saw of its processes.
-
-    `signals` were sent to the job from outside. `endings` are keyed by stream number.
-    """
-
-    header: definitions.Recording | None = None
-    end: events.RecordingEnd | None = None
-    signals: list[int] = field(default_factory=list)
-    silence: events.Silence | None = None  # the latest period in which no process made progress
-    silences: list[int] = field(default_factory=list)  # the times of all such periods
-    endings: dict[int, Ending] = field(default_factory=dict)
-    streams: list[Stream] = field(default_factory=list)
-
-    def for_stream(self, stream: Stream) -> "Recording":
-        """Return a copy with only what that stream's replay needs."""
-        ending = self.endings.get(stream.number)
-        return replace(self, endings={stream.number: ending} if ending else {}, streams=[])
 
 
 @dataclass(eq=False)
@@ -110,20 +85,27 @@ class Run:
     """The recordings in a trace, and the processes that have been replayed so far."""
 
     def __init__(self, trace: Trace) -> None:
-        self._trace = trace
+        self.trace = trace
         self.processes: list[Process] = []
-        self._missing_data = list(trace.missing_data)
-        recordings: dict[int, Recording] = {}
-        for stream in trace.streams:
-            recording = recordings.setdefault(stream.recording, Recording())
+        self.recordings: list[Recording] = []
+        self._by_id: dict[int, Recording] = {}
+        self._supervisors: dict[Stream, SupervisorReader] = {}
+        self._streams_seen = 0
+        self.update()
+
+    def update(self) -> None:
+        """Take in the streams that the trace has gained, and what their supervisors have added."""
+        new, self._streams_seen = self.trace.streams[self._streams_seen :], len(self.trace.streams)
+        for stream in new:
+            if (recording := self._by_id.get(stream.recording)) is None:
+                recording = self._by_id[stream.recording] = Recording()
+                self.recordings.append(recording)
             if stream.number == SUPERVISOR_STREAM:
-                _read_supervisor(stream, recording)
-                self._missing_data += [
-                    f"the supervisor's record: {problem}" for problem in stream.missing_data
-                ]
+                self._supervisors[stream] = SupervisorReader(stream, recording)
             else:
                 recording.streams.append(stream)
-        self.recordings = list(recordings.values())
+        for reader in self._supervisors.values():
+            reader.advance()
 
     def streams(self) -> list[tuple[Recording, Stream]]:
         """Return the stream of each process, with the recording that it belongs to."""
@@ -136,16 +118,9 @@ class Run:
     def replay(self, watch: Callable[[State], Observer]) -> Iterator[tuple[Process, State]]:
         """Replay each process in turn, with the observer that `watch` builds from its state."""
         for recording, stream in self.streams():
-            process, state = replay_process(recording, stream, watch)
-            self.add(process)
-            yield process, state
-
-    def add(self, process: Process) -> None:
-        """Add a process that has been replayed, here or in a worker."""
-        self.processes.append(process)
-        self._missing_data += [
-            f"{process.name}: {problem}" for problem in process.stream.missing_data
-        ]
+            replay = ProcessReplay(recording, stream, watch)
+            self.processes.append(replay.finish())
+            yield self.processes[-1], replay.state
 
     @staticmethod
     def replay_again(process: Process, watch: Callable[[State], _Observer]) -> _Observer:
@@ -199,7 +174,12 @@ class Run:
 
     def missing_data(self) -> list[str]:
         """Describe everything that is missing. This is complete once all processes are replayed."""
-        missing = list(self._missing_data)
+        missing = list(self.trace.missing_data)
+        for stream in self._supervisors:
+            stream.check_end()
+            missing += [f"the supervisor's record: {problem}" for problem in stream.missing_data]
+        for process in self.processes:
+            missing += [f"{process.name}: {problem}" for problem in process.stream.missing_data]
         for recording in self.recordings:
             if recording.header is None and recording.end is None:
                 missing.append("a supervisor's record is missing")
@@ -256,71 +236,36 @@ def _may_be_of_separate_runs(one: Process, other: Process) -> bool:
     return not header.started < ended <= second.as_member().started
 
 
-def replay_process(
-    recording: Recording, stream: Stream, watch: Callable[[State], Observer]
-) -> tuple[Process, State]:
-    """Replay one process to its end, and return its summary and its final state."""
-    state = State(DefinitionTable(stream.definitions()))
-    state.ending = recording.endings.get(stream.number) or state.ending
-    Replay(state, watch(state)).run(stream.events())
-    infer_status_from_shell(state.ending, recording)
-    since, until = state.time_of_last_call, state.ending.ended_at or math.inf
-    state.ending.last_call_time, state.ending.quiet = since, until - since
-    state.ending.stalled = any(since < time <= until for time in recording.silences)
-    return _summarize(state, recording, stream), state
+class ProcessReplay:
+    """Replays one process, as far as its stream has been written."""
 
+    def __init__(
+        self, recording: Recording, stream: Stream, watch: Callable[[State], Observer]
+    ) -> None:
+        self._recording, self._stream = recording, stream
+        self._definitions, self._events, self._reorderer = Position(), Position(), Reorderer()
+        self.state = state = State(DefinitionTable(stream.definitions(self._definitions)))
+        state.ending = recording.endings.setdefault(stream.number, state.ending)
+        self._replay = Replay(state, watch(state))
 
-def _read_supervisor(stream: Stream, recording: Recording) -> None:
-    """Fill in a recording from its supervisor's stream."""
-    recording.header = DefinitionTable(stream.definitions()).recording
-    limit, kills, is_new_kill = None, 0, False
-    recent: dict[int, deque[tuple[int, int]]] = defaultdict(deque)
-    for time, event in stream.events():
-        if isinstance(event, events.Resident):
-            ending = recording.endings.setdefault(event.stream, Ending())
-            ending.last_resident = event.resident
-            recent[event.stream].append((time, event.resident))
-            _drop_before(time - _LAST_RISE_MICROSECONDS, recent[event.stream])
-            ending.peak_resident = max(ending.peak_resident, event.resident)
-        elif isinstance(event, events.ProcessEnd):
-            ending = recording.endings.setdefault(event.stream, Ending())
-            ending.status, ending.ended_at = event.status, ending.ended_at or time
-            ending.memory_limit, ending.kernel_killed = limit, ending.kernel_killed or is_new_kill
-            is_new_kill = False
-            if sizes := recent.pop(event.stream, None):
-                _drop_before(time - _LAST_RISE_MICROSECONDS, sizes)
-                ending.last_rise = sizes[-1][1] - sizes[0][1]
-        elif isinstance(event, events.MemoryLimit):
-            limit = event
-        elif isinstance(event, events.OutOfMemoryKills):
-            kills, is_new_kill = event.kills, event.kills > kills
-        elif isinstance(event, events.Silence):
-            recording.silence = event
-            recording.silences.append(time)
-        elif isinstance(event, events.Signal) and event.number not in recording.signals:
-            recording.signals.append(event.number)
-        elif isinstance(event, events.RecordingEnd):
-            recording.end = event
+    def advance(self) -> None:
+        if new := list(self._stream.definitions(self._definitions)):
+            self.state.definitions.extend(new)
+            self.state.parameters.find_engine()
+        self._replay.advance(self._reorderer.add(self._stream.events_from(self._events)))
 
-
-def _drop_before(time: int, sizes: deque[tuple[int, int]]) -> None:
-    """Drop the samples before `time`, except the last, which was still current then."""
-    while len(sizes) > 1 and sizes[1][0] <= time:
-        sizes.popleft()
-
-
-def infer_status_from_shell(ending: Ending, recording: Recording) -> None:
-    """Infer the exit status of a process that a shell script started.
-
-    A shell does not report how its children ended, but exits with the status of the last one.
-    """
-    if not ending.vanished or recording.end is None:
-        return
-    status = recording.end.status
-    if 0 < status - _SHELL_SIGNAL_BASE <= _MAX_SIGNAL_NUMBER:
-        ending.status = _SHELL_SIGNAL_BASE - status
-    elif status <= 0:
-        ending.status = status
+    def finish(self) -> Process:
+        """Replay the rest, and return the process's summary."""
+        self.advance()
+        self._stream.check_end()
+        self._replay.advance(self._reorderer.release())
+        self._replay.finish()
+        state, recording = self.state, self._recording
+        infer_status_from_shell(state.ending, recording)
+        since, until = state.time_of_last_call, state.ending.ended_at or math.inf
+        state.ending.last_call_time, state.ending.quiet = since, until - since
+        state.ending.stalled = any(since < time <= until for time in recording.silences)
+        return _summarize(state, recording, self._stream)
 
 
 def _summarize(state: State, recording: Recording, stream: Stream) -> Process:

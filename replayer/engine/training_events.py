@@ -219,12 +219,17 @@ class TrainingEvents:
         if author is events.ZeroGrad:
             written, removed = 0, removed | written
         if removed and (cleared := state.gradients.clear(removed)):
+            for backward in reversed(state.recent_passes):
+                if backward.cleared_at < state.order:
+                    break
+                if backward.written & removed:
+                    backward.cleared_at = state.order
             self._observer.on_clear(cleared, call)
         if not written or author in (events.Step, events.Clip, events.ScalerCall):
             return
-        if (backward := self._open_pass() or self._held_back_pass()) is not None:
-            backward.written |= written
-            state.gradients.accumulate(written, backward)
+        if (source := self._open_pass() or self._held_back_pass()) is not None:
+            source.written |= written
+            state.gradients.accumulate(written, source)
         else:
             state.gradients.write_by_hand(written)
 

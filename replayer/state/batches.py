@@ -76,10 +76,14 @@ class Batches:
         self._sources: dict[int, tuple[Call[events.Batch], LoaderEpoch]] = {}
         self._rounds: dict[int, _Round] = {}
         self._is_in_use = False
+        self._used = 0  # the order of the last draw before the last backward
 
     def on_batch(self, call: Call[events.Batch], epoch: LoaderEpoch | None) -> None:
         if self._is_in_use:
-            self._sources, self._is_in_use = {}, False
+            # A batch that was drawn for training may wait while the job validates.
+            waiting = [id for id, (drawn, _) in self._sources.items() if drawn.order > self._used]
+            self._sources = {id: self._sources[id] for id in waiting if id in self._rounds}
+            self._is_in_use = False
         if epoch is not None:
             self._sources[call.event.loader] = (call, epoch)
 
@@ -93,7 +97,11 @@ class Batches:
     def on_backward(self) -> list[BatchUse]:
         uses = []
         for loader, (call, epoch) in self._sources.items():
-            if epoch.ended and epoch.evaluates and epoch.first_trained is None:
+            self._used = max(self._used, call.order)
+            is_over = epoch.ended or len(self._sources) > 1
+            if is_over and epoch.evaluates and epoch.first_trained is None:
+                continue
+            if epoch.ended and len(self._sources) > 1:
                 continue
             last = self._rounds.get(loader)
             if last is not None and last.epoch is not epoch:

@@ -55,6 +55,9 @@ class DefinitionTable:
         self._by_type: dict[type, dict[int, Any]] = defaultdict(dict)
         self._stacks: dict[int, Stack] = {}
         self._masks: dict[int, Mask] = {}
+        self.extend(records)
+
+    def extend(self, records: Iterable[Record]) -> None:
         for record in records:
             self._add(record)
 

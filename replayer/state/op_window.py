@@ -59,6 +59,7 @@ class BackwardPass:
     batches: list[BatchUse] = field(default_factory=list)
     carried: events.CarriedNode | None = None
     written: Mask = 0
+    cleared_at: float = math.inf  # the order of the event that dropped its gradients
     reduced: bool = False  # a collective ran inside it, or after it and before the next
     stepped_by: dict[int, Call[Any]] = field(default_factory=dict)
 

@@ -91,10 +91,8 @@ class Update:
     def passes(self) -> list[BackwardPass]:
         """The micro-batches that it stepped on. `sources` has only the last from each line."""
         end = max((source.call.order for source in self.sources), default=0)
-        start = max((clear.order for clear in self.clears if clear.order < end), default=0)
-        lines = {source.call.event.stack for source in self.sources}
-        earlier = (p for p in self.recent_passes if start < p.call.order < end)
-        found = {*self.sources, *(p for p in earlier if p.call.event.stack in lines)}
+        earlier = (p for p in self.recent_passes if p.call.order < end < p.cleared_at)
+        found = {*self.sources, *(p for p in earlier if p.written & self.parameters)}
         return sorted(found, key=lambda backward: backward.call.order)
 
     def unreduced(self, replicated: Mask) -> BackwardPass | None:

@@ -45,12 +45,16 @@ class Parameters:
         self.non_finite: Mask = 0
         self.zero: Mask = 0  # at their last sample
         self.trained_in_train_mode: Mask = 0  # not in eval mode at some update
-        self.engine = frameworks.gradient_engine(
-            table.all(definitions.Layout), table.all(definitions.Parameter)
-        )
+        self.find_engine()
         self._paths: dict[int, str] = {}
         self._layouts: dict[int, definitions.Layout] = {}
         self._digests: dict[int, int] = {}
+
+    def find_engine(self) -> None:
+        table = self._definitions
+        self.engine = frameworks.gradient_engine(
+            table.all(definitions.Layout), table.all(definitions.Parameter)
+        )
 
     def on_layouts(self, event: events.ModelLayouts) -> None:
         found = (self._definitions.get(definitions.Layout, layout) for layout in event.layouts)

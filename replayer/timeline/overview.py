@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from ...traces.format.reader import Stream
 from ...traces.sources.trace import Trace
 from ..engine.ranks import identify
-from ..engine.run import Recording, Run
+from ..engine.recording import Recording
+from ..engine.run import Run
 from ..state.definitions import DefinitionTable
 from ..state.exit_status import Ending
 from .curves import Curve

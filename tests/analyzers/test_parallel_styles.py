@@ -15,7 +15,7 @@ from harness.ranks import fsdp_on_cpu, on_ranks
 from harness.recorder_internals import call_with
 from harness.runner import ProgramRunner
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-from tracerec.cli.reports.findings.text import render
+from tracerec.analyzers.report_text import render
 
 pytestmark = [pytest.mark.slow, fsdp_on_cpu]
 

@@ -9,7 +9,7 @@ transformers, accelerate, Lightning, Opacus or peft needs `@pytest.mark.librarie
 import inspect
 
 from tracerec.analyzers.engine.findings import Severity
-from tracerec.cli.reports.findings.text import render
+from tracerec.analyzers.report_text import render
 
 from harness import devices
 from harness.snapshots import assert_report_matches, assert_same_findings_as_on_the_host

@@ -26,8 +26,7 @@ def _module(name):
 
 
 def _recorder():
-    startup = _module("boot.startup")
-    return startup._load(_module("settings").Settings.from_environment())[0].recorder
+    return _module("installation").Installation.current.recorder
 
 
 def break_probe(name):

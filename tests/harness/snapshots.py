@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
-from tracerec.cli.reports.findings.text import render
+from tracerec.analyzers.report_text import render
 
 from harness import devices
 from harness.commands import ROOT

@@ -29,7 +29,7 @@ def comparable_facts(run):
     for stream in Trace([run.path]).streams:
         table, ids = DefinitionTable(stream.definitions()), {0: 0}
         for _, event in stream.events():
-            if isinstance(event, FACTS):
+            if isinstance(event, FACTS) and getattr(event, "subject", "") != events.INPUT_SCALE:
                 fields = (_comparable(*field, table, ids) for field in event._asdict().items())
                 facts.append((type(event).__name__, *fields))
     return facts

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from ..errors import DamagedFrame
 from ..records.definitions import KindWritten
@@ -14,6 +15,14 @@ _SPECIAL_TYPES = frozenset({Clock, Gap, type(None)})
 
 _Rows = list[tuple[int, Record | None]]
 _CopiesBySequence = dict[int, list[Frame]]
+
+
+@dataclass
+class Position:
+    """How far a reader has come in a stream's definitions, or in its events."""
+
+    frame: int = 0
+    time: int = 0
 
 
 class Stream:
@@ -43,8 +52,8 @@ class Stream:
         """The compressed size of the stream's events, in bytes."""
         return sum(copies[0].header.length for copies in self._frames[Content.EVENTS].values())
 
-    def definitions(self) -> Iterator[Record]:
-        for rows in self._read(Content.DEFINITIONS):
+    def definitions(self, position: Position | None = None) -> Iterator[Record]:
+        for rows in self._read(Content.DEFINITIONS, position or Position()):
             for _, record in rows or ():
                 if type(record) is KindWritten and record.number in TYPES:
                     self._kinds_written.add(TYPES[record.number])
@@ -56,8 +65,13 @@ class Stream:
 
         A `Gap` event takes the place of lost frames.
         """
-        time, tick = 0, codec.TICK_MICROSECONDS
-        for rows in self._read(Content.EVENTS):
+        yield from self.events_from(Position())
+        self.check_end()
+
+    def events_from(self, position: Position) -> Iterator[tuple[int, Record]]:
+        """Yield the events from a position to the last frame so far, and move it there."""
+        time, tick = position.time, codec.TICK_MICROSECONDS
+        for rows in self._read(Content.EVENTS, position):
             if rows is None:
                 yield time, Gap("part of the trace file is damaged or missing")
                 continue
@@ -70,6 +84,10 @@ class Stream:
                 elif type(event) is Gap:
                     self._report_missing(event.reason)
                     yield time, event
+        position.time = time
+
+    def check_end(self) -> None:
+        """Note what is missing, once all the events that there will be have been read."""
         if not self.closed:
             self._report_missing("its end is missing (the file was cut, or is still being written)")
         if not self.missing_data:
@@ -81,14 +99,14 @@ class Stream:
         """Whether the stream's final frame is present."""
         return any(copies[0].header.last for copies in self._frames[Content.EVENTS].values())
 
-    def _read(self, content: Content) -> Iterator[_Rows | None]:
+    def _read(self, content: Content, position: Position) -> Iterator[_Rows | None]:
         """Yield the rows of each frame in order, and None wherever frames are lost."""
-        expected = 0
-        for sequence, copies in sorted(self._frames[content].items()):
-            if sequence != expected:
+        unread = (item for item in self._frames[content].items() if item[0] >= position.frame)
+        for sequence, copies in sorted(unread):
+            if sequence != position.frame:
                 self._report_missing(f"some of its {content.name.lower()} are missing")
                 yield None
-            expected = sequence + 1
+            position.frame = sequence + 1
             rows = self._first_intact(copies, content)
             self._kinds_read.update([type(record) for _, record in rows or ()])
             yield rows

@@ -12,7 +12,7 @@ from .kinds import kind
 # Why a step was captured. A replay prefers them in this order.
 NON_FINITE_LOSS: Final = "a non-finite loss"
 NON_FINITE_GRADIENT: Final = "a non-finite gradient"
-EXCEPTION: Final = "an exception"
+EXCEPTION: Final = "the job's failure"
 LOSS_SPIKE: Final = "a spike in the loss"
 NORM_SPIKE: Final = "a spike in the gradient norm"
 REQUESTED: Final = "--capture-step"

@@ -65,7 +65,7 @@ class Site(NamedTuple):
 
     `installed` is true for a file of an installed package. `column` and `end_column` count
     characters of `source`, and both are 0 if unknown. In the user's code, `loops` holds the first
-    line of each enclosing loop.
+    line of each enclosing loop. The `file` of a notebook's cell is as in "cell 3".
     """
 
     id: int

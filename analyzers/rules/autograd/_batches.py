@@ -26,8 +26,10 @@ def evidence(
         note = f"the data{on_rank(state)} {verb} {which} of epoch {batch.epoch}"
         if batch.parts:
             note += f", with the dataset indices {_listed(batch)}"
+            loader = state.data.loader(batch.call.event.loader).definition
+            note += " of its Subset" if loader and loader.split else ""
         if affected := batch.indices_in(shape, rows):
-            note += f"; affected: {', '.join(map(str, affected))}"
+            note += f"; affected, if the rows keep that order: {', '.join(map(str, affected))}"
         yield RawEvidence(batch.call, note)
 
 

@@ -130,6 +130,11 @@ class OriginFinder:
         is_computed = not tensor.is_input and any(each.is_risky for each in suspects)
         if tensor.finite_inputs is False and not is_computed:
             return Origin("in the input", _CHECK_RECORDS, evidence=[first_seen])
+        pairs = zip(suspects, backward.suspects, strict=True)
+        readers = [each for each, node in pairs if (node.stack, node.module) in self._outside]
+        if not tensor.is_input and not is_computed and readers:
+            where = f"in the input of {readers[0]}, or else by an overflow"
+            return Origin(where, _CHECK_RECORDS, evidence=[first_seen])
         if not tensor.is_input:
             computing = [each for each in suspects if _key(each.name) not in _NEUTRAL_OPS]
             return _in_forward(computing or suspects, backward, first_seen)

@@ -9,6 +9,7 @@ from typing import Any
 from ....replayer.engine.run import Process
 from ....replayer.formatting import plural
 from ....replayer.state.calls import Call, Location
+from ....replayer.state.definitions import Mask
 from ....replayer.state.op_window import BackwardPass
 from ....replayer.state.optimizers import Optimizer, Update
 from ....traces import spikes
@@ -20,7 +21,7 @@ from . import _batches
 
 _LOSS, _NORM = "the loss", "the gradient norm"
 
-# A spike is over when this many values in a row are no higher than those before it.
+# A spike is over when this many values in a row are no higher than the usual ones before it.
 _CALM_VALUES = 5
 
 # It must rise this many times further than any jump of the whole run that was no spike. Rewards,
@@ -52,6 +53,7 @@ class _Spike:
     passes: list[BackwardPass]
     circumstances: list[RawEvidence]
     peak: float
+    lowest: float
     calm: int = 0
     recovered: int | None = None
     overflowed: bool = False
@@ -64,6 +66,8 @@ class _History:
     count: int = 0
     noise: float = 0  # the highest rise that was no spike
     open: _Spike | None = None
+    data: int | None = None  # with `parameters`, what the series is of
+    parameters: Mask = 0
 
 
 @dataclass(eq=False)
@@ -80,7 +84,7 @@ class LossSpike(Rule):
     what else happened then. To see which rows made the spike, record with `tracerec run --capture`.
 
     It is a warning if a loss on a DataLoader's data rose to ten times the run's first, and stayed
-    raised for ten steps. Otherwise it is a note.
+    raised for ten steps, though not at one level. Otherwise it is a note.
 
     ## Example
 
@@ -96,8 +100,8 @@ class LossSpike(Rule):
 
     ## Limits
 
-    - Each line's values are a series, which starts again with each new loader and each process. A
-      spike in its first 16 values is not seen.
+    - Each line's values are a series, which starts again with each new dataset, model and
+      process. A spike in its first 16 values is not seen.
     - A series with many jumps, or with jumps of all sizes, is taken to be noisy, and gets no
       finding.
     - The gradient norm is known only where the job calls `clip_grad_norm_`.
@@ -109,7 +113,6 @@ class LossSpike(Rule):
 
     def prepare(self) -> None:
         self._histories: dict[tuple[str, int], _History] = {}
-        self._loaders: dict[tuple[str, int], int] = {}
         self._rates: dict[int, float] = {}  # by optimizer, at its last update
         self._events: deque[RawEvidence] = deque(maxlen=_RECENT_STEPS)
         self._last_shapes: tuple[tuple[int, ...], ...] = ()
@@ -181,18 +184,23 @@ class LossSpike(Rule):
             first.involves.append(process)
             end = max(end, (finding.last_step or 0) + _SAME_EVENT_STEPS)
         process, worst = min(firsts, key=lambda f: (f[1].severity, not f[1].is_loss, -f[1].rise))
-        worst.count, worst.last_step = len(firsts), None
+        worst.count = sum(first.at.step >= worst.at.step for _, first in firsts)
+        worst.last_step = None
         return [(process, worst)]
 
     def _add(
         self, subject: str, value: float, call: Call[Any], source: BackwardPass | Update
     ) -> None:
         key, loader = (subject, call.event.stack), self.state.data.training
+        parameters = source.parameters if isinstance(source, Update) else source.written
         if not self.has_room(self._histories, key):
             return
         history = self._histories.get(key) or self._histories.setdefault(key, _History())
-        if loader is not None and self._loaders.get(key) != loader.id:
-            self._loaders[key], history.series, history.open = loader.id, spikes.Series(), None
+        data = loader and (loader.sources or loader.id)
+        if data != history.data or (parameters and not parameters & history.parameters):
+            history.data, history.series, history.open = data, spikes.Series(), None
+            history.parameters = 0
+        history.parameters |= parameters
         spike = history.open
         if not math.isfinite(value):
             if spike is not None:
@@ -201,8 +209,8 @@ class LossSpike(Rule):
         jump = history.series.add(value)
         self._longest = max(self._longest, history.series.count)
         if spike is not None:
-            spike.peak = max(spike.peak, value)
-            spike.calm = spike.calm + 1 if value <= spike.jump.highest else 0
+            spike.peak, spike.lowest = max(spike.peak, value), min(spike.lowest, value)
+            spike.calm = spike.calm + 1 if value <= spike.jump.usual else 0
             spike.recovered = (spike.recovered or call.step) if spike.calm else None
             history.open = None if spike.calm >= _CALM_VALUES else spike
         elif jump is not None and not jump.is_spike:
@@ -210,7 +218,7 @@ class LossSpike(Rule):
         elif jump is not None:
             history.count += 1
             passes = source.passes if isinstance(source, Update) else [source]
-            history.open = _Spike(jump, call, passes, self._circumstances(call), value)
+            history.open = _Spike(jump, call, passes, self._circumstances(call), value, value)
             if len(history.spikes) < _MAX_SPIKES:
                 history.spikes.append(history.open)
 
@@ -241,6 +249,7 @@ class LossSpike(Rule):
             and not spike.overflowed
             and any(backward.batches for backward in spike.passes)
             and spike.peak > _HARMFUL_FACTOR * max(abs(history.series.start), jump.highest)
+            and spike.peak > _HARMFUL_FACTOR * abs(spike.lowest)  # and so is no new level
             and end - step >= _HARMFUL_STEPS
         )
         return _Finding(

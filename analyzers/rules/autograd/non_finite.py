@@ -23,6 +23,7 @@ from ._nan_origin import Origin, OriginFinder
 # A loss that grew by this factor over so many passes did not overflow because of one batch.
 _DIVERGENCE_FACTOR, _RECENT_LOSSES = 1e3, 16
 
+_STEPS_ON_RUINED_WEIGHTS = 2
 _MAX_OTHER_RANKS_SHOWN = 3
 _MAX_PASSES_SHOWN = 4
 
@@ -96,6 +97,7 @@ class NonFinite(Rule):
         # The first update with a non-finite loss or norm since the weights were last sampled.
         self._first_bad_updates: dict[Optimizer, Update] = {}
         self._unsampled: Mask = 0  # of those updates' parameters
+        self._samples_inside_step: list[WeightSample] = []
         self._origins = OriginFinder(self.state)
         self._damage: _Damage | None = None
         self._first_loss: float | None = None
@@ -110,8 +112,20 @@ class NonFinite(Rule):
             if _pass_with_non_finite_loss(update) or _has_non_finite_norm(update):
                 self._first_bad_updates.setdefault(update.optimizer, update)
                 self._unsampled |= update.parameters
+        while self._samples_inside_step:
+            self._take_sample(self._samples_inside_step.pop(0))
 
     def on_weights(self, sample: WeightSample, location: Location) -> None:
+        """One from the end of a step shows that step's result, and so waits for its update."""
+        call, last = self.state.calls.innermost, self.state.last_backward
+        if call is not None and isinstance(step := call.event, events.Step):
+            has_run = not step.closure or (last is not None and last.call.order > call.order)
+            if has_run and not self.state.optimizers[step.optimizer].wraps:
+                self._samples_inside_step.append(sample)
+                return
+        self._take_sample(sample)
+
+    def _take_sample(self, sample: WeightSample) -> None:
         self._unsampled &= ~sample.parameters
         earlier = self.state.parameters.non_finite & ~sample.became_non_finite
         # Keep the earlier damage, unless the job had recovered from it.
@@ -176,6 +190,12 @@ class NonFinite(Rule):
             finding = self._of_loss(self._first_bad_pass, "was kept from the weights")
             finding.severity, finding.count = Severity.NOTE, self._bad_passes
             yield finding
+
+    def is_final(self, finding: RawFinding) -> bool:
+        """A job that means to go back to finite weights does not train on with ruined ones."""
+        damage = self._damage
+        steps = self.state.step - damage.update.call.step if damage else 0
+        return finding.severity is Severity.ERROR and steps > _STEPS_ON_RUINED_WEIGHTS
 
     @classmethod
     def across_ranks(

@@ -1,10 +1,11 @@
 """Finds a job that spends most of its steps waiting for batches."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from ....replayer import formatting
 from ....replayer.engine.run import Process
-from ....replayer.state.timing import Phase
+from ....replayer.state.timing import Phase, Place
 from ....replayer.step_times import RankTimes
 from ...engine.facts import Fact
 from ...engine.rule import RawEvidence, RawFinding, RunRule
@@ -64,20 +65,28 @@ def _describe(times: RankTimes) -> RawFinding | None:
     sums = [(sum(s.of(Phase.DATA) for s in p), sum(s.duration for s in p)) for p in parts]
     share = min(waited / total if total else 0 for waited, total in sums)
     waited, total = (sum(each) / len(samples) for each in zip(*sums, strict=True))
-    loader = process.data.training
-    if share < _SHARE or not _loss.counts(waited, process) or loader is None:
+    by_place = sum((each.places for each in samples), Counter[Place]())
+    place = next((p for p, _ in by_place.most_common() if p.phase is Phase.DATA), None)
+    if share < _SHARE or not _loss.counts(waited, process) or place is None:
         return None
-    at, time = _loss.locate(times.main_place(Phase.DATA), samples[0].step), formatting.seconds
-    workers = loader.definition.workers if loader.definition else 0
+    at, time = _loss.locate(place, samples[0].step), formatting.seconds
+    here = f"{time(by_place[place] / len(samples))} of it here"
+    evidence = [RawEvidence(at, f"a step takes {time(total)} on average, and {here}")]
+    fix = "raise num_workers, or decode and transform the records once, ahead of training"
+    for loader in process.data.loaders.values():
+        calls = [loader.first_read, *(epoch.began for epoch in loader.first_passes)]
+        if loader.definition and any(call and call.stack == place.stack for call in calls):
+            workers = formatting.plural(loader.definition.workers, "worker")
+            evidence.insert(0, RawEvidence(loader.built, f"the loader has {workers}"))
+            if loader.definition.workers and loader.passes > 1:
+                fix = (
+                    f"set persistent_workers=True if the wait is at each epoch's start; else {fix}"
+                )
+            break
     return RawFinding(
         _loss.severity(waited, process, share >= _WARNING_SHARE),
         f"{waited / total:.0%} of the time goes to waiting for batches{_loss.clock_of(process)}",
         at,
-        [
-            RawEvidence(loader.built, f"the loader has {formatting.plural(workers, 'worker')}"),
-            RawEvidence(
-                at, f"a step takes {time(total)} on average, and {time(waited)} of it here"
-            ),
-        ],
-        "raise num_workers, or decode and transform the records once, ahead of training",
+        evidence,
+        fix,
     )

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ....analyzers import phrases
 from ....analyzers.engine.findings import Finding, Report
 from ....analyzers.filters.fingerprints import fingerprints
 from ....replayer import formatting
 from ....traces.records.definitions import Site
-from ...terminal import printable
-from .. import phrases
+from ....traces.untrusted_text import printable
 from .repo_paths import Checkout
 
 # A pseudo rule id for an incomplete trace. Without it the report could be empty, and read as a

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ....analyzers.engine.findings import Report, Severity
-from ...terminal import printable
+from ....traces.untrusted_text import printable
 from .annotations import INCOMPLETE, Annotation, annotate, incomplete_message, summary
 from .repo_paths import Checkout
 

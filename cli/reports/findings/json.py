@@ -20,6 +20,12 @@ def render_each(reports: Sequence[Report]) -> str:
     return _dump({"runs": runs, "complete": all(report.complete for report in reports)})
 
 
+def render_findings(report: Report) -> list[str]:
+    """Return each finding as a document of its own, on one line."""
+    found = _run(report)["findings"]
+    return [json.dumps({"schema_version": SCHEMA_VERSION, **each}) + "\n" for each in found]
+
+
 def checks(report: Report) -> dict[str, Any]:
     """Return the outcome of each rule that has no finding."""
     return {

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from ....analyzers.engine.findings import Report, Severity
-from ...terminal import printable
+from ....traces.untrusted_text import printable
 from .annotations import INCOMPLETE, Annotation, annotate, incomplete_message
 from .repo_paths import Checkout
 

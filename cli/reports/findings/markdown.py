@@ -4,10 +4,10 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
+from ....analyzers import phrases
 from ....analyzers.engine.findings import Report
 from ....replayer.formatting import plural
-from ...terminal import printable
-from .. import phrases
+from ....traces.untrusted_text import printable
 from .annotations import Annotation, annotate, incomplete_message, summary
 from .repo_paths import Checkout
 

@@ -9,7 +9,7 @@ from urllib.parse import quote
 from ....analyzers import rules
 from ....analyzers.engine.findings import Report
 from ....traces.records.definitions import Site
-from ...terminal import printable
+from ....traces.untrusted_text import printable
 from .annotations import (
     INCOMPLETE,
     Annotation,

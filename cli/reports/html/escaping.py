@@ -3,7 +3,7 @@
 import html
 import json
 
-from ...terminal import printable
+from ....traces.untrusted_text import printable
 
 # This is longer than any real message, and keeps a forged one from inflating the page.
 _MAX_TEXT_LENGTH = 2000

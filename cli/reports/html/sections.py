@@ -3,13 +3,12 @@
 import shlex
 from collections.abc import Iterable
 
-from ....analyzers import rules
+from ....analyzers import phrases, rules
 from ....analyzers.engine.findings import Evidence, Finding, Report
 from ....replayer import formatting
 from ....replayer.formatting import plural
 from ....replayer.timeline.overview import Overview
 from ....traces.records.definitions import Site
-from .. import phrases
 from .escaping import escaped
 
 _MAX_WARNINGS_SHOWN = 8

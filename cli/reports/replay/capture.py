@@ -13,7 +13,7 @@ from ....replayer.formatting import plural
 from ....replayer.locations import Locator
 from ....replayer.reexecute.outcome import Result
 from ....traces.records import captures, events
-from ...terminal import printable
+from ....traces.untrusted_text import printable
 from .execution import SCHEMA_VERSION
 
 _MAX_INPUTS_SHOWN = 6
@@ -106,7 +106,7 @@ def _origin_lines(capture: Capture, origin: Origin, raised: bool) -> Iterator[st
         yield f"  the infinities were put there by {_op(origin.mask)}{where}"
     if 0 < len(origin.rows) < min((*origin.shape[:1], events.MAX_NON_FINITE_ROWS)):
         indices = _indices(capture, origin)
-        records = f", which is dataset index {_listed(indices)}" if indices else ""
+        records = f", which the loader drew as dataset index {_listed(indices)}" if indices else ""
         yield f"  affected: row {_listed(origin.rows)} of {list(origin.shape)}{records}"
 
 
@@ -117,7 +117,7 @@ def _spike_lines(capture: Capture, outcome: Outcome) -> Iterator[str]:
         yield f"  None of the {outcome.batch_size:,} rows dominates the loss."
     for row, share in outcome.rows or ():
         index = _index(capture, outcome, row)
-        record = "" if index is None else f", dataset index {index},"
+        record = "" if index is None else f", which the loader drew as dataset index {index},"
         yield f"  Row {row} of {outcome.batch_size:,}{record} has {share:.1%} of the loss."
     if outcome.largest_gradient is not None:
         name, share = outcome.largest_gradient

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ....analyzers.phrases import step_range
 from ....replayer.formatting import plural
 from ....replayer.locations import Locator
 from ....replayer.reexecute.outcome import Outcome, Result
 from ....replayer.reexecute.select_window import Action, SelectedWindow, location_of
 from ....replayer.state.calls import Location
 from ....replayer.state.ops import Op
-from ...terminal import printable
-from ..phrases import step_range
+from ....traces.untrusted_text import printable
 
 SCHEMA_VERSION = 1
 

@@ -14,7 +14,7 @@ from ....replayer.snapshot.types import (
     Snapshot,
 )
 from ....replayer.timeline import labels
-from ...terminal import printable
+from ....traces.untrusted_text import printable
 
 _MAX_NAMES_LISTED = 3
 

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from rich.cells import cell_len
 
+from ....analyzers.phrases import step_range
 from ....replayer import formatting
 from ....replayer.timeline.entries import Calls, Entry
 from ....replayer.timeline.folding import Omitted, Repeat, span_of
 from ....replayer.timeline.view import RankTimeline, TimelineView
 from ....traces.records.definitions import Site
-from ...terminal import printable
-from ..phrases import step_range
+from ....traces.untrusted_text import printable
 from . import state
 from .step_groups import StepGroup, step_groups
 

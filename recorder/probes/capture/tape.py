@@ -18,6 +18,7 @@ from ...tracking import model_structure, safe_inspect
 from ...tracking.op_log import autograd_state_of, encode_argument, tensors_of
 from ...tracking.tensor_table import name_of
 
+_MAX_COPY_BYTES = 64 << 20
 _GENERATOR_ID = 1 << 62  # which no op reads
 
 
@@ -58,6 +59,7 @@ class _Storage:
         self.reference = weakref.ref(storage)
         self.ids: dict[tuple[Any, ...], int] = {}  # by layout, and whether it needs a gradient
         self.values: list[Value] = []
+        self.is_blank = False  # it came from `empty`, and no op has written to it since
 
 
 class Tape:
@@ -90,7 +92,9 @@ class Tape:
         keywords = tuple([(k, encode_argument(v, use, inputs)) for k, v in kwargs.items()])
         return op._replace(arguments=arguments, keywords=keywords, inputs=tuple(inputs))
 
-    def end_op(self, op: ops.Op, result: Any) -> None:
+    def end_op(self, op: ops.Op, result: Any, is_blank: bool) -> None:
+        if is_blank:
+            self._storage(result).is_blank = True
         outputs = [self.define(tensor) for tensor in tensors_of(result)]
         self.rows += (op, *outputs, ops.OpResult(tuple([tensor.id for tensor in outputs])))
 
@@ -113,6 +117,10 @@ class Tape:
             value.role = captures.INPUT if value.attribute is None else captures.BUFFER
             value.held = tensor.detach()
             self.held_bytes += tensor.nbytes
+            # Holding a NumPy array's memory would keep the job from resizing or unmapping it.
+            storage = tensor.untyped_storage()
+            if not (storage.resizable() or storage.is_shared() or tensor.nbytes > _MAX_COPY_BYTES):
+                value.held = value.held.clone()
         self._storage(tensor).values.append(value)
 
     def add_generator(self, role: str, state: torch.Tensor) -> None:
@@ -130,7 +138,13 @@ class Tape:
         self._storage(tensor).ids[_layout(tensor), tensor.requires_grad] = described.id
         return described
 
+    def before_read(self, tensor: torch.Tensor) -> None:
+        """A blank tensor that is read was filled unseen, as by `torch.tensor` or by Triton."""
+        if self._storage(tensor).is_blank:
+            self.forget(tensor)
+
     def before_write(self, tensor: torch.Tensor) -> None:
+        self._storage(tensor).is_blank = False
         for value in self._storage(tensor).values:
             value.preserve()
 

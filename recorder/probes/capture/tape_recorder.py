@@ -1,6 +1,7 @@
 """Keeps a tape of the current micro-batch: from its batch or its forward, up to its backward."""
 
 import functools
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -32,6 +33,8 @@ _MAX_ROWS, _MAX_BATCHES = 1_000_000, 8
 
 # These compute nothing.
 _IGNORED_PREFIXES = ("profiler::", "prim::", "aten::record_stream", "aten::is_pinned")
+
+_READS_ONLY_SHAPES = re.compile(r"aten::(new_|\w+_like)")
 
 # The shapes of their results depend on values. So does that of an index by a mask.
 _DATA_DEPENDENT = ("nonzero", "masked_select", "unique", "bincount", "repeat_interleave")
@@ -72,6 +75,7 @@ class TapeRecorder:
         probe.attach(Phase.ENDING, self._after_step, events.Step)
         probe.subscribe(notices.CompileRequested, self._before_compile)
         probe.subscribe(notices.Forked, lambda notice: self._stop())
+        probe.on_removal(self._stop)
         probe.before_import(DYNAMO, self._stop)
         for owner, name, reason in INTERRUPTING_CALLS:
             if owner is not torch.inference_mode:
@@ -222,7 +226,7 @@ class TapeRecorder:
             tape.rows += (op, ops.OpFailure(0))
             tape.surprises += 1
             raise
-        guard(self._end_op, tape, op, result)
+        guard(self._end_op, tape, name, op, result)
         return result
 
     def _begin_op(
@@ -258,18 +262,21 @@ class TapeRecorder:
             *((), (), (), ()),
             inferred=in_function,
         )
+        if not (operator.is_view or _READS_ONLY_SHAPES.match(name)):
+            for tensor in (t for t in tensors if not any(t is each for each in written)):
+                tape.before_read(tensor)
         op = tape.begin_op(op, args, kwargs, modules)
         for tensor in written:
             tape.before_write(tensor)
         return op
 
-    def _end_op(self, tape: Tape, op: ops.Op, result: Any) -> None:
+    def _end_op(self, tape: Tape, name: str, op: ops.Op, result: Any) -> None:
         if type(result) in (bool, int, float, complex) or not all(
             map(_is_plain, tensors_of(result))
         ):
             tape.surprises += 1
         else:
-            tape.end_op(op, result)
+            tape.end_op(op, result, is_blank="empty" in name)
 
     def _callers(self) -> list[nn.Module] | None:
         """Return the modules that are being called, or None if a wrapper is moving weights about.

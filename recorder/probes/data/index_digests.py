@@ -211,7 +211,7 @@ class IndexProbe:
         # A loader prefetches inside `__iter__`, before its iterator is known to belong to it.
         self._starting_loader = 0
 
-        setattr(*NEXT_INDEX, self._watch(getattr(*NEXT_INDEX)))
+        probe.set(*NEXT_INDEX, self._watch(getattr(*NEXT_INDEX)))
         probe.listen(Phase.BEFORE, self._before_pass, events.LoaderPass)
         probe.subscribe(notices.UnusualValue, self._write_recent)
         probe.subscribe(notices.Exiting, self._finish_all)

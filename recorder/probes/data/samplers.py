@@ -18,7 +18,6 @@ from ...tracking.patching import Probe, after, before
 from ...tracking.planner import Description
 from ...tracking.sampler_registry import SamplerRegistry
 from ...tracking.window_policy import LOADING_CALLS
-from ...tracking.wrappers import wrap
 
 # Progress is recorded before and after the first item, at this count, and at each doubling of it.
 _FIRST_PROGRESS_COUNT = 1 << 14
@@ -39,7 +38,7 @@ class SamplerProbe:
         samplers.patch_class = probe.patch_subclasses(Sampler, {"__iter__": self._describe_iter})
         site = probe.site(after(self._after_num_samples), is_method=True)
         length: Any = vars(RandomSampler)["num_samples"]
-        RandomSampler.num_samples = length.getter(wrap(length.fget, site))  # type: ignore[method-assign]
+        probe.set(RandomSampler, "num_samples", length.getter(probe.wrap(length.fget, site)))
 
     def _before_init(self, call: Call) -> None:
         self._samplers.built_at.add(call.args[0], self._recorder.stacks.current_stack())

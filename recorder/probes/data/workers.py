@@ -34,7 +34,7 @@ class WorkerProbe:
         self._loader = 0  # of the latest pass
         self._is_watching = False
         self._workers_settings: IdentityMap[dict[str, Any]] = IdentityMap()  # by loader
-        FetcherBase.__init__ = self._watch_construction(FetcherBase.__init__)
+        probe.set(FetcherBase, "__init__", self._watch_construction(FetcherBase.__init__))
         probe.listen(Phase.BEFORE, self._before_pass, events.LoaderPass)
 
     def _before_pass(self, call: Call) -> None:

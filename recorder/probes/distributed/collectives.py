@@ -69,8 +69,9 @@ class CollectiveProbe:
         Wrappers(probe, recorder, models, groups)
         probe.subscribe(notices.Exiting, lambda notice: self._wait_for_gloo())
         probe.subscribe(notices.Forked, self._after_fork)
-        # The kernels are unregistered when this object is collected.
+        probe.subscribe(notices.JoinedLate, self._record_rank)
         self._library = torch.library.Library("c10d", "IMPL")
+        probe.on_removal(self._library._destroy)
         for qualified in all_op_names():
             if qualified.startswith(_NAMESPACE) and "." not in qualified:
                 self._register_kernel(probe, qualified.removeprefix(_NAMESPACE))
@@ -118,7 +119,7 @@ class CollectiveProbe:
         ended = (self._record_rank,)
         return Plan(events.InitProcessGroup(description.stack), returned=ended, raised=ended)
 
-    def _record_rank(self, call: Call) -> None:
+    def _record_rank(self, cause: object) -> None:
         if dist.is_initialized():
             self._writer.emit(events.Rank(dist.get_rank(), dist.get_world_size()))
 

@@ -1,13 +1,15 @@
 """Records what a job declares with DDP, `fully_shard` and `parallelize_module`."""
 
+import gc
 import sys
 from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from ....traces.records import events
+from ...core import notices
 from ...core.guard import Recorder
 from ...core.python_core import Call
 from ...tracking import safe_inspect
@@ -34,18 +36,28 @@ class Wrappers:
                 module, lambda: probe.patch(sys.modules[module], name, after(action))
             )
 
-        probe.patch(torch.nn.parallel.DistributedDataParallel, "__init__", after(self._after_ddp))
+        probe.patch(DistributedDataParallel, "__init__", after(self._after_ddp))
+        probe.subscribe(notices.JoinedLate, self._find_earlier)
         patch("fsdp", "fully_shard", self._after_fsdp)
         patch("tensor.parallel", "parallelize_module", self._after_parallelize)
 
     def _after_ddp(self, call: Call) -> None:
-        wrapper = call.args[0]
+        self._record_ddp(call.args[0], self._current_stack())
+
+    def _find_earlier(self, notice: notices.JoinedLate) -> None:
+        for wrapper in gc.get_objects() if dist.is_initialized() else ():
+            if safe_inspect.is_a(wrapper, DistributedDataParallel):
+                self._models.module(wrapper)
+                self._models.invalidate()
+                self._record_ddp(wrapper, self._current_stack())
+
+    def _record_ddp(self, wrapper: Any, stack: int) -> None:
         self._models.update()
         ids = set(map(self._models.parameter_id, wrapper._module_parameters))
         self._record_ignored(set(self._models.parameters_under(wrapper)) - ids)
         self._writer.emit(
             events.Replicated(
-                self._current_stack(),
+                stack,
                 self._models.module_id(wrapper),
                 self._writer.parameter_set(sorted(known for known in ids if known is not None)),
                 self._groups.id(wrapper.process_group),

@@ -26,6 +26,7 @@ class HostTracer:
         self._cpu_time, self._sleep = time.process_time, time.sleep
         self._is_tracing = False
         self.begin_timing()
+        probe.on_removal(self.stop)
 
     def begin_timing(self) -> None:
         """Start to measure untraced iterations."""

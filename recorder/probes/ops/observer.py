@@ -29,6 +29,7 @@ from typing import Any
 
 import torch
 
+from ...core.patches import Patches
 from ...torch_compat import (
     START_PROFILER,
     TRACE_STARTS,
@@ -80,8 +81,6 @@ _AUTOCAST_KEYS = [
     f"Autocast{device}" for device in ("CPU", "CUDA", "XPU", "MPS", "HPU", "PrivateUse1")
 ]
 
-_ABSENT = object()
-
 
 def is_busy() -> bool:
     """Return True under a dispatch mode, the profiler, a tracer, a transform or a capture."""
@@ -94,65 +93,22 @@ def is_busy() -> bool:
     )
 
 
-class OpObserver:
-    """Observes one thread at a time, from `start` to `stop`, except while it is paused.
+class _Kernels:
+    """The kernels at one key. They outlast a recorder, and the next one takes them over."""
 
-    Only one with `on_wait` is shown waits, and the calls that detach.
-    """
-
-    def __init__(
-        self,
-        key_name: str,
-        on_op: OnOp,
-        on_interruption: Callable[[str], Any],
-        on_wait: Callable[[], Any] | None = None,
-    ) -> None:
-        # These are used outside the guard, where an exception would reach the job.
-        require(exclude_keys, is_key_included, is_key_excluded, set_key_included)
-        self._on_op = on_op
-        self._on_wait = on_wait
-        self._on_interruption = on_interruption
+    def __init__(self, key_name: str) -> None:
+        self.on_op: OnOp = lambda name, args, kwargs, run: run()
+        self._key_name, key = key_name, parse_key(key_name)
         self._redispatcher = redispatch.shared()
-        self._key_name, self._key = key_name, parse_key(key_name)
-        self._own_keys = DispatchKeySet(self._key)
-        self._keys_below = keys_after(self._key)
+        self._own_keys, self._keys_below = DispatchKeySet(key), keys_after(key)
         self._autocast_keys = functools.reduce(
             DispatchKeySet.__or__, (DispatchKeySet(parse_key(name)) for name in _AUTOCAST_KEYS)
         )
         self._seen_ops = set(_WITHOUT_KERNEL)
         self._module_count = 0
         self._libraries: dict[str, Any] = {}
-        self._replaced: list[tuple[Any, str, Any, Any]] = []
-        self.thread: int | None = None
 
-    @property
-    def is_paused(self) -> bool:
-        return not is_key_included(self._key)
-
-    def start(self) -> None:
-        self._register_new_ops()
-        if not self._replaced:
-            self._replace_attributes()
-        self.thread = threading.get_ident()
-        self.resume()
-
-    def pause(self) -> None:
-        set_key_included(self._key, False)
-
-    def resume(self) -> None:
-        set_key_included(self._key, True)
-
-    def stop(self, at_once: bool = False) -> None:
-        """Stop observing. If that is another thread, it must call this too, at its next op.
-
-        `Tensor` keeps its replaced attributes until then, unless `at_once` is set.
-        """
-        self.pause()
-        if at_once or self.thread == threading.get_ident():
-            self.thread = None
-            self._restore_attributes()
-
-    def _register_new_ops(self) -> None:
+    def register_new_ops(self) -> None:
         if not self._libraries:
             self._library("_").fallback(self._key_name, torch.library.fallthrough_kernel, False)
         # Listing the ops takes milliseconds. New ones nearly always come with an import.
@@ -182,12 +138,65 @@ class OpObserver:
         if (keys & self._autocast_keys).raw_repr():
             return run()
         with exclude_keys(self._own_keys):
-            return self._on_op(name, args, kwargs, run)
+            return self.on_op(name, args, kwargs, run)
 
-    def _replace_attributes(self) -> None:
-        for owner, name, replacement in self._replacements():
-            self._replaced.append((owner, name, vars(owner).get(name, _ABSENT), replacement))
-            setattr(owner, name, replacement)
+
+_kernels_at = functools.cache(_Kernels)
+
+
+class OpObserver:
+    """Observes one thread at a time, from `start` to `stop`, except while it is paused.
+
+    Only one with `on_wait` is shown waits, and the calls that detach.
+    """
+
+    def __init__(
+        self,
+        key_name: str,
+        on_op: OnOp,
+        on_interruption: Callable[[str], Any],
+        on_wait: Callable[[], Any] | None = None,
+    ) -> None:
+        # These are used outside the guard, where an exception would reach the job.
+        require(exclude_keys, is_key_included, is_key_excluded, set_key_included)
+        self._on_op = on_op
+        self._on_wait = on_wait
+        self._on_interruption = on_interruption
+        self._kernels, self._key = _kernels_at(key_name), parse_key(key_name)
+        self._own_keys = DispatchKeySet(self._key)
+        self._patches: Patches | None = None
+        self.thread: int | None = None
+
+    @property
+    def is_paused(self) -> bool:
+        return not is_key_included(self._key)
+
+    def start(self) -> None:
+        self._kernels.register_new_ops()
+        self._kernels.on_op = self._on_op
+        if self._patches is None:
+            self._patches = Patches()
+            for replacement in self._replacements():
+                self._patches.set(*replacement)
+        self.thread = threading.get_ident()
+        self.resume()
+
+    def pause(self) -> None:
+        set_key_included(self._key, False)
+
+    def resume(self) -> None:
+        set_key_included(self._key, True)
+
+    def stop(self, at_once: bool = False) -> None:
+        """Stop observing. If that is another thread, it must call this too, at its next op.
+
+        `Tensor` keeps its replaced attributes until then, unless `at_once` is set.
+        """
+        self.pause()
+        if at_once or self.thread == threading.get_ident():
+            self.thread, patches, self._patches = None, self._patches, None
+            if patches is not None:
+                patches.remove()
 
     def _replacements(self) -> Iterator[tuple[Any, str, Any]]:
         tensor, variable = torch.Tensor, torch.autograd.Variable
@@ -204,12 +213,6 @@ class OpObserver:
         yield tensor, "numpy", _DetachingMethod(tensor.numpy, self._detach)
         for owner, name in WAITS:
             yield owner, name, _preceded_by(self._on_wait, getattr(owner, name))
-
-    def _restore_attributes(self) -> None:
-        while self._replaced:
-            owner, name, original, replacement = self._replaced.pop()
-            if vars(owner).get(name) is replacement:  # the job may have set its own since
-                delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
 
     def _interrupting(self, original: Callable[..., Any], reason: str) -> Callable[..., Any]:
         def interrupting(*args: Any, **kwargs: Any) -> Any:
@@ -278,7 +281,7 @@ class _DetachingProperty(_DetachingMethod):
 
 
 for _entry in (
-    OpObserver._kernel,
+    _Kernels._kernel,
     OpObserver._new_tensor,
     OpObserver._new_variable,
     _DetachingMethod.__get__,

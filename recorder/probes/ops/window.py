@@ -76,6 +76,7 @@ class WindowProbe:
         probe.subscribe(notices.LeakSearchStarted, self._open_for_leak_search)
         probe.subscribe(notices.AllocationsSeen, self._close_after_leak_search)
         probe.subscribe(notices.Forked, lambda notice: self._drop(at_once=True))
+        probe.on_removal(lambda: self._drop(at_once=True))
         # Dynamo's modules take note of the attributes of `Tensor` that the observer replaces.
         probe.before_import(DYNAMO, lambda: self._close("importing dynamo", at_once=True))
         probe.subscribe(notices.Exiting, lambda notice: self._close("the end of the program"))

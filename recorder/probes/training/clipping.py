@@ -58,7 +58,7 @@ def install(
     by_norm = getattr(*CLIP_WITH_NORM)
     patch(*CLIP_WITH_NORM, lambda d: describe(d, "max_norm", False))
     if getattr(torch.nn.utils, "clip_grads_with_norm_", None) is by_norm:
-        torch.nn.utils.clip_grads_with_norm_ = getattr(*CLIP_WITH_NORM)
+        probe.set(torch.nn.utils, "clip_grads_with_norm_", getattr(*CLIP_WITH_NORM))
     patch(clip_grad, "clip_grad_value_", lambda d: describe(d, "clip_value", True), torch.nn.utils)
 
 

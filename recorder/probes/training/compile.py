@@ -31,7 +31,7 @@ def install(probe: Probe, recorder: Recorder, schedule: Schedule) -> None:
             probe.guard(record_compiled)
             original(*args, **kwargs)
 
-        graph.__init__ = __init__
+        probe.set(graph, "__init__", __init__)
 
     GraphReplays(probe, recorder, schedule)
     probe.when_imported(DYNAMO_EVAL_FRAME, patch_request)

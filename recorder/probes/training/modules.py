@@ -85,11 +85,13 @@ class ModuleProbe:
         self._phase_start, self._next_scan_step = 0, MIN_STEPS_BETWEEN_MODE_SCANS
 
         on_parameter = _registration_hook(probe, self._parameter_registered)
-        module_hooks.register_module_parameter_registration_hook(on_parameter)
+        probe.on_removal(
+            module_hooks.register_module_parameter_registration_hook(on_parameter).remove
+        )
         on_child = _registration_hook(probe, self._child_registered)
-        module_hooks.register_module_module_registration_hook(on_child)
+        probe.on_removal(module_hooks.register_module_module_registration_hook(on_child).remove)
         site = probe.site(self._describe_forward, is_method=True, cached=True)
-        nn.Module.__call__ = call = _module_call(nn.Module.__call__, site)  # type: ignore[method-assign]
+        probe.set(nn.Module, "__call__", call := _module_call(nn.Module.__call__, site))
         window.module_call = call.__code__
         probe.patch(nn.Module, "__setstate__", after(self._after_copy))
         probe.patch(nn.Module, "train", self._describe_train)

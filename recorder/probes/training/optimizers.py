@@ -25,7 +25,7 @@ from ...tracking.patching import Probe, after
 from ...tracking.planner import Description, Phase, given
 from ...tracking.step_counter import StepCounter
 from ...tracking.tensor_reader import TensorReader
-from . import failed_step
+from . import captured_steps, failed_step
 
 # When an optimizer is rebuilt over the same parameters, this many weights are read after each step.
 # That shows whether the next optimizer continues from them.
@@ -73,6 +73,8 @@ class OptimizerProbe:
             ),
             probe.patch_subclasses(base, {"load_state_dict": self._describe_load}),
         )
+        probe.subscribe(notices.JoinedLate, lambda notice: captured_steps.use_wrappers())
+        probe.on_removal(lambda: captured_steps.use_originals([w() for w in probe.wrappers]))
         probe.listen(Phase.BEFORE, self._inspect_before_step, events.Step)
         probe.listen(Phase.BEGUN, self._note_load, events.LoadWeights)
         probe.listen(Phase.BEGUN, self._note_changes, events.Step)

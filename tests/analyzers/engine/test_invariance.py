@@ -8,7 +8,7 @@ from harness import variations
 from harness.commands import ROOT
 from harness.effort import THOROUGH
 from harness.recorder_internals import call_with
-from tracerec.cli.reports.findings.text import render
+from tracerec.analyzers.report_text import render
 
 pytestmark = pytest.mark.slow
 

@@ -17,9 +17,9 @@ from tracerec.cli.reports.findings import gitlab as gitlab_report
 from tracerec.cli.reports.findings import junit as junit_report
 from tracerec.cli.reports.findings import markdown as markdown_report
 from tracerec.cli.reports.findings import sarif as sarif_report
-from tracerec.cli.terminal import printable
 from tracerec.traces.records import events
 from tracerec.traces.records.definitions import Site
+from tracerec.traces.untrusted_text import printable
 
 SCRIPT = "a <b></script>\"q' 100%0A,x=1: 学习\x1b[31m\n::error::##[group].py"
 PARAMETER = "</script>\"'%25 вес\x07\r\n::warning::`x`"

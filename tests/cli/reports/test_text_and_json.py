@@ -6,9 +6,9 @@ from harness.models import batches, mse, trainable
 from harness.replays import BOTH, DEFINITIONS, SGD, backward, step, zero_grad
 from harness.streams import line, trace_bytes
 from torch.utils.checkpoint import checkpoint
+from tracerec.analyzers import report_text as text_report
 from tracerec.analyzers.analysis import analyze
 from tracerec.cli.reports.findings import json as json_report
-from tracerec.cli.reports.findings import text as text_report
 from tracerec.recorder.settings import PROBES
 from tracerec.replayer import formatting
 from tracerec.traces.records import definitions, events

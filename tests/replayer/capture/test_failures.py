@@ -1,5 +1,7 @@
 """A captured step reproduces what went wrong in it, and names the op."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -134,6 +136,16 @@ def the_job_raises_on_its_loss():
     train(model, loss_of)
 
 
+def the_job_exits_on_its_loss():
+    model = mlp()
+
+    def loss_of(bad, x, y):
+        loss = mse(model(x), y / (not bad))  # here
+        return loss if loss.isfinite() else sys.exit(1)
+
+    train(model, loss_of)
+
+
 def a_token_out_of_range():
     model = nn.Sequential(nn.Embedding(10, 4), nn.Linear(4, 1))
     train(model, lambda bad, x, y: mse(model(torch.arange(8) + 5 * bad), y))  # here
@@ -168,6 +180,7 @@ def shards(rank):
         (a_nan_that_is_dropped_comes_first, "forward", "rsqrt", "", 0),
         (the_second_micro_batch, "forward", "acos", "", 0),
         (the_job_raises_on_its_loss, "forward", "div", "", 0),
+        (the_job_exits_on_its_loss, "forward", "div", "", 0),
         (a_token_out_of_range, "forward", "embedding", "0", 0),
         (a_gradient_of_one_rank, "backward", "sqrt", "", 1),
         pytest.param(shards, "forward", "log", "", 1, marks=fsdp_on_cpu),
@@ -226,7 +239,17 @@ def a_wrong_scale_under_cross_entropy():
     train(model, lambda bad, x, y: F.cross_entropy(model(x), torch.ones(8).long()) + 0.1, data)
 
 
-@pytest.mark.parametrize("program", [a_wrong_target, a_wrong_scale_under_cross_entropy])
+def a_wrong_target_in_a_sequence():
+    model = nn.Linear(1, 1)
+    data = records(lambda x, y: y.fill_(500))
+    train(
+        model, lambda bad, x, y: mse(model(x[..., None]).view(-1), y.expand(8, 4).flatten()), data
+    )
+
+
+@pytest.mark.parametrize(
+    "program", [a_wrong_target, a_wrong_target_in_a_sequence, a_wrong_scale_under_cross_entropy]
+)
 def test_the_row_of_a_spike(capturer, tmp_path, program):
     replay = capturer.replay(capturer.record(program, tmp_path))
     assert replay["result"] == "reproduced", replay["reason"]
@@ -261,9 +284,24 @@ def a_path_that_only_a_closure_tells():
     train(model, loss_of)
 
 
+def a_failure_beside_a_harmless_nan():
+    model = mlp()
+
+    def loss_of(bad, x, y):
+        loss = mse(model(x), y)
+        x[x > 99].mean()
+        return 1 / 0 if bad else loss
+
+    train(model, loss_of)
+
+
 @pytest.mark.parametrize(
     ("program", "said"),
-    [(a_hook_makes_it, "a hook"), (a_path_that_only_a_closure_tells, "--capture-step 30")],
+    [
+        (a_hook_makes_it, "a hook"),
+        (a_failure_beside_a_harmless_nan, "ran clean"),
+        (a_path_that_only_a_closure_tells, "--capture-step 30"),
+    ],
 )
 def test_what_the_graph_lacks_is_not_called_clean(capturer, tmp_path, program, said):
     replay = capturer.replay(capturer.record(program, tmp_path))

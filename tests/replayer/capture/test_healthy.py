@@ -137,6 +137,15 @@ def tied_weights_under_autocast():
     train(model, loss)
 
 
+def constants_from_python():
+    class Scaled(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) / torch.tensor([2.0])
+
+    model = Scaled(4, 1)
+    train(model, lambda: torch.distributions.Normal(model(batch()[0]), 1.0).rsample().mean())
+
+
 def without_modules():
     weights = nn.ParameterList([torch.randn(4, 1)])
     train(weights, lambda: mse(batch()[0] @ weights[0], batch()[1]))
@@ -154,6 +163,7 @@ PROGRAMS = (
     routed_by_value,
     with_a_teacher_and_its_own_generator,
     tied_weights_under_autocast,
+    constants_from_python,
     without_modules,
 )
 

@@ -4,7 +4,8 @@ import pytest
 from harness.replays import BACKWARD, DEFINITIONS, backward
 from harness.streams import trace_bytes
 from tracerec.replayer.engine.observer import Observer
-from tracerec.replayer.engine.run import Recording, Run, infer_status_from_shell
+from tracerec.replayer.engine.recording import Recording, infer_status_from_shell
+from tracerec.replayer.engine.run import Run
 from tracerec.replayer.state.exit_status import Ending
 from tracerec.replayer.timeline.lanes import Focus
 from tracerec.replayer.timeline.overview import Overview

@@ -13,6 +13,7 @@ from .graphs import *
 from .memory import *
 from .restores import *
 from .samples import *
+from .setup import *
 from .stream import *
 from .supervisor import *
 from .training import *

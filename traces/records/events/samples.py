@@ -20,6 +20,7 @@ GRADIENT_NORM: Final = "gradient norm"
 LOCAL_GRADIENT_NORM: Final = "local gradient norm"  # a shard's, which the clip goes on to reduce
 LOSS_SCALE: Final = "loss scale"
 METRIC: Final = "metric"
+INPUT_SCALE: Final = "input scale"
 
 
 @kind(40)
@@ -27,8 +28,9 @@ class Scalar(NamedTuple):
     """One number, named by `subject`.
 
     It is the loss of the current backward pass, the gradient norm of the current clip, a
-    GradScaler's scale, or the metric that the current scheduler step was given. A nonzero `ticket`
-    refers to the `Placeholder` where it was requested.
+    GradScaler's scale, the metric that the current scheduler step was given, or the root mean
+    square of a few elements of the current forward's input. A nonzero `ticket` refers to the
+    `Placeholder` where it was requested.
     """
 
     ticket: int

@@ -131,6 +131,26 @@ def test_a_new_task_on_another_loader():
         fit(model, optimizer, DataLoader(TensorDataset(x, y * scale), 8))
 
 
+@passes(RULE)
+def test_fresh_models_on_one_loader():
+    x, _ = records(count=400).tensors
+    data = DataLoader(TensorDataset(x, x.sum(1, keepdim=True)), 8, shuffle=True)
+    for _ in range(2):
+        model = nn.Linear(4, 1)
+        optimizer = sgd(model, lr=0.1)
+        for _ in range(4):
+            fit(model, optimizer, data)
+
+
+@notes(RULE, "had not come back")
+def test_a_large_term_is_switched_on():
+    model, optimizer = trainable()
+    for step, (x, y) in enumerate(DataLoader(records(), 8)):
+        optimizer.zero_grad()
+        (mse(model(x), y) + 200 * (step >= 50)).backward()  # here
+        optimizer.step()
+
+
 @does_not_check(RULE, "more than 16 losses")
 def test_a_short_run():
     fit(*trainable())

@@ -56,7 +56,9 @@ def test_a_masked_row_in_one_block():
         optimizer.step()
 
 
-@finds(RULE, "rank 1", "301, 303", step=37, on_host=["log in 0, on finite inputs", "affected: 301"])
+@finds(
+    RULE, "rank 1", "301, 303", step=37, on_host=["log in 0, on finite inputs", "that order: 301"]
+)
 @on_ranks()
 def test_one_record_of_one_rank_is_negative(rank):
     class Log(nn.Module):
@@ -71,7 +73,7 @@ def test_one_record_of_one_rank_is_negative(rank):
         optimizer.step()
 
 
-@finds(RULE, "132, 133, 134, 135", step=11, on_host=["in the input", "affected: 133"])
+@finds(RULE, "132, 133, 134, 135", step=11, on_host=["in the input", "that order: 133"])
 def test_a_bad_record_in_the_first_micro_batch():
     model, optimizer = trainable()
     data = iter(DataLoader(records(133, torch.nan), 4))
@@ -79,6 +81,40 @@ def test_a_bad_record_in_the_first_micro_batch():
         optimizer.zero_grad()
         for x, y in list(itertools.islice(data, 3)):
             mse(model(x.sqrt()), y).backward()  # here
+        optimizer.step()
+
+
+@finds(RULE, "132, 133, 134, 135", step=11)
+def test_a_second_optimizer_and_clears_that_clear_nothing():
+    model, _ = trainable()
+    optimizer, idle = sgd(model), sgd(mlp())
+    for number, (x, y) in enumerate(DataLoader(records(133, torch.nan), 4), 1):
+        mse(model(x), y).backward()  # here
+        idle.zero_grad()
+        if number % 3 == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@finds(RULE, "132, 133, 134, 135", step=33)
+def test_validation_between_the_draw_and_the_forward():
+    model, optimizer = trainable()
+    held_out = DataLoader(records(0, 1, count=8), 4)
+    for step, (x, y) in enumerate(DataLoader(records(133, torch.nan, count=160), 4)):
+        with torch.no_grad():
+            [model(inputs) for inputs, _ in (held_out if step % 3 == 0 else ())]
+        optimizer.zero_grad()
+        mse(model(x), y).backward()  # here
+        optimizer.step()
+
+
+@finds(RULE, step=21, on_host=["in the input of sub"])
+def test_a_bad_target_that_no_op_saves():
+    model, optimizer = trainable()
+    for step, (x, y) in enumerate(batches(25)):
+        y[0] = torch.nan if step == 21 else 0
+        optimizer.zero_grad()
+        (model(x) - y).square().mean().backward()  # here
         optimizer.step()
 
 

@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from ...analyzers.engine.findings import Finding, Report
-from ...replayer import formatting
-from ...traces.records.definitions import Site
+from ..replayer import formatting
+from ..traces.records.definitions import Site
+from .engine.findings import Finding, Report
 
 
 def severity_counts(findings: Iterable[Finding]) -> str:

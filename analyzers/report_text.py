@@ -1,34 +1,56 @@
 """The text report of findings, laid out like a compiler's diagnostics."""
 
+import io
 from collections.abc import Iterator
 from typing import Any
 
 import click
 from rich.cells import cell_len
 
-from ....analyzers.engine.findings import Evidence, Finding, Report, Severity
-from ....replayer.formatting import plural
-from ....traces.records.definitions import Site
-from ...terminal import printable
-from .. import phrases
+from ..replayer.formatting import place, plural
+from ..traces.records.definitions import Site
+from ..traces.untrusted_text import printable
+from . import phrases
+from .engine.findings import Evidence, Finding, Report, Severity
 
 _COLORS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.NOTE: "cyan"}
 _OUTCOME_STYLES: dict[str, dict[str, Any]] = {"found": {"bold": True}, "passed": {"fg": "green"}}
 _GUTTER_COLOR = "blue"
+_HTML = '<pre style="white-space: pre-wrap">{code}</pre>'
 _TAB = "    "
 
 
 def render(report: Report, verbose: bool = False, color: bool = False) -> str:
     renderer = _TextRenderer(color)
-    blocks = ["\n".join(renderer.finding(finding, report.ranks)) for finding in report.findings]
+    blocks = [render_findings(report, color)]
     if report.name:
         blocks.insert(0, renderer.heading(report.name))
     if verbose:
         blocks += ["\n".join(renderer.suppressed(report)), "\n".join(renderer.checks(report))]
     elif not report.has_errors_or_warnings:
         blocks.append("\n".join(renderer.measured(report)))
-    blocks.append(f"{renderer.summary(report, verbose)}\n{report.suppression}".rstrip())
+    blocks.append(render_summary(report, color, verbose))
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def render_findings(report: Report, color: bool = False) -> str:
+    """Return the findings alone, with no summary."""
+    renderer = _TextRenderer(color)
+    return "\n\n".join("\n".join(renderer.finding(each, report.ranks)) for each in report.findings)
+
+
+def render_summary(report: Report, color: bool = False, verbose: bool = True) -> str:
+    return f"{_TextRenderer(color).summary(report, verbose)}\n{report.suppression}".rstrip()
+
+
+def render_html(report: Report) -> str:
+    """Return the same text in colour, as a fragment of a page."""
+    from rich.console import Console
+    from rich.text import Text
+
+    console = Console(file=io.StringIO(), record=True, force_jupyter=False)
+    console.print(Text.from_ansi(render(report, color=True)), soft_wrap=True)
+    return console.export_html(code_format=_HTML, inline_styles=True)
 
 
 class _TextRenderer:
@@ -108,7 +130,7 @@ class _TextRenderer:
 
 
 def _place(site: Site) -> str:
-    return f"{printable(site.file)}:{site.line}"
+    return printable(place(site))
 
 
 def _displayed(source: str) -> str:

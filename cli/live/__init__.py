@@ -1,0 +1,1 @@
+"""Following a run while it goes on: `tracerec watch`, and `run --watch`."""
