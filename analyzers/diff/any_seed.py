@@ -127,7 +127,7 @@ def _layers(a: Profile, b: Profile) -> Iterator[Change]:
             continue
         before, after = dict(old.settings), dict(new.settings)
         for name in (n for n in before if n in after and repr(before[n]) != repr(after[n])):
-            if is_torchs or ("seed" not in name and _is_typed(before[name], after[name])):
+            if "seed" not in name and _is_typed(before[name], after[name]):
                 paths[name, str(before[name]), str(after[name])].append(path)
     for (name, good, bad), found in paths.items():
         more = f" and {len(found) - _MAX_LAYERS_NAMED} more" * (len(found) > _MAX_LAYERS_NAMED)
@@ -139,7 +139,7 @@ def _layers(a: Profile, b: Profile) -> Iterator[Change]:
 
 
 def _is_typed(*values: object) -> bool:
-    return all(type(v) is not float or float(f"{v:.{_MAX_TYPED_DIGITS}g}") == v for v in values)
+    return any(type(v) is not float or float(f"{v:.{_MAX_TYPED_DIGITS}g}") == v for v in values)
 
 
 def _rates(a: Profile, b: Profile) -> Iterator[Change]:

@@ -1,5 +1,6 @@
 """Every change that a recorder makes to torch and to Python, so that it can take them back."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,12 +15,7 @@ class Patches:
         """Set an attribute of a class, a module or another object."""
         original = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
-
-        def undo() -> None:
-            if vars(owner).get(name) is value:  # the job may have set its own since
-                delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)
-
-        self._undo.append(undo)
+        self._undo.append(functools.partial(_restore, owner, name, value, original))
 
     def on_removal(self, action: Callable[[], Any]) -> None:
         self._undo.append(action)
@@ -27,3 +23,8 @@ class Patches:
     def remove(self) -> None:
         while self._undo:
             self._undo.pop()()
+
+
+def _restore(owner: Any, name: str, value: Any, original: Any) -> None:
+    if vars(owner).get(name) is value:  # the job may have set its own since
+        delattr(owner, name) if original is _ABSENT else setattr(owner, name, original)

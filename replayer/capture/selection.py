@@ -80,9 +80,9 @@ def select(trace: Trace, folder: Path, rank: int | None, step: int | None) -> Se
     run.refuse_other_runs()
     if not found:
         raise TracerecError(
-            "this run captured no step: it was not recorded with `tracerec run --capture FOLDER`, "
-            "or no backward had a NaN or a spike, and the job did not fail before one; "
-            "--capture-step N captures any step"
+            f"none of this run's {formatting.plural(run.steps, 'optimizer step')} was captured; "
+            "`tracerec run --capture FOLDER` saves one that has a NaN or a spike, or fails before "
+            "its backward is over, and any that --capture-step names"
         )
     wanted = [c for c in found if rank in (None, c.rank) and step in (None, c.step)]
     if not wanted:

@@ -196,7 +196,7 @@ class LossSpike(Rule):
         if not self.has_room(self._histories, key):
             return
         history = self._histories.get(key) or self._histories.setdefault(key, _History())
-        data = loader and (loader.sources or loader.id)
+        data = (loader.sources or loader.id) if loader else None
         if data != history.data or (parameters and not parameters & history.parameters):
             history.data, history.series, history.open = data, spikes.Series(), None
             history.parameters = 0

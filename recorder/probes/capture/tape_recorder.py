@@ -32,7 +32,13 @@ from .tape import Tape
 _MAX_ROWS, _MAX_BATCHES = 1_000_000, 8
 
 # These compute nothing.
-_IGNORED_PREFIXES = ("profiler::", "prim::", "aten::record_stream", "aten::is_pinned")
+_IGNORED_PREFIXES = (
+    "profiler::",
+    "prim::",
+    "aten::record_stream",
+    "aten::is_pinned",
+    "aten::detach_",
+)
 
 _READS_ONLY_SHAPES = re.compile(r"aten::(new_|\w+_like)")
 

@@ -61,7 +61,7 @@ class StoredRecordProbe:
             probe.guard(self._watch, fetcher)
 
         if "__init__" not in vars(MapFetcher):
-            MapFetcher.__init__ = __init__
+            probe.set(MapFetcher, "__init__", __init__)
 
     def _watch(self, fetcher: Any) -> None:
         altered, kind = self._altered_once.get(fetcher.dataset), type(fetcher.dataset)
