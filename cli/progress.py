@@ -1,4 +1,4 @@
-"""A progress bar on stderr for the analysis of a large trace."""
+"""A progress bar on stderr for the reading of a large trace."""
 
 import contextlib
 import os
@@ -12,9 +12,9 @@ _MIN_BYTES_FOR_BAR = 400_000
 
 
 @contextlib.contextmanager
-def progress_bar(trace: Trace) -> Iterator[Callable[[int], None] | None]:
+def progress_bar(*traces: Trace) -> Iterator[Callable[[int], None] | None]:
     """Yield a callback that advances the bar by a number of bytes, or None if there is no bar."""
-    total = sum(stream.size for stream in trace.streams if stream.number)
+    total = sum(stream.size for trace in traces for stream in trace.streams if stream.number)
     is_terminal = (
         sys.stderr is not None and sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
     )
@@ -28,3 +28,15 @@ def progress_bar(trace: Trace) -> Iterator[Callable[[int], None] | None]:
     with Progress(console=Console(stderr=True), transient=True, auto_refresh=False) as bar:
         task = bar.add_task("Replaying", total=total)
         yield lambda size: bar.update(task, advance=size, refresh=True)
+
+
+@contextlib.contextmanager
+def reading(*traces: Trace) -> Iterator[None]:
+    """Show how much of these traces this process has read."""
+    streams = [stream for trace in traces for stream in trace.streams if stream.number]
+    with progress_bar(*traces) as on_read:
+        for stream in streams:
+            stream.on_read = on_read
+        yield
+    for stream in streams:
+        stream.on_read = None

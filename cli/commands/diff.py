@@ -9,7 +9,7 @@ from ...analyzers.diff.compare import compare
 from ...replayer.locations import Locator
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
-from .. import options, terminal
+from .. import options, progress, terminal
 from ..main import EXIT_ERROR
 from ..reports import changes
 from ..reports import diff as diff_report
@@ -50,14 +50,17 @@ def diff(
     """
     if not 0 <= tolerance < 1:
         raise TracerecError(f"--tolerance is {tolerance}; give a fraction below 1, such as 1e-4")
+    if any_seed and tolerance:
+        raise TracerecError("--any-seed compares no single values; remove --tolerance")
+    runs = Trace([good]), Trace([bad])
     if any_seed:
-        if tolerance:
-            raise TracerecError("--any-seed compares no single values; remove --tolerance")
-        found = changes_between(Trace([good]), Trace([bad]), Locator(user_code))
+        with progress.reading(*runs):
+            found = changes_between(*runs, Locator(user_code))
         terminal.write((changes.as_json if format_name == "json" else changes.as_text)(found))
         terminal.warn_incomplete(found.missing_data, found.not_compared, preamble="")
         return _EXIT_DIFFERENT if found.changes else EXIT_ERROR if found.missing_data else 0
-    comparison = compare(Trace([good]), Trace([bad]), Locator(user_code), tolerance)
+    with progress.reading(*runs):
+        comparison = compare(*runs, Locator(user_code), tolerance)
     terminal.write(
         (diff_report.as_json if format_name == "json" else diff_report.as_text)(comparison)
     )

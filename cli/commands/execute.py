@@ -10,7 +10,7 @@ from ...replayer.reexecute.outcome import SCRIPT_START, Result
 from ...replayer.reexecute.select_window import select_window
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
-from .. import terminal
+from .. import progress, terminal
 from ..reports.replay import capture as capture_report
 from ..reports.replay import execution
 
@@ -31,7 +31,8 @@ def execute(
     The window is executed even for `--export` alone, so that a script is written only if it behaves
     as the recorded run did.
     """
-    window = select_window(Trace(traces), rank, step)
+    with progress.reading(trace := Trace(traces)):
+        window = select_window(trace, rank, step)
     terminal.warn_incomplete(window.missing_data)
     _require_torch("--execute" if run else "--export")
     from ...replayer.reexecute import interpreter, script
@@ -60,7 +61,8 @@ def execute_capture(
     run: bool,
 ) -> int:
     """Replay a captured step with its values, print the outcome, and return the exit status."""
-    selection = select(Trace(traces), folder, rank, step)
+    with progress.reading(trace := Trace(traces)):
+        selection = select(trace, folder, rank, step)
     terminal.warn_incomplete(selection.missing_data)
     _require_torch("--capture")
     if export is not None:

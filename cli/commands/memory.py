@@ -11,7 +11,7 @@ from ...replayer.peak_memory.estimate import Query, estimate_peak
 from ...replayer.peak_memory.profile import LARGEST_BATCH
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
-from .. import options, param_types, terminal
+from .. import options, param_types, progress, terminal
 from ..reports import memory as memory_report
 
 
@@ -52,9 +52,10 @@ def memory(
     _check_batch_size("--batch-size", batch_size)
     _check_batch_size("--recorded-batch-size", recorded_batch_size)
     limit = None if capacity is None else param_types.parse_size(capacity, "--capacity")
-    run = Run(Trace(traces))
-    for _ in run.replay(lambda state: Observer()):
-        pass
+    run = Run(trace := Trace(traces))
+    with progress.reading(trace):
+        for _ in run.replay(lambda state: Observer()):
+            pass
     run.refuse_other_runs()
     estimate = estimate_peak(run, Query(rank, batch_size, limit, recorded_batch_size))
     report = memory_report.MemoryReport(estimate, Locator(user_code), run)

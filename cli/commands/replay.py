@@ -9,7 +9,7 @@ from ...replayer.locations import Locator
 from ...replayer.timeline.view import build_view
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
-from .. import options, terminal
+from .. import options, progress, terminal
 from ..reports.replay import json as replay_json
 from ..reports.replay import text as replay_text
 
@@ -85,7 +85,8 @@ def replay(
     if capture is not None:
         raise TracerecError("--capture needs --execute or --export; add one")
 
-    view = build_view(Trace(traces), Locator(user_code), rank, step, parameter)
+    with progress.reading(trace := Trace(traces)):
+        view = build_view(trace, Locator(user_code), rank, step, parameter)
     terminal.write((replay_json if format_name == "json" else replay_text).render(view))
     terminal.warn_incomplete(view.missing_data, view.caveats)
     return 0

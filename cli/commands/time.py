@@ -14,7 +14,7 @@ from ...replayer.step_times import split_steps
 from ...traces.errors import TracerecError
 from ...traces.sources.trace import Trace
 from ...traces.summary import why_empty
-from .. import options, terminal
+from .. import options, progress, terminal
 from ..reports import time as time_report
 
 # The steps that are sampled, of all processes together.
@@ -40,15 +40,16 @@ def time(
       tracerec time trace.zst
       tracerec time trace.zst --rank 1 --format json
     """
-    run = Run(Trace(traces))
+    run = Run(trace := Trace(traces))
     samples = max(DEFAULT_SAMPLES, _SAMPLES // max(1, len(run.streams())))
 
     def watch(state: State) -> Observer:
         state.timing.max_samples = samples
         return Observer()
 
-    for _ in run.replay(watch):
-        pass
+    with progress.reading(trace):
+        for _ in run.replay(watch):
+            pass
     run.refuse_other_runs()
     if not run.ranks:
         raise TracerecError(

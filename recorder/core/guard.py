@@ -31,8 +31,14 @@ from .stacks import StackTable
 # The event writer counts as a probe, under this name in traces. With it off, nothing is recorded.
 WRITER_PROBE = "ledger"
 
+_CORE_CALLBACKS = ("catch_up", "on_full", "on_raise", "on_step", "on_close", "describe_change")
+
 _Result = TypeVar("_Result")
 _Notice = TypeVar("_Notice")
+
+
+def _do_nothing(*args: Any) -> None:
+    pass
 
 
 class Recorder:
@@ -152,9 +158,10 @@ class Recorder:
             self.patches.remove()
             self._subscribers.clear()
             self.core.reset()
-            self.stacks.reset()
             self.writer.start_process()
-            self.writer.start_worker()
+            # The collector cannot see a cycle through the C core.
+            for name in _CORE_CALLBACKS:
+                setattr(self.core, name, _do_nothing)
 
     def after_fork(self) -> None:
         self._lock = self.core.lock = threading.RLock()

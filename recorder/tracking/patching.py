@@ -93,6 +93,7 @@ class Probe:
         got its methods some other way: from a mixin, by assignment, or by duck typing.
         """
         sites = {name: self.site(d, is_method=True, cached=cached) for name, d in methods.items()}
+        self.on_removal(sites.clear)  # which would keep the probe that keeps them
 
         def patch_class(cls: type, inherited: bool = True) -> None:
             for name, site in sites.items():

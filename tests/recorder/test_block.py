@@ -12,6 +12,7 @@ import tracerec
 from harness.models import adam, batches, clip, fit, loader, mlp, mse, sgd, show, trainable
 from harness.ranks import on_ranks, replicate
 from tracerec.analyzers import analyze
+from tracerec.recorder.core.stacks import OWN_FILES, WRAPPER_VARIABLE
 from tracerec.traces import TracerecError, open_trace
 
 
@@ -91,14 +92,14 @@ def patches_come_off():
     sys.setprofile(lambda frame, *_: frames.append(frame.f_code))
     fit(model, optimizer, loader())
     sys.setprofile(None)
-    print([c for c in frames if "_tracerec_site" in c.co_freevars or "/recorder/" in c.co_filename])
+    print([c for c in frames if WRAPPER_VARIABLE in c.co_freevars or OWN_FILES in c.co_filename])
     gc.collect()
-    print("journal" in open("/proc/self/maps").read())  # noqa: SIM115
+    print([each for each in gc.get_objects() if type(each).__name__ == "Recorder"])
 
 
 def test_every_patch_comes_off_after_an_exception(bare, tmp_path):
     run = bare.call(patches_come_off, tmp_path)
-    assert run.stdout == "[]\n[]\nFalse\n", run.stderr
+    assert run.stdout == "[]\n[]\n[]\n", run.stderr
     (finding,) = report_of(tmp_path).findings
     assert (finding.rule, "ZeroDivisionError" in finding.message) == ("run/crashed", True)
 

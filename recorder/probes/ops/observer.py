@@ -93,11 +93,15 @@ def is_busy() -> bool:
     )
 
 
+def _only_run(name: str, args: object, kwargs: object, run: Callable[[], Any]) -> Any:
+    return run()
+
+
 class _Kernels:
     """The kernels at one key. They outlast a recorder, and the next one takes them over."""
 
     def __init__(self, key_name: str) -> None:
-        self.on_op: OnOp = lambda name, args, kwargs, run: run()
+        self.on_op: OnOp = _only_run
         self._key_name, key = key_name, parse_key(key_name)
         self._redispatcher = redispatch.shared()
         self._own_keys, self._keys_below = DispatchKeySet(key), keys_after(key)
@@ -196,6 +200,7 @@ class OpObserver:
         if at_once or self.thread == threading.get_ident():
             self.thread, patches, self._patches = None, self._patches, None
             if patches is not None:
+                self._kernels.on_op = _only_run
                 patches.remove()
 
     def _replacements(self) -> Iterator[tuple[Any, str, Any]]:
