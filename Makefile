@@ -80,7 +80,7 @@ lint: $(LINTABLE)
 		ln -s "$(CURDIR)" tracerec && $(BIN)/mypy --config-file tracerec/pyproject.toml \
 		--cache-dir "$(CURDIR)/.mypy_cache" --explicit-package-bases \
 		$(addprefix tracerec/,traces recorder replayer analyzers cli package) && \
-		$(BIN)/lint-imports --no-cache --config tracerec/pyproject.toml
+		$(BIN)/lint-imports --no-cache tracerec/pyproject.toml
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/generate.py

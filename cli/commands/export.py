@@ -7,7 +7,7 @@ import click
 from ...replayer.engine.selection import select
 from ...replayer.locations import Locator
 from ...traces.sources.trace import Trace
-from .. import atomic_file, options, param_types, terminal
+from .. import atomic_file, options, param_types, progress, terminal
 from ..reports.export import jsonl, perfetto
 
 _RENDERERS = {"perfetto": perfetto.render, "jsonl": jsonl.render}
@@ -65,6 +65,6 @@ def export(
         for piece in pieces:
             terminal.write(piece)
     else:
-        with atomic_file.writing(output, [*traces, *trace.files]) as file:
+        with progress.reading(trace), atomic_file.writing(output, [*traces, *trace.files]) as file:
             file.writelines(piece.encode() for piece in pieces)
     terminal.warn_incomplete(selection.run.missing_data(), selection.run.caveats())

@@ -7,7 +7,7 @@ import click
 
 from ...analyzers.scrub import records
 from ...traces.sources.trace import Trace
-from .. import atomic_file, options, terminal
+from .. import atomic_file, options, progress, terminal
 
 
 @click.command()
@@ -32,7 +32,7 @@ def scrub(traces: tuple[Path, ...], output: Path) -> None:
       tracerec scrub traces/ -o public.zst
     """
     trace = Trace(traces)
-    with atomic_file.writing(output, [*traces, *trace.files]) as copy:
+    with progress.reading(trace), atomic_file.writing(output, [*traces, *trace.files]) as copy:
         records.scrub(trace, copy, _current_user())
     if trace.missing_data or any(stream.missing_data for stream in trace.streams):
         terminal.log("warning: the trace is incomplete, and so is the copy")

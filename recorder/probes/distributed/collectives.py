@@ -32,7 +32,6 @@ from ...tracking.model_registry import ModelRegistry
 from ...tracking.patching import Probe, before
 from ...tracking.planner import Description
 from ...tracking.process_groups import ProcessGroups
-from ...tracking.wrappers import wrap
 from .wrappers import Wrappers
 
 _NAMESPACE = "c10d::"
@@ -82,7 +81,7 @@ class CollectiveProbe:
         readers = {a.name: argument(n, a.name) for n, a in enumerate(op._schema.arguments, 1)}
         if "process_group" in readers:
             describe = functools.partial(self._describe, name.strip("_"), readers)
-            kernel = wrap(_redispatch(op), probe.site(describe, is_method=False, cached=True))
+            kernel = probe.wrap(_redispatch(op), probe.site(describe, is_method=False, cached=True))
             self._library.impl(name, kernel, "BackendSelect", with_keyset=True)
 
     def _describe(

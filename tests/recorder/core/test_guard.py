@@ -62,7 +62,8 @@ def assert_not_checked(report, probe):
         needing = {rule.id for rule in rules.ALL if issubclass(rule, Rule)}
     else:
         needing = {rule.id for rule in rules.ALL if probe in getattr(rule, "probes", ())}
-    assert needing or probe == "branches"  # which only sharpens where a finding points
+    # `branches` only sharpens where a finding points, and only `diff` reads what `setup` records.
+    assert needing or probe in ("branches", "setup")
     assert needing <= report.not_checked.keys()
 
 
