@@ -24,6 +24,7 @@ def _install(finder: Any) -> Callable[[], None]:
     def remove() -> None:
         # A new list, since another thread may be iterating over the old one.
         sys.meta_path = [other for other in sys.meta_path if other is not finder]
+        finder._action = lambda: None  # the interpreter keeps its first list
 
     sys.meta_path.insert(0, finder)
     return remove

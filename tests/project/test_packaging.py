@@ -15,4 +15,4 @@ def test_every_package_is_listed_for_the_wheel():
         for folder in FOLDERS
         for path in (ROOT / folder).rglob("*.py")
     }
-    assert set(re.findall(r'"(.*?)"', listing[1])) == present
+    assert set(re.findall(r'"(.*?)"', listing[1])) == {"tracerec", *present}

@@ -40,6 +40,7 @@ class SchedulerProbe:
         self._ids: IdentityMap[int] = IdentityMap()
         self._started: IdentityMap[bool] = IdentityMap()
         self._init_site: object = None
+        probe.on_removal(lambda: setattr(self, "_init_site", None))  # a cycle through the C core
         probe.patch_subclasses(LRScheduler, {"__init__": self._describe_init})
         probe.patch_subclasses(LRScheduler, {"step": self._describe_step}, cached=True)
 
