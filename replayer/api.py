@@ -72,7 +72,7 @@ def state_at(trace: Trace, step: int | None = None, *, rank: int | None = None) 
 def _events(process: RankProcess) -> Iterator[Event]:
     table, step = DefinitionTable(process.stream.definitions()), 0
     record: Any
-    for time, record in reorder_async.without_placeholders(process.stream.events()):
+    for time, record in reorder_async.without_placeholders(process.stream):
         fields = record._asdict()
         stack = table.stack(fields.pop("stack", 0))
         yield Event(process.rank, step, time / 1e6, KIND_NAMES[type(record)], fields, stack)

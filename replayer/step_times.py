@@ -64,7 +64,9 @@ def split_steps(processes: Sequence[Process]) -> Iterable[RankTimes]:
     latest: dict[tuple[int, int], list[int]] = defaultdict(list)  # each collective's last two
     for process in processes:
         timing = process.timing
-        for step in {each.step: each for each in (*timing.samples, *timing.slowest)}.values():
+        for step in {
+            each.step: each for each in (*timing.kept.samples, *timing.kept.slowest)
+        }.values():
             for arrival in step.arrivals:
                 times = latest[arrival.group, arrival.position]
                 times[:] = sorted([*times, arrival.time - offsets[process]])[-2:]
@@ -84,7 +86,10 @@ def split_steps(processes: Sequence[Process]) -> Iterable[RankTimes]:
         return found
 
     for process in processes:
-        samples, slowest = process.timing.samples, sorted(process.timing.slowest, reverse=True)
+        samples, slowest = (
+            process.timing.kept.samples,
+            sorted(process.timing.kept.slowest, reverse=True),
+        )
         yield RankTimes(process, *([split(process, s) for s in x] for x in (samples, slowest)))
 
 
@@ -94,10 +99,10 @@ def _clock_offsets(processes: Sequence[Process]) -> dict[Process, int]:
     Processes on one host share a clock. Between hosts, ranks that reduce their gradients together
     are taken to end their steps together.
     """
-    ends = {each.step: each.ended for each in processes[0].timing.samples}
+    ends = {each.step: each.ended for each in processes[0].timing.kept.samples}
     by_host: dict[str | None, int] = {}
     for process in processes:
-        gaps = (s.ended - ends[s.step] for s in process.timing.samples if s.step in ends)
+        gaps = (s.ended - ends[s.step] for s in process.timing.kept.samples if s.step in ends)
         if (host := _host(process)) not in by_host:
             by_host[host] = int(median(gaps))
     return {process: by_host[_host(process)] for process in processes}

@@ -51,6 +51,9 @@ class Band:
     def add(self, value: float) -> bool:
         """Take in any finite value, and return whether it is over the limit."""
         numbers = self.numbers
+        if value <= numbers[2]:
+            self._move(value, _RATE)
+            return False
         if self._first_values < MIN_VALUES:
             numbers[0] = numbers[0] if self._first_values else value
             self._first_values += 1
@@ -58,17 +61,16 @@ class Band:
             if self._first_values < MIN_VALUES:
                 numbers[2] = -math.inf
             return False
-        if self.admits(value):
-            return False
         # Capped, so that one spike does not hide the next. A series with no spread cannot be.
         self._move(numbers[2] if numbers[1] else value, _RATE)
         return True
 
     def _move(self, value: float, rate: float) -> None:
         numbers = self.numbers
-        numbers[1] += (abs(value - numbers[0]) - numbers[1]) * rate
-        numbers[0] += (value - numbers[0]) * rate
-        numbers[2] = numbers[0] + _WIDTH * numbers[1]
+        mean, deviation = numbers[0], numbers[1]
+        numbers[1] = deviation = deviation + (abs(value - mean) - deviation) * rate
+        numbers[0] = mean = mean + (value - mean) * rate
+        numbers[2] = mean + _WIDTH * deviation
 
 
 class Jump(NamedTuple):

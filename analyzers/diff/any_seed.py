@@ -219,7 +219,7 @@ def _resources(a: Profile, b: Profile) -> Iterator[Change]:
         if max(peaks) > max(_MEMORY_FACTOR * min(peaks), min(peaks) + _MIN_BYTES):
             good, bad = map(formatting.size, peaks)
             yield Change("memory", f"the peak on {device}", good, bad)
-    old, new = ([step.duration / 1e6 for step in each.state.timing.samples] for each in (a, b))
+    old, new = ([step.duration / 1e6 for step in each.state.timing.kept.samples] for each in (a, b))
     medians = _apart(old, new, _TIME_FACTOR)
     if medians and abs(medians[0] - medians[1]) >= _MIN_SECONDS:
         good, bad = map(formatting.seconds, medians)

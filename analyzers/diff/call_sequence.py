@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ...replayer.engine.observer import Observer
-from ...replayer.engine.ranks import RankProcess, Timed
+from ...replayer.engine.ranks import RankProcess
 from ...replayer.locations import Locator
 from ...replayer.state.calls import Call, Location
 from ...replayer.state.definitions import Mask, members
@@ -19,6 +19,7 @@ from ...replayer.state.schedulers import Schedule
 from ...replayer.state.training_state import ModeChange
 from ...replayer.timeline import labels
 from ...replayer.timeline.labels import CallLabels
+from ...traces.format.block import Timed
 from ...traces.records import events
 from .compared_call import ComparedCall, DifferenceKind, Digest, MeasurementKey
 

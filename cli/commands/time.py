@@ -44,7 +44,7 @@ def time(
     samples = max(DEFAULT_SAMPLES, _SAMPLES // max(1, len(run.streams())))
 
     def watch(state: State) -> Observer:
-        state.timing.max_samples = samples
+        state.timing.kept.max_samples = samples
         return Observer()
 
     with progress.reading(trace):

@@ -38,7 +38,7 @@ class Status:
         progress.append((state.step, state.time))
         steps, microseconds = state.step - progress[0][0], state.time - progress[0][1]
         if not microseconds and len(progress) == 1:
-            steps, microseconds = state.timing.steps, state.timing.total
+            steps, microseconds = state.timing.kept.steps, state.timing.kept.total
         speed = f"{steps / microseconds * 1e6:,.1f}/s" if microseconds > 0 else "-"
         backward, device = state.last_backward, state.memory.fullest_device
         loss = "-" if backward is None or backward.loss is None else f"{backward.loss:.4g}"

@@ -58,9 +58,9 @@ def summarize(times: RankTimes, locator: Locator) -> Row:
     process, places = times.process, map(times.main_place, Phase)
     return Row(
         process.rank or 0,
-        process.timing.steps,
+        process.timing.kept.steps,
         len(times.samples),
-        process.timing.total / 1e6,
+        process.timing.kept.total / 1e6,
         process.uses_device,
         Times(times.median(), {phase: times.median(phase) for phase in Phase}),
         {place.phase: locator.line(place.stack) for place in places if place},

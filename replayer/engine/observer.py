@@ -27,6 +27,10 @@ class Observer:
     # The types of event that `on_event` is for. A replay reads this once, as it starts.
     event_types: tuple[type, ...] = ()
 
+    def parts(self) -> list["Observer"]:
+        """Return the observers that the callbacks reach. Only `Broadcast` overrides this."""
+        return [self]
+
     def on_event(self, event: Record) -> None:
         """An event of one of `event_types` was applied. Prefer a more specific method."""
 
@@ -102,6 +106,10 @@ class Broadcast(Observer):
         for name in vars(Observer):
             if name.startswith("on_"):
                 setattr(self, name, _fan_out(name, observers))
+        self._parts = [part for observer in observers for part in observer.parts()]
+
+    def parts(self) -> list[Observer]:
+        return self._parts
 
 
 def _fan_out(name: str, observers: list[Observer]) -> Callable[..., None]:

@@ -5,13 +5,12 @@ Chunks let a caller stop early, or follow two processes side by side.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import get_args
 
 from ...traces.errors import TracerecError
+from ...traces.format.block import Timed
 from ...traces.format.reader import Stream
 from ...traces.records import definitions, events
-from ...traces.records.kinds import Record
 from ...traces.sources.trace import Trace
 from ...traces.summary import why_empty
 from ..state.calls import TRAINING_CALLS
@@ -23,13 +22,11 @@ from .recording import Recording, infer_status_from_shell
 from .replay import Replay
 from .run import Run
 
-# The number of events that `play` applies between two pauses.
+# The number of events that `play` applies between two pauses, if it has a `tap`.
 _CHUNK_SIZE = 256
 
 # The events that make `State.trains` true.
 _SIGNS_OF_TRAINING = {*get_args(events.CallEvent), events.SamplerPass} - {events.LoadWeights}
-
-Timed = tuple[int, Record]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,16 +54,21 @@ class RankProcess:
         self,
         state: State,
         observer: Observer,
-        tap: Callable[[Iterable[Timed]], Iterable[Timed]] = iter,
+        tap: Callable[[Iterable[Timed]], Iterable[Timed]] | None = None,
     ) -> Iterator[None]:
         """Replay the process, yielding after each chunk of events.
 
-        Each chunk passes through `tap`, which lets the caller see the raw events.
+        With `tap`, no step is folded, and each chunk passes through it for the caller to see.
         """
-        replay, stream = Replay(state, observer), reorder_async.in_order(self.stream.events())
-        while chunk := list(islice(stream, _CHUNK_SIZE)):
-            replay.advance(tap(chunk))
-            yield
+        replay = Replay(state, observer)
+        for block in reorder_async.blocks_in_order(self.stream):
+            if tap is None:
+                replay.fold(block)
+                yield
+                continue
+            for start in range(0, len(block), _CHUNK_SIZE):
+                replay.advance(tap(block[start : start + _CHUNK_SIZE]))
+                yield
         replay.finish()
         infer_status_from_shell(state.ending, self.recording)
 

@@ -1,8 +1,10 @@
 """Applies one process's events to its `State`, in bounded memory, and notifies an observer."""
 
 from collections.abc import Callable, Iterable
+from types import MappingProxyType
 from typing import Any, get_args
 
+from ...traces.format.block import Block, Timed
 from ...traces.records import definitions, events, ops
 from ...traces.records.kinds import Record
 from .. import torch_errors
@@ -11,8 +13,8 @@ from ..state.calls import TRAINING_CALLS, Failure, Location
 from ..state.op_window import Window
 from ..state.ops import Op
 from ..state.training_state import ModeChange, State
-from . import reorder_async
 from .data_memory_events import DataMemoryEvents
+from .folding.folder import Folder
 from .observer import Observer
 from .training_events import TrainingEvents
 
@@ -24,8 +26,8 @@ class Replay:
     """Dispatches each event to its handler.
 
     Calls, exceptions and op windows are handled here, gradients in `TrainingEvents`, and loaders,
-    memory and collectives in `DataMemoryEvents`. Use `run` for a whole stream, or `advance` and
-    then `finish` to replay it in parts.
+    memory and collectives in `DataMemoryEvents`. Pass the events to `advance` or `fold`, in any
+    number of parts, and then `finish`.
     """
 
     def __init__(self, state: State, observer: Observer) -> None:
@@ -37,7 +39,7 @@ class Replay:
         self._failures: BoundedDict[int, Failure] = BoundedDict(_MAX_FAILURES)
         self._step_of_last_train_call = -1
         self._step_failure: events.StepFailure | None = None
-        self._handlers: dict[type, Callable[[Any], None]] = {
+        handlers: dict[type, Callable[[Any], None]] = {
             **dict.fromkeys(get_args(events.CallEvent), self._begin_call),
             events.Return: self._end_call,
             events.Raise: self._end_call,
@@ -78,19 +80,20 @@ class Replay:
             **self._data_memory.handlers,
         }
         for kind in observer.event_types:
-            self._handlers[kind] = self._also_reporting(self._handlers.get(kind))
+            handlers[kind] = self._also_reporting(handlers.get(kind))
+        self._handlers = MappingProxyType(handlers)
+        self._folder = Folder(state, [self, *observer.parts()], self.advance)
 
-    def run(self, stream: Iterable[tuple[int, Record]]) -> None:
-        """Replay a whole stream, given in file order."""
-        self.advance(reorder_async.in_order(stream))
-        self.finish()
+    def fold(self, block: Block) -> None:
+        """Like `advance`, and much quicker where steps repeat. See `Folder` for what it assumes."""
+        self._folder.advance(block)
 
-    def advance(self, chunk: Iterable[tuple[int, Record]]) -> None:
-        """Apply the next events, which must have passed through `reorder_async.in_order`."""
-        state, handlers = self._state, self._handlers
+    def advance(self, chunk: Iterable[Timed]) -> None:
+        """Apply the next events, which must have passed through `reorder_async`."""
+        state, handler_of = self._state, self._handlers.get
         for state.time, event in chunk:
             state.order += 1
-            if (handler := handlers.get(type(event))) is not None:
+            if (handler := handler_of(type(event))) is not None:
                 handler(event)
 
     def finish(self) -> None:

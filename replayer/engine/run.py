@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ...traces.errors import TracerecError
+from ...traces.format.block import Block
 from ...traces.format.frames import SUPERVISOR_STREAM
 from ...traces.format.reader import Position, Stream
 from ...traces.records import definitions
@@ -23,7 +24,7 @@ from ..state.training_state import State
 from . import attempts
 from .observer import Broadcast, Observer
 from .recording import Recording, SupervisorReader, infer_status_from_shell
-from .reorder_async import Reorderer
+from .reorder_async import Reorderer, blocks_in_order
 from .replay import Replay
 
 _MAX_RANKS_LISTED = 8
@@ -126,7 +127,10 @@ class Run:
     def replay_again(process: Process, watch: Callable[[State], _Observer]) -> _Observer:
         """Replay a process again, to collect evidence that its summary has no room for."""
         state = State(DefinitionTable(process.stream.definitions()))
-        Replay(state, Broadcast([observer := watch(state)])).run(process.stream.events())
+        replay = Replay(state, Broadcast([observer := watch(state)]))
+        for block in blocks_in_order(process.stream):
+            replay.fold(block)
+        replay.finish()
         return observer
 
     def attempts(self) -> list[dict[int, Process]]:
@@ -243,7 +247,8 @@ class ProcessReplay:
         self, recording: Recording, stream: Stream, watch: Callable[[State], Observer]
     ) -> None:
         self._recording, self._stream = recording, stream
-        self._definitions, self._events, self._reorderer = Position(), Position(), Reorderer()
+        self._definitions, self._events = Position(), Position()
+        self._reorderer = Reorderer(stream.kinds_read)
         self.state = state = State(DefinitionTable(stream.definitions(self._definitions)))
         state.ending = recording.endings.setdefault(stream.number, state.ending)
         self._replay = Replay(state, watch(state))
@@ -252,13 +257,14 @@ class ProcessReplay:
         if new := list(self._stream.definitions(self._definitions)):
             self.state.definitions.extend(new)
             self.state.parameters.find_engine()
-        self._replay.advance(self._reorderer.add(self._stream.events_from(self._events)))
+        for block in self._stream.blocks(self._events):
+            self._replay.fold(self._reorderer.add(block))
 
     def finish(self) -> Process:
         """Replay the rest, and return the process's summary."""
         self.advance()
         self._stream.check_end()
-        self._replay.advance(self._reorderer.release())
+        self._replay.fold(self._reorderer.add(Block.of(()), is_last=True))
         self._replay.finish()
         state, recording = self.state, self._recording
         infer_status_from_shell(state.ending, recording)

@@ -3,12 +3,12 @@
 `state/gradients.py` describes the model of gradients that these handlers maintain.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 from ...traces.records import events, ops
 from ...traces.records.captures import Captured
+from ..foldable import is_finite
 from ..state.calls import Call
 from ..state.clipping import Clipping
 from ..state.collectives import elements
@@ -189,7 +189,7 @@ class TrainingEvents:
     def _scalar(self, scalar: events.Scalar) -> None:
         # Under a GradScaler, gradients that overflow are routine.
         is_telling = scalar.subject == events.LOSS or (_is_whole_norm(scalar) and not self._scaling)
-        if is_telling and not math.isfinite(scalar.value):
+        if is_telling and not is_finite(scalar.value):
             self._state.record_non_finite(self._state.step)
         if scalar.subject == events.LOSS and (backward := self._open_pass()) is not None:
             backward.loss, backward.is_loss_late = scalar.value, bool(scalar.ticket)
@@ -327,6 +327,19 @@ class TrainingEvents:
             self._stepped.add(caller)
             caller = caller.parent
         self._observer.on_update(update)
+        self._drop_old_evidence()
+
+    def _drop_old_evidence(self) -> None:
+        """Keep what came since any optimizer's last step, and the latest of each kind."""
+        state = self._state
+        steps = [optimizer.last_step for optimizer in state.optimizers.holding(-1)]
+        if steps and all(steps):
+            since = min(step.order for step in steps if step)
+            while len(state.clears) > 1 and state.clears[0].order <= since:
+                state.clears.popleft()
+            for recent in (state.clippings, state.recent_passes):
+                while len(recent) > 1 and recent[0].call.order <= since:
+                    recent.popleft()
 
     def _learning_rates(self, event: events.LearningRates) -> None:
         optimizer, call = self._state.optimizers[event.optimizer], self._state.calls.innermost
@@ -348,7 +361,7 @@ class TrainingEvents:
 
 def _is_whole_norm(scalar: events.Scalar) -> bool:
     """A shard's norm says nothing of the whole, unless it is not finite."""
-    is_spoiled = scalar.subject == events.LOCAL_GRADIENT_NORM and not math.isfinite(scalar.value)
+    is_spoiled = scalar.subject == events.LOCAL_GRADIENT_NORM and not is_finite(scalar.value)
     return scalar.subject == events.GRADIENT_NORM or is_spoiled
 
 

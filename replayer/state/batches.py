@@ -27,14 +27,19 @@ _MAX_RATIO = 8
 
 @dataclass(eq=False, slots=True)
 class _Round:
-    """The batches at `positions` of an epoch, and how many backward passes followed them."""
+    """An epoch's batches from `start` to before `stop`, and how many backward passes followed."""
 
     call: Call[events.Batch]
     epoch: LoaderEpoch
-    positions: range
+    start: int
+    stop: int
     ahead: int  # the batches that a library is known to hold back
     first: "_Round | None"  # the epoch's first round, if that is another
     passes: int = 0
+
+    @property
+    def positions(self) -> range:
+        return range(self.start, self.stop)
 
 
 class BatchUse(NamedTuple):
@@ -108,10 +113,9 @@ class Batches:
                 last = None
             ahead = last.ahead if last else frameworks.batches_read_ahead(call.stack)
             stop = epoch.taken + 1 - (0 if epoch.ended else ahead)
-            if last is None or stop > last.positions.stop:
-                positions = range(last.positions.stop if last else 1, stop)
-                first = last and (last.first or last)
-                last = self._rounds[loader] = _Round(call, epoch, positions, ahead, first)
+            if last is None or stop > last.stop:
+                start, first = last.stop if last else 1, last and (last.first or last)
+                last = self._rounds[loader] = _Round(call, epoch, start, stop, ahead, first)
             uses.append(BatchUse(last, last.passes))
             last.passes += 1
         return uses

@@ -1,5 +1,6 @@
 """The table of one stream's definitions, and sets of parameters as bit masks."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
@@ -18,6 +19,28 @@ Mask = int
 MAX_PARAMETERS = 1 << 22
 
 _Definition = TypeVar("_Definition")
+
+
+class Ranks(tuple[int, ...]):
+    """The members of a process group. Equal ones are one object, which knows its hash.
+
+    Otherwise each rank's time and memory would grow with the number of ranks.
+    """
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return tuple.__hash__(self)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return shared_ranks, (tuple(self),)
+
+
+@functools.lru_cache(4096)
+def shared_ranks(ranks: tuple[int, ...]) -> Ranks:
+    return Ranks(ranks)
 
 
 def mask_of(parameters: Iterable[int | None]) -> Mask:
@@ -98,5 +121,9 @@ class DefinitionTable:
             self.libraries[record.name] = record.version
         elif isinstance(record, definitions.ProbeOn):
             self.probes.append(record.probe)
+        elif isinstance(record, definitions.ProcessGroup):
+            self._by_type[type(record)][record.id] = record._replace(
+                ranks=shared_ranks(record.ranks)
+            )
         elif hasattr(record, "id"):
             self._by_type[type(record)][record.id] = record

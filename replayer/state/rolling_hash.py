@@ -15,9 +15,25 @@ import functools
 import zlib
 from collections.abc import Hashable, Sequence
 
+from ..foldable import Accumulator
+
 _MAX_CHECKPOINTS = 64
 _MULTIPLIER = 1_000_003
 _MODULUS = 2**61 - 1
+
+
+class _Prefixes(Accumulator):
+    def __init__(self) -> None:
+        self.digest = 0
+        self.stride = 1
+        self.checkpoints = [0]  # the digests after 0, 1, 2, ... strides
+
+    def add(self, count: int, item: Hashable) -> None:
+        self.digest = (self.digest * _MULTIPLIER + _digest(item)) % _MODULUS
+        if count % self.stride == 0:
+            self.checkpoints.append(self.digest)
+            if len(self.checkpoints) > _MAX_CHECKPOINTS:
+                self.checkpoints, self.stride = self.checkpoints[::2], 2 * self.stride
 
 
 class RollingHash:
@@ -25,21 +41,23 @@ class RollingHash:
 
     def __init__(self) -> None:
         self.count = 0
-        self.digest = 0
-        self.stride = 1
-        self._checkpoints = [0]  # the digests after 0, 1, 2, ... strides
+        self._prefixes = _Prefixes()
+
+    @property
+    def digest(self) -> int:
+        return self._prefixes.digest
+
+    @property
+    def stride(self) -> int:
+        return self._prefixes.stride
 
     def add(self, item: Hashable) -> None:
         self.count += 1
-        self.digest = (self.digest * _MULTIPLIER + _digest(item)) % _MODULUS
-        if self.count % self.stride == 0:
-            self._checkpoints.append(self.digest)
-            if len(self._checkpoints) > _MAX_CHECKPOINTS:
-                self._checkpoints, self.stride = self._checkpoints[::2], 2 * self.stride
+        self._prefixes.add(self.count, item)
 
     def after(self, count: int) -> int:
         """Return the hash of the first `count` items. `count` must be a multiple of the stride."""
-        return self._checkpoints[count // self.stride]
+        return self._prefixes.checkpoints[count // self.stride]
 
 
 def first_divergence(hashes: Sequence[RollingHash]) -> range | None:

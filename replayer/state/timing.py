@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ...traces.records import events
+from ..foldable import Accumulator
 from .calls import Call
 from .collectives import GroupKey
 from .definitions import Stack
@@ -83,21 +84,55 @@ class StepTime(NamedTuple):
         return map(Arrival, *[iter(self.flat_arrivals)] * len(Arrival._fields))
 
 
+class StepTimes(Accumulator):
+    """The steps that are kept. `steps` counts all that were timed, and `total` is their sum."""
+
+    def __init__(self) -> None:
+        self.max_samples = DEFAULT_SAMPLES
+        self.samples: list[StepTime] = []
+        self.slowest: list[StepTime] = []  # a heap
+        self.steps = self.total = 0
+        self._hash_limit = _HASH_RANGE
+
+    def add(
+        self,
+        duration: int,
+        step: int,
+        ended: int,
+        calls: int,
+        spent: list[int],
+        arrivals: list[int],
+    ) -> None:
+        self.steps += 1
+        self.total += duration
+        is_sampled = step * _GOLDEN_RATIO % _HASH_RANGE < self._hash_limit
+        is_slow = len(self.slowest) < _SLOWEST_KEPT or duration > self.slowest[0][0]
+        if is_sampled or is_slow:
+            kept = StepTime(duration, step, ended, calls, array("q", spent), array("q", arrivals))
+            self._keep(kept, is_sampled, is_slow)
+
+    def _keep(self, step: StepTime, is_sampled: bool, is_slow: bool) -> None:
+        if is_slow:
+            is_full = len(self.slowest) == _SLOWEST_KEPT
+            (heapq.heapreplace if is_full else heapq.heappush)(self.slowest, step)
+        if is_sampled:
+            self.samples.append(step)
+        if len(self.samples) > self.max_samples:
+            limit = self._hash_limit = self._hash_limit // 2
+            self.samples = [s for s in self.samples if s.step * _GOLDEN_RATIO % _HASH_RANGE < limit]
+
+
 class Timing:
-    """The times of one process. `steps` counts those that were timed, and `total` is their sum.
+    """The times of one process.
 
     The first step is left out, since it holds the job's start. So is any with a gap, or with an op
     window, which slows it.
     """
 
     def __init__(self) -> None:
-        self.max_samples = DEFAULT_SAMPLES
         self.places = [Place(Phase.OTHER, ())]
-        self.samples: list[StepTime] = []
-        self.slowest: list[StepTime] = []  # a heap
-        self.steps = self.total = 0
+        self.kept = StepTimes()
         self._place_numbers: dict[tuple[type | None, int], int] = {}
-        self._hash_limit = _HASH_RANGE
         self._thread = self._place = self._since = self._began = 0
         self._open: list[int] = []  # the place of each open call of that thread
         self._is_waiting = self._is_asynchronous = False  # at the last arrival
@@ -153,7 +188,7 @@ class Timing:
             self._thread = thread
             self.on_gap()
         if not self._is_skipped and 0 <= self._began <= time < _HASH_RANGE**2 // 2:
-            self._keep(step, time)
+            self.kept.add(time - self._began, step, time, self._calls, self._spent, self._arrivals)
         self._began = time
         self._begin_step()
 
@@ -180,25 +215,3 @@ class Timing:
             self.places.append(Place(_PHASES.get(kind, Phase.OTHER), call.stack))
             self._spent.append(0)
         return number or 0
-
-    def _keep(self, step: int, time: int) -> None:
-        duration = time - self._began
-        self.steps, self.total = self.steps + 1, self.total + duration
-        is_sampled = _hash(step) < self._hash_limit
-        is_slow = len(self.slowest) < _SLOWEST_KEPT or duration > self.slowest[0].duration
-        if not (is_sampled or is_slow):
-            return
-        spent, arrivals = array("q", self._spent), array("q", self._arrivals)
-        kept = StepTime(duration, step, time, self._calls, spent, arrivals)
-        if is_slow:
-            is_full = len(self.slowest) == _SLOWEST_KEPT
-            (heapq.heapreplace if is_full else heapq.heappush)(self.slowest, kept)
-        if is_sampled:
-            self.samples.append(kept)
-        if len(self.samples) > self.max_samples:
-            self._hash_limit //= 2
-            self.samples = [each for each in self.samples if _hash(each.step) < self._hash_limit]
-
-
-def _hash(step: int) -> int:
-    return step * _GOLDEN_RATIO % _HASH_RANGE

@@ -8,7 +8,7 @@ from ..state.calls import Call, Failure, Location
 from ..state.optimizers import Optimizer
 from ..state.training_state import ModeChange, State
 from .entries import Entry, Step, Timeline
-from .folding import RepeatFolder
+from .repeats import RepeatFolder
 
 # How many steps or calls that do not fold are kept, from the start and from the end.
 _MAX_UNFOLDED = (40, 10)

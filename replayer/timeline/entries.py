@@ -3,7 +3,7 @@
 from typing import NamedTuple, TypeAlias
 
 from ...traces.records.definitions import Site
-from .folding import Omitted, Repeat, lines_of
+from .repeats import Omitted, Repeat, lines_of
 
 Calls: TypeAlias = "tuple[Entry | Repeat[Entry] | Omitted, ...]"
 Steps: TypeAlias = "tuple[Step | Repeat[Step] | Omitted, ...]"

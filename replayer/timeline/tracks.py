@@ -91,7 +91,7 @@ def track_events(process: Process, selection: Selection, locator: Locator) -> It
     state = State(DefinitionTable(process.stream.definitions()))
     builder = _TrackBuilder(state, process, selection, locator)
     replay = Replay(state, builder)
-    for time, event in reorder_async.in_order(process.stream.events()):
+    for time, event in reorder_async.in_order(process.stream):
         builder.advance_clock(time)
         replay.advance(((time, event),))
         builder.draw(event)

@@ -1,9 +1,11 @@
 """Replays short lists of events, to test the state model without running torch."""
 
 from tracerec.replayer.engine.observer import Observer
+from tracerec.replayer.engine.reorder_async import Reorderer
 from tracerec.replayer.engine.replay import Replay
 from tracerec.replayer.state.definitions import DefinitionTable
 from tracerec.replayer.state.training_state import State
+from tracerec.traces.format.block import Block
 from tracerec.traces.records import definitions, events
 
 from .streams import line
@@ -25,6 +27,15 @@ RETURN = events.Return()
 BACKWARD = events.Backward(10, True, False, False, False, True)
 
 
+def reordered(stream, block_size=3):
+    """The events with their positions as times, after a `Reorderer` has taken them in blocks."""
+    whole, reorderer = Block.of(enumerate(stream)), Reorderer(set(map(type, stream)))
+    blocks = [reorderer.add(whole[n : n + block_size]) for n in range(0, len(whole), block_size)]
+    return [
+        timed for block in (*blocks, reorderer.add(Block.of(()), is_last=True)) for timed in block
+    ]
+
+
 class Replayed(Observer):
     """Replays events and lists of events, and keeps the final state and what was reported.
 
@@ -37,7 +48,9 @@ class Replayed(Observer):
         stream = [events.ParamGroups(SGD, (BOTH,), ())]
         for part in parts:
             stream += part if isinstance(part, list) else [part]
-        Replay(self.state, self).run(enumerate(stream))
+        replay = Replay(self.state, self)
+        replay.advance(reordered(stream))
+        replay.finish()
 
     def on_call(self, call):
         self.calls.append(call)

@@ -17,6 +17,9 @@ from tracerec.recorder.supervisor.supervise import Request, job_environment
 from tracerec.traces.records.definitions import Recording
 from tracerec.traces.sources.trace import Trace
 
+from harness.effort import THOROUGH
+from harness.folding import assert_same_when_folded, lengthened
+
 TESTS = Path(__file__).parent.parent
 
 # These take some fifteen seconds to import, so the tests that need any share a second server.
@@ -60,7 +63,10 @@ class ProgramRun:
 
     @cached_property
     def report(self):
-        return analyze(Trace([self.path]))
+        report = analyze(Trace([self.path]))
+        if THOROUGH:
+            assert_same_when_folded(lengthened(self.path, self.folder / "long.trace"))
+        return report
 
     @property
     def errors_and_warnings(self):

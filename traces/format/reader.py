@@ -1,19 +1,24 @@
 """Reads the intact records of one stream, and notes which parts are missing."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate, islice, repeat
+from typing import Any
 
 from ..errors import DamagedFrame
 from ..records.definitions import KindWritten
 from ..records.events import Clock, Gap
 from ..records.kinds import KIND_NAMES, TYPES, Record
 from . import codec
+from .block import Block
 from .frames import Content, Frame
 
-_SPECIAL_TYPES = frozenset({Clock, Gap, type(None)})
+# A slow job's frame holds a step or two. Frames are joined up to this many events.
+_BLOCK_SIZE = 1 << 15
 
-_Rows = list[tuple[int, Record | None]]
+_Rows = tuple[list[int], list[Any]]
 _CopiesBySequence = dict[int, list[Frame]]
 
 
@@ -38,7 +43,7 @@ class Stream:
         # A progress callback, called with the compressed size of each frame of events.
         self.on_read: Callable[[int], None] | None = None
         self._kinds_written: set[type] = set()
-        self._kinds_read: set[type] = set()
+        self.kinds_read: set[type] = set()
         self._frames: dict[int, _CopiesBySequence] = {
             content: defaultdict(list) for content in Content
         }
@@ -54,7 +59,8 @@ class Stream:
 
     def definitions(self, position: Position | None = None) -> Iterator[Record]:
         for rows in self._read(Content.DEFINITIONS, position or Position()):
-            for _, record in rows or ():
+            for record in rows[1] if rows else ():
+                self.kinds_read.add(type(record))
                 if type(record) is KindWritten and record.number in TYPES:
                     self._kinds_written.add(TYPES[record.number])
                 if record is not None:
@@ -70,28 +76,47 @@ class Stream:
 
     def events_from(self, position: Position) -> Iterator[tuple[int, Record]]:
         """Yield the events from a position to the last frame so far, and move it there."""
-        time, tick = position.time, codec.TICK_MICROSECONDS
         for rows in self._read(Content.EVENTS, position):
-            if rows is None:
-                yield time, Gap("part of the trace file is damaged or missing")
-                continue
-            for ticks, event in rows:
-                time += ticks * tick
-                if type(event) not in _SPECIAL_TYPES:
-                    yield time, event  # type: ignore[misc]
-                elif type(event) is Clock:
-                    time = event.time
-                elif type(event) is Gap:
-                    self._report_missing(event.reason)
-                    yield time, event
-        position.time = time
+            yield from self._block(rows, position)
+
+    def blocks(self, position: Position) -> Iterator[Block]:
+        """Like `events_from`, in large blocks."""
+        block = Block.of(())
+        for rows in self._read(Content.EVENTS, position):
+            block.extend(self._block(rows, position))
+            if len(block) >= _BLOCK_SIZE:
+                yield block
+                block = Block.of(())
+        yield block
+
+    def _block(self, rows: _Rows | None, position: Position) -> Block:
+        """Give a frame's events their times, and leave out clocks and unknown records."""
+        if rows is None:
+            self.kinds_read.add(Gap)
+            return Block.of([(position.time, Gap("part of the trace file is damaged or missing"))])
+        ticks, records = rows
+        block = Block([], records, list(map(type, records)))
+        self.kinds_read |= (kinds := set(block.kinds))
+        lengths = map(operator.mul, ticks, repeat(codec.TICK_MICROSECONDS))
+        clocks, start = list(block.positions(Clock)) if Clock in kinds else [], 0
+        for stop in (*clocks, len(records)):
+            block.times += accumulate(islice(lengths, stop - start), initial=position.time)
+            position.time = (
+                records[stop].time if next(lengths, None) is not None else block.times[-1]
+            )
+            start = stop + 1
+        del block.times[0]  # which leaves each clock's own row a time too
+        for gap in block.positions(Gap) if Gap in kinds else ():
+            self._report_missing(records[gap].reason)
+        block.remove([*clocks, *(block.positions(type(None)) if type(None) in kinds else ())])
+        return block
 
     def check_end(self) -> None:
         """Note what is missing, once all the events that there will be have been read."""
         if not self.closed:
             self._report_missing("its end is missing (the file was cut, or is still being written)")
         if not self.missing_data:
-            for name in sorted(KIND_NAMES[kind] for kind in self._kinds_written - self._kinds_read):
+            for name in sorted(KIND_NAMES[kind] for kind in self._kinds_written - self.kinds_read):
                 self._report_missing(f"its {name} records were removed when the trace was copied")
 
     @property
@@ -107,16 +132,14 @@ class Stream:
                 self._report_missing(f"some of its {content.name.lower()} are missing")
                 yield None
             position.frame = sequence + 1
-            rows = self._first_intact(copies, content)
-            self._kinds_read.update([type(record) for _, record in rows or ()])
-            yield rows
+            yield self._first_intact(copies, content)
             if self.on_read is not None and content is Content.EVENTS:
                 self.on_read(copies[0].header.length)
 
     def _first_intact(self, copies: list[Frame], content: Content) -> _Rows | None:
         for frame in copies:
             try:
-                return codec.decode(frame.unpack())
+                return codec.decode_columns(frame.unpack())
             except DamagedFrame as error:
                 self._report_missing(f"a frame of its {content.name.lower()} is damaged: {error}")
         return None

@@ -1,12 +1,12 @@
 """Finds a loss or a gradient norm that leaps far beyond the run's own spread."""
 
-import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from ....replayer.engine.run import Process
+from ....replayer.foldable import Accumulator, is_finite
 from ....replayer.formatting import plural
 from ....replayer.state.calls import Call, Location
 from ....replayer.state.definitions import Mask
@@ -59,12 +59,31 @@ class _Spike:
     overflowed: bool = False
 
 
+class _Values(Accumulator):
+    """One line's losses or norms. `longest` is the length of their longest earlier series."""
+
+    def __init__(self) -> None:
+        self.series = spikes.Series()
+        self.longest = 0
+        self.noise = 0.0  # the highest rise that was no spike
+
+    def restart(self) -> None:
+        self.longest, self.series = max(self.longest, self.series.count), spikes.Series()
+
+    def add(self, value: float, is_in_spike: bool) -> spikes.Jump | None:
+        """Return the jump if the value begins a spike."""
+        if (jump := self.series.add(value)) is None or is_in_spike:
+            return None
+        if not jump.is_spike:
+            self.noise = max(self.noise, jump.rise)
+        return jump if jump.is_spike else None
+
+
 @dataclass(eq=False)
 class _History:
-    series: spikes.Series = field(default_factory=spikes.Series)
+    values: _Values = field(default_factory=_Values)
     spikes: list[_Spike] = field(default_factory=list)
     count: int = 0
-    noise: float = 0  # the highest rise that was no spike
     open: _Spike | None = None
     data: int | None = None  # with `parameters`, what the series is of
     parameters: Mask = 0
@@ -116,7 +135,6 @@ class LossSpike(Rule):
         self._rates: dict[int, float] = {}  # by optimizer, at its last update
         self._events: deque[RawEvidence] = deque(maxlen=_RECENT_STEPS)
         self._last_shapes: tuple[tuple[int, ...], ...] = ()
-        self._longest = 0
 
     def on_call(self, call: Call[Any]) -> None:
         what = "weights were" if type(call.event) is events.LoadWeights else "optimizer state was"
@@ -149,7 +167,8 @@ class LossSpike(Rule):
             self._events.append(RawEvidence(update.call, note))
 
     def why_not_applicable(self) -> str | None:
-        if self._longest > spikes.MIN_VALUES:
+        values = [history.values for history in self._histories.values()]
+        if any(max(each.longest, each.series.count) > spikes.MIN_VALUES for each in values):
             return None
         return f"it needs more than {spikes.MIN_VALUES} losses from one line"
 
@@ -157,9 +176,9 @@ class LossSpike(Rule):
         found = [
             (subject, history, spike)
             for (subject, _), history in self._histories.items()
-            if history.count <= max(_FEW_SPIKES, history.series.count // _VALUES_PER_SPIKE)
+            if history.count <= max(_FEW_SPIKES, history.values.series.count // _VALUES_PER_SPIKE)
             for spike in history.spikes
-            if spike.jump.rise > _GAP * history.noise
+            if spike.jump.rise > _GAP * history.values.noise
         ]
         for subject, history, spike in found:
             finding = self._describe(subject, history, spike)
@@ -198,23 +217,20 @@ class LossSpike(Rule):
         history = self._histories.get(key) or self._histories.setdefault(key, _History())
         data = (loader.sources or loader.id) if loader else None
         if data != history.data or (parameters and not parameters & history.parameters):
-            history.data, history.series, history.open = data, spikes.Series(), None
-            history.parameters = 0
+            history.data, history.open, history.parameters = data, None, 0
+            history.values.restart()
         history.parameters |= parameters
         spike = history.open
-        if not math.isfinite(value):
+        if not is_finite(value):
             if spike is not None:
                 spike.overflowed = True
             return
-        jump = history.series.add(value)
-        self._longest = max(self._longest, history.series.count)
+        jump = history.values.add(value, spike is not None)
         if spike is not None:
             spike.peak, spike.lowest = max(spike.peak, value), min(spike.lowest, value)
             spike.calm = spike.calm + 1 if value <= spike.jump.usual else 0
             spike.recovered = (spike.recovered or call.step) if spike.calm else None
             history.open = None if spike.calm >= _CALM_VALUES else spike
-        elif jump is not None and not jump.is_spike:
-            history.noise = max(history.noise, jump.rise)
         elif jump is not None:
             history.count += 1
             passes = source.passes if isinstance(source, Update) else [source]
@@ -248,7 +264,7 @@ class LossSpike(Rule):
             subject == _LOSS
             and not spike.overflowed
             and any(backward.batches for backward in spike.passes)
-            and spike.peak > _HARMFUL_FACTOR * max(abs(history.series.start), jump.highest)
+            and spike.peak > _HARMFUL_FACTOR * max(abs(history.values.series.start), jump.highest)
             and spike.peak > _HARMFUL_FACTOR * abs(spike.lowest)  # and so is no new level
             and end - step >= _HARMFUL_STEPS
         )

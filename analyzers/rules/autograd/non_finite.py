@@ -4,8 +4,10 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ....replayer.engine.run import Process
+from ....replayer.foldable import is_finite
 from ....replayer.formatting import plural
 from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask, mask_of
@@ -28,6 +30,15 @@ _MAX_OTHER_RANKS_SHOWN = 3
 _MAX_PASSES_SHOWN = 4
 
 _SKIP = "skip the step when the gradient norm is not finite"
+
+
+class _Loss(NamedTuple):
+    """`stack` is the id of its backward's."""
+
+    stack: int
+    step: int
+    order: int
+    loss: float
 
 
 @dataclass(eq=False)
@@ -101,7 +112,7 @@ class NonFinite(Rule):
         self._origins = OriginFinder(self.state)
         self._damage: _Damage | None = None
         self._first_loss: float | None = None
-        self._recent: deque[BackwardPass] = deque(maxlen=_RECENT_LOSSES)  # with finite losses
+        self._recent: deque[_Loss] = deque(maxlen=_RECENT_LOSSES)  # the finite ones
         self._first_bad_pass: BackwardPass | None = None
         self._divergence: list[RawEvidence] = []
         self._bad_passes = self._end_of_first_streak = 0
@@ -162,12 +173,13 @@ class NonFinite(Rule):
         if _is_non_finite(backward.loss) and not _may_be_scaled_too_far(backward):
             if self._first_bad_pass is None:
                 self._first_bad_pass, self._divergence = backward, list(self._growth(backward))
-            if not self._recent or self._recent[-1].call.order < self._first_bad_pass.call.order:
+            if not self._recent or self._recent[-1].order < self._first_bad_pass.call.order:
                 self._end_of_first_streak = backward.call.order
             self._bad_passes += 1
         elif backward.loss is not None and backward.scaled is False:
             self._first_loss = backward.loss if self._first_loss is None else self._first_loss
-            self._recent.append(backward)
+            call = backward.call
+            self._recent.append(_Loss(call.event.stack, call.step, call.order, backward.loss))
 
     def measurement(self) -> str:
         course = ""
@@ -219,12 +231,13 @@ class NonFinite(Rule):
         return "to name the op, record again with `tracerec run --capture FOLDER`"
 
     def _growth(self, bad: BackwardPass) -> Iterator[RawEvidence]:
-        earlier = [b for b in self._recent if b.call.event.stack == bad.call.event.stack]
-        losses = [abs(backward.loss or 0) for backward in earlier]
+        earlier = [b for b in self._recent if b.stack == bad.call.event.stack]
+        losses = [abs(each.loss) for each in earlier]
         usual = max(abs(self._first_loss or 0), *losses[:1], 0)
         if losses and losses[-1] > _DIVERGENCE_FACTOR * usual > 0:
-            note = f"the loss had grown from {losses[0]:.3g} in step {earlier[0].call.step}"
-            yield RawEvidence(earlier[-1].call, f"{note} to {losses[-1]:.3g}")
+            note = f"the loss had grown from {losses[0]:.3g} in step {earlier[0].step}"
+            last = Location(bad.call.stack, earlier[-1].step, earlier[-1].order)
+            yield RawEvidence(last, f"{note} to {losses[-1]:.3g}")
 
     def _describe(self, damage: _Damage) -> _Finding:
         names = self.state.parameters.names(damage.parameters)
@@ -337,7 +350,7 @@ def _may_have_applied_it(update: Update) -> bool:
 
 
 def _is_non_finite(number: float | None) -> bool:
-    return number is not None and not math.isfinite(number)
+    return number is not None and not is_finite(number)
 
 
 def _pass_with_non_finite_loss(update: Update) -> BackwardPass | None:

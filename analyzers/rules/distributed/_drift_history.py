@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from ....replayer.engine.observer import Observer
+from ....replayer.foldable import is_within
 from ....replayer.state import reductions
 from ....replayer.state.calls import Call, Location
 from ....replayer.state.clipping import Clipping
@@ -110,9 +111,9 @@ class History(Observer):
 
     def on_update(self, update: Update) -> None:
         if update.optimizer.parameters & self.parameters:
-            if update.call.step in self._steps and len(self.updates) < _MAX_UPDATES:
+            if is_within(update.call.step, self._steps) and len(self.updates) < _MAX_UPDATES:
                 self.updates.append(facts_of(update, self._scheduler))
-            if update.call.step in self._steps or self.step_call is None:
+            if is_within(update.call.step, self._steps) or self.step_call is None:
                 self.step_call = update.call
 
     def on_window(self, window: Window) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ....replayer.engine.observer import Observer
+from ....replayer.foldable import is_within
 from ....replayer.state.calls import TRAINING_CALLS, Call
 from ....replayer.state.collectives import GroupKey
 from ....replayer.state.definitions import Stack
@@ -99,7 +100,11 @@ class ProgressCollector(Observer):
         elif isinstance(call.event, events.Batch | events.Backward):
             self._follow_loop(call)
         group = self._state.collectives.groups.get(self._key)
-        if group and group.recent[-1] is call and group.history.count - 1 in self._positions:
+        if (
+            group
+            and group.recent[-1] is call
+            and is_within(group.history.count - 1, self._positions)
+        ):
             self.by_position[group.history.count - 1] = self.progress(call)
 
     def _follow_loop(self, call: Call[Any]) -> None:

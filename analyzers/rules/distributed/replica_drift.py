@@ -6,6 +6,7 @@ from typing import Any
 from ....replayer import formatting
 from ....replayer.engine.observer import Observer
 from ....replayer.engine.run import Process, Run
+from ....replayer.foldable import is_within
 from ....replayer.state.calls import Call, Location
 from ....replayer.state.definitions import mask_of
 from ....replayer.state.optimizers import Update
@@ -125,7 +126,7 @@ class _LrCollector(Observer):
         self._scheduler = scheduled(self._state, call)
 
     def on_update(self, update: Update) -> None:
-        if (position := self._lrs.count - 1) in self._positions:
+        if is_within(position := self._lrs.count - 1, self._positions):
             self.by_position.setdefault(position, facts_of(update, self._scheduler))
 
 

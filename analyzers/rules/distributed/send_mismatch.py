@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from ....replayer.engine.observer import Observer
 from ....replayer.engine.run import Process, Run
+from ....replayer.foldable import is_within
 from ....replayer.state import collectives
 from ....replayer.state.calls import Call, Location
 from ....replayer.state.collectives import Channel, GroupHistory
@@ -144,7 +145,11 @@ class _CallCollector(Observer):
 
     def on_call(self, call: Call[Any]) -> None:
         calls = self._channels.get(self._channel)
-        if calls and calls.recent[-1] is call and calls.history.count - 1 in self._positions:
+        if (
+            calls
+            and calls.recent[-1] is call
+            and is_within(calls.history.count - 1, self._positions)
+        ):
             self.by_position[calls.history.count - 1] = call
 
 

@@ -1,11 +1,11 @@
 """Finds gradients that are cleared, or left to accumulate, without any step using them."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ....replayer import formatting
+from ....replayer.foldable import is_finite
 from ....replayer.state.calls import Call, Location
 from ....replayer.state.definitions import union
 from ....replayer.state.gradients import Contribution
@@ -157,8 +157,8 @@ class DiscardedGradient(Rule):
             self._uses[source.call.event.stack] = GradientUse.USED
             return False
         norm = contribution.clipping.norm if contribution.clipping else None
-        is_finite = all(value is None or math.isfinite(value) for value in (source.loss, norm))
-        return is_finite and source.call.failure is None
+        are_finite = all(value is None or is_finite(value) for value in (source.loss, norm))
+        return are_finite and source.call.failure is None
 
     def _resolve_pending(self) -> None:
         """Count each pending pass as discarded once nothing is left of it for a step to use."""

@@ -23,11 +23,13 @@ HOST_TIME = "the trace has only the host's times, and a device works on while th
 
 def counts(per_step: float, process: Process) -> bool:
     """Return whether losing this many seconds in a typical step is worth a finding."""
-    return per_step >= _MIN_SECONDS_PER_STEP and per_step * process.timing.steps >= _MIN_SECONDS
+    return (
+        per_step >= _MIN_SECONDS_PER_STEP and per_step * process.timing.kept.steps >= _MIN_SECONDS
+    )
 
 
 def severity(per_step: float, process: Process, is_large_and_steady: bool) -> Severity:
-    is_long = per_step * process.timing.steps >= _MIN_SECONDS_FOR_WARNING
+    is_long = per_step * process.timing.kept.steps >= _MIN_SECONDS_FOR_WARNING
     is_proved = is_large_and_steady and is_long and not process.uses_device
     return Severity.WARNING if is_proved else Severity.NOTE
 
@@ -62,6 +64,6 @@ def parts(times: RankTimes, count: int) -> list[list[Split]]:
 def why_too_short(processes: Sequence[Process]) -> str | None:
     """Return why no loss of time could have been reported of any of these."""
     timings = [process.timing for process in processes]
-    if any(t.steps >= MIN_STEPS and t.total >= _MIN_SECONDS * 1e6 for t in timings):
+    if any(t.kept.steps >= MIN_STEPS and t.kept.total >= _MIN_SECONDS * 1e6 for t in timings):
         return None
     return f"it needs {MIN_STEPS} steps outside op windows, and {_MIN_SECONDS:g} seconds of them"

@@ -59,7 +59,7 @@ def _events(
     table, stream_fields = DefinitionTable(stream.definitions()), _stream_fields(stream, rank)
     locations: dict[int, dict[str, object] | None] = {0: None}
     step = thread = 0
-    for time, event in reorder_async.without_placeholders(stream.events()):
+    for time, event in reorder_async.without_placeholders(stream):
         if isinstance(event, events.Thread):
             thread = event.id
         if selection.covers(step):

@@ -8,7 +8,7 @@ from typing import Any
 from ....replayer.locations import Locator
 from ....replayer.snapshot.types import Place
 from ....replayer.timeline.entries import Calls
-from ....replayer.timeline.folding import Omitted, Repeat, span_of
+from ....replayer.timeline.repeats import Omitted, Repeat, span_of
 from ....replayer.timeline.view import RankTimeline, TimelineView
 from ....traces.records.definitions import Site
 from .step_groups import StepGroup, step_groups

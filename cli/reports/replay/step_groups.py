@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ....replayer.timeline.entries import Calls, Step, Steps, Timeline
-from ....replayer.timeline.folding import Omitted, Repeat, span_of
+from ....replayer.timeline.repeats import Omitted, Repeat, span_of
 
 
 class StepGroup(NamedTuple):

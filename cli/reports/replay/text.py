@@ -8,7 +8,7 @@ from rich.cells import cell_len
 from ....analyzers.phrases import step_range
 from ....replayer import formatting
 from ....replayer.timeline.entries import Calls, Entry
-from ....replayer.timeline.folding import Omitted, Repeat, span_of
+from ....replayer.timeline.repeats import Omitted, Repeat, span_of
 from ....replayer.timeline.view import RankTimeline, TimelineView
 from ....traces.records.definitions import Site
 from ....traces.untrusted_text import printable

@@ -40,10 +40,12 @@ def never_arriving(subject, record):
 
 def passes_without(rule, path, monkeypatch):
     """Return what can be taken out of the trace so that the rule passes."""
-    decode, records = functools.cache(codec.decode), []
+    decode, records = functools.cache(codec.decode_columns), []
 
     def report_with(edit):
-        monkeypatch.setattr(codec, "decode", lambda rows: [(t, edit(r)) for t, r in decode(rows)])
+        monkeypatch.setattr(
+            codec, "decode_columns", lambda rows: (decode(rows)[0], [*map(edit, decode(rows)[1])])
+        )
         return analyze(open_trace(path))
 
     assert rule in report_with(lambda record: records.append(record) or record).found

@@ -59,14 +59,16 @@ def test_the_variable_is_one_that_this_torch_reads(
     recorder, tmp_path, monkeypatch, version, variable
 ):
     program = test_out_of_memory_through_fragmentation.program
-    run, decode = recorder.call(program, tmp_path), codec.decode
+    run, decode = recorder.call(program, tmp_path), codec.decode_columns
 
     def under_that_torch(record):
         is_torch = isinstance(record, Library) and record.name == "torch"
         return record._replace(version=version) if is_torch else record
 
     monkeypatch.setattr(
-        codec, "decode", lambda rows: [(t, under_that_torch(r)) for t, r in decode(rows)]
+        codec,
+        "decode_columns",
+        lambda rows: (decode(rows)[0], [*map(under_that_torch, decode(rows)[1])]),
     )
     assert f"set {variable}=" in run.report.findings[0].fix
 

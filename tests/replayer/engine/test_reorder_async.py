@@ -1,9 +1,8 @@
 """Values that a device delivered late."""
 
-import itertools
-
-from harness.replays import RETURN, Replayed, backward
-from tracerec.replayer.engine.reorder_async import in_order
+from harness.replays import RETURN, Replayed, backward, reordered
+from tracerec.replayer.engine.reorder_async import Reorderer
+from tracerec.traces.format.block import Block
 from tracerec.traces.records import events
 
 END = events.StepEnd(1)
@@ -14,7 +13,9 @@ def loss(ticket):
 
 
 def ordered(*stream):
-    return list(in_order(enumerate(stream)))
+    whole, *others = (reordered(stream, size) for size in (100, 1, 2, 3))
+    assert all(each == whole for each in others)
+    return whole
 
 
 def test_a_late_value_takes_the_place_and_time_of_its_placeholder():
@@ -34,9 +35,9 @@ def test_several_events_share_a_ticket():
 
 
 def test_a_value_that_never_arrives_does_not_hold_back_the_whole_stream():
-    stream = enumerate(itertools.chain([events.Placeholder(1)], [RETURN] * 200_000))
-    assert next(in_order(stream)) == (0, events.Placeholder(1))
-    assert next(stream, None) is not None
+    block = Block.of(enumerate([events.Placeholder(1), *[RETURN] * 200_000]))
+    assert len(Reorderer({events.Placeholder}).add(block[:1000])) == 0
+    assert Reorderer({events.Placeholder}).add(block).records == block.records
 
 
 def test_each_backward_gets_its_own_loss():

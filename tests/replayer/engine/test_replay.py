@@ -75,5 +75,5 @@ def test_an_observer_gets_the_events_that_it_asks_for_after_they_are_applied():
 
     state, end, unhandled = State(DefinitionTable([])), events.StepEnd(1), events.RandomState(0, 0)
     one, other = Watcher(events.StepEnd), Watcher(events.RandomState)
-    Replay(state, Broadcast([one, other])).run(enumerate([unhandled, GAP, end]))
+    Replay(state, Broadcast([one, other])).advance(enumerate([unhandled, GAP, end]))
     assert (one.seen, other.seen) == ([(end, 1)], [(unhandled, 0)])

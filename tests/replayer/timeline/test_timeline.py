@@ -13,7 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tracerec.cli.commands.replay import replay
 from tracerec.replayer.timeline.entries import Entry
-from tracerec.replayer.timeline.folding import Omitted, Repeat, RepeatFolder, lines_of, span_of
+from tracerec.replayer.timeline.repeats import Omitted, Repeat, RepeatFolder, lines_of, span_of
 from tracerec.traces.format import frames
 from tracerec.traces.records import events
 
