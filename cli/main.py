@@ -1,5 +1,6 @@
 """The entry point, and the one place where errors become messages and exit codes."""
 
+import gc
 import importlib
 import os
 import sys
@@ -29,6 +30,9 @@ _COMMANDS = (
 )
 _EXIT_INTERRUPTED = 130
 
+# A trace is read into millions of small tuples, which the collector need not look at.
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
 
 class _LazyGroup(click.Group):
     """Imports a command when it is used, so that `run` does not pay for the analyzers."""
@@ -56,6 +60,7 @@ def tracerec() -> None:
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         status = tracerec.main(prog_name="tracerec", standalone_mode=False)
     except TracerecError as error:

@@ -51,15 +51,14 @@ class Band:
     def add(self, value: float) -> bool:
         """Take in any finite value, and return whether it is over the limit."""
         numbers = self.numbers
-        if value <= numbers[2]:
-            self._move(value, _RATE)
-            return False
         if self._first_values < MIN_VALUES:
             numbers[0] = numbers[0] if self._first_values else value
             self._first_values += 1
             self._move(value, 1 / self._first_values)
             if self._first_values < MIN_VALUES:
                 numbers[2] = -math.inf
+            return False
+        if self.admits(value):
             return False
         # Capped, so that one spike does not hide the next. A series with no spread cannot be.
         self._move(numbers[2] if numbers[1] else value, _RATE)
@@ -98,20 +97,27 @@ class Series:
         self.count = 0
         self._band = Band()
         self._usual_limit, self._raised_until = 0.0, 0
+        self._settled_from = MIN_VALUES
         self._recent: deque[float] = deque(maxlen=_WINDOW)
 
     def add(self, value: float) -> Jump | None:
         """Take in a finite value, and return it as a jump if it is over the band."""
+        if self.count >= self._settled_from and self._band.admits(value):  # as nearly always
+            self._recent.append(value)
+            self.count += 1
+            return None
         jump = None
         if self._band.add(value):
             ordered = sorted(self._recent)
-            median, highest = statistics.median(ordered), ordered[-1]
+            median = (ordered[len(ordered) // 2] + ordered[(len(ordered) - 1) // 2]) / 2
+            highest = ordered[-1]
             usual = ordered[-1 - len(ordered) // 32]
             scale = max(abs(median), abs(self.start - median))
             needed = max(_MARGIN * (highest - median), _MIN_RISE * scale)
             jump = Jump(value, median, usual, highest, value - median > needed > 0)
         if jump is not None and jump.is_spike and self.count >= self._raised_until:
             self._usual_limit, self._raised_until = jump.highest, self.count + _AFTERMATH
+            self._settled_from = self._raised_until
         if value <= self._usual_limit or self.count >= self._raised_until:
             self._recent.append(value)
         self.count += 1

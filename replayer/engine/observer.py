@@ -14,6 +14,8 @@ from ..state.parameters import WeightSample
 from ..state.schedulers import Schedule
 from ..state.training_state import ModeChange
 
+_CALL_METHODS = ("on_call", "on_call_end")
+
 
 class Observer:
     """Receives callbacks during a replay. Override the methods that you need.
@@ -119,7 +121,13 @@ def _fan_out(name: str, observers: list[Observer]) -> Callable[..., None]:
     methods = [getattr(listener, name) for listener in listeners]
     by_call_type = {
         kind: [getattr(o, name) for o in listeners if kind in o.call_types]
-        for kind in Observer.call_types
+        for kind in (Observer.call_types if name in _CALL_METHODS else ())
+    }
+
+    by_event_type = {
+        kind: [o.on_event for o in listeners if kind in o.event_types]
+        for listener in listeners
+        for kind in (listener.event_types if name == "on_event" else ())
     }
 
     def report(*arguments: Any) -> None:
@@ -131,10 +139,9 @@ def _fan_out(name: str, observers: list[Observer]) -> Callable[..., None]:
             method(call)
 
     def report_event(event: Record) -> None:
-        for listener in listeners:
-            if type(event) in listener.event_types:
-                listener.on_event(event)
+        for method in by_event_type.get(type(event), ()):
+            method(event)
 
     if name == "on_event":
         return report_event
-    return report_call if name in ("on_call", "on_call_end") else report
+    return report_call if name in _CALL_METHODS else report

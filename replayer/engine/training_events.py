@@ -347,7 +347,7 @@ class TrainingEvents:
             optimizer.lr_changes += 1
             if call is not None and isinstance(call.event, events.SchedulerStep):
                 self._state.schedules.of(call).changes_lr = True
-        optimizer.learning_rates = event.rates
+        optimizer.set_rates(event.rates)
 
     def _optimizer_state(self, event: events.OptimizerState) -> None:
         optimizer, call = self._state.optimizers[event.optimizer], self._state.calls.innermost

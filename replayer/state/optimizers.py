@@ -32,6 +32,7 @@ class Optimizer:
     wraps: tuple[int, ...] = ()
     alive: bool = True
     learning_rates: tuple[float | None, ...] = ()
+    rate: float | None = None  # the highest of them, if any is known
     lr_changes: int = 0
     state_entries: int = 0
     state_at_start: int = 0  # state entries when its first step began
@@ -47,10 +48,9 @@ class Optimizer:
     used_per_sample: frozenset[str] = frozenset()
     is_dp_optimizer: bool = False  # whether it has ever had per-sample gradients
 
-    @property
-    def rate(self) -> float | None:
-        """The highest of its learning rates, if any is known."""
-        return max((rate for rate in self.learning_rates if rate is not None), default=None)
+    def set_rates(self, rates: tuple[float | None, ...]) -> None:
+        self.learning_rates = rates
+        self.rate = max([rate for rate in rates if rate is not None], default=None)
 
     def is_like(self, other: "Optimizer") -> bool:
         """Whether both are the same algorithm, as far as the names of their settings show."""

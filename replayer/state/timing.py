@@ -9,6 +9,7 @@ import heapq
 import zlib
 from array import array
 from collections.abc import Iterator
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 from ...traces.records import events
@@ -21,6 +22,7 @@ DEFAULT_SAMPLES = 128
 _SLOWEST_KEPT = 8
 _MAX_PLACES = 256
 _MAX_ARRIVALS = 256  # in one step
+_MAX_MARKS = 8192  # likewise; then those of each place are joined
 
 # Steps are sampled by a hash of their number. All ranks then keep the same ones, and the sample
 # does not fall in with whatever the job or the recorder does in every Nth step.
@@ -100,7 +102,7 @@ class StepTimes(Accumulator):
         step: int,
         ended: int,
         calls: int,
-        spent: list[int],
+        marks: list[int],
         arrivals: list[int],
     ) -> None:
         self.steps += 1
@@ -108,8 +110,12 @@ class StepTimes(Accumulator):
         is_sampled = step * _GOLDEN_RATIO % _HASH_RANGE < self._hash_limit
         is_slow = len(self.slowest) < _SLOWEST_KEPT or duration > self.slowest[0][0]
         if is_sampled or is_slow:
-            kept = StepTime(duration, step, ended, calls, array("q", spent), array("q", arrivals))
-            self._keep(kept, is_sampled, is_slow)
+            spent = _spent(marks, ended)
+            if min(spent) >= 0:  # as in all but damaged traces
+                kept = StepTime(
+                    duration, step, ended, calls, array("q", spent), array("q", arrivals)
+                )
+                self._keep(kept, is_sampled, is_slow)
 
     def _keep(self, step: StepTime, is_sampled: bool, is_slow: bool) -> None:
         if is_slow:
@@ -120,6 +126,14 @@ class StepTimes(Accumulator):
         if len(self.samples) > self.max_samples:
             limit = self._hash_limit = self._hash_limit // 2
             self.samples = [s for s in self.samples if s.step * _GOLDEN_RATIO % _HASH_RANGE < limit]
+
+
+def _spent(marks: list[int], end: int) -> list[int]:
+    places, times = marks[::2], [*marks[1::2], end]
+    spent = [0] * (max(places) + 1)
+    for place, start, stop in zip(places, times, times[1:], strict=False):
+        spent[place] += stop - start
+    return spent
 
 
 class Timing:
@@ -133,7 +147,7 @@ class Timing:
         self.places = [Place(Phase.OTHER, ())]
         self.kept = StepTimes()
         self._place_numbers: dict[tuple[type | None, int], int] = {}
-        self._thread = self._place = self._since = self._began = 0
+        self._thread = self._place = self._began = 0
         self._open: list[int] = []  # the place of each open call of that thread
         self._is_waiting = self._is_asynchronous = False  # at the last arrival
         self._begin_step()
@@ -149,24 +163,28 @@ class Timing:
     def on_call(self, call: Call[Any], thread: int, time: int) -> None:
         if thread != self._thread:
             return
-        kind, outer = type(call.event), self._open[-1] if self._open else None
-        place = self._place
-        # What runs inside a backward or a fetch is part of it, and a collective is of its caller.
-        is_outer_kept = outer is not None and self.places[outer].phase is not Phase.UPDATE
-        if kind is not events.Collective:
+        place, open_places = self._place, self._open
+        if (kind := type(call.event)) is not events.Collective:
             self._calls += 1
             self._stop_waiting(time)
-            place = place if is_outer_kept else self._number(call, is_inside=True)
-        self._open.append(place)
-        self._move(place, time)
+            # What runs inside a backward or a fetch is part of it.
+            if not open_places or self.places[open_places[-1]].phase is Phase.UPDATE:
+                place = self._place_numbers.get((kind, call.event.stack)) or self._new(call, kind)
+                self._move(place, time)
+        open_places.append(place)
 
     def on_call_end(self, call: Call[Any], thread: int, time: int) -> None:
-        if thread != self._thread or not self._open:
+        if thread != self._thread or not (open_places := self._open):
             return
-        self._open.pop()
+        open_places.pop()
         if type(call.event) is not events.Collective:
             self._stop_waiting(time)
-            self._move(self._open[-1] if self._open else self._number(call, is_inside=False), time)
+            after = (
+                open_places[-1]
+                if open_places
+                else self._place_numbers.get((None, call.event.stack))
+            )
+            self._move(self._new(call, None) if after is None else after, time)
 
     def on_collective(
         self, event: events.Collective, group: GroupKey, position: int, time: int
@@ -183,35 +201,35 @@ class Timing:
 
     def on_step_end(self, step: int, thread: int, time: int) -> None:
         self._stop_waiting(time)
-        self._move(self._place, time)
         if thread != self._thread:
             self._thread = thread
             self.on_gap()
         if not self._is_skipped and 0 <= self._began <= time < _HASH_RANGE**2 // 2:
-            self.kept.add(time - self._began, step, time, self._calls, self._spent, self._arrivals)
+            self.kept.add(time - self._began, step, time, self._calls, self._marks, self._arrivals)
         self._began = time
         self._begin_step()
 
     def _begin_step(self) -> None:
-        self._spent = [0] * len(self.places)
+        self._marks = [self._place, self._began]  # each place in turn, and when it was reached
         self._arrivals: list[int] = []
         self._calls = 0
         self._is_skipped = False
 
     def _move(self, place: int, time: int) -> None:
-        self._is_skipped |= time < self._since  # only in a damaged trace
-        self._spent[self._place] += time - self._since
-        self._place, self._since = place, time
+        if len(self._marks) > _MAX_MARKS:
+            starts = accumulate(spent := _spent(self._marks, time), initial=self._began)
+            self._marks = list(chain.from_iterable(zip(range(len(spent)), starts, strict=False)))
+        self._marks += (place, time)
+        self._place = place
 
     def _stop_waiting(self, time: int) -> None:
         if self._is_waiting:
             self._is_waiting, self._arrivals[-2] = False, time
 
-    def _number(self, call: Call[Any], is_inside: bool) -> int:
-        kind = type(call.event) if is_inside else None
-        number = self._place_numbers.get(key := (kind, call.event.stack))
-        if number is None and len(self.places) < _MAX_PLACES:
-            number = self._place_numbers[key] = len(self.places)
-            self.places.append(Place(_PHASES.get(kind, Phase.OTHER), call.stack))
-            self._spent.append(0)
-        return number or 0
+    def _new(self, call: Call[Any], kind: type | None) -> int:
+        """Number the place inside a call of this kind or, for None, after the call."""
+        if (number := len(self.places)) >= _MAX_PLACES:
+            return 0
+        self._place_numbers[kind, call.event.stack] = number
+        self.places.append(Place(_PHASES.get(kind, Phase.OTHER), call.stack))
+        return number

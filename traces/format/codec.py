@@ -4,20 +4,19 @@ A row is `[kind, ticks since the previous row, *fields]`. A trace may come from 
 decoder checks every field against its record's type annotations, and later code can rely on those
 types.
 
-Checking field by field would dominate the time to read a trace, so two caches skip it. Within one
-frame, a row that repeats an earlier one reuses its record, because steady training repeats a few
-dozen rows. Across frames, `_SIGNATURES` remembers which combinations of kind and field types have
-passed, so that only the insides of tuples are checked again.
+Checking row by row would dominate the time to read a trace. So a row that repeats an earlier one
+reuses its record, and the others are checked a column at a time.
 """
 
 import functools
-import itertools
-import operator
 import os
 import types
 import typing
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, compress, count, islice, repeat, starmap
+from operator import is_, itemgetter
+from typing import Any
 
 import msgpack
 
@@ -40,20 +39,7 @@ _CACHED_KINDS = frozenset(
 # Follows the rows, to show that the last one was whole. No file can guess it.
 _END = os.urandom(16)
 
-_new = tuple.__new__
-
-
-class _Layout(NamedTuple):
-    """A record's type, a check for each field that is a tuple, and whether no field is absent."""
-
-    kind: Any
-    nested: list[tuple[int, Callable[[Any], bool]]]
-    is_exact: bool
-
-
-# By the kind and the types of the rows that have passed.
-_SIGNATURES: dict[tuple[Any, ...], _Layout] = {}
-_MAX_SIGNATURES = 4096
+_MAX_CACHED_ROWS = 1 << 14
 
 
 class Encoder:
@@ -66,16 +52,53 @@ class Encoder:
         return self.pack((NUMBERS[type(record)], ticks, *record))
 
 
+class Decoder:
+    """Decodes the frames of one stream. Rows that differ only in their ticks give one object."""
+
+    def __init__(self) -> None:
+        self._by_row: dict[Any, Record] = {}
+        self._by_fields: dict[tuple[int, Record], Record] = {}
+
+    def decode(self, payload: bytes) -> tuple[list[int], list[Any]]:
+        """Return the ticks and the records of a frame's rows, or raise `DamagedFrame`.
+
+        A record is None if this version does not know its kind.
+        """
+        if len(self._by_row) > _MAX_CACHED_ROWS:
+            self._by_row, self._by_fields = {}, {}
+        try:
+            rows = _unpack(payload)
+            ticks = list(map(itemgetter(1), rows))
+            if not _fit(int, ticks):
+                raise TypeError("a row has no time")
+            records = list(map(self._by_row.get, rows))
+            new: dict[tuple[int, int], list[int]] = defaultdict(list)  # by kind and length
+            for position in compress(count(), map(is_, records, repeat(None))):
+                new[rows[position][0], len(rows[position])].append(position)
+            for (number, _), positions in new.items():
+                found = self._records(number, [rows[position] for position in positions])
+                deque(map(records.__setitem__, positions, found), maxlen=0)
+        except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
+            raise DamagedFrame(f"it holds a malformed record ({error})") from error
+        return ticks, records
+
+    def _records(self, number: int, rows: list[Any]) -> Iterable[Record | None]:
+        if not _have_types({tuple}, rows):
+            raise TypeError("a row is no list")
+        if number not in _CACHED_KINDS:
+            return _validated(number, rows) if number in TYPES else ()
+        distinct = list(dict.fromkeys(rows))
+        for row, record in zip(distinct, _validated(number, distinct), strict=True):
+            self._by_row[row] = self._by_fields.setdefault((number, record), record)
+        return map(self._by_row.get, rows)
+
+
 def decode(payload: bytes) -> list[tuple[int, Record | None]]:
-    """Return `(ticks, record)` for each row of a frame."""
-    return list(zip(*decode_columns(payload), strict=True))
+    """Return `(ticks, record)` for each row of one frame."""
+    return list(zip(*Decoder().decode(payload), strict=True))
 
 
-def decode_columns(payload: bytes) -> tuple[list[int], list[Any]]:
-    """Return the ticks and the records of a frame's rows, or raise `DamagedFrame`.
-
-    A record is None if this version does not know its kind.
-    """
+def _unpack(payload: bytes) -> list[Any]:
     payload += msgpack.packb(_END)
     unpacker = msgpack.Unpacker(
         use_list=False,
@@ -86,94 +109,50 @@ def decode_columns(payload: bytes) -> tuple[list[int], list[Any]]:
         strict_map_key=False,
     )
     unpacker.feed(payload)
-    try:
-        rows = list(itertools.islice(unpacker, _MAX_ROWS_PER_FRAME + 1))
-        if not rows or rows.pop() != _END:
-            raise DamagedFrame("it ends inside a record, or holds too many")
-        records = list(map(_RecordCache().__getitem__, rows))
-        ticks = list(map(operator.itemgetter(1), rows))
-    except (ValueError, TypeError, LookupError, msgpack.UnpackException) as error:
-        raise DamagedFrame(f"it holds a malformed record ({error})") from error
-    return ticks, records
+    rows = list(islice(unpacker, _MAX_ROWS_PER_FRAME + 1))
+    if not rows or rows.pop() != _END:
+        raise DamagedFrame("it ends inside a record, or holds too many")
+    return rows
 
 
-class _RecordCache(dict[Any, Record | None]):
-    """Maps rows to records. Rows that differ only in their ticks get the same object."""
-
-    def __init__(self) -> None:
-        self._by_fields: dict[tuple[int, Any], Record] = {}
-
-    def __missing__(self, row: Any) -> Record | None:
-        number = row[0]
-        if type(row[1]) is not int or type(row) is not tuple:
-            raise TypeError("a row has no time")
-        if number not in _CACHED_KINDS:
-            return _validated_record(row) if number in TYPES else None
-        if (record := self._by_fields.get(key := (number, row[2:]))) is None:
-            record = self._by_fields[key] = _validated_record(row)
-        self[row] = record
-        return record
+def _validated(number: int, rows: list[Any]) -> Iterable[Record]:
+    """The rows have one kind and length. Fields that a later version added are dropped."""
+    kind, hints = TYPES[number], _hints(number)[: len(rows[0]) - 2]
+    for position, hint in enumerate(hints, 2):
+        if not _fit(hint, list(map(itemgetter(position), rows))):
+            raise TypeError(f"{kind.__name__}.{kind._fields[position - 2]} has another type")
+    fields = map(itemgetter(slice(2, 2 + len(hints))), rows)
+    if len(hints) < len(kind._fields):
+        return starmap(kind, fields)  # which fills in the defaults
+    return map(tuple.__new__, repeat(kind), fields)
 
 
-def _validated_record(row: tuple[Any, ...]) -> Record:
-    """Fields that a later version of the format added are dropped."""
-    signature = (row[0], *map(type, row))
-    kind, nested, is_exact = _SIGNATURES.get(signature) or _check_signature(signature)
-    for position, is_valid in nested:
-        if not is_valid(row[position]):
-            raise TypeError(f"a {kind.__name__} has a list of the wrong kind")
-    record: Record = _new(kind, row[2:]) if is_exact else kind(*row[2 : 2 + len(kind._fields)])
-    return record
+def _fit(hint: Any, values: Sequence[Any]) -> bool:
+    """Return whether all the values fit an annotation."""
+    allowed, parts = _parse(hint)
+    if hint is Any or not values:
+        return True
+    if not (has_types := _have_types(allowed, values)) or not parts:
+        return has_types
+    if parts[-1] is Ellipsis:
+        return _fit(parts[0], list(chain.from_iterable(values)))
+    columns = zip(*values, strict=True)
+    return all(starmap(_fit, zip(parts, columns, strict=True)))
 
 
-def _check_signature(signature: tuple[Any, ...]) -> _Layout:
-    """Check the types of a row's fields, and return what remains to be checked in each such row."""
-    number, _, _, *found = signature
-    hints = _hints(number)
-    for hint, given in zip(hints, found, strict=False):
-        if hint is not Any and given not in _allowed_types(hint):
-            raise TypeError(f"unexpected {given.__name__}")
-    nested = [(n, _validator(h)) for n, h in enumerate(hints[: len(found)], 2) if _is_tuple(h)]
-    layout = _Layout(TYPES[number], nested, len(found) == len(hints))
-    if len(_SIGNATURES) < _MAX_SIGNATURES and len(found) <= 2 * len(hints):
-        _SIGNATURES[signature] = layout
-    return layout
+def _have_types(allowed: set[type], values: Iterable[Any]) -> bool:
+    return allowed.issuperset(map(type, values))
+
+
+@functools.cache
+def _parse(hint: Any) -> tuple[set[type], tuple[Any, ...]]:
+    """Return the types that an annotation allows, and for a tuple the annotations of its items."""
+    if typing.get_origin(hint) is tuple:
+        return {tuple}, typing.get_args(hint)
+    allowed = set(typing.get_args(hint)) if isinstance(hint, types.UnionType) else {hint}
+    return allowed | {int} if float in allowed else allowed, ()
 
 
 @functools.cache
 def _hints(number: int) -> list[Any]:
     return list(typing.get_type_hints(TYPES[number]).values())
-
-
-@functools.cache
-def _validator(hint: Any) -> Callable[[Any], bool]:
-    """Return a function that says whether a value fits an annotation."""
-    if hint is Any:
-        return lambda value: True
-    if not _is_tuple(hint):
-        allowed = _allowed_types(hint)
-        return lambda value: type(value) in allowed
-    parts = typing.get_args(hint)
-    if parts[-1] is not Ellipsis:
-        validators = [_validator(part) for part in parts]
-        return lambda value: (
-            type(value) is tuple
-            and len(value) == len(validators)
-            and all(is_valid(item) for is_valid, item in zip(validators, value, strict=True))
-        )
-    if parts[0] is Any or _is_tuple(parts[0]):
-        is_valid = _validator(parts[0])
-        return lambda value: type(value) is tuple and all(map(is_valid, value))
-    allows = _allowed_types(parts[0]).issuperset
-    return lambda value: type(value) is tuple and allows(map(type, value))
-
-
-def _is_tuple(hint: Any) -> bool:
-    return typing.get_origin(hint) is tuple
-
-
-def _allowed_types(hint: Any) -> set[type]:
-    if _is_tuple(hint):
-        return {tuple}
-    allowed = set(typing.get_args(hint)) if isinstance(hint, types.UnionType) else {hint}
-    return allowed | {int} if float in allowed else allowed

@@ -3,7 +3,7 @@
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import accumulate, islice, repeat
 from typing import Any
 
@@ -28,6 +28,7 @@ class Position:
 
     frame: int = 0
     time: int = 0
+    decoder: codec.Decoder = field(default_factory=codec.Decoder)
 
 
 class Stream:
@@ -132,14 +133,16 @@ class Stream:
                 self._report_missing(f"some of its {content.name.lower()} are missing")
                 yield None
             position.frame = sequence + 1
-            yield self._first_intact(copies, content)
+            yield self._first_intact(copies, content, position.decoder)
             if self.on_read is not None and content is Content.EVENTS:
                 self.on_read(copies[0].header.length)
 
-    def _first_intact(self, copies: list[Frame], content: Content) -> _Rows | None:
+    def _first_intact(
+        self, copies: list[Frame], content: Content, decoder: codec.Decoder
+    ) -> _Rows | None:
         for frame in copies:
             try:
-                return codec.decode_columns(frame.unpack())
+                return decoder.decode(frame.unpack())
             except DamagedFrame as error:
                 self._report_missing(f"a frame of its {content.name.lower()} is damaged: {error}")
         return None

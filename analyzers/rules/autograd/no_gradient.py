@@ -85,7 +85,8 @@ class NoGradient(Rule):
     def on_update(self, update: Update) -> None:
         if update.skipped or not update.sources or update.optimizer.is_dp_optimizer:
             return
-        history = self._histories.setdefault(update.optimizer, _UpdateHistory(update))
+        if (history := self._histories.get(update.optimizer)) is None:
+            history = self._histories[update.optimizer] = _UpdateHistory(update)
         trainable = update.optimizer.parameters & self.state.parameters.trainable
         if trainable == history.trainable and not history.has_phases:
             history.gradient_set_varies |= update.parameters != history.first.parameters

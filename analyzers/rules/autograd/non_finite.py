@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ....replayer.engine.run import Process
-from ....replayer.foldable import is_finite
+from ....replayer.foldable import Accumulator, is_finite
 from ....replayer.formatting import plural
 from ....replayer.state.calls import Location
 from ....replayer.state.definitions import Mask, mask_of
@@ -39,6 +39,20 @@ class _Loss(NamedTuple):
     step: int
     order: int
     loss: float
+
+
+class _RecentLosses(Accumulator):
+    """The last finite ones."""
+
+    def __init__(self) -> None:
+        self._fields: deque[tuple[int, int, int, float]] = deque(maxlen=_RECENT_LOSSES)
+
+    def add(self, fields: tuple[int, int, int, float]) -> None:
+        self._fields.append(fields)
+
+    @property
+    def all(self) -> list[_Loss]:
+        return list(map(_Loss._make, self._fields))
 
 
 @dataclass(eq=False)
@@ -112,7 +126,8 @@ class NonFinite(Rule):
         self._origins = OriginFinder(self.state)
         self._damage: _Damage | None = None
         self._first_loss: float | None = None
-        self._recent: deque[_Loss] = deque(maxlen=_RECENT_LOSSES)  # the finite ones
+        self._recent = _RecentLosses()
+        self._last_finite_order = 0
         self._first_bad_pass: BackwardPass | None = None
         self._divergence: list[RawEvidence] = []
         self._bad_passes = self._end_of_first_streak = 0
@@ -173,18 +188,19 @@ class NonFinite(Rule):
         if _is_non_finite(backward.loss) and not _may_be_scaled_too_far(backward):
             if self._first_bad_pass is None:
                 self._first_bad_pass, self._divergence = backward, list(self._growth(backward))
-            if not self._recent or self._recent[-1].order < self._first_bad_pass.call.order:
+            if self._last_finite_order < self._first_bad_pass.call.order:
                 self._end_of_first_streak = backward.call.order
             self._bad_passes += 1
         elif backward.loss is not None and backward.scaled is False:
             self._first_loss = backward.loss if self._first_loss is None else self._first_loss
             call = backward.call
-            self._recent.append(_Loss(call.event.stack, call.step, call.order, backward.loss))
+            self._recent.add((call.event.stack, call.step, call.order, backward.loss))
+            self._last_finite_order = call.order
 
     def measurement(self) -> str:
         course = ""
-        if self._recent:
-            first, last = self._first_loss, self._recent[-1].loss
+        if recent := self._recent.all:
+            first, last = self._first_loss, recent[-1].loss
             course = f"; the first loss was {first:.4g}, the last {last:.4g}"
         return f"the weights were finite in every sample{course}"
 
@@ -231,7 +247,7 @@ class NonFinite(Rule):
         return "to name the op, record again with `tracerec run --capture FOLDER`"
 
     def _growth(self, bad: BackwardPass) -> Iterator[RawEvidence]:
-        earlier = [b for b in self._recent if b.stack == bad.call.event.stack]
+        earlier = [b for b in self._recent.all if b.stack == bad.call.event.stack]
         losses = [abs(each.loss) for each in earlier]
         usual = max(abs(self._first_loss or 0), *losses[:1], 0)
         if losses and losses[-1] > _DIVERGENCE_FACTOR * usual > 0:

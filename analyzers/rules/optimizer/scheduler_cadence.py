@@ -109,7 +109,8 @@ class SchedulerCadence(Rule):
         optimizer = update.optimizer
         if (lr := optimizer.rate) is None:
             return
-        history = self._histories.setdefault(optimizer, _LearningRateHistory())
+        if (history := self._histories.get(optimizer)) is None:
+            history = self._histories[optimizer] = _LearningRateHistory()
         history.peak = max(history.peak, lr)
         for index, level in enumerate(_COLLAPSE_LEVELS):
             is_below = lr < level.lr_fraction * history.peak

@@ -106,12 +106,14 @@ class TrainInEvalMode(Rule):
     def on_call(self, call: Call[Any]) -> None:
         if not isinstance(event := call.event, events.Forward):
             return
-        layers = self._active_layers(call)
+        layers = self.state.active_layers(event)
         if layers and (model := self._models.get(event.module)) is not None:
             reference = model.reference
             is_fully_active = reference is not None and layers >= self._active_layers(reference)
             if is_fully_active and len(model.training_mode_sites) < _MAX_TRACKED_CALLS:
                 model.training_mode_sites.add(_call_site(call))
+        if not self._evals_awaiting_forward:
+            return
         parameters = self.state.contents.get(event.module, 0)
         for change in [c for c in self._evals_awaiting_forward if _may_affect(c, parameters)]:
             self._evals_awaiting_forward.remove(change)
@@ -126,11 +128,14 @@ class TrainInEvalMode(Rule):
                 if self.state.contents.get(forward.event.module, 0) & update.parameters:
                     forwards.setdefault(forward.event.module, []).append(forward)
         for module, calls in forwards.items():
-            self._record_update(self._models.setdefault(module, _ModelHistory()), calls, update)
+            model = self._models.get(module) or self._models.setdefault(module, _ModelHistory())
+            self._record_update(model, calls, update)
 
     def _record_update(self, model: _ModelHistory, calls: list[_Forward], update: Update) -> None:
         """Start, continue or end a model's eval period, given the forwards behind an update."""
-        forward = max(calls, key=lambda call: (self._active_layers(call), call.order))
+        forward = calls[0]
+        if len(calls) > 1:
+            forward = max(calls, key=lambda call: (self._active_layers(call), call.order))
         reference, period = model.reference, model.period
         self._record_start(model, forward, update)
         if reference is None or self._active_layers(forward) >= self._active_layers(reference):

@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ....traces.format.block import Block, Timed
-from ....traces.records.events import LearningRates, Scalar, StepEnd
+from ....traces.records.events import Forward, LearningRates, Scalar, StepEnd
 from ....traces.records.ops import WindowOpen
 
 # The records that hold those numbers.
@@ -30,6 +30,7 @@ class Cycle:
         self.length = len(records)
         self._records, self.kinds = records, list(map(type, records))
         self.first_step = self.kinds.index(StepEnd) + 1
+        self._first_forward = self.kinds.index(Forward) if Forward in self.kinds else 0
         self._varying = [n for n, kind in enumerate(self.kinds) if kind in VARYING]
         self._fixed = itemgetter(*(n for n, kind in enumerate(self.kinds) if kind not in VARYING))
 
@@ -48,6 +49,16 @@ class Cycle:
             if found.count(subject) < len(found):
                 times = min(times, len(list(takewhile(subject.__eq__, found))))
         return times
+
+    def precedes(self, block: Block, start: int) -> bool:
+        """Return whether the cycle came just before this position, from its first forward on."""
+        if (begin := start - (self.length - self._first_forward)) < 0:
+            return False
+        kinds, own = self.kinds[self._first_forward :], self._records[self._first_forward :]
+        pairs = zip(block.records[begin:start], own, strict=True)
+        return block.kinds[begin:start] == kinds and all(
+            a == b or type(a) in VARYING for a, b in pairs
+        )
 
     def numbers(self, block: Block, start: int, times: int) -> Iterator[tuple[Any, ...]]:
         """Yield the numbers of each repeat: the times of its events, and then the others."""

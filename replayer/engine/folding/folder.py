@@ -63,7 +63,7 @@ class Folder:
         if (skipper := self._skippers.get(cycle)) is None:
             skipper = self._skippers[cycle] = _Skipper(Learner(cycle, self._roots, self._apply))
         # A usual repeat must come first, since it may change what an unusual one kept as evidence.
-        done, is_settled = 0, False
+        done, is_settled = 0, cycle.precedes(block, start)
         for first in (numbers := cycle.numbers(block, start, times)):
             outcome = None
             if is_settled and self._state.window is None:

@@ -40,11 +40,13 @@ def never_arriving(subject, record):
 
 def passes_without(rule, path, monkeypatch):
     """Return what can be taken out of the trace so that the rule passes."""
-    decode, records = functools.cache(codec.decode_columns), []
+    decode, records = functools.cache(codec.Decoder().decode), []
 
     def report_with(edit):
         monkeypatch.setattr(
-            codec, "decode_columns", lambda rows: (decode(rows)[0], [*map(edit, decode(rows)[1])])
+            codec.Decoder,
+            "decode",
+            lambda _, rows: (decode(rows)[0], [*map(edit, decode(rows)[1])]),
         )
         return analyze(open_trace(path))
 

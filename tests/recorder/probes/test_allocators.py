@@ -59,16 +59,16 @@ def test_the_variable_is_one_that_this_torch_reads(
     recorder, tmp_path, monkeypatch, version, variable
 ):
     program = test_out_of_memory_through_fragmentation.program
-    run, decode = recorder.call(program, tmp_path), codec.decode_columns
+    run, decode = recorder.call(program, tmp_path), codec.Decoder().decode
 
     def under_that_torch(record):
         is_torch = isinstance(record, Library) and record.name == "torch"
         return record._replace(version=version) if is_torch else record
 
     monkeypatch.setattr(
-        codec,
-        "decode_columns",
-        lambda rows: (decode(rows)[0], [*map(under_that_torch, decode(rows)[1])]),
+        codec.Decoder,
+        "decode",
+        lambda _, rows: (decode(rows)[0], [*map(under_that_torch, decode(rows)[1])]),
     )
     assert f"set {variable}=" in run.report.findings[0].fix
 
