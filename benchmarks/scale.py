@@ -1,9 +1,11 @@
 """Measure `tracerec analyze` on small, long and wide traces.
 
-    python benchmarks/scale.py [--steps N] [--ranks N]
+    python benchmarks/scale.py [PART...] [--against COMMAND]
 
-Long traces are real recordings. Wide ones multiply a real recording of two ranks and 1,000 steps,
-in which one rank skips a collective. Each line is JSON.
+The parts are small, long, varying, wide, cluster and million; by default, all. `long` and `varying`
+analyze real recordings. `wide` and `cluster` multiply a real recording of two ranks, in which one
+skips a collective, and `million` repeats the steps of a real one. `--against` names another
+version's `tracerec`, to run on the same traces. Each line is JSON.
 """
 
 import argparse
@@ -38,8 +40,8 @@ def cost(*command: object) -> Cost:
     return Cost(round(wall, 2), round(cpu, 2), round(usage.ru_maxrss / 1024), output)
 
 
-def analyze(trace: Path, *options: str) -> Cost:
-    return cost("tracerec", "analyze", trace, "--format=json", *options)
+def analyze(trace: Path, *options: str, command: str = "tracerec") -> Cost:
+    return cost(command, "analyze", trace, "--format=json", *options)
 
 
 def show(what: str, measured: Cost, **more: object) -> None:
@@ -48,61 +50,140 @@ def show(what: str, measured: Cost, **more: object) -> None:
     print(json.dumps({"what": what, **figures, **more}), flush=True)
 
 
-def small() -> None:
-    show("import torch", min(cost("python", "-c", "import torch") for _ in range(3)))
+def derive(function: str, *arguments: object) -> None:
+    """Run a function of `harness.multiply` apart, since a child's peak memory starts from ours."""
+    script = f"from pathlib import *; from harness.multiply import *; {function}{arguments}"
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=ROOT / "tests")
+
+
+def small(folder: Path, options: argparse.Namespace) -> None:
+    trace = ROOT / "tests/compatibility/traces/v1.zst"
+    show("a small trace", min(analyze(trace) for _ in range(3)))
+
+
+def long(folder: Path, options: argparse.Namespace) -> None:
+    from standin import build
+
+    mlp = (WORKLOAD, "mlp", f"--steps={options.steps}")
+    on_stand_in = (
+        *("env", f"PYTHONPATH={ROOT / 'tests'}", f"{build.VARIABLE}={build.library()}", "python"),
+        *(
+            "-c",
+            f"import runpy, standin.device; runpy.run_path({str(WORKLOAD)!r}, {{}}, '__main__')",
+        ),
+    )
+    jobs = {
+        "plain": ("tracerec", "python", *mlp),
+        "four micro-batches": ("tracerec", "python", *mlp, "--micro-batches=4"),
+        "two optimizers": ("tracerec", "python", *mlp, "--critic"),
+        "DDP": ("tracerec", *TORCHRUN, "--nproc-per-node=2", *mlp),
+        "the GPU stand-in": ("tracerec", *on_stand_in, *mlp[1:], "--device=cuda"),
+    }
+    if options.against:
+        jobs["recorded by the other version"] = (options.against, "python", *mlp)
+    for name, (recorder, *job) in jobs.items():
+        run = cost(recorder, "run", "-o", trace := folder / f"{name}.zst", "--", *job)
+        folded = analyze(trace, "--jobs=1")
+        whole = cost(
+            "env", "TRACEREC_FOLD=0", "tracerec", "analyze", trace, "--format=json", "--jobs=1"
+        )
+        show(
+            f"{options.steps} steps, {name}",
+            folded,
+            share_of_the_run=round(folded.cpu_seconds / run.cpu_seconds, 3),
+            share_without_folding=round(whole.cpu_seconds / run.cpu_seconds, 3),
+            same_report=folded.output == whole.output,
+            trace_bytes_per_step=round(trace.stat().st_size / options.steps, 1),
+        )
+
+
+def varying(folder: Path, options: argparse.Namespace) -> None:
+    job = ("python", ROOT / "benchmarks/changing_experts.py", options.steps // 10)
+    cost("tracerec", "run", "-o", trace := folder / "experts.zst", "--", *job)
+    for command in filter(None, ("tracerec", options.against)):
+        show(
+            f"steps that never repeat, {command}",
+            min(analyze(trace, command=command) for _ in range(3)),
+        )
+
+
+def multiplied(folder: Path, steps: int, ranks: int) -> Path:
+    if not (source := folder / f"two-ranks-{steps}.zst").exists():
+        job = (*TORCHRUN, "--nproc-per-node=2", ROOT / "benchmarks/skipping_rank.py", steps)
+        cost("tracerec", "run", "-o", source, "--", *job)
+    derive("multiply", source, trace := folder / f"{ranks}-ranks.zst", ranks, ranks * 2 // 3)
+    return trace
+
+
+def show_ranks(what: str, ranks: int, measured: Cost) -> None:
+    (finding,) = json.loads(measured.output)["findings"]
+    if f"rank {ranks * 2 // 3} " not in finding["message"].replace(",", ""):
+        sys.exit(f"the rank that skipped is not named: {finding['message']}")
+    show(f"{ranks} ranks, {what}", measured)
+
+
+def wide(folder: Path, options: argparse.Namespace) -> None:
+    trace = multiplied(folder, 1000, options.ranks)
+    for command in filter(None, ("tracerec", options.against)):
+        show_ranks(command, options.ranks, analyze(trace, "--jobs=1", command=command))
+    show_ranks("--jobs 2", options.ranks, analyze(trace, "--jobs=2"))
     show(
-        "a small trace", min(analyze(ROOT / "tests/compatibility/traces/v1.zst") for _ in range(3))
+        "its HTML page",
+        cost("tracerec", "analyze", trace, "--jobs=1", "-o", page := folder / "wide.html"),
+        page_bytes=page.stat().st_size,
     )
 
 
-def long(folder: Path, most: int) -> None:
-    for steps in (most // 10, most):
-        trace = folder / f"{steps}-steps.zst"
-        job = ("python", WORKLOAD, "mlp", f"--steps={steps}")
-        run, analysis = cost("tracerec", "run", "-o", trace, "--", *job), analyze(trace)
-        share = round(analysis.cpu_seconds / run.cpu_seconds, 3)
-        size = round(trace.stat().st_size / steps, 1)
-        show(f"{steps} steps", analysis, share_of_the_run=share, trace_bytes_per_step=size)
-
-
-def wide(folder: Path, most: int) -> None:
+def cluster(folder: Path, options: argparse.Namespace) -> None:
     from harness.cluster import dask_scheduler
 
-    job = (*TORCHRUN, "--nproc-per-node=2", ROOT / "benchmarks/skipping_rank.py", 1000)
-    cost("tracerec", "run", "-o", source := folder / "two.zst", "--", *job)
-    for ranks in (most // 10, most):
-        trace, odd_rank = folder / f"{ranks}-ranks.zst", ranks * 2 // 3
-        # In a process of its own, since a child's peak memory starts from its parent's.
-        script = (
-            f"import sys; sys.path.append({str(ROOT / 'tests')!r}); from pathlib import Path; "
-            "from harness.multiply import multiply; "
-            f"multiply(Path({str(source)!r}), Path({str(trace)!r}), {ranks}, {odd_rank})"
-        )
-        subprocess.run(["python", "-c", script], check=True)
-        alone = analyze(trace, "--jobs=1")
-        (finding,) = json.loads(alone.output)["findings"]
-        if f"rank {odd_rank} " not in finding["message"]:
-            sys.exit(f"rank {odd_rank} is not named: {finding['message']}")
-        show(f"{ranks} ranks, one process", alone, finding=finding["message"])
-    shared = analyze(trace, "--jobs=2")
-    show(f"{ranks} ranks, --jobs 2", shared, same_report=shared.output == alone.output)
     with dask_scheduler() as address:
-        spread = analyze(trace, f"--scheduler={address}")
-    show(f"{ranks} ranks, Dask", spread, same_report=spread.output == alone.output)
+        for ranks in (2 * options.ranks, 16 * options.ranks):
+            trace = multiplied(folder, 20, ranks)
+            show_ranks("20 steps, Dask", ranks, analyze(trace, f"--scheduler={address}"))
+
+
+def million(folder: Path, options: argparse.Namespace) -> None:
+    if not (source := folder / "plain.zst").exists():
+        cost(
+            "tracerec",
+            "run",
+            "-o",
+            source,
+            "--",
+            "python",
+            WORKLOAD,
+            "mlp",
+            f"--steps={options.steps}",
+        )
+    derive("repeat_steps", source, trace := folder / "million.zst", 10)
+    last = 10 * options.steps - options.steps // 10
+    state_at = "from tracerec import replayer, traces; "
+    state_at += f"replayer.state_at(traces.open_trace({str(trace)!r}), {last})"
+    show("analyze", analyze(trace))
+    show("replay --step", cost("tracerec", "replay", trace, f"--step={last}"))
+    show("state_at", cost(sys.executable, "-c", state_at))
+    show("time", cost("tracerec", "time", trace))
+    page = folder / "million.html"
+    show(
+        "the HTML page",
+        cost("tracerec", "analyze", trace, "-o", page),
+        page_bytes=page.stat().st_size,
+    )
 
 
 def main() -> None:
+    parts = {part.__name__: part for part in (small, long, varying, wide, cluster, million)}
     parser = argparse.ArgumentParser(usage=__doc__)
-    parser.add_argument("--steps", type=int, default=100_000, help="0 leaves long traces out")
-    parser.add_argument("--ranks", type=int, default=1024, help="0 leaves wide traces out")
+    parser.add_argument("parts", nargs="*", type=parts.__getitem__, default=parts.values())
+    parser.add_argument("--steps", type=int, default=100_000)
+    parser.add_argument("--ranks", type=int, default=1024)
+    parser.add_argument("--against", metavar="COMMAND")
     options = parser.parse_args()
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
-        small()
-        if options.steps:
-            long(Path(folder), options.steps)
-        if options.ranks:
-            wide(Path(folder), options.ranks)
+        for part in options.parts:
+            part(Path(folder), options)
 
 
 if __name__ == "__main__":

@@ -155,6 +155,10 @@ class Rule(RuleBase, Observer):
 
     A rule need not handle gaps in the trace, probes that were off, values that never arrived or
     other ranks. The engine does that from the declarations.
+
+    Keep all state in attributes, and not in globals: most steps of a long run are folded, which
+    has the same effect on attributes as calling the methods. A rule that grows a list in every step
+    is still correct, but makes all analysis slower; `replayer.foldable` has the ways round that.
     """
 
     # A run with fewer optimizer steps is too short for the rule to fire, so it does not pass.

@@ -16,7 +16,7 @@ from ..state.gradients import Contribution, Gradients, parameters_of
 from ..state.op_window import BackwardPass
 from ..state.ops import Use
 from ..state.optimizers import Optimizer, PerSampleReuse, Update
-from ..state.training_state import State
+from ..state.training_state import MAX_RECENT_PASSES, State
 from .observer import Observer
 
 # The number of distinct forwards that are kept as the possible sources of one backward.
@@ -330,16 +330,16 @@ class TrainingEvents:
         self._drop_old_evidence()
 
     def _drop_old_evidence(self) -> None:
-        """Keep what came since any optimizer's last step, and the latest of each kind."""
+        """Keep the latest of each kind, and all since the last step of any optimizer in use."""
         state = self._state
-        steps = [optimizer.last_step for optimizer in state.optimizers.holding(-1)]
-        if steps and all(steps):
-            since = min(step.order for step in steps if step)
-            while len(state.clears) > 1 and state.clears[0].order <= since:
-                state.clears.popleft()
-            for recent in (state.clippings, state.recent_passes):
-                while len(recent) > 1 and recent[0].call.order <= since:
-                    recent.popleft()
+        idle_from = state.backward_passes - MAX_RECENT_PASSES
+        in_use = [o for o in state.optimizers.holding(-1) if o.passes_at_last_step > idle_from]
+        since = min([o.last_step.order if o.last_step else 0 for o in in_use], default=0)
+        while len(state.clears) > 1 and state.clears[0].order <= since:
+            state.clears.popleft()
+        for recent in (state.clippings, state.recent_passes):
+            while len(recent) > 1 and recent[0].call.order <= since:
+                recent.popleft()
 
     def _learning_rates(self, event: events.LearningRates) -> None:
         optimizer, call = self._state.optimizers[event.optimizer], self._state.calls.innermost

@@ -25,7 +25,7 @@ from .timing import Timing
 
 # How many recent clears, clips, scaler calls and mode changes are kept as evidence.
 _MAX_RECENT = 64
-_MAX_RECENT_PASSES = 256
+MAX_RECENT_PASSES = 256
 _MAX_CAPTURES = 1024
 
 
@@ -95,7 +95,7 @@ class State:
         self.scaler_calls: deque[Call[events.ScalerCall]] = deque(maxlen=_MAX_RECENT)
         self.last: dict[type, Call[Any]] = {}  # the latest call of each type
         self.last_backward: BackwardPass | None = None  # the latest that has ended
-        self.recent_passes: deque[BackwardPass] = deque(maxlen=_MAX_RECENT_PASSES)
+        self.recent_passes: deque[BackwardPass] = deque(maxlen=MAX_RECENT_PASSES)
         self.backward_passes = 0
         self.loss_scale: float | None = None
         self.step_failures: dict[Failure, events.StepFailure] = {}

@@ -6,12 +6,14 @@ from array import array
 from collections import deque
 from unittest import mock
 
-from tracerec.analyzers import analyze, rules
+from tracerec.analyzers import rules
+from tracerec.analyzers.analysis import Analysis
 from tracerec.analyzers.engine.runner import RuleRunner
 from tracerec.replayer.engine.folding import folder
 from tracerec.replayer.engine.folding.state_graph import Role, StateGraph, attributes_of
 from tracerec.replayer.engine.folding.symbols import CallRecorder, Symbol
 from tracerec.replayer.engine.run import ProcessReplay, Run
+from tracerec.replayer.locations import Locator
 from tracerec.traces.format import codec
 from tracerec.traces.format.writer import TraceWriter
 from tracerec.traces.records import events, ops
@@ -76,16 +78,16 @@ def unfolded():
 def assert_same_when_folded(path, rule_types=rules.ALL):
     """Compare the reports, and all that the state and the rules hold. Return the steps replayed."""
     with unfolded():
-        expected, (whole, _) = analyze(Trace([path])), _final_states(path, rule_types)
-    assert repr(analyze(Trace([path]))) == repr(expected)
-    folded, replayed = _final_states(path, rule_types)
+        expected, whole, _ = _analyzed(path, rule_types)
+    report, folded, replayed = _analyzed(path, rule_types)
+    assert repr(report) == repr(expected)
     _assert_alike(folded, whole)
     return replayed
 
 
-def _final_states(path, rule_types):
-    found, steps = [], []
-    for recording, stream in Run(Trace([path])).streams():
+def _analyzed(path, rule_types):
+    found, steps, analysis = [], [], Analysis(Run(Trace([path])), Locator(()))
+    for recording, stream in analysis.run.streams():
         runner = RuleRunner(rule_types)
         replay = ProcessReplay(recording, stream, runner.start)
         apply = (inner := replay._replay._folder)._apply
@@ -95,9 +97,11 @@ def _final_states(path, rule_types):
             apply(block)
 
         inner._apply = counting
-        replay.advance()
-        found.append(runner)
-    return found, len(steps)
+        found.append((runner, runner.result(replay.finish())))
+    if rule_types is not rules.ALL:
+        return None, [runner for runner, _ in found], len(steps)
+    analysis.add_processes(result for _, result in found)
+    return analysis.finish(), [runner for runner, _ in found], len(steps)
 
 
 def _assert_alike(one, other):

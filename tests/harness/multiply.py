@@ -1,4 +1,6 @@
-"""Makes a trace of many ranks out of a real recording of two."""
+"""Makes a trace of many ranks out of a real recording of two, or a long one out of a shorter."""
+
+from itertools import chain, pairwise
 
 from tracerec.traces.format import codec
 from tracerec.traces.format.writer import TraceWriter
@@ -35,6 +37,26 @@ def multiply(source, destination, ranks, odd_rank):
             repeated = [event] if numbers is None else [event._replace(stream=n) for n in numbers]
             own.append(events=b"".join(map(encode, [events.Clock(time), *repeated])))
         own.close()
+
+
+def repeat_steps(source, destination, times):
+    """Play the steps of a run of one process again and again, apart from its first and last."""
+    encode = codec.Encoder().encode
+    with destination.open("wb") as file:
+        writer = TraceWriter(file)
+        for stream in sorted(Trace([source]).streams, key=lambda stream: stream.number):
+            copy, timed = writer.open_stream(), list(stream.events())
+            copy.append(definitions=b"".join(map(encode, stream.definitions())))
+            ends = [n + 1 for n, (_, event) in enumerate(timed) if type(event) is events.StepEnd]
+            start, stop = (ends[len(ends) // 500], ends[-1]) if ends else (0, 0)
+            lengths = [b[0] - a[0] for a, b in pairwise([(0, None), *timed])]
+            positions = chain(range(start), *[range(start, stop)] * times, range(stop, len(timed)))
+            step = 0
+            for position in positions:
+                if type(event := timed[position][1]) is events.StepEnd:
+                    event = events.StepEnd(step := step + 1)
+                copy.append(events=encode(event, lengths[position] // codec.TICK_MICROSECONDS))
+            copy.close()
 
 
 class _Original:

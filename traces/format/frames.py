@@ -20,8 +20,8 @@ MINOR_VERSION = 0
 # The writer's frames hold 1 MiB plus at most one full ring buffer, so no real frame is this large.
 _MAX_PAYLOAD_SIZE = 12 << 20
 
-# At this level, compression costs the supervisor 0.1% of a core when a step takes a millisecond.
-_COMPRESSION_LEVEL = 6
+# At this level, compression costs the supervisor 0.2% of a core when a step takes a millisecond.
+_COMPRESSION_LEVEL = 9
 _MAX_ZSTD_HEADER_SIZE = 18
 
 SUPERVISOR_STREAM = 0

@@ -62,7 +62,7 @@ int read_scalar(Call *call, Action *action)
     double value = host_float(&call->core->tensors, tensor);
     bool is_usual = isfinite(value) && (!action->band || admits(action->band, value));
     int status = is_usual ? write_row(call->core, call->thread, action->row_start,
-                                      encode_float(buffer, value), false)
+                                      encode_float32(buffer, (float)value), false)
                           : discard(call_with(action->callback, tensor));
     Py_DECREF(tensor);
     return status;

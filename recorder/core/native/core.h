@@ -267,6 +267,7 @@ bool append_row(Core *core, Bytes row, Bytes rest, bool is_timed);
 int write_row(Core *core, ThreadState *thread, Bytes row, Bytes rest, bool is_timed);
 Bytes encode_integer(char buffer[9], uint64_t value);
 Bytes encode_float(char buffer[9], double value);
+Bytes encode_float32(char buffer[9], float value);
 
 /* plans.c */
 void *allocate(Plan *plan, Py_ssize_t count, size_t size);

@@ -4,7 +4,7 @@
 #include <time.h>
 
 /* The first bytes of msgpack values. The four unsigned integers of 1 to 8 bytes are consecutive. */
-enum { FLOAT64 = 0xcb, UINT8 = 0xcc, ARRAY16 = 0xdc };
+enum { FLOAT32 = 0xca, FLOAT64 = 0xcb, UINT8 = 0xcc, ARRAY16 = 0xdc };
 
 static long long microseconds(clockid_t clock)
 {
@@ -79,6 +79,13 @@ Bytes encode_float(char buffer[9], double value)
     uint64_t bits;
     memcpy(&bits, &value, sizeof bits);
     return big_endian(buffer, FLOAT64, bits, 8);
+}
+
+Bytes encode_float32(char buffer[9], float value)
+{
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return big_endian(buffer, FLOAT32, bits, 4);
 }
 
 /* Returns the position of the zero that stands for the time: after the array's header and the kind.
