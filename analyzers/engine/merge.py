@@ -12,6 +12,7 @@ the earliest; then the one from the lowest rank.
 """
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -83,12 +84,16 @@ class Merger:
         if new_priority < priority:
             merged.severity, merged.message, merged.fix = new.severity, new.message, new.fix
             merged.evidence, merged.library = new.evidence, new.library
+            merged.event_order = new.event_order
         if raw.failure is not None:
             self._raised.add(key)
 
         self._counts[key, rank] += raw.count
         merged.count = max(merged.count, self._counts[key, rank])
-        merged.ranks = sorted({*merged.ranks, *new.ranks, *map(_rank_of, raw.involves)})
+        for other in {rank, *map(_rank_of, raw.involves)}:
+            position = bisect_left(merged.ranks, other)
+            if merged.ranks[position : position + 1] != [other]:
+                merged.ranks.insert(position, other)
         merged.step = min(merged.step, new.step)
         merged.until = max(merged.until, new.until)
         merged.subjects |= new.subjects
@@ -145,7 +150,7 @@ class Merger:
         location = self._locator.line(stack) if stack else UNKNOWN
         evidence = [self._to_evidence(each, rank) for each in located]
         evidence += [
-            Evidence(location, rank, raw.at.step, f"as a result, {consequence}")
+            Evidence(location, rank, raw.at.step, f"as a result, {consequence}", None, raw.at.order)
             for consequence in dict.fromkeys(raw.consequences)
         ]
         is_about_layers = self._rules[rule].is_about_layers
@@ -162,6 +167,7 @@ class Merger:
             subjects=subjects.layers(raw, process, self._locator) if is_about_layers else set(),
             until=_last_possible_step(raw),
             library=self._locator.library(stack),
+            event_order=raw.at.order,
         )
 
     def _to_evidence(self, raw: RawEvidence, rank: int) -> Evidence:
@@ -170,7 +176,7 @@ class Merger:
             rank = _rank_of(raw.process)
         if library := self._locator.library(stack):
             note += f" (in {library.file}:{library.line})"
-        return Evidence(self._locator.line(stack), rank, raw.at.step, note, library)
+        return Evidence(self._locator.line(stack), rank, raw.at.step, note, library, raw.at.order)
 
     def _add_consequences(
         self, finding: Finding, consequences: list[tuple[Process, RawEvidence]]

@@ -55,6 +55,8 @@ class RawFinding:
     last_step: int | None = None
     # The messages of the findings that this one explains. The engine fills it in.
     consequences: list[str] = field(default_factory=list)
+    # Whether its own evidence describes those already.
+    has_consequences_as_evidence: bool = False
     # What `Rule.is_final` says of it. The engine fills it in.
     is_final: bool = False
     # For a `RunRule`: the other processes that the same fault affects.

@@ -135,7 +135,8 @@ def _fold_consequences(found: list[tuple[Rule, RawFinding]], result: ProcessResu
         for other, cause in found:
             if rule.id in other.explains and _accounts_for(cause, finding):
                 result.explained.append((rule.id, other.id))
-                if finding.severity is not Severity.NOTE and finding.failure is None:
+                is_new = finding.failure is None and not cause.has_consequences_as_evidence
+                if is_new and finding.severity is not Severity.NOTE:
                     cause.consequences.append(finding.message)
                 break
         else:

@@ -1,1 +1,1 @@
-"""Views of a run over time, for `tracerec replay`, the HTML page and the Perfetto export."""
+"""Views of a run over time, for `tracerec replay` and the Perfetto export."""

@@ -120,7 +120,7 @@ def test_the_readmes_example(tmp_path, installations, kind):
 
 
 def test_the_same_findings_elsewhere_with_no_sources_and_no_torch(tmp_path, wheel):
-    needed = ("click", "msgpack", "rich", "zstandard")
+    needed = ("chartkick", "click", "jinja2", "markupsafe", "msgpack", "rich", "zstandard")
     installed = environment(tmp_path / "venv", wheel, [DEVELOPMENT / name for name in needed])
     assert call(tmp_path, installed / "python", "-c", "import torch").returncode == 1
     project(job := tmp_path / "job")

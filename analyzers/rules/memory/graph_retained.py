@@ -94,6 +94,7 @@ class GraphRetained(Rule):
                 if sites:
                     finding.evidence += _messages.leak_evidence(state, sites[0])
                 finding.evidence.append(_messages.growth_evidence(state, device, growth, at))
+                finding.has_consequences_as_evidence = True
                 if _messages.exhausted_device(state) == device:
                     _messages.mark_fatal(state, finding)
                 break

@@ -1,73 +1,101 @@
 """Builds the data of the charts, which charts.js reads."""
 
+from collections.abc import Hashable
 from typing import NamedTuple
 
-from ....replayer.timeline.curves import Curve, Point
-from ....replayer.timeline.overview import Overview
-from ....replayer.timeline.summary_pass import Group, Quantity
-from .escaping import displayed
+from ....replayer.overview.curves import Curve, Point
+from ....replayer.overview.overview import Overview
+from ....replayer.overview.value_collector import Group, Quantity
+from .escaping import displayed, place
 
 _MAX_NAME_LENGTH = 40
 
 
 class _Chart(NamedTuple):
+    """One that `is_optional` is left out if it has no data. The others then say so."""
+
     title: str
     detail: str
     unit: str
+    is_optional: bool = False
 
 
 _CHARTS = {
     Quantity.LOSS: _Chart("Loss", "given to backward", "number"),
-    Quantity.DEVICE_MEMORY: _Chart("GPU memory", "allocated", "bytes"),
+    Quantity.GRADIENT_NORM: _Chart("Gradient norm", "before clipping", "number", True),
+    Quantity.LEARNING_RATE: _Chart("Learning rate", "at each update", "number"),
+    Quantity.DEVICE_MEMORY: _Chart("GPU memory", "allocated", "bytes", True),
     Quantity.HOST_MEMORY: _Chart("Host memory", "resident", "bytes"),
-    Quantity.STEP_TIME: _Chart("Step time", "on the host", "seconds"),
-    Quantity.GRADIENT_NORM: _Chart("Gradient norm", "before clipping", "number"),
 }
-_LR_CHART = _Chart("Learning rate", "by parameter group", "number")
-
-# These charts are omitted if they have no data. The others are shown empty, with a message.
-_OPTIONAL = (Quantity.DEVICE_MEMORY, Quantity.GRADIENT_NORM)
 
 
 def charts(overview: Overview) -> list[dict[str, object]]:
-    # The other ranks come first, so that they are drawn underneath.
-    ranks = sorted(overview.curves, key=lambda rank: -1 if rank is None else rank)
-    found = []
-    for quantity, chart in _CHARTS.items():
-        lines = [
-            _line("other ranks" if rank is None else f"rank {rank}", curve, color)
-            for color, rank in enumerate(ranks, 0 if None in ranks else 1)
-            if (curve := overview.curves[rank].get(quantity))
-        ]
-        if lines or quantity not in _OPTIONAL:
-            found.append({**chart._asdict(), "lines": lines})
-        if quantity is Quantity.HOST_MEMORY:
-            found.append({**_LR_CHART._asdict(), "lines": _lr_lines(overview.learning_rates)})
-    return found
-
-
-def _lr_lines(learning_rates: dict[Group, Curve]) -> list[dict[str, object]]:
-    optimizers = list(dict.fromkeys(group.optimizer for group in learning_rates))
-
-    def name(group: Group) -> str:
-        text = displayed(group.type_name, _MAX_NAME_LENGTH)
-        if len(optimizers) > 1:
-            text += f" {optimizers.index(group.optimizer) + 1}"
-        has_other_groups = sum(other.optimizer == group.optimizer for other in learning_rates) > 1
-        return f"{text}, group {group.number}" if has_other_groups else text
-
+    """The chart of the step's time is drawn from the timeline's data."""
+    found = ((chart, _lines(overview, quantity)) for quantity, chart in _CHARTS.items())
     return [
-        _line(name(group), learning_rates[group], color)
-        for color, group in enumerate(learning_rates, 1)
+        {"title": chart.title, "detail": chart.detail, "unit": chart.unit, "lines": lines}
+        for chart, lines in found
+        if lines or not chart.is_optional
     ]
 
 
-def _line(name: str, curve: Curve, color: int) -> dict[str, object]:
-    return {"name": name, "color": color, "points": [_point(point) for point in curve.points]}
+def _lines(overview: Overview, quantity: Quantity) -> list[dict[str, object]]:
+    """Lines are told apart by their series if there are several, and otherwise by rank."""
+    curves = {key: curve for key, curve in overview.curves[quantity].items() if curve.points}
+    series = list(dict.fromkeys(each for _, each in curves))
+    ranks = sorted({rank for rank, _ in curves if rank is not None})
+    is_by_series = len(series) > 1 or quantity is Quantity.LEARNING_RATE
+
+    def line(rank: int | None, own: Hashable, curve: Curve) -> dict[str, object]:
+        who = "other ranks" if rank is None else f"rank {rank}"
+        color = 0 if rank is None else 1 + ranks.index(rank)
+        label = name = who
+        if is_by_series:
+            label, color = _name(own, series), 1 + series.index(own)
+            name = f"{label}, {who}" if len(ranks) > 1 else label
+        return {
+            "name": name,
+            "label": label,
+            "color": color,
+            "points": [*map(_point, curve.points)],
+        }
+
+    return [line(rank, own, curve) for (rank, own), curve in curves.items()]
+
+
+def _name(series: Hashable, all_series: list[Hashable]) -> str:
+    if isinstance(series, Group):
+        groups = [each for each in all_series if isinstance(each, Group)]
+        optimizers = list(dict.fromkeys(group.optimizer for group in groups))
+        text = displayed(series.type_name, _MAX_NAME_LENGTH)
+        text += f" {optimizers.index(series.optimizer) + 1}" * (len(optimizers) > 1)
+        has_others = sum(group.optimizer == series.optimizer for group in groups) > 1
+        return f"{text}, group {series.number}" if has_others else text
+    # Two losses may go through one function, so the name is the first line that is not shared.
+    stacks = [each for each in all_series if isinstance(each, tuple)]
+    sites = series if isinstance(series, tuple) else ()
+    site = next((s for s in sites if not all(s in stack for stack in stacks)), None)
+    return displayed(place(site).rpartition("/")[2], _MAX_NAME_LENGTH) if site else "a library's"
 
 
 def _point(point: Point) -> list[float | None]:
-    """Return a point's fields in the order of `POINT` in charts.js."""
-    values = (point.low, point.mean, point.high)
-    rounded = [float(f"{value:.6g}") if point.count else None for value in values]
-    return [point.first, point.last, *rounded, point.non_finite, point.first_non_finite]
+    """Return a point's fields in the order of `POINT` in charts.js, without repeats at the end."""
+    values = (point.mean, point.low, point.high)
+    mean, low, high = (_rounded(value) if point.count else None for value in values)
+    if point.first_non_finite is not None:
+        return [
+            point.first,
+            mean,
+            point.last,
+            low,
+            high,
+            point.first_non_finite,
+            point.last_non_finite,
+        ]
+    is_single = point.first == point.last and low == high
+    return [point.first, mean] if is_single else [point.first, mean, point.last, low, high]
+
+
+def _rounded(value: float) -> float:
+    """Rounding the largest floats would make them infinite."""
+    return float(f"{value:.5g}") if abs(value) < 1e300 else value

@@ -1,12 +1,11 @@
-"""Escapes text from a trace, which enters the page only through `escaped` or `embedded`."""
+"""Prepares text from a trace for the page. The template escapes it as markup."""
 
-import html
-import json
-
+from ....traces.records.definitions import Site
 from ....traces.untrusted_text import printable
 
 # This is longer than any real message, and keeps a forged one from inflating the page.
 _MAX_TEXT_LENGTH = 2000
+MAX_NAME_LENGTH = 160
 
 
 def displayed(text: str, max_length: int = _MAX_TEXT_LENGTH) -> str:
@@ -15,11 +14,5 @@ def displayed(text: str, max_length: int = _MAX_TEXT_LENGTH) -> str:
     return text if len(text) <= max_length else text[: max_length - 1] + "…"
 
 
-def escaped(text: str) -> str:
-    """Escape text for an element's content or a quoted attribute."""
-    return html.escape(displayed(text))
-
-
-def embedded(data: object) -> str:
-    """Return JSON that cannot close the `<script>` that holds it, or open a comment there."""
-    return json.dumps(data, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
+def place(site: Site) -> str:
+    return f"{displayed(site.file, MAX_NAME_LENGTH)}:{site.line}"

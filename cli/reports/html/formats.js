@@ -1,4 +1,4 @@
-// Formats numbers, chooses axis ticks, and creates elements whose text is never parsed as markup.
+// What all views use: numbers, ticks, colors, and elements whose text is never parsed as markup.
 
 const BINARY_UNITS = ["B", "KiB", "MiB", "GiB", "TiB"];
 
@@ -45,11 +45,49 @@ const named = (fields, row) => Object.fromEntries(fields.map((field, at) => [fie
 const least = (items, cost) =>
   items.reduce((best, item) => (cost(item) < cost(best) ? item : best), items[0]);
 
-/** Adds an element, which is SVG if its parent is. */
+/** The first index at which a condition holds that stays true from there on, or the length. */
+function firstWhere(items, holds) {
+  let [low, high] = [0, items.length];
+  while (low < high) {
+    const middle = Math.floor((low + high) / 2);
+    if (holds(items[middle], middle)) high = middle;
+    else if (middle + 1 > low) low = middle + 1;
+    else break; // only forged step numbers are too large to count on from
+  }
+  return low;
+}
+
 function add(parent, tag, attributes = {}, text = "") {
-  const space = tag === "svg" ? "http://www.w3.org/2000/svg" : parent.namespaceURI;
-  const element = document.createElementNS(space, tag);
+  const element = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   element.textContent = text;
   return parent.appendChild(element);
+}
+
+function handleKey(event, actions) {
+  if (!(event.key in actions) || event.ctrlKey || event.metaKey || event.altKey) return;
+  actions[event.key](event);
+  event.preventDefault();
+}
+
+/** A canvas cannot read the style sheet, so each color is read from an element when first used. */
+function themeColors() {
+  const resolve = (known, name) => {
+    const { style } = document.head;
+    if (!(name in known)) {
+      style.color = `var(--${name})`;
+      known[name] = getComputedStyle(document.head).color;
+    }
+    return known[name];
+  };
+  return new Proxy({}, { get: resolve });
+}
+
+/** Clear a canvas, and give it a size in the page's pixels. */
+function freshPen(canvas, width, height) {
+  [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
+  [canvas.style.width, canvas.style.height] = [`${width}px`, `${height}px`];
+  const pen = canvas.getContext("2d");
+  pen.scale(devicePixelRatio, devicePixelRatio);
+  return Object.assign(pen, { textBaseline: "middle", font: `11px ${getComputedStyle(canvas).fontFamily}` });
 }

@@ -1,109 +1,99 @@
-"""Assembles the HTML page from its text, data, style sheet and scripts."""
+"""Assembles the HTML page from its template, data, style sheet and scripts."""
 
 import base64
 import hashlib
-from dataclasses import replace
+import shlex
+from collections import Counter
 from importlib import resources
 
-from ....analyzers.engine.findings import Finding, Report
-from ....replayer.timeline.lanes import Focus
-from ....replayer.timeline.overview import Overview
+import jinja2
+from markupsafe import Markup
+
+from ....analyzers import phrases, rules
+from ....analyzers.engine.findings import Report
+from ....replayer import formatting
+from ....replayer.overview.overview import Overview
+from ....replayer.overview.rank_map import rank_map
 from ....traces.sources.trace import Trace
-from . import chart_data, sections, timeline_data
-from .escaping import embedded, escaped
+from . import chart_data, map_data, shown_findings, story, timeline_data
+from .escaping import displayed
 
 # Each script depends only on earlier ones.
-_SCRIPTS = ("formats.js", "charts.js", "lanes.js", "painter.js", "timeline.js", "report.js")
+_SCRIPTS = (
+    *("formats.js", "steps.js", "charts.js", "map.js"),
+    *("lanes.js", "painter.js", "timeline.js", "report.js"),
+)
+_CHART_JS = "django/static/chartkick/Chart.bundle.js"
 
 # Findings are sorted with root causes first, so the later ones matter least.
 _MAX_FINDINGS = 200
-
-# The timeline keeps every call for at most this many of the steps that the findings mention.
-_MAX_STEPS_IN_FOCUS = 24
+_MAX_PARAMETERS = 1_500
 
 
 def render(report: Report, trace: Trace) -> str:
     findings = report.findings[:_MAX_FINDINGS]
-    focus = _focus(findings)
-    overview = Overview(trace, _featured_ranks(findings), focus)
+    overview = Overview(trace, shown_findings.focus(findings, report.ranks))
+    shown = shown_findings.show(findings, overview)
+    drifting = next((f.ranks for f in findings if f.rule == "distributed/replica-drift"), ())
+    rows = rank_map(overview, set(drifting))
     data = {
-        "findings": [_finding_data(finding) for finding in findings],
+        "lastStep": max([0, *(step for lane in overview.lanes for step in lane.steps)]),
+        "findings": [timeline_data.finding(each, overview) for each in shown],
         "charts": chart_data.charts(overview),
-        "timeline": timeline_data.timeline(overview, focus),
+        "map": map_data.rows(rows, overview),
+        "timeline": timeline_data.timeline(overview),
     }
+    headers = [recording.header for recording in overview.run.recordings if recording.header]
     style = _asset("report.css")
-    script = '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))
-    # A second defence: if trace text ever escaped as markup, the browser would not run or fetch it.
-    policy = (
-        f"default-src 'none'; style-src {_csp_hash(style)}; script-src {_csp_hash(script)}; "
-        "img-src data:; base-uri 'none'; form-action 'none'"
-    )
-    return _asset("page.html").format(
-        policy=policy,
-        title=escaped(sections.headline(report)),
-        style=style,
-        header=sections.header(report, overview),
-        findings=sections.findings(replace(report, findings=findings), len(report.findings)),
-        checks=sections.checks(report),
-        data=embedded(data),
-        script=script,
-    )
-
-
-def _featured_ranks(findings: list[Finding]) -> list[int]:
-    """Return the ranks to show in detail: each finding's main rank, then those in its evidence."""
-    main_ranks = [_main_rank(finding) for finding in findings]
-    return main_ranks + [evidence.rank for finding in findings for evidence in finding.evidence]
-
-
-def _main_rank(finding: Finding) -> int:
-    """Return the rank whose evidence is on the finding's line, or else the first affected rank."""
-    line = timeline_data.place(finding.location)
-    own = [evidence for evidence in finding.evidence if evidence.rank in finding.ranks]
-    at_line = [evidence for evidence in own if timeline_data.place(evidence.site) == line]
-    return next(iter([evidence.rank for evidence in at_line or own] or finding.ranks), 0)
-
-
-def _focus(findings: list[Finding]) -> Focus:
-    evidence = [evidence for finding in findings for evidence in finding.evidence]
-    steps = [step for f in findings for step in (f.step, *(e.step for e in f.evidence))]
-    steps += [finding.step + offset for finding in findings for offset in (-1, 1)]
-    sites = [finding.location for finding in findings] + [e.site for e in evidence]
-    return Focus(
-        steps=list(dict.fromkeys(steps))[:_MAX_STEPS_IN_FOCUS],
-        lines={(site.file, site.line) for site in sites},
+    scripts = [_asset(_CHART_JS, "chartkick"), '"use strict";\n' + "\n".join(map(_asset, _SCRIPTS))]
+    return _template().render(
+        # A second defence: if trace text ever became markup, it could not run or fetch anything.
+        policy=Markup(
+            f"default-src 'none'; style-src {_csp_hash(style)}; "
+            f"script-src {' '.join(map(_csp_hash, scripts))}; "
+            "img-src data:; base-uri 'none'; form-action 'none'"
+        ),
+        style=Markup(style),
+        scripts=map(Markup, scripts),
+        data=data,
+        report=report,
+        story=story.tell(report, shown, overview),
+        command=shlex.join(headers[0].command) if headers else "",
+        findings=shown,
+        outliers=map_data.outliers(rows, overview),
+        main=overview.main,
+        parameters=overview.parameters[:_MAX_PARAMETERS],
+        parameter_count=len(overview.parameters),
+        moved=Counter(row.has_moved for row in overview.parameters),
+        outcomes=_outcomes(report),
+        counts=phrases.outcome_counts([report]),
     )
 
 
-def _finding_data(finding: Finding) -> dict[str, object]:
-    """Return what the timeline and the charts need to point at a finding."""
-    return {
-        "rule": finding.rule,
-        "severity": finding.severity.label,
-        "step": finding.step,
-        "rank": _main_rank(finding),
-        "ranks": _rank_ranges(finding.ranks),
-        "place": timeline_data.place(finding.location),
-        "evidence": [
-            {"rank": e.rank, "step": e.step, "place": timeline_data.place(e.site)}
-            for e in finding.evidence
-        ],
-    }
+def _outcomes(report: Report) -> dict[str, dict[str, str]]:
+    summaries = {rule.id: rule.summary().replace("`", "") for rule in rules.ALL}
+    by_outcome: dict[str, dict[str, str]] = {}
+    for rule, outcome, reason in phrases.outcomes(report):
+        by_outcome.setdefault(outcome, {})[rule] = reason or summaries.get(rule, "")
+    return by_outcome
 
 
-def _rank_ranges(ranks: list[int]) -> list[list[int]]:
-    """Return `[first, last]` for each range of consecutive ranks."""
-    ranges: list[list[int]] = []
-    for rank in ranks:
-        if ranges and ranges[-1][1] == rank - 1:
-            ranges[-1][1] = rank
-        else:
-            ranges.append([rank, rank])
-    return ranges
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=lambda value: displayed(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
+    environment.filters |= {"plural": formatting.plural, "ranks": formatting.ranks}
+    environment.filters["number"] = "{:,}".format
+    return environment.from_string(_asset("page.html"))
 
 
-def _asset(name: str) -> str:
-    return (resources.files(__package__) / name).read_text(encoding="utf-8")
+def _asset(name: str, package: str = __package__) -> str:
+    return (resources.files(package) / name).read_text(encoding="utf-8")
 
 
 def _csp_hash(text: str) -> str:

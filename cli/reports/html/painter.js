@@ -1,21 +1,9 @@
 // Paints one frame of the timeline.
 
-const COLORS = [
-  ...PHASES,
-  "card",
-  "inset",
-  "rule",
-  "text",
-  "quiet",
-  "label",
-  "error",
-  "warning",
-  "note",
-];
-
 const GUTTER = 76;
 const RULER = 22;
-const STEP_ROW = 20;
+const STEP_ROW = 18;
+const PIN_ROW = 20;
 const NESTING = 9;
 const FEWEST_LETTERS = 6;
 // With more lanes than this, each is short and has no row for steps.
@@ -27,11 +15,7 @@ class Painter {
   constructor(timeline) {
     const { canvas, width, height, colors } = timeline;
     Object.assign(this, { timeline, width, height, colors });
-    [canvas.width, canvas.height] = [width * devicePixelRatio, height * devicePixelRatio];
-    [canvas.style.width, canvas.style.height] = [`${width}px`, `${height}px`];
-    this.pen = canvas.getContext("2d");
-    this.pen.scale(devicePixelRatio, devicePixelRatio);
-    this.pen.textBaseline = "middle";
+    this.pen = freshPen(canvas, width, height);
     this.family = getComputedStyle(canvas).fontFamily;
   }
 
@@ -74,98 +58,72 @@ class Painter {
     return spans.filter((span) => span.end >= start && span.start <= end);
   }
 
-  legible(lane, spans) {
-    return this.inView(spans).filter((span) => this.timeline.showsCalls(lane, span));
-  }
-
+  /** A tall lane has a row for step numbers above its calls, and one for letters below them. */
   lane(lane, top) {
     const { timeline } = this;
     const { finding, laneHeight, isTall } = timeline;
-    const body = {
-      top: top + (isTall ? STEP_ROW : 2),
-      height: laneHeight - (isTall ? STEP_ROW + 8 : 4),
-    };
-    const middle = body.top + body.height / 2;
+    const body = isTall
+      ? { top: top + STEP_ROW, height: laneHeight - STEP_ROW - PIN_ROW }
+      : { top: top + 2, height: laneHeight - 4 };
     const [left, width] = this.extent(lane, 1);
     this.box("inset", left, body.top, width, body.height);
-    if (!lane.isRead)
-      this.text("quiet", "not read: the trace is large", left + 10, middle, { room: width - 14 });
-
-    const showsCalls = timeline.showsCalls(lane);
-    this.phaseColumns(lane, body, showsCalls ? 0.3 : 1);
-    if (isTall && !showsCalls) this.stepTicks(lane, top);
-    this.steps(lane, top, body);
+    this.phaseColumns(lane, body);
+    const steps = timeline.legibleSteps(lane);
+    if (isTall && !timeline.isLegible(lane.usualStep)) this.stepTicks(lane, top, steps);
+    for (const step of steps) this.step(step, top, body);
     const isInvolved = lane.isIn(finding);
-    const step = isInvolved && lane.timeOf(finding.step);
-    if (step) {
-      const [from, across] = this.extent(step, 2);
-      this.box(
-        finding.severity,
-        from,
-        top,
-        across,
-        laneHeight,
-        across > NARROWEST_STEP ? 0.07 : 0.9,
-      );
+    const blamed = isInvolved && lane.step(finding.at.step);
+    if (blamed) {
+      const [from, across] = this.extent(blamed, 2);
+      const alpha = across > NARROWEST_STEP ? 0.07 : 0.9;
+      this.box(finding.severity, from, top, across, body.top + body.height - top, alpha);
     }
-    for (const call of this.inView(lane.calls)) {
-      const standsOut =
-        call.failed || call.isOpen || call.length > NARROWEST_STEP * timeline.perPixel;
-      if (standsOut || timeline.showsCalls(lane, call)) this.call(call, body);
-    }
-    if (lane.failed) this.ending(lane, body);
-    this.marks(lane, body);
+    for (const call of this.inView(steps.flatMap((step) => step.calls))) this.call(call, body);
+    if (lane.failed) this.box("error", timeline.x(lane.end) - 1, body.top, 3, body.height);
+    this.marks(lane, body, steps);
 
     this.box("card", 0, top, GUTTER, laneHeight);
     if (isInvolved) this.box(finding.severity, 0, body.top, 3, body.height);
     const isCurrent = lane === timeline.lane;
-    this.text(isCurrent ? "text" : "quiet", lane.name, 9, middle, {
-      weight: isCurrent ? 700 : 400,
-    });
+    const style = { weight: isCurrent ? 700 : 400 };
+    this.text(isCurrent ? "text" : "quiet", lane.name, 9, body.top + body.height / 2, style);
   }
 
-  /** Paint each step range as a column, divided by the time spent in each phase. */
-  phaseColumns(lane, body, alpha) {
-    for (const range of this.inView(lane.stepRanges)) {
+  /** Paint each range of steps as a column, divided by the time spent in each phase. */
+  phaseColumns(lane, body) {
+    for (const range of this.inView(lane.ranges)) {
       const [from, across] = this.extent(range);
       const [left, width] = [Math.round(from), Math.round(from + across) - Math.round(from)];
       let bottom = body.top + body.height;
-      range.percentages.forEach((percent, phase) => {
-        const height = Math.min((body.height * percent) / 100, bottom - body.top);
+      range.shares.slice(0, -1).forEach((share, phase) => {
+        const height = Math.min(body.height * share, bottom - body.top);
         bottom -= height;
-        this.box(PHASES[phase], left, bottom, width, height, alpha);
+        if (width) this.box(PHASES[phase], left, bottom, width, height);
       });
     }
   }
 
-  steps(lane, top, body) {
-    for (const step of this.legible(lane, lane.steps)) {
-      const [left, width] = this.extent(step);
-      this.box("card", left, top, width, body.top - top);
-      this.box("inset", Math.floor(left), body.top, Math.ceil(width) + 1, body.height);
-      this.box("quiet", left, top + 2, 1, body.top + body.height - top - 2, 0.5);
-      if (!this.timeline.isTall) continue;
-      const name =
-        width > 90
-          ? `step ${count(step.step)}${step.isOpen ? " (unfinished)" : ""}`
-          : count(step.step);
-      this.text("quiet", name, Math.max(left, GUTTER) + 5, top + 10, { room: width - 4 });
-    }
+  step(step, top, body) {
+    const [left, width] = this.extent(step);
+    if (step.calls.length) this.box("inset", Math.floor(left), body.top, width + 1, body.height);
+    this.box("quiet", left, top + 2, 1, body.top + body.height - top - 2, 0.5);
+    if (!this.timeline.isTall) return;
+    const note = step.isOpen ? " (no update)" : step.example ? ` (as ${count(step.example.number)})` : "";
+    const name = width > 80 ? `step ${count(step.number)}${width > 160 ? note : ""}` : count(step.number);
+    this.text("quiet", name, Math.max(left, GUTTER) + 5, top + 9, { room: width - 4 });
   }
 
-  stepTicks(lane, top) {
-    const { view } = this.timeline;
-    const [first, last] = [lane.stepAt(view.start), lane.stepAt(view.end)];
-    if (first === undefined) return;
-    const labelled = this.legible(lane, lane.steps).map((step) => this.timeline.x(step.start));
+  stepTicks(lane, top, labelled) {
+    const { timeline } = this;
+    const [first, last] = [lane.stepAt(timeline.view.start), lane.stepAt(timeline.view.end)];
+    const taken = labelled.map((step) => this.extent(step));
     let free = 0;
     const interval = roundUp(Math.max(1, ((last - first) * 120) / (this.width - GUTTER)));
-    for (const step of multiples(interval, first, last)) {
-      const x = this.timeline.x(lane.timeOf(step)?.start);
-      const isTaken = labelled.some((edge) => x <= edge && edge < x + 60);
-      if (!(x >= free) || isTaken || this.timeline.showsCalls(lane, { step })) continue;
+    for (const step of lane.ranges.length ? multiples(interval, first, last) : []) {
+      const x = timeline.x(lane.startOf(step));
+      if (x < free || taken.some(([left, width]) => left - 90 < x && x < left + width)) continue;
       this.box("quiet", x, top + 4, 1, STEP_ROW - 4, 0.5);
-      this.text("quiet", `step ${count(step)}`, x + 5, top + 10, { room: this.width - x - 5 });
+      this.text("quiet", `step ${count(step)}`, x + 5, top + 9, { room: this.width - x - 5 });
       free = x + 90;
     }
   }
@@ -179,35 +137,38 @@ class Painter {
     return [left, body.top + body.height - height, width, height];
   }
 
+  /** A call is paler if its time is borrowed from another step, or is that until the next event. */
   call(call, body) {
     const [left, top, width, height] = this.frame(call, body);
-    this.box(call.phase, left, top, width > 3 ? width - 1 : width, height, call.isOpen ? 0.7 : 1);
+    const alpha = call.step.example || call.outcome === "wait" ? 0.6 : 1;
+    const color = call.outcome === "mark" ? "text" : call.phase;
+    this.box(color, left, top, width > 3 ? width - 1 : width, height, alpha);
     if (call.depth) this.box("label", left, top, width, 1, 0.25);
-    if (call.failed || call.isOpen) this.box("error", left, top, width, 3);
+    if (call.outcome === "failed" || call.outcome === "open") this.box("error", left, top, width, 3);
     if (call.depth) return;
     const from = Math.max(left, GUTTER);
-    this.text("label", titleOf(call), from + 5, top + height / 2, {
-      room: left + width - from - 9,
-    });
+    const room = Math.min(left + width, this.width) - from - 9;
+    this.text(alpha < 1 ? "text" : "label", call.name, from + 5, top + height / 2, { room });
   }
 
   /** Mark the finding's call, the letters of its evidence, and the selected call. */
-  marks(lane, body) {
+  marks(lane, body, steps) {
     const { pen, timeline } = this;
+    const shows = (call) => call && steps.includes(call.step) && this.inView([call]).length;
     const outline = (call, color) => {
+      if (!shows(call)) return;
+      const [left, top, width, height] = this.frame(call, body);
       Object.assign(pen, { strokeStyle: this.colors[color], lineWidth: 2 });
-      pen.strokeRect(...this.frame(call, body));
+      pen.strokeRect(left - 1, top, width + 1, height);
     };
-    const shows = (call) => call && this.legible(lane, [call]).length;
-    if (lane === timeline.lane && shows(timeline.call)) outline(timeline.call, "text");
-    const blamed = lane.isIn(timeline.finding) && lane.callAt(timeline.finding);
-    if (shows(blamed)) outline(blamed, timeline.finding.severity);
-    let free = 0;
-    const pins = timeline.pins.filter((pin) => pin.lane === lane && shows(pin.call));
+    outline(timeline.call, "text");
+    outline(timeline.blamed, timeline.finding?.severity);
+    let free = GUTTER + 9;
+    const pins = timeline.pins.filter((pin) => shows(pin.call));
     for (const { call, letter } of pins.sort((a, b) => a.call.start - b.call.start)) {
       const [left, width] = this.extent(call);
-      const x = Math.max(free, left + width * (timeline.isTall ? 0.5 : 0.85));
-      const y = timeline.isTall ? body.top - 5 : body.top + body.height / 2;
+      const x = Math.max(free, timeline.isTall ? left + width / 2 : left + width - 9);
+      const y = timeline.isTall ? body.top + body.height + 10 : body.top + body.height / 2;
       free = x + 17;
       pen.fillStyle = this.colors.text;
       pen.beginPath();
@@ -215,14 +176,10 @@ class Painter {
       pen.fill();
       this.text("card", letter, x, y, { align: "center", weight: 700 });
     }
-  }
-
-  ending(lane, body) {
-    const x = this.timeline.x(lane.end);
-    this.box("error", x - 1, body.top, 3, body.height);
-    // A short lane has no room for the label, which the readout shows anyway.
-    if (this.timeline.isTall)
-      this.text("error", lane.ending, x, body.top - 10, { align: "right", weight: 700 });
+    if (lane.failed && timeline.isTall && !pins.length) {
+      const x = Math.min(timeline.x(lane.end), this.width + 200);
+      this.text("error", lane.ending, x, body.top + body.height + 10, { align: "right", weight: 700 });
+    }
   }
 
   ruler() {

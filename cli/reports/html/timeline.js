@@ -3,25 +3,24 @@
 const SHORTEST_VIEW = 50;
 const ZOOM = 1.6;
 const MARGIN = 0.06;
+const MOST_CALLS_LISTED = 12;
 // Evidence is brought into view with its finding while the finding's step keeps this share of it.
 const LEAST_SHARE_OF_VIEW = 0.2;
 
 class Timeline {
-  constructor({ lanes, kinds }) {
-    this.lanes = lanes.map((lane) => new Lane(lane, kinds));
-    this.isTall = this.lanes.length <= MOST_TALL_LANES;
-    this.laneHeight = this.isTall ? 64 : 24;
-    this.length = this.lanes.reduce((longest, lane) => Math.max(longest, lane.end), SHORTEST_VIEW);
-    this.lane = this.lanes[0];
-    this.pins = [];
+  constructor(lanes, axis) {
+    Object.assign(this, { lanes, axis, lane: lanes[0], pins: [], colors: themeColors() });
+    this.isTall = lanes.length <= MOST_TALL_LANES;
+    this.laneHeight = this.isTall ? 74 : 24;
+    this.length = lanes.reduce((longest, lane) => Math.max(longest, lane.end), SHORTEST_VIEW);
     this.scroller = document.getElementById("lanes");
     this.canvas = this.scroller.querySelector("canvas");
     this.readout = document.getElementById("readout");
-    this.canvas.parentNode.style.height = `${RULER + this.lanes.length * this.laneHeight}px`;
-    this.takeColors();
+    this.canvas.parentNode.style.height = `${RULER + lanes.length * this.laneHeight}px`;
     this.listenToPointer();
     this.listenToKeys();
-    this.showAll();
+    this.showSteps();
+    axis.on("zoom", () => this.showSteps());
     new ResizeObserver(() => this.draw()).observe(this.scroller);
   }
 
@@ -38,30 +37,20 @@ class Timeline {
   timeAt(x) {
     return this.view.start + (x - GUTTER) * this.perPixel;
   }
-  /** In a lane's usual step, or in the step of this span, which may be far longer: a hang. */
-  showsCalls(lane, span = undefined) {
-    const length = Math.max(lane.usualStep, lane.stepLengths.get(span?.step) ?? 0);
+  isLegible(length) {
     return length >= NARROWEST_STEP * this.perPixel;
   }
-
-  /** A canvas cannot read the style sheet, so colors are read from an element. */
-  takeColors() {
-    const { style } = this.canvas;
-    const resolve = (name) => {
-      style.color = `var(--${name})`;
-      return [name, getComputedStyle(this.canvas).color];
-    };
-    this.colors = Object.fromEntries(COLORS.map(resolve));
+  legibleSteps(lane) {
+    return lane.stepsIn(this.view, NARROWEST_STEP * this.perPixel);
   }
 
   draw() {
     const { start, end } = this.view;
     this.perPixel = (end - start) / Math.max(1, this.width - GUTTER);
     new Painter(this).paint();
-    const [first, last] = [this.lane.stepAt(start), this.lane.stepAt(end)];
-    const steps = first === undefined ? "" : `, ${stepsFrom(first, last)}`;
+    const steps = stepsFrom(this.lane.stepAt(start), this.lane.stepAt(end));
     document.getElementById("range").textContent =
-      `${this.lane.name}${steps} · ${seconds((end - start) / 1e6)}`;
+      `${this.lane.name}, ${steps} · ${seconds((end - start) / 1e6)}`;
   }
 
   // Moving
@@ -74,13 +63,13 @@ class Timeline {
     this.draw();
   }
 
-  showAll() {
-    this.show(0, this.length, 0.01);
-    this.setReadout(
-      this.call
-        ? this.describe(this.call)
-        : "Zoom in to see the calls, and point at one to see its line.",
-    );
+  /** Show the steps that the charts do. */
+  showSteps() {
+    const { axis, lane } = this;
+    if (axis.isWhole) this.show(0, this.length, 0.01);
+    else this.show(lane.startOf(axis.first), lane.startOf(axis.last + 1) - 1);
+    const hint = "Go to a step or zoom in to see the calls, and point at one to see its line.";
+    this.setReadout(this.call ? this.describe(this.call) : hint);
   }
 
   zoom(factor, around = (this.view.start + this.view.end) / 2) {
@@ -101,65 +90,44 @@ class Timeline {
   }
 
   /** A rank that was restarted has several lanes. */
-  laneOf(target) {
-    const lanes = this.lanes.filter((lane) => lane.rank === target.rank);
-    const reached = (lane) => lane.timeOf(target.step);
-    return (
-      lanes.find((lane) => lane.callAt(target)) ?? lanes.find(reached) ?? lanes[0] ?? this.lane
-    );
+  laneWith(step, rank) {
+    const candidates = [this.lane, ...this.lanes].filter((lane) => lane.step(step));
+    return candidates.find((lane) => lane.rank === rank) ?? candidates[0] ?? this.lane;
+  }
+
+  callAt({ lane, step, call }) {
+    return this.lanes[lane]?.step(step).calls[call];
   }
 
   showFinding(finding) {
     this.finding = finding;
-    this.pins = [];
-    finding.evidence.forEach((evidence, index) => {
-      const lane = this.laneOf(evidence);
-      const call = lane.callAt(evidence, this.pins.at(-1)?.call.start);
-      if (call)
-        this.pins.push({ lane, call, index, letter: String.fromCharCode(97 + (index % 26)) });
-    });
-    this.showLocation(
-      finding,
-      this.pins.map((pin) => pin.call),
-    );
+    this.blamed = this.callAt(finding.at);
+    const letter = (index) => String.fromCharCode(97 + (index % 26));
+    const pins = finding.evidence.map((at, index) => ({ call: this.callAt(at), letter: letter(index) }));
+    this.pins = pins.filter((pin) => pin.call);
+    this.showMoment(finding.at, this.pins.map((pin) => pin.call));
   }
 
-  showEvidence(index) {
-    const pin = this.pins.find((pin) => pin.index === index);
-    this.showLocation(this.finding.evidence[index], [], pin?.call);
+  showMoment(at, related = []) {
+    const lane = this.lanes[at.lane] ?? this.laneWith(at.step, at.rank);
+    this.showStep(at.step, lane, this.callAt(at), related);
   }
 
-  /** Show a step of a rank, with as many of the `related` calls as fit legibly. */
-  showLocation(target, related = [], call = undefined) {
-    const lane = this.laneOf(target);
+  /** Show a step of a lane, with as many of the `related` calls as fit legibly. */
+  showStep(number, lane = this.laneWith(number, this.lane.rank), call = undefined, related = []) {
     this.enter(lane);
-    this.call = call ?? lane.callAt(target);
-    let { start, end } = this.workOf(lane, target.step);
+    this.call = call;
+    const step = lane.step(number) ?? lane.step(lane.lastStep);
+    // The setup before the first step is left out, unless the call is in it.
+    let [start, end] = step ? [step.start + step.setup, step.end] : [lane.start, lane.end];
     const longest = (end - start) / LEAST_SHARE_OF_VIEW;
-    for (const other of this.call ? [this.call, ...related] : related) {
+    for (const other of call ? [call, ...related] : related) {
       const [from, to] = [Math.min(start, other.start), Math.max(end, other.end)];
-      if (other === this.call || to - from <= longest) [start, end] = [from, to];
+      if (other === call || to - from <= longest) [start, end] = [from, to];
     }
     this.show(start, end, MARGIN);
-    const hasCalls = lane.calls.some((other) => other.step === target.step);
-    const why = !hasCalls
-      ? "this report holds no calls of this step"
-      : target.place
-        ? `no call was recorded at ${target.place}`
-        : "point at a call to see its line";
-    this.setReadout(
-      this.call ? this.describe(this.call) : `${lane.name}, step ${count(target.step)}: ${why}`,
-    );
-  }
-
-  /** The time of a step, without the setup before the first and the shutdown after the last. */
-  workOf(lane, step) {
-    const whole = lane.timeOf(step) ?? (step ? lane.timeOf(step - 1) : undefined) ?? lane;
-    const calls = lane.calls.filter((call) => call.step === step);
-    const first = calls.find((call) => call.phase === "data" || call.phase === "forward");
-    const end =
-      whole.isOpen && calls.length ? Math.max(...calls.map((call) => call.end)) : whole.end;
-    return { start: step === 0 && first ? first.start : whole.start, end };
+    this.setReadout(call ? this.describe(call) : this.describeStep(number, lane));
+    this.axis.select(number);
   }
 
   // The readout
@@ -169,15 +137,32 @@ class Timeline {
   }
 
   describe(call, lane = this.lane) {
-    const facts = [titleOf(call), call.length && seconds(call.length / 1e6), lane.name];
+    const { step } = call;
+    const wait = step.calls.find((c) => c.outcome === "wait" && c !== call && c.start === call.end);
+    const time = step.example ? "" : call.length && seconds(call.length / 1e6);
+    const after = wait && !step.example && call.phase === "collective" && call.outcome !== "wait";
+    const facts = [call.name, time, after && `then ${seconds(wait.length / 1e6)} until the next event`];
+    const where = `${lane.name}, step ${count(step.number)}`;
     const line = call.place ? `   ${call.place}  ${call.source}` : "";
-    return `${facts.filter(Boolean).join(" · ")}, step ${count(call.step)}${line}`;
+    return [...facts.filter(Boolean), where].join(" · ") + line + this.caveat(step, lane);
   }
 
-  describeStepRange({ first, last, length, percentages }, lane) {
-    const parts = percentages.map((percent, phase) => percent && `${PHASES[phase]} ${percent}%`);
-    const facts = [seconds(length / 1e6), ...parts.filter(Boolean)];
-    return `${lane.name}, ${stepsFrom(first, last)}: ${facts.join(" · ")}`;
+  describeStep(number, lane) {
+    const step = lane.step(number);
+    const where = `${lane.name}, step ${count(number)}`;
+    if (!step) return `${where}: it ${lane.ending} in step ${count(lane.lastStep)}`;
+    if (!step.calls.length) return `${where}: this page does not have its calls; tracerec replay --step does`;
+    const names = step.calls.filter((c) => !c.depth && c.outcome !== "wait").map((c) => c.name);
+    const listed = names.slice(0, MOST_CALLS_LISTED).join(", ") + (names.length > MOST_CALLS_LISTED ? ", …" : "");
+    const time = step.example ? "" : ` took ${seconds((step.length - step.setup) / 1e6)}`;
+    return `${where}${time}: ${listed}${this.caveat(step, lane)}`;
+  }
+
+  caveat({ example, omitted }, lane) {
+    if (omitted) return `\n${count(omitted)} calls from the middle of this step are left out.`;
+    if (!example) return "";
+    const whose = example.lane === lane ? "" : ` of ${example.lane.name}`;
+    return `\nThis step repeats the calls of step ${count(example.number)}${whose}, and is drawn with its proportions.`;
   }
 
   under({ offsetX, offsetY }) {
@@ -185,42 +170,45 @@ class Timeline {
     const lane = offsetY > RULER ? this.lanes[Math.floor(down)] : undefined;
     if (!lane) return {};
     const time = this.timeAt(offsetX);
-    const near = ({ start, end }) =>
-      start - this.perPixel <= time && time <= end + 2 * this.perPixel;
-    const calls = lane.calls.filter((call) => near(call) && this.showsCalls(lane, call));
-    const isLow = down % 1 > 0.7; // where nested calls are painted
+    const near = ({ start, end }) => start - this.perPixel <= time && time <= end + 2 * this.perPixel;
+    const calls = this.legibleSteps(lane).flatMap((step) => step.calls.filter(near));
+    const isLow = down % 1 > 0.6; // where nested calls are painted
     const call = least(calls, ({ depth }) => (isLow ? -depth : depth));
-    return { lane, call, range: lane.stepRanges.find(near) };
+    return { lane, call, time, range: lane.ranges.find(near) };
   }
 
-  /** Goes to a call, and zooms or pans if it could not be seen. */
+  /** Select a call, and zoom or pan if it could not be seen. */
   visit(call) {
-    this.call = call;
     const { start, end } = this.view;
-    if (call && !this.showsCalls(this.lane, call))
-      this.showLocation({ rank: this.lane.rank, step: call.step }, [], call);
-    else if (call && (call.start < start || call.start > end))
-      this.pan(call.start - (start + end) / 2);
+    if (!this.isLegible(call.step.length)) return this.showStep(call.step.number, this.lane, call);
+    this.call = call;
+    if (call.start < start || call.start > end) this.pan(call.start - (start + end) / 2);
     else this.draw();
-    this.setReadout(call ? this.describe(call) : `${this.lane.name} ${this.lane.ending}`);
+    this.setReadout(this.describe(call));
+    this.axis.select(call.step.number);
   }
 
   nextCall(direction) {
-    const { calls } = this.lane;
-    const at = calls.indexOf(this.call);
-    const first = calls.find((call) => call.start >= this.view.start) ?? calls.at(-1);
-    this.visit(at < 0 ? first : calls[clamp(at + direction, 0, calls.length - 1)]);
+    const { lane, call, view } = this;
+    const step = call?.step ?? lane.step(this.axis.step ?? lane.stepAt(view.start));
+    if (!step) return;
+    const own = step.calls[call ? step.calls.indexOf(call) + direction : 0];
+    const next = lane.step(step.number + direction);
+    const found = own ?? next?.calls.at(direction > 0 ? 0 : -1);
+    if (found) this.visit(found);
+    else if (next) this.showStep(next.number, lane);
   }
 
   nextLane(distance) {
     const { lanes, view } = this;
     const time = this.call?.start ?? view.start;
     this.enter(lanes[clamp(lanes.indexOf(this.lane) + distance, 0, lanes.length - 1)]);
-    const inView = this.lane.calls.filter(
-      (call) => view.start <= call.start && call.start <= view.end,
-    );
-    const calls = inView.filter((call) => this.showsCalls(this.lane, call));
-    this.visit(least(calls, (call) => Math.abs(call.start - time)));
+    const calls = this.legibleSteps(this.lane).flatMap((step) => step.calls);
+    const inView = calls.filter((call) => view.start <= call.start && call.start <= view.end);
+    this.call = least(inView, (call) => Math.abs(call.start - time));
+    if (this.call) return this.visit(this.call);
+    this.setReadout(`${this.lane.name} ${this.lane.ending}`);
+    this.draw();
   }
 
   // Input
@@ -240,23 +228,20 @@ class Timeline {
       }
       const { lane, call, range } = this.under(event);
       if (call) this.setReadout(this.describe(call, lane));
-      else if (range) this.setReadout(this.describeStepRange(range, lane));
+      else if (range) this.setReadout(`${lane.name}, ${describeRange(range)}`);
       else if (lane) this.setReadout(`${lane.name} ${lane.ending}`);
     });
     canvas.addEventListener("pointerup", (event) => {
-      const { lane, call } = this.under(event);
-      if (lane && dragged < 4) {
-        this.lane = lane;
-        this.visit(call);
-      }
+      const { lane, call, time } = this.under(event);
+      if (!lane || dragged >= 4) return;
+      this.lane = lane;
+      if (call) this.visit(call);
+      else this.showStep(lane.stepAt(time), lane);
     });
     canvas.addEventListener("lostpointercapture", () => (dragged = null));
     canvas.addEventListener("pointerleave", () => {
       if (this.call) this.setReadout(this.describe(this.call));
     });
-    canvas.addEventListener("dblclick", (event) =>
-      this.zoom(ZOOM ** 3, this.timeAt(event.offsetX)),
-    );
     const onWheel = (event) => {
       const { ctrlKey, metaKey, deltaX, deltaY } = event;
       if (ctrlKey || metaKey)
@@ -267,9 +252,6 @@ class Timeline {
     };
     canvas.addEventListener("wheel", onWheel, { passive: false });
     this.scroller.addEventListener("scroll", () => this.draw());
-    document.getElementById("zoom-in").addEventListener("click", () => this.zoom(ZOOM ** 2));
-    document.getElementById("zoom-out").addEventListener("click", () => this.zoom(ZOOM ** -2));
-    document.getElementById("whole-run").addEventListener("click", () => this.showAll());
   }
 
   listenToKeys() {
@@ -288,12 +270,8 @@ class Timeline {
       "+": () => this.zoom(ZOOM),
       "=": () => this.zoom(ZOOM),
       "-": () => this.zoom(1 / ZOOM),
-      0: () => this.showAll(),
+      0: () => this.axis.zoomTo(0, this.axis.end),
     };
-    this.scroller.addEventListener("keydown", (event) => {
-      if (!(event.key in actions) || event.ctrlKey || event.metaKey || event.altKey) return;
-      actions[event.key](event);
-      event.preventDefault();
-    });
+    this.scroller.addEventListener("keydown", (event) => handleKey(event, actions));
   }
 }

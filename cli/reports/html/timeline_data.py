@@ -3,141 +3,114 @@
 Times are in microseconds since the first lane began.
 """
 
+import base64
 from collections import Counter
-from typing import Any
 
-from ....replayer import formatting
-from ....replayer.locations import Locator
-from ....replayer.state.definitions import DefinitionTable
-from ....replayer.timeline.lanes import PHASES, Focus, Lane, Phase, Span, StepRange
-from ....replayer.timeline.overview import Overview
-from ....traces.records import definitions, events
-from ....traces.records.definitions import Site
-from .escaping import displayed
-
-_MAX_TEXT_LENGTH = 160
-
-# Real runs have some tens of kinds of call. Beyond this limit, a call is named only by its phase.
-_MAX_KINDS = 1_000
+from ....replayer.overview.overview import Lane, Overview
+from ....replayer.overview.spans import Kind, Phase
+from ....replayer.overview.step_log import LoggedStep, StepRange
+from .escaping import MAX_NAME_LENGTH, displayed, place
+from .shown_findings import Moment, ShownFinding
 
 
-_NAMES = {
-    events.LoaderPass: "iter(loader)",
-    events.Batch: "batch",
-    events.ZeroGrad: "zero_grad",
-    events.SchedulerStep: "scheduler.step",
-    events.InitProcessGroup: "init_process_group",
-    events.LoadWeights: "load_state_dict",
-    events.LoadOptimizerState: "optimizer.load_state_dict",
-    events.Stall: "stalled here",
-    events.Gap: "events are missing here",
-}
-
-
-def place(site: Site) -> str:
-    return f"{displayed(site.file, _MAX_TEXT_LENGTH)}:{site.line}"
-
-
-def timeline(overview: Overview, focus: Focus) -> dict[str, object]:
+def timeline(overview: Overview) -> dict[str, object]:
     origin = min((lane.start for lane in overview.lanes), default=0)
-    kinds, lanes = _SpanKinds(focus), []
-    attempts: Counter[int] = Counter()
-    for lane in overview.lanes:
-        attempts[lane.rank] += 1
-        suffix = f" ({attempts[lane.rank]})" if attempts[lane.rank] > 1 else ""
-        lanes.append(
+    shapes = {packed: n for n, packed in enumerate(dict.fromkeys(x.shapes for x in overview.lanes))}
+    numbers = {lane.log: number for number, lane in enumerate(overview.lanes)}
+    return {
+        "kinds": list(map(_kind, overview.kinds.all)),
+        "main": overview.lanes.index(overview.main) if overview.main else None,
+        "shapes": [base64.b64encode(packed).decode() for packed in shapes],
+        "examples": {
+            shape: [numbers[log], _step(step, origin)]
+            for shape, (log, step) in overview.shapes.examples.items()
+        },
+        "lanes": [
             {
                 "rank": lane.rank,
-                "name": f"rank {lane.rank}{suffix}",
+                "name": name,
                 "start": lane.start - origin,
                 "end": lane.end - origin,
-                "ending": displayed(lane.ending, _MAX_TEXT_LENGTH),
-                "failed": lane.failed,
-                "isRead": lane.is_read,
-                "stepRanges": [_step_range(steps, origin) for steps in lane.step_ranges],
-                "spans": [_span(span, kinds.number(span, lane), origin) for span in lane.spans],
+                "ending": displayed(lane.process.ending.describe(), MAX_NAME_LENGTH),
+                "failed": lane.process.ending.failed,
+                "shapes": shapes[lane.shapes],
+                "ranges": [_range(steps, origin) for steps in lane.log.ranges],
+                "steps": [_step(step, origin) for step in lane.steps.values()],
             }
-        )
-    return {"kinds": kinds.all, "lanes": lanes}
+            for lane, name in lane_names(overview).items()
+        ],
+    }
 
 
-def _step_range(steps: StepRange, origin: int) -> list[int]:
-    """Return the fields of `STEP_RANGE` in lanes.js, then each phase's percentage of the time."""
+def lane_names(overview: Overview) -> dict[Lane, str]:
+    names, attempts = {}, Counter[int]()
+    for lane in overview.lanes:
+        attempts[lane.rank] += 1
+        names[lane] = f"rank {lane.rank}" + f" ({attempts[lane.rank]})" * (attempts[lane.rank] > 1)
+    return names
+
+
+def finding(shown: ShownFinding, overview: Overview) -> dict[str, object]:
+    """Return what the timeline and the charts need to point at a finding."""
+
+    def at(rank: int, moment: Moment) -> dict[str, int]:
+        if (found := moment.anchor) is None:
+            return {"rank": rank, "step": moment.step}
+        call = found.lane.steps[found.step].calls().index(found.span)
+        return {"lane": overview.lanes.index(found.lane), "step": found.step, "call": call}
+
+    return {
+        "rule": shown.finding.rule,
+        "severity": shown.finding.severity.label,
+        "ranks": _rank_ranges(shown.finding.ranks),
+        "at": at(shown.rank, shown.moment),
+        "evidence": [at(evidence.rank, moment) for evidence, moment in shown.evidence],
+    }
+
+
+def _rank_ranges(ranks: list[int]) -> list[list[int]]:
+    """Return `[first, last]` for each range of consecutive ranks."""
+    ranges: list[list[int]] = []
+    for rank in ranks:
+        if ranges and ranges[-1][1] == rank - 1:
+            ranges[-1][1] = rank
+        else:
+            ranges.append([rank, rank])
+    return ranges
+
+
+def _kind(kind: Kind) -> dict[str, str]:
+    site = kind.site
+    return {
+        "name": displayed(kind.name, MAX_NAME_LENGTH),
+        "phase": kind.phase.name.lower(),
+        "outcome": kind.outcome.name.lower(),
+        "place": place(site) if site else "",
+        "source": displayed(site.source.strip(), MAX_NAME_LENGTH) if site else "",
+    }
+
+
+def _range(steps: StepRange, origin: int) -> list[int]:
+    """Return the fields of `RANGE` in lanes.js, then each phase's share of the time, in 1/1000."""
     length = max(1, steps.end - steps.start)
-    percentages = [min(100, max(0, round(100 * spent / length))) for spent in steps.spent]
-    return [steps.first, steps.last, steps.start - origin, length, *percentages]
+    shares = [min(1000, max(0, round(1000 * t / length))) for t in steps.spent[: Phase.OTHER]]
+    return [steps.first, steps.last, steps.start - origin, length, max(0, steps.longest), *shares]
 
 
-def _span(span: Span, kind: int, origin: int) -> list[int]:
-    """Return a span's fields in the order of `SPAN` in lanes.js."""
-    return [kind, span.step, span.start - origin, max(0, span.end - span.start), span.depth]
-
-
-class _SpanKinds:
-    """Interns the descriptions of spans, so that the page stores each only once."""
-
-    def __init__(self, focus: Focus) -> None:
-        self.all: list[dict[str, object]] = []
-        self._focus = focus
-        self._numbers: dict[tuple[tuple[str, object], ...], int] = {}
-
-    def number(self, span: Span, lane: Lane) -> int:
-        """Return the index in `all` of the span's description, which is added if it is new."""
-        event = span.event
-        is_step = isinstance(event, events.StepEnd)
-        phase = "step" if is_step else PHASES.get(type(event), Phase.OTHER).name.lower()
-        kind: dict[str, object] = {
-            "phase": phase,
-            "name": phase,
-            "isOpen": span.is_open,
-            "failed": bool(span.raised) or isinstance(event, events.Failure),
-        }
-        if not is_step and len(self.all) < _MAX_KINDS:
-            kind["name"] = displayed(_name(event, lane.definitions), _MAX_TEXT_LENGTH)
-            kind["raised"] = displayed(span.raised, _MAX_TEXT_LENGTH)
-            if site := self._site(event, lane.definitions):
-                kind |= {
-                    "place": place(site),
-                    "source": displayed(site.source.strip(), _MAX_TEXT_LENGTH),
-                }
-        number = self._numbers.setdefault(tuple(kind.items()), len(self.all))
-        if number == len(self.all):
-            self.all.append(kind)
-        return number
-
-    def _site(self, event: Any, table: DefinitionTable) -> Site | None:
-        """Return the innermost line that is in the user's code or is named by a finding.
-
-        A finding's line counts because it may be in a package that `--user-code` names.
-        """
-        stack = table.stack(getattr(event, "stack", 0))
-        for site in stack:
-            if (site.file, site.line) in self._focus.lines or not site.installed:
-                return site
-        return Locator().line(stack) if stack else None
-
-
-def _name(event: Any, table: DefinitionTable) -> str:
-    match event:
-        case events.Forward():
-            name = "forward" if event.grad_enabled else "forward (no grad)"
-            return f"{name} {table.class_name(definitions.Module, event.module)}"
-        case events.Backward():
-            return "backward" if event.accumulates else "autograd.grad"
-        case events.Step():
-            return f"{table.class_name(definitions.Optimizer, event.optimizer)}.step"
-        case events.OptimizerBuilt():
-            return f"{table.class_name(definitions.Optimizer, event.optimizer)} built"
-        case events.Clip():
-            return "clip_grad_value_" if event.by_value else "clip_grad_norm_"
-        case events.ScalerCall():
-            return f"scaler.{event.method}"
-        case events.Collective():
-            return formatting.collective(event.operation)
-        case events.SetMode():
-            return "train()" if event.training else "eval()"
-        case events.Checkpoint():
-            return "torch.save" if event.saved else "torch.load"
-        case events.Failure():
-            return f"uncaught {event.type_name.rpartition('.')[2]}"
-    return _NAMES[type(event)]
+def _step(step: LoggedStep, origin: int) -> list[object]:
+    """Return the fields of `STEP` in lanes.js. Its calls are those of `SPAN`, one after another."""
+    calls = [
+        field
+        for span in step.calls()
+        for field in (span.kind, span.depth, span.start - step.start, max(0, span.end - span.start))
+    ]
+    setup, length = step.work_start - step.start, max(0, step.end - step.start)
+    return [
+        step.number,
+        step.start - origin,
+        setup,
+        length,
+        int(not step.updated),
+        step.omitted,
+        calls,
+    ]

@@ -163,6 +163,7 @@ def _loop(tape: Tape, after: StateGraph, varying: set[int], inputs: int) -> Iter
     yield "skipped, calls, result = 0, [], None"
     yield from (f"m{k} = n{call.target}.{call.method}" for k, call in enumerate(tape.calls))
     yield f"for {''.join(f'i{k}, ' for k in range(inputs))} in repeats:"
+    yield from _indented([tape.key_guards[f"n{n}"] for n in varying if f"n{n}" in tape.key_guards])
     yield from _indented(tape.lines)
     # The calls come last, so that only one of them can end the loop after another was made.
     targets = _names(call.target for call in tape.calls)

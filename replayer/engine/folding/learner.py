@@ -110,6 +110,7 @@ class Learner:
             {n: Symbol(tape, f"n{n}", values[n]) for n in varying}
             | {n: CallRecorder(tape, n, values[n]) for n in before.having(Role.ACCUMULATOR)}
         )
+        tape.begin()
         inputs = [x if x is None else Symbol(tape, f"i{k}", x) for k, x in enumerate(numbers)]
         log = self._replay(before, inputs)
         after = StateGraph(self._roots, hints.names_of)

@@ -41,11 +41,18 @@ class Tape:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self._pins: dict[str, str] = {}
+        self.key_guards: dict[str, str] = {}  # by the symbol's name
         self.calls: list[AccumulatorCall] = []
         self.constants: dict[str, Any] = {}
         self.is_complete = True  # false if something happened that the code would leave out
         self._names: dict[str, str] = {}  # of the expressions and conditions so far
         self._number_names: dict[str, str] = {}
+
+    def begin(self) -> None:
+        """Set aside the guards so far, which came of hashing the symbols that are keys."""
+        self.key_guards = dict(self._pins)
+        self.lines, self._names = [], {}
 
     def constant(self, value: Any) -> str:
         name = f"c{len(self.constants)}"
@@ -69,6 +76,11 @@ class Tape:
             name = self._names[expression] = f"t{len(self.lines)}"
             self.lines.append(f"{name} = {expression}")
         return Symbol(self, name, value)
+
+    def pin(self, symbol: "Symbol") -> None:
+        condition = f"{symbol.name} == {self.constant(symbol.value)}"
+        self._pins[symbol.name] = f"if not {condition}: break"
+        self.branch(condition, True)
 
     def branch(self, condition: str, outcome: bool) -> bool:
         if (line := f"if {'not ' * outcome}{condition}: break") not in self._names:
@@ -94,7 +106,7 @@ class Symbol:
     def __getattr__(self, name: str) -> Any:
         """Give the number itself away, which ties the tape to its present value."""
         found = getattr(self.value, name)
-        self.tape.branch(f"{self.name} == {self.tape.constant(self.value)}", True)
+        self.tape.pin(self)
         return found
 
     @property  # type: ignore[misc]

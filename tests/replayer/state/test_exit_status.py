@@ -6,9 +6,8 @@ from harness.streams import trace_bytes
 from tracerec.replayer.engine.observer import Observer
 from tracerec.replayer.engine.recording import Recording, infer_status_from_shell
 from tracerec.replayer.engine.run import Run
+from tracerec.replayer.overview.overview import Focus, Overview
 from tracerec.replayer.state.exit_status import Ending
-from tracerec.replayer.timeline.lanes import Focus
-from tracerec.replayer.timeline.overview import Overview
 from tracerec.traces.records import events
 from tracerec.traces.sources.trace import Trace
 
@@ -31,8 +30,8 @@ def test_the_replay_and_the_html_lane_agree(tmp_path, last_events, status, descr
     path.write_bytes(trace_bytes([*DEFINITIONS, *backward(), *last_events], status=status))
     ((process, _),) = Run(Trace([path])).replay(lambda state: Observer())
     assert (process.ending.describe(), process.ending.failed) == (description, failed)
-    (lane,) = Overview(Trace([path]), [], Focus()).lanes
-    assert (lane.ending, lane.failed) == (description, failed)
+    (lane,) = Overview(Trace([path]), Focus()).lanes
+    assert (lane.process.ending.describe(), lane.process.ending.failed) == (description, failed)
 
 
 def test_a_process_vanished_only_if_it_ended_without_a_cause():

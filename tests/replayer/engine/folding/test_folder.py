@@ -12,7 +12,7 @@ from harness.effort import THOROUGH
 from harness.folding import assert_same_when_folded, lengthened
 from harness.replays import ADAM, BOTH, DEFINITIONS, FIRST, RETURN, SECOND, SGD, backward, zero_grad
 from harness.streams import trace_bytes
-from tracerec.analyzers import analyze
+from tracerec.analyzers import analyze, rules
 from tracerec.analyzers.engine.findings import Severity
 from tracerec.analyzers.engine.rule import RawFinding, Rule
 from tracerec.traces import open_trace
@@ -26,18 +26,7 @@ def loop(rng, micro_batches=1, optimizers=1, is_late=False, fault=None, during=(
     """A steady run. On a device, its values arrive some steps late."""
     parts = [(SGD, BOTH)] if optimizers == 1 else [(SGD, FIRST), (ADAM, SECOND)]
     yield from (*DEFINITIONS, definitions.Scheduler(1, 40, "StepLR"))
-    yield from (
-        definitions.ProbeOn(name)
-        for name in (
-            "ledger",
-            "modules",
-            "backward",
-            "optimizers",
-            "clipping",
-            "schedulers",
-            "samples",
-        )
-    )
+    yield from map(definitions.ProbeOn, {"ledger", *(p for r in rules.ALL for p in r.probes)})
     yield from (events.ParamGroups(optimizer, (held,), ()) for optimizer, held in parts)
     yield from (events.Trainable(BOTH), events.ModuleParameters(1, BOTH))
     tickets, late = itertools.count(1), []
@@ -134,6 +123,13 @@ def smoothed(rule, loss):
     return rule.mean > 1.7
 
 
+def rekeyed(rule, loss):
+    """The key changes now and then, and a lookup of another number must notice that."""
+    if rule.count % 150 == 0:
+        rule.by = {rule.count // 150: 0}
+    return 3 in rule.by
+
+
 def counter():
     calls = [0]
     return lambda: calls.append(calls.pop() + 1) or calls[0]
@@ -145,6 +141,7 @@ FOLDABLE = {
     "a value": rule_that(lambda rule, loss: loss > 1.99),
     "a time": rule_that(lambda rule, loss: 400_000 < rule.state.time < 402_000),
     "a running mean": rule_that(smoothed, mean=float),
+    "a key": rule_that(rekeyed, by=lambda: {0: 0}),
     "a window": rule_that(
         lambda rule, loss: rule.last.append(loss) or sum(rule.last) > 9,
         last=lambda: deque(maxlen=5),

@@ -1,0 +1,70 @@
+"""Finds the span that a finding or a piece of evidence refers to, or adds a mark for it."""
+
+from typing import NamedTuple
+
+from ...traces.records.definitions import Site
+from .overview import Lane, Overview
+from .spans import Kind, Outcome, Phase, Span
+from .step_log import LoggedStep
+
+
+class Target(NamedTuple):
+    """A line at a step of a rank. `order` is the number of its event, or 0 if that is unknown."""
+
+    site: Site
+    rank: int
+    step: int
+    order: int
+
+
+class Anchor(NamedTuple):
+    """`is_after_update` means that the target's own step is the next one."""
+
+    lane: Lane
+    step: int
+    span: Span
+    is_after_update: bool
+
+
+def anchor(overview: Overview, target: Target) -> Anchor | None:
+    """Return None only if no lane has the target's step."""
+    near = [
+        Anchor(lane, step.number, span, step.number < target.step)
+        for lane in reversed(overview.lanes)
+        if lane.rank == target.rank
+        for number in (target.step, target.step - 1)
+        if (step := lane.steps.get(number)) is not None
+        for span in _spans_with_number(step, target.step)
+    ]
+
+    def is_at_line(each: Anchor) -> bool:
+        _, _, site, outcome = overview.kinds.all[each.span.kind]
+        line = site and (site.file, site.line)
+        return line == (target.site.file, target.site.line) and outcome is not Outcome.WAIT
+
+    def distance(each: Anchor) -> tuple[int, bool, int]:
+        return abs(each.span.order - target.order), each.span.order > target.order, each.span.depth
+
+    if at_line := list(filter(is_at_line, near)):
+        return min(at_line, key=distance)
+    near = [each for each in near if not each.is_after_update or target.order] or near
+    before = [each for each in near if each.span.order <= target.order]
+    if (neighbour := min(before or near, key=distance, default=None)) is None:
+        return None
+    # The line made no recorded call, so it is marked beside the call that came before it.
+    time = neighbour.span.end if before else neighbour.span.start
+    site = target.site._replace(id=0)
+    name = "this line" if target.order else "this line, at some time in the step"
+    kind = overview.kinds.number(Kind(name, Phase.OTHER, site, Outcome.MARK))
+    mark = Span(kind, 0, time, time, neighbour.span.order)
+    step = neighbour.lane.steps[neighbour.step]
+    neighbour.lane.steps[step.number] = step._replace(spans=[*step.spans, *mark])
+    return neighbour._replace(span=mark)
+
+
+def _spans_with_number(step: LoggedStep, number: int) -> list[Span]:
+    """Return those of a step's spans that began while the replay's step had this number."""
+    spans = step.calls()
+    own = [s for s in spans if step.number + (0 < step.updated < s.order) == number]
+    # The process may have ended right after its last update.
+    return own or (spans[-1:] if step.number < number else [])
