@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+from ...replayer.engine.run import EventId
 from ...traces.records.definitions import Site
 
 
@@ -32,7 +33,7 @@ class Evidence:
     """One event that supports a finding: where and when it happened, and what it was.
 
     `library` is the line of an installed package that acted on behalf of the user's `site`, if any.
-    `order` is private: it is the event's number in its process, or 0 if that is not known.
+    `event_id` is private.
     """
 
     site: Site
@@ -40,7 +41,7 @@ class Evidence:
     step: int
     note: str
     library: Site | None = None
-    order: int = field(default=0, repr=False, compare=False)
+    event_id: EventId | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass
@@ -78,7 +79,7 @@ class Finding:
     library: Site | None = None
     raised: bool = field(default=False, repr=False)
     is_final: bool = field(default=False, repr=False)
-    event_order: int = field(default=0, repr=False)  # as in `Evidence`
+    event_id: EventId | None = field(default=None, repr=False, compare=False)
     worst_effect: Severity = field(default=Severity.NOTE, repr=False)  # of those it may have caused
 
     @property

@@ -84,7 +84,7 @@ class Merger:
         if new_priority < priority:
             merged.severity, merged.message, merged.fix = new.severity, new.message, new.fix
             merged.evidence, merged.library = new.evidence, new.library
-            merged.event_order = new.event_order
+            merged.event_id = new.event_id
         if raw.failure is not None:
             self._raised.add(key)
 
@@ -144,13 +144,13 @@ class Merger:
 
     def _to_finding(self, rule: str, raw: RawFinding, process: Process) -> Finding:
         """Convert one raw finding, by resolving its stacks to lines of the user's code."""
-        rank = _rank_of(process)
+        rank, event_id = _rank_of(process), process.event_id(raw.at.order)
         located = [each for each in raw.evidence if each.at.stack]
         stack = raw.at.stack or (located[0].at.stack if located else ())
         location = self._locator.line(stack) if stack else UNKNOWN
-        evidence = [self._to_evidence(each, rank) for each in located]
+        evidence = [self._to_evidence(each, process) for each in located]
         evidence += [
-            Evidence(location, rank, raw.at.step, f"as a result, {consequence}", None, raw.at.order)
+            Evidence(location, rank, raw.at.step, f"as a result, {consequence}", None, event_id)
             for consequence in dict.fromkeys(raw.consequences)
         ]
         is_about_layers = self._rules[rule].is_about_layers
@@ -167,16 +167,15 @@ class Merger:
             subjects=subjects.layers(raw, process, self._locator) if is_about_layers else set(),
             until=_last_possible_step(raw),
             library=self._locator.library(stack),
-            event_order=raw.at.order,
+            event_id=event_id,
         )
 
-    def _to_evidence(self, raw: RawEvidence, rank: int) -> Evidence:
-        stack, note = raw.at.stack, raw.note
-        if raw.process is not None:
-            rank = _rank_of(raw.process)
+    def _to_evidence(self, raw: RawEvidence, process: Process) -> Evidence:
+        stack, note, process = raw.at.stack, raw.note, raw.process or process
+        rank, event_id = _rank_of(process), process.event_id(raw.at.order)
         if library := self._locator.library(stack):
             note += f" (in {library.file}:{library.line})"
-        return Evidence(self._locator.line(stack), rank, raw.at.step, note, library, raw.at.order)
+        return Evidence(self._locator.line(stack), rank, raw.at.step, note, library, event_id)
 
     def _add_consequences(
         self, finding: Finding, consequences: list[tuple[Process, RawEvidence]]
@@ -186,7 +185,7 @@ class Merger:
         for number, (process, raw) in enumerate(shown, 1):
             if number == len(shown) and (omitted := len(consequences) - len(shown)):
                 raw = raw._replace(note=f"{raw.note}; {omitted} more failed after it")
-            finding.evidence.append(self._to_evidence(raw, _rank_of(process)))
+            finding.evidence.append(self._to_evidence(raw, process))
 
 
 def _last_possible_step(raw: RawFinding) -> float:

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ...traces.errors import TracerecError
 from ...traces.format.block import Block
@@ -30,6 +30,14 @@ from .replay import Replay
 _MAX_RANKS_LISTED = 8
 _Observer = TypeVar("_Observer", bound=Observer)
 _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID")
+
+
+class EventId(NamedTuple):
+    """An event of a stream. `order` is its number there, or 0 if that is not known."""
+
+    recording: int
+    stream: int
+    order: int
 
 
 @dataclass(eq=False)
@@ -63,6 +71,9 @@ class Process:
     def variable(self, name: str) -> str | None:
         """Return a recorded environment variable of the process."""
         return dict(self.definition.environment).get(name) if self.definition else None
+
+    def event_id(self, order: int) -> EventId:
+        return EventId(self.stream.recording, self.stream.number, order)
 
     def observed(self, *probes: str) -> bool:
         """Whether these probes were on from start to end."""

@@ -3,18 +3,19 @@
 from typing import NamedTuple
 
 from ...traces.records.definitions import Site
+from ..engine.run import EventId
 from .overview import Lane, Overview
 from .spans import Kind, Outcome, Phase, Span
 from .step_log import LoggedStep
 
 
 class Target(NamedTuple):
-    """A line at a step of a rank. `order` is the number of its event, or 0 if that is unknown."""
+    """A line at a step of a rank, and its event if that is known."""
 
     site: Site
     rank: int
     step: int
-    order: int
+    event: EventId | None
 
 
 class Anchor(NamedTuple):
@@ -28,10 +29,14 @@ class Anchor(NamedTuple):
 
 def anchor(overview: Overview, target: Target) -> Anchor | None:
     """Return None only if no lane has the target's step."""
+    lanes = [lane for lane in reversed(overview.lanes) if lane.rank == target.rank]
+    # The event may be a loader worker's, or that of another rank with the same finding.
+    order = target.event.order if target.event else 0
+    own = [lane for lane in lanes if lane.process.event_id(order) == target.event]
+    order *= bool(own)
     near = [
         Anchor(lane, step.number, span, step.number < target.step)
-        for lane in reversed(overview.lanes)
-        if lane.rank == target.rank
+        for lane in own or lanes
         for number in (target.step, target.step - 1)
         if (step := lane.steps.get(number)) is not None
         for span in _spans_with_number(step, target.step)
@@ -43,18 +48,18 @@ def anchor(overview: Overview, target: Target) -> Anchor | None:
         return line == (target.site.file, target.site.line) and outcome is not Outcome.WAIT
 
     def distance(each: Anchor) -> tuple[int, bool, int]:
-        return abs(each.span.order - target.order), each.span.order > target.order, each.span.depth
+        return abs(each.span.order - order), each.span.order > order, each.span.depth
 
     if at_line := list(filter(is_at_line, near)):
         return min(at_line, key=distance)
-    near = [each for each in near if not each.is_after_update or target.order] or near
-    before = [each for each in near if each.span.order <= target.order]
+    near = [each for each in near if not each.is_after_update or order] or near
+    before = [each for each in near if each.span.order <= order]
     if (neighbour := min(before or near, key=distance, default=None)) is None:
         return None
     # The line made no recorded call, so it is marked beside the call that came before it.
     time = neighbour.span.end if before else neighbour.span.start
     site = target.site._replace(id=0)
-    name = "this line" if target.order else "this line, at some time in the step"
+    name = "this line" if order else "this line, at some time in the step"
     kind = overview.kinds.number(Kind(name, Phase.OTHER, site, Outcome.MARK))
     mark = Span(kind, 0, time, time, neighbour.span.order)
     step = neighbour.lane.steps[neighbour.step]

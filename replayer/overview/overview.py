@@ -4,8 +4,10 @@ import functools
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import NamedTuple
 
+from ...traces.format.reader import Stream
 from ...traces.sources.trace import Trace
 from ..engine.observer import Broadcast
 from ..engine.ranks import RankProcess, identify
@@ -19,10 +21,9 @@ from .step_collector import StepCollector
 from .step_log import Limits, LoggedStep, Shapes, StepLog
 from .value_collector import MAX_SERIES, Quantity, ValueCollector
 
-# Featured ranks have curves of their own. A chart cannot tell more of them apart.
+# So many processes have curves of their own. A chart cannot tell more of them apart.
 _MAX_FEATURED = 4
 
-# A rank has another lane for each restart.
 _MAX_LARGE_LANES = 2 * _MAX_FEATURED
 
 # These keep the page under 5 MB. The first is for the featured ranks together, the second for all
@@ -63,32 +64,30 @@ class Lane:
 
 
 class Overview:
-    """`curves` is keyed by quantity, then by featured rank and series. Other ranks share None.
+    """`curves` is keyed by quantity, then by a featured stream and series. The others share None.
 
-    `main` is the first featured lane, whose rates are charted and whose parameters are listed.
+    `main` is the first featured lane, whose times are charted and whose parameters are listed.
     """
 
     def __init__(self, trace: Trace, focus: Focus) -> None:
         self.run = Run(trace)
         self.kinds, self.shapes = Kinds(focus.lines), Shapes()
-        self.curves: dict[Quantity, dict[tuple[int | None, Hashable], Curve]] = defaultdict(dict)
+        self.curves: dict[Quantity, dict[tuple[Stream | None, Hashable], Curve]] = defaultdict(dict)
         self.parameters: list[ParameterRow] = []
         self._focus = focus
         found = (identify(r, s, DefinitionTable(s.definitions())) for r, s in self.run.streams())
         processes = sorted(filter(None, found), key=lambda each: (each.rank, each.started))
-        ranks = dict.fromkeys(each.rank for each in processes)
-        self.featured = [r for r in dict.fromkeys([*focus.ranks, *ranks]) if r in ranks]
-        del self.featured[_MAX_FEATURED:]
-        large = [each for each in processes if each.rank in self.featured][-_MAX_LARGE_LANES:]
-        self._lines_per_series = min(len(ranks), _MAX_FEATURED + 1)
+        featured = _featured(processes, focus.ranks)
+        large = featured[:_MAX_LARGE_LANES]
+        self._own_curves, self._main = featured[:_MAX_FEATURED], next(iter(featured), None)
+        self._lines_per_series = min(len(processes), _MAX_FEATURED + 1)
         self.lanes = [
             self._lane(each, _share(_FEATURED_LIMITS, len(large)))
             if each in large
             else self._lane(each, _share(_OTHER_LIMITS, max(len(processes), 2 * _MAX_LARGE_LANES)))
             for each in processes
         ]
-        own = (lane for lane in reversed(self.lanes) if lane.rank == self.featured[0])
-        self.main = next(own, None)
+        self.main = self.lanes[processes.index(self._main)] if self._main else None
 
     def _lane(self, process: RankProcess, limits: Limits) -> Lane:
         rank, wanted = process.rank, self._focus.steps
@@ -97,7 +96,7 @@ class Overview:
 
         def watch(state: State) -> Broadcast:
             steps = StepCollector(state, self.kinds, log)
-            values = ValueCollector(state, steps, functools.partial(self._curve, rank))
+            values = ValueCollector(state, steps, functools.partial(self._curve, process))
             observers.append((steps, values))
             return Broadcast(list(observers[0]))
 
@@ -107,21 +106,33 @@ class Overview:
         # An interpreter can take longer to shut down than a short job takes to train.
         end = max(state.time, 0 if state.ending.script_ended else state.ending.ended_at or 0)
         steps.finish(end)
-        if rank == self.featured[0]:
+        if process is self._main:
             self.parameters = parameter_rows(state)
         return Lane(summary, rank, process.first_event_time, end, log, *log.close(), values.digests)
 
-    def _curve(self, rank: int, quantity: Quantity, series: Hashable) -> Curve | None:
+    def _curve(self, process: RankProcess, quantity: Quantity, series: Hashable) -> Curve | None:
         curves, is_rate = self.curves[quantity], quantity is Quantity.LEARNING_RATE
-        if (is_rate and rank != self.featured[0]) or len(
-            {s for _, s in curves} | {series}
-        ) > MAX_SERIES:
+        if is_rate and (
+            process not in self._own_curves or process.rank != self._own_curves[0].rank
+        ):
+            return None
+        if len({s for _, s in curves} | {series}) > MAX_SERIES:
             return None
         # The first series has the most room, and the others less and less.
         number = list(dict.fromkeys([*(s for _, s in curves), series])).index(series)
         points = _POINTS_PER_QUANTITY // (1 if is_rate else self._lines_per_series) >> number
-        key = (rank if rank in self.featured else None, series)
+        key = (process.stream if process in self._own_curves else None, series)
         return curves.setdefault(key, Curve(max(_MIN_POINTS, points)))
+
+
+def _featured(processes: list[RankProcess], named: Sequence[int]) -> list[RankProcess]:
+    """Return the processes of the first ranks that are named, or else the lowest; latest first."""
+    by_rank: dict[int, list[RankProcess]] = defaultdict(list)
+    for process in reversed(processes):
+        by_rank[process.rank].append(process)
+    ranks = [rank for rank in dict.fromkeys([*named, *sorted(by_rank)]) if rank in by_rank]
+    attempts = zip_longest(*(by_rank[rank] for rank in ranks[:_MAX_FEATURED]))
+    return [process for attempt in attempts for process in attempt if process]
 
 
 def _share(limits: Limits, lanes: int) -> Limits:

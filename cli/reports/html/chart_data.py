@@ -6,7 +6,9 @@ from typing import NamedTuple
 from ....replayer.overview.curves import Curve, Point
 from ....replayer.overview.overview import Overview
 from ....replayer.overview.value_collector import Group, Quantity
+from ....traces.format.reader import Stream
 from .escaping import displayed, place
+from .timeline_data import lane_names
 
 _MAX_NAME_LENGTH = 40
 
@@ -43,24 +45,20 @@ def _lines(overview: Overview, quantity: Quantity) -> list[dict[str, object]]:
     """Lines are told apart by their series if there are several, and otherwise by rank."""
     curves = {key: curve for key, curve in overview.curves[quantity].items() if curve.points}
     series = list(dict.fromkeys(each for _, each in curves))
-    ranks = sorted({rank for rank, _ in curves if rank is not None})
-    is_by_series = len(series) > 1 or quantity is Quantity.LEARNING_RATE
+    names = {lane.process.stream: name for lane, name in lane_names(overview).items()}
+    streams = [stream for stream in names if any(stream is own for own, _ in curves)]
+    is_by_series = len(series) > 1 or (quantity is Quantity.LEARNING_RATE and len(streams) < 2)
 
-    def line(rank: int | None, own: Hashable, curve: Curve) -> dict[str, object]:
-        who = "other ranks" if rank is None else f"rank {rank}"
-        color = 0 if rank is None else 1 + ranks.index(rank)
-        label = name = who
+    def line(stream: Stream | None, own: Hashable, curve: Curve) -> dict[str, object]:
+        label = name = who = "the others" if stream is None else names[stream]
+        color = 0 if stream is None else 1 + streams.index(stream)
         if is_by_series:
             label, color = _name(own, series), 1 + series.index(own)
-            name = f"{label}, {who}" if len(ranks) > 1 else label
-        return {
-            "name": name,
-            "label": label,
-            "color": color,
-            "points": [*map(_point, curve.points)],
-        }
+            name = f"{label}, {who}" if len(streams) > 1 else label
+        points = list(map(_point, curve.points))
+        return {"name": name, "label": label, "color": color, "points": points}
 
-    return [line(rank, own, curve) for (rank, own), curve in curves.items()]
+    return [line(*key, curves[key]) for key in sorted(curves, key=lambda key: key[0] is None)]
 
 
 def _name(series: Hashable, all_series: list[Hashable]) -> str:

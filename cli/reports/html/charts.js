@@ -199,7 +199,7 @@ class ValueChart extends StepChart {
       this.detail.after(add(this.caption, "span", { class: "non-finite" }, text));
     }
     if (this.lines.length) this.start();
-    else this.plot.replaceWith(add(this.figure, "p", { class: "quiet" }, "Not recorded in this run."));
+    else this.plot.replaceWith(add(this.figure, "p", { class: "absent" }, "Not recorded in this run."));
   }
 
   datasets() {

@@ -92,7 +92,7 @@ class RankMap {
   }
 
   /** A sampled step stands for those up to the next. */
-  drawRow({ lane, steps, cells, drifted, nonFinite, standsOut }, top, height) {
+  drawRow({ lane, steps, cells, drifted, nonFinite, endedFirst }, top, height) {
     const { pen, colors } = this;
     const fill = (color, first, stop, alpha = 1, [y, size] = [top, height]) => {
       if (stop <= this.axis.first || first > this.axis.last) return;
@@ -108,6 +108,6 @@ class RankMap {
     });
     if (drifted.length) fill("drift", drifted[0], drifted.at(-1) + 1);
     if (nonFinite !== null) fill("nan", nonFinite, nonFinite + 1);
-    if (lane.failed) fill("dead", lane.lastStep, this.axis.end + 1, standsOut ? 1 : 0.3);
+    if (lane.failed) fill("dead", lane.lastStep, this.axis.end + 1, endedFirst ? 1 : 0.3);
   }
 }

@@ -34,6 +34,7 @@ def rows(found: list[Row], overview: Overview) -> dict[str, object]:
                 "cells": "".join(map(_cell, row.ratios)),
                 "drifted": row.drifted,
                 "nonFinite": row.lane.process.non_finite_step,
+                "endedFirst": row.ended_first,
                 "standsOut": bool(row.ended_first or row.drifted or row.slowdown),
             }
             for row in found

@@ -81,11 +81,11 @@ def _distinct_evidence(finding: Finding) -> list[Evidence]:
 
 
 def _of(evidence: Evidence) -> Target:
-    return Target(evidence.site, evidence.rank, evidence.step, evidence.order)
+    return Target(evidence.site, evidence.rank, evidence.step, evidence.event_id)
 
 
 def _target(finding: Finding) -> Target:
-    return Target(finding.location, _main_rank(finding), finding.step, finding.event_order)
+    return Target(finding.location, _main_rank(finding), finding.step, finding.event_id)
 
 
 def _main_rank(finding: Finding) -> int:

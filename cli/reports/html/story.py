@@ -25,7 +25,7 @@ def tell(report: Report, findings: Sequence[ShownFinding], overview: Overview) -
     headline = found or ("No findings" if report.complete else "No findings in the intact part")
     sentences = [_course(report, overview.lanes)] if overview.lanes else []
     if findings:
-        sentences.append(_fault(findings[0]))
+        sentences.append(_fault(findings[0], len(findings) > 1))
     if report.has_errors_or_warnings:
         return Story(headline, min(f.severity for f in report.findings).label, sentences, [])
     tone = Severity.NOTE.label if findings else "clean"
@@ -52,10 +52,11 @@ def _course(report: Report, lanes: list[Lane]) -> str:
     return f"The trace ends after {extent}, before the job did.{restarts}"
 
 
-def _fault(shown: ShownFinding) -> str:
+def _fault(shown: ShownFinding, has_others: bool) -> str:
     finding = shown.finding
     if finding.fatal and not is_generic(finding.rule):
         lead = "The cause is at"
     else:
-        lead = f"{'From' if finding.count > 1 else 'In'} step {shown.moment.step:,}, at"
+        when = f"{'from' if finding.count > 1 else 'in'} step {shown.moment.step:,}"
+        lead = f"The {'first ' * has_others}finding is {when}, at"
     return f"{lead} {formatting.place(finding.location)}: {finding.message}."

@@ -101,7 +101,7 @@ def test_each_of_1024_ranks_has_a_lane_with_the_findings_step(trace_of):
     assert all("SGD.step" in calls_of(data, lane, 12) for lane in range(1024))
     losses = lines_of(data, "Loss")
     assert "rank 700" in losses
-    assert [point[5] for point in losses["other ranks"] if point[5:]] == [3]
+    assert [point[5] for point in losses["the others"] if point[5:]] == [3]
 
 
 def test_the_findings_call_is_kept_in_a_step_of_very_many(trace_of):

@@ -288,8 +288,10 @@ def test_a_slow_a_drifting_and_a_dead_rank_stand_out(visit, of_streams):
 
 
 def test_a_restart_has_a_lane_of_its_own(visit, of_streams):
-    first, second = training(50), training(30, start=START + 10**6)
-    page = visit(of_streams(first, second, statuses={0: -9}), "#step=10")
+    first, second = training(50), training(60, start=START + 10**6)
+    page = visit(of_streams(first, second, statuses={0: -9}))
+    expect(page.locator("#readout")).to_contain_text("rank 0, step 49")
+    expect(chart(page, "Loss").locator(".legend li")).to_have_text(["rank 0", "rank 0 (2)"])
     expect(page.locator("#story")).to_contain_text("It was restarted.")
     page.get_by_label("Go to step").fill("40")
     page.keyboard.press("Enter")
