@@ -87,7 +87,8 @@ docs: $(INSTALLED)
 
 # The tests behind docs/guarantees.md, with many more trials than CI has time for.
 proof: $(TESTABLE)
-	THOROUGH=1 $(PYTEST) tests/recorder tests/cli/test_fuzz.py
+	THOROUGH=1 $(PYTEST) tests/recorder tests/cli/test_fuzz.py tests/analyzers/rules tests/mutation \
+		tests/replayer/engine/folding
 
 # The tests that depend on torch or Python, under other versions. uv finds or fetches that Python.
 TORCH ?= 2.13.0

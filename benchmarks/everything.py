@@ -1,4 +1,4 @@
-"""Measure every figure in docs/performance.md that needs no GPU. It takes about an hour."""
+"""Measure every figure in docs/performance.md that needs no GPU. It takes about two hours."""
 
 import subprocess
 import sys
