@@ -34,7 +34,7 @@ def recording(path: str) -> Iterator[None]:
         output = Output(request.output)
         collector = start_trace(output, buffer_dir, request)
         stack.callback(nesting.offer_to_outer, output.path.absolute())
-        stack.enter_context(_collecting(collector, output))
+        stack.enter_context(_collecting(collector, output, buffer_dir))
         encoded = job_environment(request, buffer_dir)[settings.VARIABLE]
         stack.enter_context(_variable(encoded))
         stack.enter_context(substitute(encoded))
@@ -59,7 +59,7 @@ def _variable(encoded: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _collecting(collector: Collector, output: Output) -> Iterator[None]:
+def _collecting(collector: Collector, output: Output, buffer_dir: str) -> Iterator[None]:
     """Drain the ring buffers meanwhile. Whatever happens to the trace, the job must not notice."""
     is_over, has_ended, errors = threading.Event(), threading.Event(), list[Exception]()
 
@@ -87,6 +87,7 @@ def _collecting(collector: Collector, output: Output) -> Iterator[None]:
             with output.file:
                 collector.end_running(status)
                 collector.finish(status)
+                nesting.append_inner_traces(buffer_dir, output.file)
                 output.rewrite_if_removed()
         except OSError as error:
             errors.append(error)

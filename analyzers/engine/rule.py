@@ -159,8 +159,8 @@ class Rule(RuleBase, Observer):
     other ranks. The engine does that from the declarations.
 
     Keep all state in attributes, and not in globals: most steps of a long run are folded, which
-    has the same effect on attributes as calling the methods. A rule that grows a list in every step
-    is still correct, but makes all analysis slower; `replayer.foldable` has the ways round that.
+    has the same effect on attributes as calling the methods. A rule that grows a list or formats a
+    number in every step is still correct, but makes all analysis slower. See `replayer.foldable`.
     """
 
     # A run with fewer optimizer steps is too short for the rule to fire, so it does not pass.

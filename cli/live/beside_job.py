@@ -9,6 +9,7 @@ import os
 import select
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 from ...traces.errors import NothingRecorded, TracerecError
@@ -54,7 +55,7 @@ def _is_readable(descriptor: int) -> bool:
 
 def _main(trace: str, stop_on: str | None, on_finding: str | None) -> None:
     # Imported here, so that the supervisor does not pay for importing the analyzers.
-    from ...analyzers.engine.findings import Report
+    from ...analyzers.engine.findings import Report, is_generic
     from ...analyzers.report_text import render_findings
     from .. import config
     from ..run_analysis import AnalysisCommand
@@ -63,11 +64,20 @@ def _main(trace: str, stop_on: str | None, on_finding: str | None) -> None:
 
     hook, mildest = Hook(on_finding), config.FAIL_ON[stop_on or "never"]
 
+    has_stopped = False
+
     def announce(report: Report) -> None:
+        nonlocal has_stopped
+        if has_stopped:  # that the job was then interrupted is no news
+            news = [f for f in report.findings if not is_generic(f.rule) or f.fatal]
+            report = replace(report, findings=news)
+        if not report.findings:
+            return
         with contextlib.suppress(OSError):
             color = terminal.wants_color(sys.stderr)
             print(render_findings(report, color), end="\n\n", file=sys.stderr, flush=True)
             if mildest is not None and any(f.severity <= mildest for f in report.findings):
+                has_stopped = True
                 os.write(sys.stdout.fileno(), b"!")
         hook.send(report)
 

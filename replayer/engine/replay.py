@@ -262,7 +262,7 @@ class Replay:
             self._step_of_last_train_call = state.step
         else:
             state.parameters.in_eval |= parameters
-        state.mode_changes.append(change)
+        state.record_mode_change(change)
         self._observer.on_mode_change(change)
 
     def _optimizer_built(self, event: events.OptimizerBuilt) -> None:

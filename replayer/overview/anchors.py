@@ -44,8 +44,11 @@ def anchor(overview: Overview, target: Target) -> Anchor | None:
 
     def is_at_line(each: Anchor) -> bool:
         _, _, site, outcome = overview.kinds.all[each.span.kind]
-        line = site and (site.file, site.line)
-        return line == (target.site.file, target.site.line) and outcome is not Outcome.WAIT
+        if site is None or (site.file, site.line) != (target.site.file, target.site.line):
+            return False
+        # A line may hold several calls.
+        is_the_call = site.column == target.site.column or each.span.order == order
+        return is_the_call and outcome is not Outcome.WAIT
 
     def distance(each: Anchor) -> tuple[int, bool, int]:
         return abs(each.span.order - order), each.span.order > order, each.span.depth

@@ -177,7 +177,9 @@ class Gradients:
                     self.cleared_unseen |= contribution.parameters
                     self.edited_unseen |= contribution.parameters
                     contribution.survived = False
-            if contribution.survived is None:
+            # Passes that went unsampled prove nothing against it, if none of them added to it.
+            is_untouched = not contribution.added_to and not checked & self.cleared_unseen
+            if contribution.survived is None or is_untouched:
                 contribution.survived = True
 
     def split(self, parameters: Mask) -> list[Contribution]:

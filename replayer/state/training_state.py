@@ -41,6 +41,10 @@ class ModeChange(Location):
     training: bool
     layers: int = 0
 
+    def is_like(self, other: "ModeChange") -> bool:
+        is_same_call = (self.module, self.training) == (other.module, other.training)
+        return is_same_call and self.stack == other.stack and self.parameters == other.parameters
+
 
 class State:
     """Everything that is known about a process at the current event.
@@ -139,6 +143,13 @@ class State:
 
     def module_name(self, module: int) -> str:
         return self.definitions.class_name(definitions.Module, module)
+
+    def record_mode_change(self, change: ModeChange) -> None:
+        """Keep the last two of each kind, so that the history is alike after every evaluation."""
+        alike = [each for each in self.mode_changes if each.is_like(change)]
+        if len(alike) > 1:
+            self.mode_changes.remove(alike[0])
+        self.mode_changes.append(change)
 
     def last_mode_change(self, parameters: Mask) -> ModeChange | None:
         return next((c for c in reversed(self.mode_changes) if c.parameters & parameters), None)

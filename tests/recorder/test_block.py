@@ -61,6 +61,19 @@ def test_under_tracerec_run(recorder, tmp_path):
     assert (run.report.steps, run.report.findings) == (6, [])  # what came before the blocks
 
 
+def a_block_in_a_block():
+    model, optimizer = trainable()
+    with tracerec.record("block.zst"), tracerec.record("inner.zst"):
+        for x, y in batches(6):
+            (model(x) - y).square().mean().backward()
+            optimizer.step()
+
+
+def test_an_outer_block_gets_a_copy(bare, tmp_path):
+    assert bare.call(a_block_in_a_block, tmp_path).status == 0
+    assert report_of(tmp_path).found == ["optimizer/stale-gradient"]
+
+
 def everything_that_is_callable():
     """Every function of torch's and Python's modules and classes, and all that closures hold."""
     found = {"meta_path": tuple(map(id, sys.meta_path)), "environment": dict(os.environ)}

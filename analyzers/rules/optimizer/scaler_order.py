@@ -95,6 +95,8 @@ class ScalerOrder(Rule):
         if source is None:
             return None
         unscaled, unscaled_again = contribution.unscaled_by, contribution.unscaled_again_by
+        if source.scaled and unscaled and not unscaled_again:
+            return None  # as in nearly every step, which should format no text
         scale = f"{self.state.loss_scale:g}" if self.state.loss_scale else "the scale"
         wrote = RawEvidence(source.call, f"backward wrote gradients scaled by {scale}")
 

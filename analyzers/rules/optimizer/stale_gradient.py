@@ -1,6 +1,7 @@
 """Finds steps that use gradients which an earlier step already used."""
 
 from ....replayer import formatting, frameworks, torch_errors
+from ....replayer.state.definitions import Mask
 from ....replayer.state.gradients import Contribution, parameters_of
 from ....replayer.state.optimizers import PerSampleReuse, Update
 from ....traces.records import events
@@ -49,6 +50,13 @@ class StaleGradient(Rule):
     min_updates = MIN_OCCASIONS
     explains = ("optimizer/foreign-gradient", "optimizer/step-failed", "optimizer/scaler-order")
 
+    def prepare(self) -> None:
+        self._added_to: Mask = 0  # used by a step, and not seen to be cleared before a backward
+
+    def why_not_applicable(self) -> str | None:
+        is_unknown = self._added_to & ~self.state.gradients.cleared_unseen
+        return "used gradients were added to, and no sample shows a clear" if is_unknown else None
+
     def on_update(self, update: Update) -> None:
         self._check_closure(update)
         reused = [c for c in update.contributions if update.optimizer.id in c.used]
@@ -59,6 +67,7 @@ class StaleGradient(Rule):
         key = (update.call.event.stack, "gradients")
         if not self.seen_again(key) and (stale := self._confirmed_stale(update, reused)):
             self.report(key, self._describe(update, stale))
+        self._added_to |= parameters_of([c for c in reused if c.added_to and c.source])
 
     def on_per_sample_reuse(self, reuse: PerSampleReuse) -> None:
         finding = self._describe_per_sample(reuse)

@@ -50,13 +50,17 @@ function readAddress() {
   const parts = new URLSearchParams(location.hash.slice(1));
   if (articles.length) select(Math.max(0, articles.findIndex((article) => parts.has(article.id))));
   if (!timeline) return;
-  const view = /^(\d+)-(\d+)$/.exec(parts.get("steps"));
-  if (view) axis.zoomTo(Number(view[1]), Number(view[2]));
-  else axis.setView(0, axis.end);
-  if (!/^\d+$/.test(parts.get("step"))) return;
-  const step = Math.min(Number(parts.get("step")), axis.end);
-  timeline.showStep(step, timeline.laneWith(step, Number(parts.get("rank") ?? timeline.lane.rank)));
-  byId("timeline").scrollIntoView({ block: "nearest" });
+  const view = /^(\d+)-(\d+)$/.exec(parts.get("steps"))?.slice(1).map(Number);
+  const [first, last] = view?.sort((a, b) => a - b) ?? [0, axis.end];
+  const hasStep = /^\d+$/.test(parts.get("step"));
+  if (hasStep) {
+    const step = Math.min(Number(parts.get("step")), axis.end);
+    const rank = Number(parts.get("rank") ?? timeline.lane.rank);
+    timeline.showStep(step, timeline.laneWith(step, rank));
+    byId("timeline").scrollIntoView({ block: "nearest" });
+  }
+  if (view && (!hasStep || axis.step < first || axis.step > last)) axis.zoomTo(first, last);
+  else axis.setView(first, last);
 }
 
 function goToTypedStep() {

@@ -24,12 +24,12 @@ _PATIENCE, _SEARCH_INTERVAL = 256, 8
 
 
 class Cycle:
-    """The events of one step or of a few, with `first_step` events in the first."""
+    """The events of some `steps`, with `first_step` events in the first."""
 
     def __init__(self, records: Sequence[Any]) -> None:
         self.length = len(records)
         self._records, self.kinds = records, list(map(type, records))
-        self.first_step = self.kinds.index(StepEnd) + 1
+        self.steps, self.first_step = self.kinds.count(StepEnd), self.kinds.index(StepEnd) + 1
         self._first_forward = self.kinds.index(Forward) if Forward in self.kinds else 0
         self._varying = [n for n, kind in enumerate(self.kinds) if kind in VARYING]
         self._fixed = itemgetter(*(n for n, kind in enumerate(self.kinds) if kind not in VARYING))
@@ -108,6 +108,10 @@ class Repeat(NamedTuple):
     def stop(self) -> int:
         return self.start + self.times * self.cycle.length
 
+    @property
+    def is_short(self) -> bool:
+        return self.times * self.cycle.steps < _MAX_STEPS
+
 
 class CycleFinder:
     """Splits a stream's blocks into repeats and the events between them."""
@@ -128,11 +132,12 @@ class CycleFinder:
                 self._learn(block.records[start:stop])
                 start = stop
             else:
+                repeat = self._outer_repeat(repeat) or repeat
                 yield block[done : repeat.start]
                 yield repeat
+                self._learn_from(repeat, start)
                 done = start = repeat.stop
                 self._steps_without_repeat = 0
-                self._learn_from(repeat)
         yield block[done:]
 
     def _longest_repeat(self, block: Block, start: int, stop: int) -> Repeat | None:
@@ -144,16 +149,23 @@ class CycleFinder:
         )
         return max((each for each in found if each.times > 1), key=lambda r: r.stop, default=None)
 
-    def _learn_from(self, repeat: Repeat) -> None:
-        """A short repeat may be part of a longer cycle."""
-        if repeat.times >= _MAX_STEPS:
+    def _outer_repeat(self, inner: Repeat) -> Repeat | None:
+        """Return a repeat of a longer cycle that begins inside a short repeat, and outlasts it."""
+        longer = [each for each in self._cycles.values() if each.steps > inner.cycle.steps]
+        for start, stop in _steps(inner, inner.start) if longer and inner.is_short else ():
+            for cycle in (each for each in longer if stop - each.first_step == start):
+                found = Repeat(cycle, inner.block, start, cycle.repeats(inner.block, start))
+                if found.times > 1 and found.stop > inner.stop:
+                    return found
+        return None
+
+    def _learn_from(self, repeat: Repeat, start: int) -> None:
+        """A short repeat may be part of a longer cycle. Its first step begins at `start`."""
+        if not repeat.is_short:
             self._recent.clear()
             self._shapes.clear()
-            return
-        start = repeat.start
-        while start < repeat.stop and (stop := _end_of_step(repeat.block, start)):
-            self._learn(repeat.block.records[start:stop])
-            start = stop
+        for begin, stop in _steps(repeat, start) if repeat.is_short else ():
+            self._learn(repeat.block.records[begin:stop])
 
     def _learn(self, records: list[Any]) -> None:
         """Take in a step, and note the shortest cycle that has now occurred twice in a row."""
@@ -174,6 +186,12 @@ class CycleFinder:
             self._cycles[key] = Cycle(records)
         if len(self._cycles) > MAX_CYCLES:
             del self._cycles[next(iter(self._cycles))]
+
+
+def _steps(repeat: Repeat, start: int) -> Iterator[tuple[int, int]]:
+    while start < repeat.stop and (stop := _end_of_step(repeat.block, start)):
+        yield start, stop
+        start = stop
 
 
 def _end_of_step(block: Block, start: int) -> int | None:

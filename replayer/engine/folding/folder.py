@@ -35,6 +35,11 @@ _EVENTS_BEFORE_LEARNING = 256
 _LEARNING_COST = 2048
 _MAX_ATTEMPTS_IN_A_ROW = 16
 
+# All learning together has a budget, in events; each value of the state costs about one for each
+# attempt. It starts with this much, and gains a share of the events that were replayed or skipped.
+_FIRST_BUDGET = 20_000
+_SHARE_OF_REPLAYED, _SHARE_OF_SKIPPED = 1 / 16, 1 / 4
+
 _MAX_SKIPS_PER_CYCLE = 6
 
 # While a cycle cannot be skipped, that is tried again after this fraction of the failures so far.
@@ -50,11 +55,13 @@ class Folder:
         self._state, self._roots, self._apply = state, roots, apply
         self._finder = CycleFinder() if os.environ.get(VARIABLE) != "0" else None
         self._skippers: BoundedDict[Cycle, _Skipper] = BoundedDict(MAX_CYCLES)
+        self._budget: float = _FIRST_BUDGET
 
     def advance(self, block: Block) -> None:
         for part in self._finder.split(block) if self._finder else [block]:
             if isinstance(part, Block):
                 self._apply(part)
+                self._budget += _SHARE_OF_REPLAYED * len(part)
             else:
                 self._fold(part)
 
@@ -67,12 +74,14 @@ class Folder:
         for first in (numbers := cycle.numbers(block, start, times)):
             outcome = None
             if is_settled and self._state.window is None:
-                if skipper.wants_to_learn:
-                    skipper.learn(first)
+                if skipper.is_learning or (skipper.wants_to_learn and self._budget > 0):
+                    self._budget -= skipper.learn(first)
                     done += 1
                     continue
                 outcome = skipper.skip(first, numbers, cycle.length)
-            done += outcome.skipped if outcome else 0
+            skipped = outcome.skipped if outcome else 0
+            self._budget += cycle.length * (_SHARE_OF_REPLAYED + _SHARE_OF_SKIPPED * skipped)
+            done += skipped
             if done < times:
                 with _already_made(outcome.calls if outcome else []):
                     position = start + done * cycle.length
@@ -94,16 +103,21 @@ class _Skipper:
     def wants_to_learn(self) -> bool:
         return self._lost >= self._patience
 
-    def learn(self, numbers: tuple[Any, ...]) -> None:
-        """Replay one repeat."""
+    @property
+    def is_learning(self) -> bool:
+        return self._attempts > 0
+
+    def learn(self, numbers: tuple[Any, ...]) -> int:
+        """Replay one repeat, and return what that has cost."""
         self._attempts += 1
         if (skip := self._learner.attempt(numbers)) is not None:
             self._skips.appendleft(skip)
         elif self._learner.has_progressed and self._attempts < _MAX_ATTEMPTS_IN_A_ROW:
-            return
+            return self._learner.size
         has_paid = self._saved >= _LEARNING_COST
         self._patience = _EVENTS_BEFORE_LEARNING if has_paid else 2 * self._patience
         self._failures = self._next_try = self._attempts = self._lost = self._saved = 0
+        return self._learner.size
 
     def skip(
         self, first: tuple[Any, ...], rest: Iterator[tuple[Any, ...]], length: int

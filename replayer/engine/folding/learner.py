@@ -55,12 +55,14 @@ class Learner:
         self._hints = _hints_for(tuple(cycle.kinds), tuple(map(type, roots)))
         self._numbers: dict[int, Any] = {}  # as they were last, by path
         self.has_progressed = False  # whether the last attempt has made the next more promising
+        self.size = 0  # of the last state that it looked at
 
     def attempt(self, numbers: Sequence[Any]) -> Skip | None:
         """Replay one repeat, and return the function that skips others if that is now known."""
         hints, self.has_progressed = self._hints, False
         before = StateGraph(self._roots, hints.names_of)
-        if len(before.nodes) > _MAX_VALUES:
+        self.size = len(before.nodes)
+        if self.size > _MAX_VALUES:
             self._apply(self._cycle.events(numbers))
             return None
         # A number that only rare events change also becomes a symbol, once one has.

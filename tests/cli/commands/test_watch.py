@@ -39,12 +39,9 @@ def test_a_nan_stops_the_job(tmp_path, launcher):
     assert result.stderr.count("the --on-finding command exited with status 3") == 1
     assert "the job was ended for a finding" in result.stderr
     sent = [json.loads(line) for line in (tmp_path / "sent").read_text().splitlines()]
-    places = [
-        (f["rule"], f["location"], f["step"]) for f in as_json(tmp_path, "analyze")["findings"]
-    ]
-    assert sorted(map(str, places)) == sorted(
-        str((f["rule"], f["location"], f["step"])) for f in sent
-    )
+    found = [f for f in as_json(tmp_path, "analyze")["findings"] if f["rule"] != "run/crashed"]
+    places = [[(f["rule"], f["location"], f["step"]) for f in each] for each in (sent, found)]
+    assert sorted(map(str, places[0])) == sorted(map(str, places[1]))
     assert not (tmp_path / "injected").exists()
 
 

@@ -184,6 +184,7 @@ def test_any_step_of_a_healthy_run_can_be_reached(visit, of_streams):
     page.keyboard.press("ArrowRight")
     expect(page.locator("#readout")).to_contain_text("train.py:10  model(x)")
     expect(visit(path, "#step=5000").locator("#readout")).to_contain_text(calls)
+    assert steps_in(visit(path, "#step=50&steps=600-400").locator("#view")) == range(400, 601)
 
 
 def test_a_skipped_backward_and_the_wait_that_followed(visit, report_of):

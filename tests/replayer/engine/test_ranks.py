@@ -6,8 +6,7 @@ from harness.streams import trace_bytes
 from tracerec.replayer.engine.observer import Observer
 from tracerec.replayer.engine.ranks import RankProcesses
 from tracerec.replayer.engine.run import Run
-from tracerec.replayer.timeline.lanes import Focus
-from tracerec.replayer.timeline.overview import Overview
+from tracerec.replayer.overview.overview import Focus, Overview
 from tracerec.traces.records import definitions, events
 from tracerec.traces.sources.trace import Trace
 
@@ -34,4 +33,4 @@ def test_every_command_gives_a_process_the_same_rank(tmp_path, records, rank):
     list(run.replay(lambda state: Observer()))
     assert run.ranks == [rank]
     assert [process.rank for process in RankProcesses(Trace([path])).all] == [rank]
-    assert [lane.rank for lane in Overview(Trace([path]), [], Focus()).lanes] == [rank]
+    assert [lane.rank for lane in Overview(Trace([path]), Focus()).lanes] == [rank]

@@ -237,3 +237,17 @@ def test_momentum_is_kept_in_the_gradient_through_data():
         optimizer.step()
         for parameter in model.parameters():
             parameter.grad.data.mul_(0.9)
+
+
+@finds(RULE, severity="error")
+def test_an_optimizer_of_every_fifth_step_stops_clearing():
+    (critic, often), (generator, rarely) = trainable(), trainable(outputs=4)
+    for step, (x, y) in enumerate(batches(80)):
+        often.zero_grad()
+        mse(critic(generator(x).detach()), y).backward()
+        often.step()
+        if step % 5 == 0:
+            if step < 40:
+                rarely.zero_grad()
+            critic(generator(x)).mean().backward()
+            rarely.step()  # here

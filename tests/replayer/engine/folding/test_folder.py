@@ -141,7 +141,6 @@ FOLDABLE = {
     "a value": rule_that(lambda rule, loss: loss > 1.99),
     "a time": rule_that(lambda rule, loss: 400_000 < rule.state.time < 402_000),
     "a running mean": rule_that(smoothed, mean=float),
-    "a key": rule_that(rekeyed, by=lambda: {0: 0}),
     "a window": rule_that(
         lambda rule, loss: rule.last.append(loss) or sum(rule.last) > 9,
         last=lambda: deque(maxlen=5),
@@ -151,6 +150,7 @@ OTHERS = {
     "C": rule_that(lambda rule, loss: math.log(loss) > 0.69),
     "text": rule_that(lambda rule, loss: f"{loss:.2f}" == "1.23"),
     "an index": rule_that(lambda rule, loss: ([False] * 450 + [True] * 200)[rule.count]),
+    "a key": rule_that(rekeyed, by=lambda: {0: 0}),
     "a list": rule_that(lambda rule, loss: rule.all.append(loss), all=list),
     "an array": rule_that(lambda rule, loss: rule.all.append(1), all=lambda: array("d")),
     "a table": rule_that(lambda rule, loss: rule.by.update([rule.count // 100]), by=Counter),
