@@ -1,5 +1,6 @@
 """One small model under each style of parallelism, behind one interface."""
 
+import importlib
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -117,7 +118,8 @@ def fsdp1(lr, **options):
 def zero(lr, stage):
     import deepspeed
 
-    deepspeed.comm.torch.build_shm_op = lambda: None  # it would compile for half a minute
+    # It would compile for over a minute. The attribute `deepspeed.comm.torch` is torch itself.
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     os.environ["LOCAL_RANK"] = str(dist.get_rank())
     model = mlp()
     optimizer = _adam(model, lr)

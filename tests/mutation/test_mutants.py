@@ -12,8 +12,8 @@ MUTANTS = mutants.all_by_name()
 # Pinned by name, so that a new miss cannot take an old one's place. docs/accuracy.md explains them.
 KNOWN_MISSES = set(Path(__file__).with_name("known_misses.txt").read_text().splitlines())
 
-# `make test` tries one mutant in so many, which is some forty.
-QUICK_SPACING = 11
+# `make test` tries one mutant in so many, which is some twenty.
+QUICK_SPACING = 23
 
 
 @pytest.fixture(scope="module")

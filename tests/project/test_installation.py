@@ -33,7 +33,7 @@ TRAIN = """
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
     folder = tmp_path_factory.mktemp("repository")
-    for name in ("analyzers", "cli", "recorder", "replayer", "traces"):
+    for name in ("analyzers", "cli", "package", "recorder", "replayer", "traces"):
         shutil.copytree(
             ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", "*.so")
         )

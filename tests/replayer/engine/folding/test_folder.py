@@ -86,10 +86,10 @@ def test_most_steps_are_skipped(shape, tmp_path):
 
 
 def test_a_fault_that_repeats_is_counted_exactly(tmp_path):
-    path = written(tmp_path, loop(random.Random(0), fault="no backward", during=range(300, 500)))
-    assert assert_same_when_folded(path) < STEPS / 2
-    found = {f.rule: (f.step, f.count) for f in analyze(open_trace(path)).findings}
-    assert found["optimizer/step-without-gradient"] == (300, 200)
+    path = lengthened(ROOT / "traces/samples/missing_zero_grad.zst", tmp_path / "long.zst")
+    assert assert_same_when_folded(path) < 200
+    (finding,) = analyze(open_trace(path)).findings
+    assert (finding.rule, finding.step, finding.count) == ("optimizer/stale-gradient", 1, 419)
 
 
 @pytest.mark.parametrize(
