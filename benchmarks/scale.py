@@ -4,8 +4,8 @@
 
 The parts are small, long, varying, wide, cluster and million; by default, all. `long` and `varying`
 analyze real recordings. `wide` and `cluster` multiply a real recording of two ranks, in which one
-skips a collective, and `million` repeats the steps of a real one. `--against` names another
-version's `tracerec`, to run on the same traces. Each line is JSON.
+skips a collective, and `million` repeats the steps of a real one. `--against` is the path of
+another version's `tracerec`, to run on the same traces. Each line is JSON.
 """
 
 import argparse
@@ -62,11 +62,12 @@ def small(folder: Path, options: argparse.Namespace) -> None:
 
 
 def long(folder: Path, options: argparse.Namespace) -> None:
-    from standin import build
-
+    # Apart, since a child's peak memory starts from its parent's, and this imports torch.
+    script = "from standin import build; print(f'{build.VARIABLE}={build.library()}')"
+    library = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT / "tests", text=True)
     mlp = (WORKLOAD, "mlp", f"--steps={options.steps}")
     on_stand_in = (
-        *("env", f"PYTHONPATH={ROOT / 'tests'}", f"{build.VARIABLE}={build.library()}", "python"),
+        *("env", f"PYTHONPATH={ROOT / 'tests'}", library.strip(), "python"),
         *(
             "-c",
             f"import runpy, standin.device; runpy.run_path({str(WORKLOAD)!r}, {{}}, '__main__')",
@@ -80,10 +81,16 @@ def long(folder: Path, options: argparse.Namespace) -> None:
         "the GPU stand-in": ("tracerec", *on_stand_in, *mlp[1:], "--device=cuda"),
     }
     if options.against:
-        jobs["recorded by the other version"] = (options.against, "python", *mlp)
+        jobs["recorded by the other version"] = (
+            options.against,
+            Path(options.against).with_name("python"),
+            *mlp,
+        )
     for name, (recorder, *job) in jobs.items():
         run = cost(recorder, "run", "-o", trace := folder / f"{name}.zst", "--", *job)
         folded = analyze(trace, "--jobs=1")
+        if not folded.output:
+            sys.exit(f"nothing was recorded of the job: {name}")
         whole = cost(
             "env", "TRACEREC_FOLD=0", "tracerec", "analyze", trace, "--format=json", "--jobs=1"
         )
@@ -129,7 +136,15 @@ def wide(folder: Path, options: argparse.Namespace) -> None:
     show_ranks("--jobs 2", options.ranks, analyze(trace, "--jobs=2"))
     show(
         "its HTML page",
-        cost("tracerec", "analyze", trace, "--jobs=1", "-o", page := folder / "wide.html"),
+        cost(
+            "tracerec",
+            "analyze",
+            trace,
+            "--jobs=1",
+            "--format=html",
+            "-o",
+            page := folder / "wide.html",
+        ),
         page_bytes=page.stat().st_size,
     )
 
@@ -167,7 +182,7 @@ def million(folder: Path, options: argparse.Namespace) -> None:
     page = folder / "million.html"
     show(
         "the HTML page",
-        cost("tracerec", "analyze", trace, "-o", page),
+        cost("tracerec", "analyze", trace, "--format=html", "-o", page),
         page_bytes=page.stat().st_size,
     )
 
