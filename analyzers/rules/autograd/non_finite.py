@@ -61,9 +61,11 @@ class _Damage:
 
     Each counts if it was so at its first sample since, which need not be the same for all.
     `bad_gradients` is what the optimizer's momentum showed, if that was sampled in time.
+    `latest` is the last update before the sample.
     """
 
     update: Update
+    latest: Update
     replay: Location | None
     parameters: Mask = 0
     sampled: Mask = 0
@@ -170,7 +172,8 @@ class NonFinite(Rule):
                 is_unseen = (
                     not first_bad and replay is not None and replay.order > update.call.order
                 )
-                damage = self._damage = _Damage(update, replay if is_unseen else None)
+                latest = self._last_updates[optimizer]
+                damage = self._damage = _Damage(update, latest, replay if is_unseen else None)
             if damage is not None and damage.update.optimizer is optimizer:
                 damage.parameters |= affected & ~damage.sampled
                 damage.sampled |= sample.parameters
@@ -258,12 +261,15 @@ class NonFinite(Rule):
     def _describe(self, damage: _Damage) -> _Finding:
         names = self.state.parameters.names(damage.parameters)
         effect = f"reached the weights, and ruined {names}"
-        return self._finding(damage, effect, f"left {names} non-finite")
+        outcome = f"left {names} non-finite"
+        if damage.latest is not damage.update and not _is_surely_ruinous(damage.update):
+            outcome += f", then or by step {damage.latest.call.step}"
+        return self._finding(damage, effect, outcome)
 
     def _describe_unconfirmed(self, update: Update) -> _Finding:
         """Describe an update after which the run ended, before the weights could be sampled."""
         finding = self._finding(
-            _Damage(update, None, update.parameters),
+            _Damage(update, update, None, update.parameters),
             "was stepped on, and may have reached the weights",
             "used those gradients; the run ended before the weights were sampled again",
         )
@@ -294,13 +300,15 @@ class NonFinite(Rule):
         return finding
 
     def _of_loss(self, backward: BackwardPass, effect: str) -> _Finding:
-        message = f"a loss of {backward.loss}{_batches.on_rank(self.state)} {effect}"
         fix = f"check the batch and the ops that lead to the loss ({self._how_to_name_the_op()})"
         origin = self._origins.of_loss(backward) or Origin("", fix)
-        if self._divergence and backward.call.order <= self._end_of_first_streak:
+        first = self._first_bad_pass
+        if first and self._divergence and backward.call.order <= self._end_of_first_streak:
+            backward = first
             origin = Origin(
                 "as training diverged", "lower the learning rate", None, self._divergence
             )
+        message = f"a loss of {backward.loss}{_batches.on_rank(self.state)} {effect}"
         found = backward.non_finite
         shape, rows = (found.shape, found.rows) if found else ((), ())
         return _Finding(
@@ -358,6 +366,11 @@ def _were_gradients_bad(damage: _Damage) -> bool | None:
     if damage.bad_gradients is None and is_measured and all(is_measured):
         return False
     return damage.bad_gradients
+
+
+def _is_surely_ruinous(update: Update) -> bool:
+    """A loss that has only overflowed may still have finite gradients, for many steps."""
+    return _has_non_finite_norm(update) or any(math.isnan(b.loss or 0) for b in update.passes)
 
 
 def _may_have_applied_it(update: Update) -> bool:
