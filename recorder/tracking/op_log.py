@@ -119,7 +119,7 @@ class OpLog:
         self._writer = services.recorder.writer
         self.tensors = TensorTable(self._writer, services.models, services.allocations)
         self.count = 0
-        self.places: list[tuple[int, str]] = []  # the stack and innermost module of each op
+        self.places: dict[int, tuple[int, str]] = {}  # each op's stack and innermost module
         self.node_ops: dict[int, int] = {}  # a node's sequence number to the op that made it
         self.hidden_writes: set[int] = set()  # storages written through a detached alias
         self._autograd_states: dict[int, int] = {}  # of each tensor, when it was last seen
@@ -150,7 +150,7 @@ class OpLog:
             encoded = arguments[position] if position < len(args) else dict(keywords).get(key)
             writes += tuple(_tensor_ids(encoded))
         module, layer = self._module_paths()
-        self.places.append((stack, layer or module))
+        self.places[number] = (stack, layer or module)
         grad_enabled = torch.is_grad_enabled()
         self._writer.emit(
             ops.Op(
@@ -269,7 +269,7 @@ class OpLog:
     def _write_unseen_op(self, name: str, source: int, source_state: int, result: int) -> None:
         self.count += 1
         stack, module = self._services.recorder.stacks.current_stack(), self._module_paths()[0]
-        self.places.append((stack, module))
+        self.places[self.count - 1] = (stack, module)
         self._writer.emit(
             ops.Op(
                 stack,

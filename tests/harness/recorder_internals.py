@@ -77,7 +77,9 @@ def set_limit(name, value):
 
 
 def kept_definitions():
-    return len(_recorder().writer._definitions)
+    """Places in the code are left out, since a slow step's sampled stack adds some."""
+    kinds = [kind.__name__ for kind, _ in _recorder().writer._definitions]
+    return len([kind for kind in kinds if kind not in ("Site", "Stack")])
 
 
 def is_in_window():

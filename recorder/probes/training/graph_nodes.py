@@ -56,7 +56,8 @@ class NodePlaces:
         if len(self._places) >= limits.MAX_OP_STACKS:
             self._places.clear()
         for node, key in self._keys(nodes).items():
-            if (op := log.node_ops.get(node._sequence_nr())) is not None:
+            # An op that a signal handler's exception cut short has no place.
+            if (op := log.node_ops.get(node._sequence_nr(), -1)) in log.places:
                 self._places[key] = log.places[op]
 
     def of(self, nodes: list[Node]) -> dict[Node, tuple[int, str]]:

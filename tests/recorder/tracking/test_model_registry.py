@@ -12,4 +12,4 @@ def rebuilds_its_optimizer():
 
 def test_dead_optimizers_take_no_memory(recorder, tmp_path):
     earlier, later = map(int, recorder.call(rebuilds_its_optimizer, tmp_path).stdout.split())
-    assert later - earlier < 20
+    assert later - earlier < 5

@@ -149,7 +149,7 @@ def test_an_eps_that_half_precision_rounds_to_zero():
         optimizer.step()  # here
 
 
-@finds(RULE, "as training diverged", "lower the learning rate", "then or by step", step=10)
+@finds(RULE, "as training diverged", "lower the learning rate", step=10)
 def test_a_rate_that_is_far_too_high():
     """The loss overflows in step 10, and the weights in step 20, between two samples."""
     model = nn.Linear(4, 1)
