@@ -26,7 +26,7 @@ install: $(TESTABLE) $(LINTABLE)
 test: $(TESTABLE)
 	$(PYTEST) -m "not slow"
 
-# Installs, the browser, Dask, launchers and most mutants.
+# Installs, the browser, Dask, launchers, and a share of the mutants and other sweeps.
 test-slow: $(TESTABLE)
 	$(PYTEST) -m slow
 
@@ -88,7 +88,7 @@ docs: $(INSTALLED)
 # The tests behind docs/guarantees.md, with many more trials than CI has time for.
 proof: $(TESTABLE)
 	THOROUGH=1 $(PYTEST) tests/recorder tests/cli/test_fuzz.py tests/analyzers/rules tests/mutation \
-		tests/replayer/engine/folding
+		tests/analyzers/engine tests/replayer/engine/folding
 
 # The tests that depend on torch or Python, under other versions. uv finds or fetches that Python.
 TORCH ?= 2.13.0

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import pytest
+from harness.effort import tiered
 
 from mutation import mutants
 from mutation.trial import Outcome, Trial
@@ -12,22 +13,13 @@ MUTANTS = mutants.all_by_name()
 # Pinned by name, so that a new miss cannot take an old one's place. docs/accuracy.md explains them.
 KNOWN_MISSES = set(Path(__file__).with_name("known_misses.txt").read_text().splitlines())
 
-# `make test` tries one mutant in so many, which is some twenty.
-QUICK_SPACING = 23
-
 
 @pytest.fixture(scope="module")
 def trial(recorder, tmp_path_factory):
     return Trial(recorder, tmp_path_factory.mktemp("mutants"))
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        pytest.param(name, marks=pytest.mark.slow if number % QUICK_SPACING else ())
-        for number, name in enumerate(MUTANTS)
-    ],
-)
+@pytest.mark.parametrize("name", list(tiered(MUTANTS, quick=23, in_ci=2)))
 def test_mutant(trial, name):
     expected = [Outcome.MISSED] if name in KNOWN_MISSES else [Outcome.QUIET, Outcome.CAUGHT]
     assert trial.outcome(MUTANTS[name]) in expected

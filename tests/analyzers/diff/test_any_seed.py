@@ -46,6 +46,7 @@ def differences(good, bad):
     return [(each["kind"], each["what"], each["good"], each["bad"]) for each in found]
 
 
+@pytest.mark.slow
 def test_ten_pairs_that_differ_only_by_seed(record):
     for good, bad in itertools.combinations(map(record, range(5)), 2):
         result = tracerec(good.parent, "diff", good, bad, "--any-seed")

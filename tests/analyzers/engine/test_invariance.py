@@ -6,11 +6,9 @@ import runpy
 import pytest
 from harness import variations
 from harness.commands import ROOT
-from harness.effort import THOROUGH
+from harness.effort import THOROUGH, tiered
 from harness.recorder_internals import call_with
 from tracerec.analyzers.report_text import render
-
-pytestmark = pytest.mark.slow
 
 NAMES = [variation.__name__ for variation in variations.ALL]
 MIXTURES = [[name] for name in NAMES] if THOROUGH else [NAMES]
@@ -25,7 +23,7 @@ def faulty_programs():
 
 
 @pytest.mark.parametrize("names", MIXTURES, ids="+".join)
-@pytest.mark.parametrize(("path", "test"), list(faulty_programs()))
+@pytest.mark.parametrize(("path", "test"), list(tiered(faulty_programs(), in_ci=4)))
 def test_the_finding_stays(recorder, tmp_path, path, test, names):
     if "tensor_parallel" in inspect.getsource(test.program):  # torch cannot split such a layer
         names = [name for name in names if name != "many_tensors"]

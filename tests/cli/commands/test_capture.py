@@ -49,6 +49,7 @@ def file_of(folder):
     return next(folder.glob("saved/step-22.*"))
 
 
+@pytest.mark.slow
 def test_the_nan_is_replayed_and_exported(folder):
     result = tracerec(folder, *REPLAY, "--export", "repro.py")
     assert result.returncode == 1, result.stderr

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness.commands import TIMEOUT_SECONDS, as_json, call, start, tracerec, wait_until, write
-from harness.effort import THOROUGH
+from harness.effort import THOROUGH, tiered
 from harness.models import adam, batches, clip, fit, loader, mlp, mse, show, trainable
 from harness.recorder_internals import break_probe, call_with, hide_proc, record_in_bare_fork
 from tracerec.analyzers import rules
@@ -68,14 +68,14 @@ def assert_not_checked(report, probe):
 
 
 def failures():
-    """Break each probe at one of the two steps. The other step is slow, since it adds less."""
+    """Break each probe at one of the two steps. The other step adds less."""
     for number, probe in enumerate((*PROBES, "ledger")):
-        quick, slow = (IN_A_WINDOW, ON_THE_FAST_PATH)[:: -1 if number % 2 else 1]
-        yield pytest.param(probe, quick)
-        yield pytest.param(probe, slow, marks=pytest.mark.slow)
+        first, other = (IN_A_WINDOW, ON_THE_FAST_PATH)[:: -1 if number % 2 else 1]
+        yield pytest.param(probe, first)
+        yield pytest.param(probe, other)
 
 
-@pytest.mark.parametrize(("probe", "step"), list(failures()))
+@pytest.mark.parametrize(("probe", "step"), list(tiered(failures(), quick=6, in_ci=2)))
 def test_a_probe_raises(recorder, tmp_path, expected, probe, step):
     run = call_with(recorder, uses_every_probe, tmp_path, probe, step)
     assert (run.status, run.stdout) == (0, expected), run.stderr

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import captures
+from harness.effort import tiered
 from harness.models import adam, batch, mlp, mse, show
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -168,7 +169,7 @@ PROGRAMS = (
 )
 
 
-@pytest.mark.parametrize("program", PROGRAMS)
+@pytest.mark.parametrize("program", list(tiered(PROGRAMS, quick=4)))
 def test_the_loss_is_the_recorded_one(asking, bare, tmp_path, program):
     run = asking.record(program, tmp_path)
     assert run.stdout == bare.call(program, tmp_path / "bare").stdout != "", run.stderr
