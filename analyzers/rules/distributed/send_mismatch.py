@@ -196,6 +196,8 @@ def _describe_unmatched(root: _Unmatched, others: list[_Unmatched]) -> tuple[Pro
     if (answer := next(blocked, None)) and not endings.finished(missing.ending):
         evidence.append(RawEvidence(answer.call, _action(answer), missing))
         if answer.missing.process is waiting:
+            if (missing.rank or 0) < (waiting.rank or 0):  # which gave up first is chance
+                return _describe_unmatched(answer, [root])
             message = f"{waiting.name} and {missing.name} wait for each other: {message}"
             fix = "order the calls so that one rank receives while the other sends, or use isend"
     elif (last := endings.blocked_at(missing.ending)) is not None:
