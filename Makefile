@@ -26,7 +26,7 @@ install: $(TESTABLE) $(LINTABLE)
 test: $(TESTABLE)
 	$(PYTEST) -m "not slow"
 
-# Installs, the browser, Dask, launchers, and a share of the mutants and other sweeps.
+# Installs, libraries, the browser, Dask, launchers, and a share of the mutants and other sweeps.
 test-slow: $(TESTABLE)
 	$(PYTEST) -m slow
 

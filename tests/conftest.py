@@ -31,6 +31,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("libraries"):
             item.add_marker(pytest.mark.xdist_group("libraries"))
+            item.add_marker(pytest.mark.slow)
         if devices.IS_STAND_IN and (gap := gaps.GAPS.get(f"{item.path.stem}::{item.name}")):
             item.add_marker(pytest.mark.skip(reason=f"the stand-in lacks {gap}"))
 

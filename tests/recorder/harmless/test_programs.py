@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 from harness.commands import call, tracerec
+from harness.effort import tiered
 
 PROGRAMS = Path(__file__).parent / "programs"
 NAMES = sorted(path.stem for path in PROGRAMS.glob("*.py"))
@@ -13,7 +14,7 @@ NAMES = sorted(path.stem for path in PROGRAMS.glob("*.py"))
 WHOLE_PROCESS = ["checkpoint_in_window", "small_differences", "shared_memory_weights"]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", list(tiered(NAMES, quick=3)))
 def test_in_a_fork(bare, recorder, python_recorder, tmp_path, name):
     expected = bare.run(PROGRAMS / f"{name}.py", None, tmp_path / "bare")
     assert expected.status == 0, expected.stderr

@@ -351,7 +351,6 @@ def gpt2_under_trainer():
 
 
 @pytest.mark.libraries
-@pytest.mark.slow
 def test_gpt2_under_trainer(capturer_with_libraries, tmp_path):
     run = capturer_with_libraries.record(gpt2_under_trainer, tmp_path)
     origin = capturer_with_libraries.replay(run)["origin"]
