@@ -32,7 +32,7 @@ test-slow: $(TESTABLE)
 
 # The GPU tests and the rules' tests, with host memory as the "cuda" device. See docs/gpus.md.
 test-stand-in: $(TESTABLE)
-	TEST_DEVICE=stand-in $(PYTEST) --snapshot-warn-unused tests/gpu tests/analyzers/rules
+	TEST_DEVICE=stand-in $(PYTEST) -m "$(MARKS)" --snapshot-warn-unused tests/gpu tests/analyzers/rules
 
 # What gpu-check needs besides torch, for a machine without a network that has Python ON_PYTHON.
 gpu-wheels:

@@ -19,6 +19,11 @@ settings.load_profile("seeded")
 # A shell starts a background command with Ctrl-C ignored, and the jobs under test would inherit it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+RARER_SERVERS = (
+    *("python_recorder", "either_recorder", "capturer", "asking"),
+    *("full", "in_full", "full_recorder"),
+)
+
 
 def pytest_configure():
     if devices.IS_STAND_IN:
@@ -27,11 +32,14 @@ def pytest_configure():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Keep the tests that need third-party libraries on one worker, which imports them once."""
+    """Keep the tests that share a rarer fork server on one worker, which starts it once."""
     for item in items:
         if item.get_closest_marker("libraries"):
             item.add_marker(pytest.mark.xdist_group("libraries"))
             item.add_marker(pytest.mark.slow)
+        elif not item.get_closest_marker("xdist_group"):
+            for name in [name for name in RARER_SERVERS if name in item.fixturenames][:1]:
+                item.add_marker(pytest.mark.xdist_group(name.replace("either", "python")))
         if devices.IS_STAND_IN and (gap := gaps.GAPS.get(f"{item.path.stem}::{item.name}")):
             item.add_marker(pytest.mark.skip(reason=f"the stand-in lacks {gap}"))
 
