@@ -10,6 +10,7 @@ import pytest
 import torch
 from harness import parallel
 from harness.commands import ROOT
+from harness.effort import tiered
 from harness.models import batch
 from harness.ranks import fsdp_on_cpu, on_ranks
 from harness.recorder_internals import call_with
@@ -95,13 +96,13 @@ def cell(rule, report, healthy):
     return "not checked"
 
 
-@pytest.mark.parametrize(
-    "style",
-    [
-        pytest.param(name, marks=pytest.mark.xdist_group("deepspeed") if "ZeRO" in name else ())
-        for name in STYLES
-    ],
-)
+CASES = [
+    pytest.param(name, marks=pytest.mark.xdist_group("deepspeed") if "ZeRO" in name else ())
+    for name in STYLES
+]
+
+
+@pytest.mark.parametrize("style", list(tiered(CASES, in_ci=2)))
 def test_the_row_in_the_docs(request, tmp_path, style):
     if "ZeRO" in style:
         recorder, bare = request.getfixturevalue("deepspeed_runners")

@@ -58,5 +58,5 @@ def _fault(shown: ShownFinding, has_others: bool) -> str:
         lead = "The cause is at"
     else:
         when = f"{'from' if finding.count > 1 else 'in'} step {shown.moment.step:,}"
-        lead = f"The {'first ' * has_others}finding is {when}, at"
+        lead = f"The {'main ' * has_others}finding is {when}, at"
     return f"{lead} {formatting.place(finding.location)}: {finding.message}."
