@@ -7,6 +7,7 @@ transformers, accelerate, Lightning, Opacus or peft needs `@pytest.mark.librarie
 """
 
 import inspect
+from dataclasses import replace
 
 from tracerec.analyzers.engine.findings import Severity
 from tracerec.analyzers.report_text import render
@@ -110,21 +111,33 @@ def _check_finding(program, run, finding, mentions):
     assert [word for word in mentions if word not in said] == [], render(run.report)
 
 
+def _without_notes_on_time(report):
+    """Whether a program is slow enough for one depends on the machine's load."""
+    kept = [
+        f
+        for f in report.findings
+        if not (f.rule.startswith("time/") and f.severity is Severity.NOTE)
+    ]
+    return replace(report, findings=kept)
+
+
 def _as_test(check, finds=None, is_note=False):
     def decorate(program):
         def test(request, snapshot, tmp_path):
             run = _runner(request, "recorder").call(program, tmp_path)
             assert "tracerec:" not in run.stderr
             check(program, run)
+            is_about_time = request.path.parent.name == "time"
+            report = run.report if is_about_time else _without_notes_on_time(run.report)
             # A correct program has no snapshot, unless it gets a note.
-            if devices.IS_HOST and run.report.findings:
-                assert_report_matches(run.report, snapshot)
+            if devices.IS_HOST and report.findings:
+                assert_report_matches(report, snapshot)
             elif (
                 not devices.IS_HOST
                 and "rules" in request.path.parts
                 and not _moves_on_device(program)
             ):
-                assert_same_findings_as_on_the_host(run.report, request.node)
+                assert_same_findings_as_on_the_host(report, request.node)
 
         test.program, test.finds, test.__name__ = program, finds, program.__name__
         test.is_note = is_note
