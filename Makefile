@@ -64,7 +64,7 @@ test-asan: $(TESTABLE)
 	export PYTHONPATH=$(ASAN) PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$($(CC) -print-file-name=libasan.so) libstdc++.so.6" && \
 		$(BIN)/python -c "import tracerec.recorder.core._core as c; assert '/asan/' in c.__file__" && \
-		$(BIN)/pytest -n 2 -m "not slow" -k "not python- and not [python]" $(ASAN_TESTS)
+		$(BIN)/pytest -n 2 --dist load -m "not slow" -k "not python- and not [python]" $(ASAN_TESTS)
 
 # Rewrites the expected reports. Narrow it with ONLY=tests/analyzers/rules/memory, and read the diff.
 ONLY ?= tests/analyzers/rules tests/recorder/probes tests/recorder/tracking
