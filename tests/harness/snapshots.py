@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 from syrupy.extensions.single_file import SingleFileSnapshotExtension, WriteMode
+from tracerec.analyzers.engine.findings import Severity
 from tracerec.analyzers.report_text import render
 
 from harness import devices
@@ -62,10 +63,16 @@ def assert_same_findings_as_on_the_host(report, test):
     """The snapshot from the CPU has the same rules and severities, at the same lines and steps."""
     path = test.path.parent / "__snapshots__" / test.path.stem / f"{test.name}.txt"
     expected = path.read_text() if path.exists() else ""
-    is_on_device = any("CUDA memory grows" in f.message for f in report.findings)
-    if devices.IS_STAND_IN and (is_on_device or "host memory grows" not in expected):
+    if devices.IS_STAND_IN:
         # The stand-in's memory is the host's too, and malloc does not always give it back.
-        findings = [f for f in report.findings if "host memory grows" not in f.message]
+        is_on_device = any("CUDA memory grows" in f.message for f in report.findings)
+        is_unexpected = "host memory grows" not in expected
+        findings = [
+            f
+            for f in report.findings
+            if "host memory grows" not in f.message
+            or not (is_on_device or (is_unexpected and f.severity is Severity.NOTE))
+        ]
         report = replace(report, findings=findings)
     assert _HEADLINE.findall(_stable_text(report)) == _HEADLINE.findall(expected), render(report)
 
